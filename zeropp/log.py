@@ -1,0 +1,39 @@
+"""The package's logger. What all ranks would say alike, only rank 0 says."""
+
+import logging
+import os
+import sys
+
+import torch.distributed as dist
+
+logger = logging.getLogger("zeropp")
+if not logger.handlers:
+    _handler = logging.StreamHandler(sys.stderr)
+    _handler.setFormatter(logging.Formatter("[zeropp] %(message)s"))
+    logger.addHandler(_handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+_said: set[str] = set()
+
+
+def _is_first_rank() -> bool:
+    if dist.is_initialized():
+        return dist.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"
+
+
+def info(message: str) -> None:
+    if _is_first_rank():
+        logger.info(message)
+
+
+def warn(message: str) -> None:
+    if _is_first_rank():
+        logger.warning(message)
+
+
+def warn_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        warn(message)
