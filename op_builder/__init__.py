@@ -1,0 +1,26 @@
+"""Builders of the native ops. Nothing here imports torch until an op is loaded."""
+
+from .builder import CUDAOpBuilder, OpBuilder
+from .ops import (
+    ALL_OPS,
+    CPUAdamBuilder,
+    FusedAdamBuilder,
+    LocoQuantBuilder,
+    LocoQuantCudaBuilder,
+    PartitionGatherBuilder,
+    PartitionGatherCudaBuilder,
+)
+from .toolchain import BuildError
+
+__all__ = [
+    "ALL_OPS",
+    "BuildError",
+    "CPUAdamBuilder",
+    "CUDAOpBuilder",
+    "FusedAdamBuilder",
+    "LocoQuantBuilder",
+    "LocoQuantCudaBuilder",
+    "OpBuilder",
+    "PartitionGatherBuilder",
+    "PartitionGatherCudaBuilder",
+]
