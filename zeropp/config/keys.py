@@ -1,0 +1,149 @@
+"""DeepSpeed's keys that are not in the schema: renamed, accepted as hints, or refused."""
+
+from typing import Any, NamedTuple
+
+from zeropp.config.values import Flag, Real, Size
+
+ZERO = "zero_optimization."
+_OFFLOADS = (ZERO + "offload_optimizer.", ZERO + "offload_param.")
+
+
+class Hint(NamedTuple):
+    """A key that cannot change what is trained, and has no effect here."""
+
+    why: str
+    kind: Any = Any
+    # Set where the user asked for something visible and will not get it.
+    warn_unless: tuple[Any, ...] | None = None
+
+
+class Unsupported(NamedTuple):
+    """A key that is refused unless it is off or has one of the `harmless` values."""
+
+    fix: str
+    harmless: tuple[Any, ...] = ()
+
+
+def _each(entry: Any, names: str, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
+    return {prefix + name: entry for prefix in prefixes for name in names.split()}
+
+
+# Another spelling -> the key of the same block that it stands for.
+RENAMED = {
+    "bfloat16": "bf16",
+    ZERO + "cpu_offload": "offload_optimizer",
+    ZERO + "cpu_offload_param": "offload_param",
+    ZERO + "cpu_offload_params": "offload_param",
+    ZERO + "stage3_gather_fp16_weights_on_model_save": "gather_16bit_weights_on_model_save",
+} | {
+    f"{ZERO}stage3_{name}": name
+    for name in (
+        "gather_16bit_weights_on_model_save",
+        "prefetch_bucket_size",
+        "param_persistence_threshold",
+        "max_live_parameters",
+        "model_persistence_threshold",
+        "max_reuse_distance",
+        "module_granularity_threshold",
+        "use_all_reduce_for_fetch_params",
+        "allgather_sequential",
+    )
+}
+
+_UNITS = "parameters travel and are kept a block at a time, in flat buffers"
+_ONE_WAY = "there is one way to communicate, and it overlaps with compute"
+_NVME = "it tunes NVMe offload"
+_PORTABLE = "every checkpoint restores fp32 weights, on any number of ranks"
+
+HINTS: dict[str, Hint] = {
+    **_each(
+        Hint(_UNITS, Size),
+        "reduce_bucket_size allgather_bucket_size sub_group_size max_reuse_distance "
+        "model_persistence_threshold module_granularity_threshold",
+        (ZERO,),
+    ),
+    **_each(
+        Hint(_UNITS, Flag),
+        "contiguous_gradients round_robin_gradients memory_efficient_linear legacy_stage1",
+        (ZERO,),
+    ),
+    **_each(
+        Hint(_ONE_WAY, Flag),
+        "overlap_comm reduce_scatter allgather_partitions use_multi_rank_bucket_allreduce "
+        "use_all_reduce_for_fetch_params allgather_sequential",
+        (ZERO,),
+    ),
+    **_each(Hint(_ONE_WAY), "allgather_size disable_allgather bf16.immediate_grad_update"),
+    **_each(Hint(_NVME, Size), "buffer_count buffer_size max_in_cpu", _OFFLOADS),
+    **_each(Hint(_NVME, Flag), "pipeline pipeline_read pipeline_write fast_init", _OFFLOADS),
+    **_each(Hint(_NVME), "nvme_path", _OFFLOADS),
+    **_each(Hint(_PORTABLE, Flag), "load_from_fp32_weights elastic_checkpoint", (ZERO,)),
+    **_each(Hint(_PORTABLE), "load_universal parallel_write", ("checkpoint.",)),
+    **_each(
+        Hint("the optimizer's step is always fused where it can be", Flag),
+        "fused foreach set_grad_none",
+        ("optimizer.params.",),
+    ),
+    **_each(
+        Hint("zeropp has no such report", warn_unless=()),
+        "flops_profiler comms_logger memory_breakdown comet",
+    ),
+    "optimizer.params.fp32_optimizer_states": Hint("optimizer state is always fp32", Flag),
+    "aio": Hint(_NVME),
+    "timers": Hint("wall_clock_breakdown turns the timers on"),
+    "activation_checkpointing": Hint("the model decides what is recomputed"),
+    "optimizer.legacy_fusion": Hint("there is one fused step", Flag),
+    "compile.disable": Hint("compile.enabled or engine.compile() starts compiling", Flag),
+    "torch_autocast.lower_precision_safe_modules": Hint(
+        "communication_data_type sets the precision in which gradients travel"
+    ),
+    ZERO + "ignore_unused_parameters": Hint("a parameter with no gradient is skipped", Flag),
+    ZERO + "log_trace_cache_warnings": Hint("there is no trace cache", Flag),
+    ZERO + "cpu_offload_use_pin_memory": Hint("set pin_memory in the offload block", Flag, ()),
+    ZERO + "offload_optimizer.ratio": Hint("the whole optimizer is offloaded", Real, (1,)),
+}
+
+# TRL writes these, dots and all, at the top level, where DeepSpeed ignores them too.
+STRAY = {
+    ZERO + "reduce_bucket_size",
+    ZERO + "stage3_param_persistence_threshold",
+    ZERO + "stage3_prefetch_bucket_size",
+}
+
+_FP32_STATE = Unsupported("Master weights and optimizer state are fp32: remove it")
+_DATA_PARALLEL = "zeropp is data parallel only: remove it"
+
+UNSUPPORTED: dict[str, Unsupported] = {
+    "fp16.fp16_master_weights_and_grads": _FP32_STATE,
+    "bf16.bf16_master_weights_and_grads": _FP32_STATE,
+    "bf16.bf16_optimizer_states": _FP32_STATE,
+    "optimizer.params.max_grad_norm": Unsupported("Use the top-level gradient_clipping"),
+    "amp": Unsupported("Use bf16, fp16 or torch_autocast instead of apex"),
+    "sparse_gradients": Unsupported("Use dense embeddings"),
+    "compile.deepcompile": Unsupported("Use compile.enabled, which runs torch.compile"),
+    "checkpoint.writer": Unsupported("There is one checkpoint writer: remove it"),
+    "tensor_parallel": Unsupported(_DATA_PARALLEL, ({"autotp_size": 0}, {"autotp_size": 1})),
+    "sequence_parallel_size": Unsupported(_DATA_PARALLEL, (1,)),
+    **_each(Unsupported(_DATA_PARALLEL), "pipeline expert_parallel data_parallel_size"),
+    **_each(
+        Unsupported("Use zero_hpz_partition_size instead of MiCS", (-1,)),
+        "mics_shard_size mics_hierarchical_params_gather",
+        (ZERO,),
+    ),
+    **_each(
+        Unsupported("Remove it, or keep DeepSpeed for this run"),
+        "autotuning elasticity compression_training quantize_training curriculum_learning "
+        "data_efficiency progressive_layer_drop eigenvalue hybrid_engine sparse_attention "
+        f"weight_quantization nebula graph_harvesting {ZERO}zenflow "
+        f"{ZERO}offload_optimizer.super_offload",
+    ),
+}
+
+
+def is_off(value: Any) -> bool:
+    """Whether a key's value leaves its feature unused, as `{"enabled": false}` does."""
+    if isinstance(value, dict) and "enabled" in value:
+        value = value["enabled"]
+    if isinstance(value, str):
+        return value.lower() in ("false", "0", "")
+    return value in (None, False, {}, [])

@@ -1,0 +1,104 @@
+"""The optimizers and schedulers that a config may name, and the `params` of each."""
+
+import inspect
+from typing import Annotated, Any, Literal, NamedTuple
+
+import torch
+from pydantic import BeforeValidator
+
+from zeropp.config.values import (
+    Choice,
+    Count,
+    Flag,
+    Fraction,
+    Positive,
+    Real,
+    Size,
+    number_if_written_as_one,
+)
+
+
+class Signature(NamedTuple):
+    kinds: dict[str, Any]
+    required: tuple[str, ...] = ()
+
+
+def _of_torch(cls: type) -> Signature:
+    parameters = list(inspect.signature(cls).parameters.values())[1:]
+    loose = Annotated[Any, BeforeValidator(number_if_written_as_one)]
+    return Signature(
+        {p.name: Flag if isinstance(p.default, bool) else loose for p in parameters},
+        tuple(p.name for p in parameters if p.default is p.empty),
+    )
+
+
+_RATES = Real | list[Real]  # one for all optimizer groups, or one each
+_STEP = {"lr": Real, "weight_decay": Real}
+_LION = {**_STEP, "betas": tuple[Fraction, Fraction]}
+_ADAM = {
+    **_LION,
+    "eps": Real,
+    **dict.fromkeys(("bias_correction", "amsgrad", "adam_w_mode", "torch_adam"), Flag),
+}
+_RESUME = {"last_batch_iteration": int}
+_WARMUP = {
+    **_RESUME,
+    "warmup_num_steps": Size,
+    "warmup_type": Annotated[Literal["log", "linear"], Choice],
+}
+_WARMUP_RATES = {**_WARMUP, "warmup_min_lr": _RATES, "warmup_max_lr": _RATES}
+
+OPTIMIZERS = {
+    "Adam": Signature(_ADAM),
+    "AdamW": Signature(_ADAM),
+    "Lion": Signature(_LION),
+    "Adagrad": Signature(
+        {**_STEP, "eps": Real, "lr_decay": Real, "initial_accumulator_value": Real}
+    ),
+} | {
+    name: _of_torch(getattr(torch.optim, name))
+    for name in ("SGD", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop")
+}
+
+SCHEDULERS = {
+    "WarmupLR": Signature(_WARMUP_RATES),
+    "WarmupDecayLR": Signature({**_WARMUP_RATES, "total_num_steps": Size}, ("total_num_steps",)),
+    "WarmupCosineLR": Signature(
+        {**_WARMUP, "total_num_steps": Size, "warmup_min_ratio": Real, "cos_min_ratio": Real},
+        ("total_num_steps",),
+    ),
+    "OneCycle": Signature(
+        {
+            **_RESUME,
+            "cycle_min_lr": Real,
+            "cycle_max_lr": Real,
+            "decay_lr_rate": Real,
+            "cycle_first_step_size": Positive,
+            "cycle_second_step_size": Count,
+            "cycle_first_stair_count": Count,
+            "cycle_second_stair_count": Count,
+            "decay_step_size": Count,
+            "cycle_momentum": Flag,
+            "cycle_min_mom": Fraction,
+            "cycle_max_mom": Fraction,
+            "decay_mom_rate": Real,
+        },
+        ("cycle_min_lr", "cycle_max_lr"),
+    ),
+    "LRRangeTest": Signature(
+        {
+            **_RESUME,
+            "lr_range_test_min_lr": _RATES,
+            "lr_range_test_step_size": Positive,
+            "lr_range_test_step_rate": Real,
+            "lr_range_test_staircase": Flag,
+        }
+    ),
+} | {
+    name: _of_torch(getattr(torch.optim.lr_scheduler, name))
+    for name in (
+        "StepLR MultiStepLR ConstantLR LinearLR ExponentialLR PolynomialLR CosineAnnealingLR "
+        "CosineAnnealingWarmRestarts CyclicLR OneCycleLR LambdaLR MultiplicativeLR "
+        "ReduceLROnPlateau"
+    ).split()
+}

@@ -1,0 +1,149 @@
+"""Check a config's settings against each other and against the number of ranks."""
+
+from typing import Any
+
+from zeropp import log
+from zeropp.config.findings import Findings
+from zeropp.config.keys import ZERO
+from zeropp.config.reader import ConfigSource, read_config
+from zeropp.config.schema import Config, Zero
+from zeropp.config.walk import settings_of
+from zeropp.errors import ConfigError
+
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_STAGE = ZERO + "stage"
+_QUANTIZED_GRADIENTS = ZERO + "zero_quantized_gradients"
+_MAX_LISTED = 30
+
+
+def load_config(source: ConfigSource, world_size: int, *, allow_auto: bool = False) -> Config:
+    """Validate a config for `world_size` ranks, or raise with all that is wrong in it.
+
+    `allow_auto` is for callers that run before Trainer or accelerate has filled in the
+    "auto" values, and need no batch size, optimizer or scheduler.
+    """
+    config, found = review(source, world_size, allow_auto=allow_auto)
+    for warning in found.warnings:
+        log.warn_once(warning)
+    return config
+
+
+def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[Config, Findings]:
+    found = Findings()
+    settings = settings_of(read_config(source), found)
+    _resolve_batch(settings, world_size, allow_auto, found)
+    if not allow_auto:
+        _check_auto(found)
+    _drop_stage3_settings(settings.get("zero_optimization", {}), found)
+    config = Config.model_validate(settings)
+    _check_precision(config, found)
+    _check_quantization(config, found)
+    _check_groups(config, world_size, found)
+    if found.errors:
+        problems = list(found.errors.values())
+        title = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
+        lines = "".join(f"\n  - {problem}" for problem in problems[:_MAX_LISTED])
+        more = "\n  - and more" if len(problems) > _MAX_LISTED else ""
+        raise ConfigError(f"The config has {title}:{lines}{more}")
+    return config, found
+
+
+def _resolve_batch(settings: dict[str, Any], ranks: int, allow_auto: bool, found: Findings) -> None:
+    total, micro, steps = (settings.get(key) for key in BATCH_KEYS)
+    total_key, micro_key, steps_key = BATCH_KEYS
+    if total is None and micro is None:
+        if not allow_auto and not {total_key, micro_key} & set(found.auto):
+            message = f"The batch size is missing. Set {micro_key} or {total_key}."
+            found.refuse(total_key, message, given=BATCH_KEYS)
+        return
+    steps = steps or (total // (micro * ranks) if total and micro else 1) or 1
+    micro = micro or (total or 0) // (steps * ranks) or 1
+    product = micro * steps * ranks
+    if product >= 2**63:
+        found.refuse(total_key, f"{total_key} would be {product}, which is too large.")
+        return
+    if total not in (None, product):
+        found.refuse(
+            total_key,
+            f"{total_key} is {total}, but {micro_key} ({micro}) x {steps_key} ({steps}) x "
+            f"ranks ({ranks}) is {product}. Change one of them, or leave {total_key} out.",
+            given=BATCH_KEYS,
+        )
+    settings.update(zip(BATCH_KEYS, (product, micro, steps), strict=True))
+    found.auto = [key for key in found.auto if key not in BATCH_KEYS]
+
+
+def _check_auto(found: Findings) -> None:
+    defaulted = []
+    for key in found.auto:
+        if key in BATCH_KEYS[:2] or key.startswith(("optimizer.", "scheduler.")):
+            advice = "Only Trainer and accelerate fill that in: give it a value."
+            found.refuse(key, f'{key} is "auto", and has no default. {advice}')
+        else:
+            defaulted.append(key)
+    if defaulted:
+        found.warnings.append(f'Left as "auto", so at the default: {", ".join(defaulted)}.')
+
+
+def _drop_stage3_settings(zero: dict[str, Any], found: Findings) -> None:
+    if zero.get("zero_hpz_partition_size") == 0:
+        del zero["zero_hpz_partition_size"]
+    if zero.get("stage") == 3 or _STAGE in found.errors:
+        return
+    given = Zero.model_validate(zero)
+    asked = {
+        "offload_param": given.offload_param.device != "none",
+        "zero_hpz_partition_size": given.zero_hpz_partition_size > 1,
+        "zero_quantized_nontrainable_weights": given.zero_quantized_nontrainable_weights,
+    }
+    for name in asked:
+        if asked[name]:
+            del zero[name]
+            found.ignore(ZERO + name, f"it needs stage 3, not {given.stage}", warn=True)
+
+
+def _check_precision(config: Config, found: Findings) -> None:
+    if config.fp16.enabled and config.bf16.enabled:
+        found.refuse("bf16.enabled", "fp16.enabled and bf16.enabled are both true. Keep one.")
+    if config.gradient_allreduce_op == "sum" and config.zero_optimization.stage == 3:
+        message = 'gradient_allreduce_op "sum" needs stage 2 or lower. Use "mean".'
+        found.refuse("gradient_allreduce_op", message)
+
+
+def _check_quantization(config: Config, found: Findings) -> None:
+    zero, ours = config.zero_optimization, config.zeropp
+    needs_shards = {
+        _QUANTIZED_GRADIENTS: zero.zero_quantized_gradients,
+        ZERO + "zero_quantized_weights": zero.zero_quantized_weights,
+        "zeropp.weight_delta_bits": ours.weight_delta_bits,
+    }
+    for key, asked in needs_shards.items():
+        if asked and zero.stage == 0:
+            found.refuse(key, f"{key} needs {_STAGE} 1, 2 or 3, and it is 0.", given=[_STAGE])
+    if not zero.zero_quantized_gradients:
+        if zero.zeropp_loco_param is not None:
+            key = ZERO + "zeropp_loco_param"
+            message = f"{key} corrects quantized gradients. Set {_QUANTIZED_GRADIENTS} to true."
+            found.refuse(key, message, given=[_QUANTIZED_GRADIENTS])
+        for name in sorted(ours.model_fields_set & {"gradient_bits", "intra_node_bits"}):
+            found.ignore(f"zeropp.{name}", f"it needs {_QUANTIZED_GRADIENTS}", warn=True)
+    if zero.zero_quantized_weights and ours.weight_delta_bits:
+        why = "trainable weights travel as zeropp.weight_delta_bits says"
+        found.ignore(ZERO + "zero_quantized_weights, for trainable weights", why)
+    if ours.cross_node_every == "step" and zero.stage < 2:
+        found.ignore("zeropp.cross_node_every", "stages 0 and 1 reduce once a step anyway")
+
+
+def _check_groups(config: Config, ranks: int, found: Findings) -> None:
+    sizes = {
+        ZERO + "zero_hpz_partition_size": config.zero_optimization.zero_hpz_partition_size,
+        "zeropp.ranks_per_node": config.zeropp.ranks_per_node,
+    }
+    for key, size in sizes.items():
+        if size and ranks % size:
+            fits = [n for n in range(1, ranks + 1) if ranks % n == 0]
+            found.refuse(
+                key,
+                f"{key} is {size}, but {ranks} ranks do not split into groups of that size. "
+                f"Use one of {fits}: usually the number of GPUs in a node.",
+            )

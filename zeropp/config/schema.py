@@ -1,0 +1,177 @@
+"""The settings that take effect, under DeepSpeed's names. `keys.py` has all others."""
+
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+
+from zeropp.config.values import (
+    Bits,
+    Choice,
+    Count,
+    Dtype,
+    DtypeName,
+    Flag,
+    Fraction,
+    Period,
+    Positive,
+    PositiveReal,
+    Real,
+    Size,
+)
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Named(Block):
+    """An optimizer or a scheduler. `type` is spelt as its class is."""
+
+    type: str = ""
+    params: dict[str, Any] = {}
+
+
+class Fp16(Block):
+    enabled: Flag = False
+    auto_cast: Flag = False
+    loss_scale: Real = 0
+    initial_scale_power: Annotated[Count, Field(le=127)] = 16
+    loss_scale_window: Positive = 1000
+    hysteresis: Count = 2
+    consecutive_hysteresis: Flag = False
+    min_loss_scale: Real = 1
+
+
+class Bf16(Block):
+    enabled: Flag = False
+    check_grad_overflow: Flag = True
+
+
+class Autocast(Block):
+    enabled: Flag = False
+    dtype: Annotated[Literal["bf16", "fp16"], DtypeName] = "bf16"
+
+
+class DataTypes(Block):
+    grad_accum_dtype: Dtype = "fp32"
+
+
+class Checkpoint(Block):
+    tag_validation: Annotated[Literal["ignore", "warn", "fail"], Choice] = "warn"
+    use_node_local_storage: Flag = False
+
+
+class Compile(Block):
+    enabled: Flag = False
+    backend: str = "inductor"
+    kwargs: dict[str, Any] = {}
+
+
+class FileMonitor(Block):
+    enabled: Flag = False
+    output_path: str = ""
+    job_name: str = "DeepSpeedJobName"
+
+
+class Wandb(Block):
+    enabled: Flag = False
+    group: str | None = None
+    team: str | None = None
+    project: str = "deepspeed"
+
+
+class Offload(Block):
+    device: Annotated[Literal["none", "cpu"], Choice] = "none"
+    pin_memory: Flag = True
+
+
+class Loco(Block):
+    err_beta: Fraction = 0.8
+    reset_T: Positive = 1024
+
+
+class LeafModule(Block):
+    classes: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    name_suffixes: tuple[str, ...] = ()
+
+
+class Zero(Block):
+    stage: Annotated[Literal[0, 1, 2, 3], Choice] = 0
+    offload_optimizer: Offload = Offload()
+    offload_param: Offload = Offload()
+    gather_16bit_weights_on_model_save: Flag = False
+    zero_quantized_weights: Flag = False
+    zero_quantized_nontrainable_weights: Flag = False
+    zero_hpz_partition_size: Count = 1
+    zero_quantized_gradients: Flag = False
+    zeropp_loco_param: Loco | None = None
+    leaf_module: LeafModule = LeafModule()
+    prefetch_bucket_size: Size = 50_000_000
+    param_persistence_threshold: Size = 100_000
+    max_live_parameters: Size = 1_000_000_000
+
+
+class Zeropp(Block):
+    gradient_bits: Bits = 4
+    intra_node_bits: Annotated[Literal[8, 4, "exact"], Choice] = 8
+    weight_delta_bits: Bits | None = None
+    cross_node_every: Annotated[Literal["micro_batch", "step"], Choice] = "micro_batch"
+    ranks_per_node: Positive | None = None
+    timeout_seconds: Annotated[PositiveReal, Field(le=10**8)] = 600
+
+
+class Config(Block):
+    """A whole config. `load_config` works out whichever batch sizes were left out."""
+
+    train_batch_size: Positive = 1
+    train_micro_batch_size_per_gpu: Positive = 1
+    gradient_accumulation_steps: Positive = 1
+    managed_gradient_accumulation: Flag = True
+    dataloader_drop_last: Flag = False
+    optimizer: Named | None = None
+    scheduler: Named | None = None
+    gradient_clipping: Real = 1.0
+    zero_force_ds_cpu_optimizer: Flag = True
+    zero_allow_untested_optimizer: Flag = False
+    fp16: Fp16 = Fp16()
+    bf16: Bf16 = Bf16()
+    torch_autocast: Autocast = Autocast()
+    data_types: DataTypes = DataTypes()
+    communication_data_type: Dtype | None = None
+    prescale_gradients: Flag = False
+    gradient_predivide_factor: PositiveReal = 1.0
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], Choice] = "mean"
+    zero_optimization: Zero = Zero()
+    zeropp: Zeropp = Zeropp()
+    checkpoint: Checkpoint = Checkpoint()
+    compile: Compile = Compile()
+    steps_per_print: Period = None
+    wall_clock_breakdown: Flag = False
+    dump_state: Flag = False
+    tensorboard: FileMonitor = FileMonitor()
+    csv_monitor: FileMonitor = FileMonitor()
+    wandb: Wandb = Wandb()
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What the model is cast to. None leaves it as it is."""
+        if self.fp16.enabled:
+            return torch.float16
+        return torch.bfloat16 if self.bf16.enabled else None
+
+    @property
+    def communication_dtype(self) -> torch.dtype | None:
+        name = self.communication_data_type
+        return None if name is None else _DTYPES[name]
+
+    @property
+    def accumulation_dtype(self) -> torch.dtype:
+        return _DTYPES[self.data_types.grad_accum_dtype]
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return _DTYPES[self.torch_autocast.dtype] if self.torch_autocast.enabled else None

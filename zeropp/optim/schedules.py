@@ -1,0 +1,248 @@
+"""DeepSpeed's learning-rate schedules, with its arguments and its curves."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zeropp.errors import ConfigError
+
+Rates = float | Sequence[float]
+
+
+class _Schedule:
+    """A rate for each optimizer group, as a function of `last_batch_iteration`.
+
+    That counter is -1 for the first update, and `step()` follows each update.
+    """
+
+    def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
+        self.optimizer = optimizer
+        self.step(last_batch_iteration)
+
+    def get_lr(self) -> list[float]:
+        raise NotImplementedError
+
+    def get_last_lr(self) -> list[float]:
+        return self._last_lr
+
+    def step(self, last_batch_iteration: int | None = None) -> None:
+        if last_batch_iteration is None:
+            last_batch_iteration = self.last_batch_iteration + 1
+        self.last_batch_iteration: int = last_batch_iteration
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
+
+    def state_dict(self) -> dict[str, int]:
+        return {"last_batch_iteration": self.last_batch_iteration}
+
+    def load_state_dict(self, sd: dict[str, int]) -> None:
+        self.step(sd["last_batch_iteration"])
+
+
+def _per_group(optimizer: Optimizer, name: str, rates: Rates | None) -> list[float]:
+    """One rate a group. None stands for the rates that the groups have now."""
+    groups = optimizer.param_groups
+    if rates is None:
+        return [group["lr"] for group in groups]
+    if not isinstance(rates, Sequence):
+        return [rates] * len(groups)
+    if len(rates) != len(groups):
+        raise ConfigError(
+            f"{name} has {len(rates)} values, but the optimizer has {len(groups)} groups. "
+            "Give one value, or one for each group."
+        )
+    return list(rates)
+
+
+class WarmupLR(_Schedule):
+    """Rise from `warmup_min_lr` to `warmup_max_lr`, and stay there."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        warmup_min_lr: Rates = 0.0,
+        warmup_max_lr: Rates | None = None,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        if warmup_type not in ("log", "linear"):
+            raise ConfigError(f'warmup_type is {warmup_type!r}. Use "log" or "linear".')
+        self.min_lrs = _per_group(optimizer, "warmup_min_lr", warmup_min_lr)
+        self.max_lrs = _per_group(optimizer, "warmup_max_lr", warmup_max_lr)
+        self.warmup_num_steps = max(2, warmup_num_steps)
+        self.warmup_type = warmup_type
+        super().__init__(optimizer, last_batch_iteration)
+
+    def get_lr(self) -> list[float]:
+        height = self._height(self.last_batch_iteration)
+        pairs = zip(self.min_lrs, self.max_lrs, strict=True)
+        return [low + (high - low) * height for low, high in pairs]
+
+    def _height(self, i: int) -> float:
+        """How far the rate is on its way from the lowest to the highest."""
+        if i < 0:
+            return 0.0
+        if i >= self.warmup_num_steps:
+            return 1.0
+        if self.warmup_type == "linear":
+            return i / self.warmup_num_steps
+        return math.log(i + 1) / math.log(self.warmup_num_steps)
+
+
+class WarmupDecayLR(WarmupLR):
+    """Warm up, then fall in a straight line to `warmup_min_lr` at `total_num_steps`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_num_steps: int,
+        warmup_min_lr: Rates = 0.0,
+        warmup_max_lr: Rates = 1e-3,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.total_num_steps = total_num_steps
+        super().__init__(
+            optimizer,
+            warmup_min_lr,
+            warmup_max_lr,
+            warmup_num_steps,
+            warmup_type,
+            last_batch_iteration,
+        )
+
+    def _height(self, i: int) -> float:
+        if i < self.warmup_num_steps:
+            return super()._height(i)
+        span = max(1, self.total_num_steps - self.warmup_num_steps)
+        return max(0.0, (self.total_num_steps - i) / span)
+
+
+class WarmupCosineLR(WarmupLR):
+    """Warm up to the optimizer's own rates, then follow half a cosine down."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_num_steps: int,
+        warmup_min_ratio: float = 0.0,
+        warmup_num_steps: int = 1000,
+        cos_min_ratio: float = 1e-4,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.total_num_steps = total_num_steps
+        self.warmup_min_ratio = warmup_min_ratio
+        self.cos_min_ratio = cos_min_ratio
+        super().__init__(optimizer, 0.0, None, warmup_num_steps, warmup_type, last_batch_iteration)
+
+    def _height(self, i: int) -> float:
+        if i < 0:
+            return 0.0
+        if i < self.warmup_num_steps:
+            return self.warmup_min_ratio + (1 - self.warmup_min_ratio) * super()._height(i)
+        span = max(1, self.total_num_steps - self.warmup_num_steps)
+        progress = min(1.0, (i - self.warmup_num_steps + 1) / span)
+        wave = (1 + math.cos(math.pi * progress)) / 2
+        return self.cos_min_ratio + (1 - self.cos_min_ratio) * wave
+
+
+class LRRangeTest(_Schedule):
+    """Raise the rate without end, to find where training diverges."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_range_test_min_lr: Rates = 1e-3,
+        lr_range_test_step_size: int = 2000,
+        lr_range_test_step_rate: float = 1.0,
+        lr_range_test_staircase: bool = False,
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.min_lrs = _per_group(optimizer, "lr_range_test_min_lr", lr_range_test_min_lr)
+        self.step_size = lr_range_test_step_size
+        self.step_rate = lr_range_test_step_rate
+        self.staircase = lr_range_test_staircase
+        super().__init__(optimizer, last_batch_iteration)
+
+    def get_lr(self) -> list[float]:
+        intervals = (self.last_batch_iteration + 1) / self.step_size
+        if self.staircase:
+            intervals = math.floor(intervals)
+        return [rate * (1 + self.step_rate * intervals) for rate in self.min_lrs]
+
+
+class OneCycle(_Schedule):
+    """Take the rate up and down once, and momentum down and up; then decay."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        cycle_min_lr: float,
+        cycle_max_lr: float,
+        decay_lr_rate: float = 0.0,
+        cycle_first_step_size: int = 2000,
+        cycle_second_step_size: int | None = None,
+        cycle_first_stair_count: int = 0,
+        cycle_second_stair_count: int | None = None,
+        decay_step_size: int = 0,
+        cycle_momentum: bool = True,
+        cycle_min_mom: float = 0.8,
+        cycle_max_mom: float = 0.9,
+        decay_mom_rate: float = 0.0,
+        last_batch_iteration: int = -1,
+    ) -> None:
+        if cycle_second_step_size is None:
+            cycle_second_step_size = cycle_first_step_size
+        if cycle_second_stair_count is None:
+            cycle_second_stair_count = cycle_first_stair_count
+        self._up = (cycle_first_step_size, cycle_first_stair_count)
+        self._down = (cycle_second_step_size, cycle_second_stair_count)
+        self._lr = (cycle_min_lr, cycle_max_lr, decay_lr_rate)
+        self._momentum = (cycle_min_mom, cycle_max_mom, decay_mom_rate)
+        self.decay_step_size = decay_step_size
+        self.cycle_momentum = cycle_momentum
+        super().__init__(optimizer, last_batch_iteration)
+
+    def _position(self) -> tuple[float, float]:
+        """The height within the cycle, and the decay intervals since its end."""
+        done = self.last_batch_iteration + 1
+        left = self._up[0] + self._down[0] - done
+        if left <= 0:
+            return 0.0, -left / self.decay_step_size if self.decay_step_size else 0.0
+        steps, (size, stairs) = (done, self._up) if done <= self._up[0] else (left, self._down)
+        return (steps * stairs // size / stairs if stairs else steps / size), 0.0
+
+    def get_lr(self) -> list[float]:
+        (low, high, decay), (height, intervals) = self._lr, self._position()
+        rate = (low + (high - low) * height) / (1 + decay * intervals)
+        return [rate] * len(self.optimizer.param_groups)
+
+    def step(self, last_batch_iteration: int | None = None) -> None:
+        super().step(last_batch_iteration)
+        (low, high, growth), (height, intervals) = self._momentum, self._position()
+        momentum = (high - (high - low) * height) * (1 + growth * intervals)
+        for group in self.optimizer.param_groups:
+            if self.cycle_momentum and "betas" in group:
+                group["betas"] = (momentum, *group["betas"][1:])
+
+
+_SCHEDULES = {
+    cls.__name__: cls for cls in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)
+}
+VALID_LR_SCHEDULES = list(_SCHEDULES)
+
+
+def build_scheduler(type: str, params: dict[str, Any], optimizer: Optimizer) -> Any:
+    """The schedule that a validated config names: one of these, or one of torch's."""
+    schedule: Any = _SCHEDULES.get(type) or getattr(torch.optim.lr_scheduler, type)
+    try:
+        return schedule(optimizer, **params)
+    except (TypeError, ValueError, KeyError) as error:
+        raise ConfigError(f"scheduler.params do not suit {type}: {error}") from error
