@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import sysconfig
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from .toolchain import BuildError, Step, binding_includes, find_compiler, find_n
 
 _COMPILED_SUFFIXES = (".cpp", ".cu")
 _loaded: dict[type, ModuleType] = {}
+_loading = threading.Lock()
 
 
 class Source(NamedTuple):
@@ -45,17 +47,20 @@ class OpBuilder:
         """The op's module, compiled first if no build of it fits this machine."""
         if type(self) not in _loaded:
             importlib.import_module("torch")  # first, so that the op shares its OpenMP runtime
-            _loaded[type(self)] = self._import(self._find() or self._build_to_load())
+            build = self._find() or self._build_to_load()
+            with _loading:  # pybind11 refuses to register a module's classes twice
+                if type(self) not in _loaded:
+                    _loaded[type(self)] = self._import(build)
         return _loaded[type(self)]
 
     def is_compatible(self, verbose: bool = False) -> bool:
         """Whether `load` has a build to use, or the tools to make one."""
-        state, detail = self._status()
+        state, detail = self.status()
         if verbose and state == "unavailable":
             cache.logger.warning(f"{self.name}: {detail}")
         return state != "unavailable"
 
-    def _status(self) -> tuple[str, str]:
+    def status(self) -> tuple[str, str]:
         """Prebuilt, cached, buildable or unavailable, and a few words on where or why."""
         try:
             if build := self._find():
@@ -63,7 +68,7 @@ class OpBuilder:
                 return state, self._describe(build.facts)
             return "buildable", self._describe(self._runnable_plan().facts)
         except BuildError as error:
-            return "unavailable", str(error)
+            return "unavailable", self._explain(error)
 
     def _key(self) -> str:
         """Names what is built, whatever builds it: sources, every header, flags and Python ABI."""
@@ -82,22 +87,20 @@ class OpBuilder:
 
     def _find(self) -> Build | None:
         key = self._key()
-        cached = [
-            build for folder in cache.readable_folders() for build in cache.builds_in(folder, key)
-        ]
+        cached = list(cache.builds_in(cache.readable_folders(), key))
         # With tools at hand only their own work counts. Without them, anyone's does.
         with suppress(BuildError):
             tools = self._runnable_plan().facts["tools"]
             cached = [build for build in cached if build.facts["tools"] == tools]
-        builds = [*cache.builds_in(cache.PREBUILT, key), *cached]
+        builds = [*cache.builds_in([cache.PREBUILT], key), *cached]
         return next((build for build in builds if not self._misfit(build.facts)), None)
 
-    def _build(self, folder: Path) -> Build:
+    def build(self, folder: Path) -> Build:
         """Compiles into a cache folder, unless the very same build is there or on its way."""
         plan, key = self._plan(), self._key()
         try:
             with cache.workspace(folder, key) as scratch:
-                for build in cache.builds_in(folder, key):
+                for build in cache.builds_in([folder], key):
                     if build.facts == plan.facts:
                         return build
                 cache.logger.info(f"Building {self.name} into {folder} (needed once)")
@@ -113,15 +116,16 @@ class OpBuilder:
         try:
             self._runnable_plan()
         except BuildError as error:
-            key = self._key()
-            folders = [cache.PREBUILT, *cache.readable_folders()]
-            unfit = [
-                f"\n{build.library} does not fit here. {self._misfit(build.facts)}"
-                for folder in folders
-                for build in cache.builds_in(folder, key)
-            ]
-            raise BuildError(f"{self.name} must be compiled. {error}{''.join(unfit)}") from None
-        return self._build(cache.writable_folder())
+            raise BuildError(f"{self.name} must be compiled. {self._explain(error)}") from None
+        return self.build(cache.writable_folder())
+
+    def _explain(self, error: BuildError) -> str:
+        """Why the op cannot be compiled, and then why the builds at hand are of no use."""
+        lines = [str(error)]
+        with suppress(BuildError):
+            for build in cache.builds_in([cache.PREBUILT, *cache.readable_folders()], self._key()):
+                lines.append(f"{build.library} does not fit here. {self._misfit(build.facts)}")
+        return "\n".join(lines)
 
     def _import(self, build: Build) -> ModuleType:
         spec = importlib.util.spec_from_file_location(f"zeropp_{self.name}", build.library)
@@ -183,7 +187,7 @@ class CUDAOpBuilder(OpBuilder):
         compiler, toolkit = find_compiler(), cuda.find_toolkit()
         named = cuda.parse_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
         archs = cuda.choose_archs(toolkit, cuda.find_driver(), named)
-        home = toolkit.nvcc.parent.parent
+        home = toolkit.home
         # The last word of "ccache g++" is the compiler, and nvcc takes only one.
         host = [word for word in compiler.command if not word.startswith("-")][-1]
         nvcc = [str(toolkit.nvcc), "-ccbin", host, *(arch.flag() for arch in archs)]

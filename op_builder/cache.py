@@ -1,13 +1,14 @@
 """Where compiled ops are kept. A build is found whole or not at all."""
 
 import fcntl
+import glob
 import hashlib
 import json
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,9 +78,15 @@ def writable_folder() -> Path:
     return spare
 
 
-def builds_in(folder: Path, key: str) -> Iterator[Build]:
-    """The undamaged builds of one version of an op. Mapping half a library would crash."""
-    for record in sorted(folder.glob(f"{key}-*/{_RECORD}")):
+def _records(folder: Path, key: str) -> list[Path]:
+    # Unlike Path.glob, this finds nothing in a folder that may not be read, and does not raise.
+    records = [folder / name for name in glob.glob(f"{key}-*/{_RECORD}", root_dir=folder)]
+    return sorted(records, key=os.path.getmtime, reverse=True)
+
+
+def builds_in(folders: Iterable[Path], key: str) -> Iterator[Build]:
+    """The undamaged builds of one version of an op, newest first. Half a library would crash."""
+    for record in (path for folder in folders for path in _records(folder, key)):
         with suppress(OSError, ValueError, KeyError, TypeError):
             facts = json.loads(record.read_text())
             library = record.with_name(LIBRARY)

@@ -45,6 +45,7 @@ class Arch(NamedTuple):
 
 class Toolkit(NamedTuple):
     nvcc: Path
+    home: Path
     version: Version
     capabilities: list[Version]
 
@@ -68,7 +69,7 @@ def parse_archs(text: str) -> list[Arch]:
     return sorted(archs)
 
 
-def find_toolkit() -> Toolkit:
+def find_nvcc() -> Path:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         places, searched = [Path(home, "bin/nvcc")], f"in {home}, where CUDA_HOME points"
     else:
@@ -81,12 +82,20 @@ def find_toolkit() -> Toolkit:
             f"nvcc was not found {searched}. Install the CUDA toolkit and point CUDA_HOME to it. "
             "The CPU ops do not need it."
         )
+    return nvcc
+
+
+def find_toolkit() -> Toolkit:
+    nvcc = find_nvcc()
     release = re.search(r"release (\d+)\.(\d+)", output_of(str(nvcc), "--version"))
     known = re.findall(r"compute_(\d+)(\d)\b", output_of(str(nvcc), "--list-gpu-arch"))
     if release is None or not known:
         raise BuildError(f"{nvcc} does not answer as nvcc does. Point CUDA_HOME to a toolkit.")
     capabilities = sorted((int(major), int(minor)) for major, minor in known)
-    return Toolkit(nvcc, (int(release[1]), int(release[2])), capabilities)
+    # The nvcc on PATH is often a wrapper script, far from its headers.
+    top = re.search(r" TOP=(.+)", output_of(str(nvcc), "--dryrun", "-E", "-x", "cu", os.devnull))
+    home = Path(top[1]).resolve() if top else nvcc.parent.parent
+    return Toolkit(nvcc, home, (int(release[1]), int(release[2])), capabilities)
 
 
 def find_driver() -> Driver | None:

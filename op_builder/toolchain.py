@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 def output_of(*command: str) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise BuildError(f"`{shlex.join(command)}` does not run: {error}") from error
 

@@ -1,0 +1,58 @@
+"""The wheel's layout, and the ops that ZEROPP_BUILD_OPS=1 compiles into it."""
+
+import logging
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from setuptools import Distribution, find_packages, setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).resolve().parent
+
+# op_builder needs zeropp.errors, but zeropp/__init__.py imports torch, which is not here yet.
+sys.modules["zeropp"] = ModuleType("zeropp")
+sys.modules["zeropp"].__path__ = [str(ROOT / "zeropp")]
+sys.path.insert(0, str(ROOT))
+from op_builder import ALL_OPS, BuildError, cache, prebuild  # noqa: E402
+
+
+class BuildWithOps(build_py):
+    def run(self) -> None:
+        package = Path(self.build_lib, "zeropp")
+        shutil.rmtree(package, ignore_errors=True)  # or an earlier build's files would be shipped
+        super().run()
+        if not PREBUILT_OPS:
+            return
+        # An editable install has no wheel to hold them.
+        folder = cache.writable_folder() if self.editable_mode else package / "op_builder/prebuilt"
+        folder.mkdir(exist_ok=True)
+        prebuild.build_all([ALL_OPS[name]() for name in PREBUILT_OPS], folder.resolve())
+        if not self.editable_mode:
+            for lock in folder.glob(".*.lock"):
+                lock.unlink()
+
+
+class TaggedIfPrebuilt(Distribution):
+    def has_ext_modules(self) -> bool:
+        return bool(PREBUILT_OPS)
+
+
+logging.basicConfig(level=logging.INFO, format="%(message)s")
+try:
+    PREBUILT_OPS = prebuild.ops_asked_for()
+    setup(
+        packages=[
+            *find_packages(include=["zeropp", "zeropp.*"], exclude=["zeropp.op_builder"]),
+            "zeropp.op_builder",
+            "zeropp.csrc",
+        ],
+        package_dir={"zeropp": "zeropp", "zeropp.op_builder": "op_builder", "zeropp.csrc": "csrc"},
+        package_data={"zeropp": ["py.typed"], "zeropp.csrc": ["**/*"]},
+        include_package_data=False,
+        cmdclass={"build_py": BuildWithOps},
+        distclass=TaggedIfPrebuilt,
+    )
+except BuildError as error:
+    sys.exit(f"zeropp: {error}")
