@@ -6,57 +6,64 @@ from .builder import CUDAOpBuilder, OpBuilder, Source
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {"portable": ()}
+if platform.machine() == "x86_64":
+    _INSTRUCTION_SETS |= {"avx2": _AVX2, "avx512": _AVX512}
+
+# Optimizing pybind11 fully would take longer than compiling the kernels.
+_BINDING_FLAGS = ("-O1",)
 
 
-def _each_instruction_set(path: str, *flags: str) -> list[Source]:
-    """One source, compiled for every instruction set that the op can choose at run time."""
-    targets: dict[str, tuple[str, ...]] = {"portable": ()}
-    if platform.machine() == "x86_64":
-        targets |= {"avx2": _AVX2, "avx512": _AVX512}
-    return [Source(path, (f"-DZPP_ISA={isa}", *extra, *flags)) for isa, extra in targets.items()]
+def _cpu_sources(folder: str) -> tuple[Source, ...]:
+    """The kernels are compiled for each instruction set, and one is chosen at run time."""
+    # With no fused multiply-add, every instruction set and device rounds alike.
+    flags = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno")
+    kernels = (
+        Source(f"{folder}/cpu.cpp", (f"-DZPP_ISA={name}", *instructions, *flags))
+        for name, instructions in _INSTRUCTION_SETS.items()
+    )
+    return Source(f"{folder}/bindings.cpp", _BINDING_FLAGS), *kernels
+
+
+def _cuda_sources(folder: str) -> tuple[Source, ...]:
+    return (
+        Source(f"{folder}/bindings.cpp", ("-DZPP_CUDA", *_BINDING_FLAGS)),
+        Source(f"{folder}/cuda.cu", ("--fmad=false",)),
+    )
 
 
 class LocoQuantBuilder(OpBuilder):
     name = "loco_quant"
     deepspeed_names = ("QUANTIZER",)
-    sources = (
-        Source("loco_quant/bindings.cpp"),
-        *_each_instruction_set("loco_quant/cpu.cpp", "-ffp-contract=off"),
-    )
+    sources = _cpu_sources("loco_quant")
 
 
 class PartitionGatherBuilder(OpBuilder):
     name = "partition_gather"
-    sources = (
-        Source("partition_gather/bindings.cpp"),
-        *_each_instruction_set("partition_gather/cpu.cpp", "-ffp-contract=off"),
-    )
+    sources = _cpu_sources("partition_gather")
 
 
 class CPUAdamBuilder(OpBuilder):
     name = "cpu_adam"
     deepspeed_names = ("CPU_ADAM", "CPU_LION", "CPU_ADAGRAD")
-    sources = (Source("adam/bindings.cpp"), *_each_instruction_set("adam/cpu.cpp"))
+    sources = _cpu_sources("adam")
 
 
 class LocoQuantCudaBuilder(CUDAOpBuilder):
     name = "loco_quant_cuda"
     deepspeed_names = ("QUANTIZER",)
-    sources = (Source("loco_quant/bindings.cpp"), Source("loco_quant/cuda.cu", ("--fmad=false",)))
+    sources = _cuda_sources("loco_quant")
 
 
 class PartitionGatherCudaBuilder(CUDAOpBuilder):
     name = "partition_gather_cuda"
-    sources = (
-        Source("partition_gather/bindings.cpp"),
-        Source("partition_gather/cuda.cu", ("--fmad=false",)),
-    )
+    sources = _cuda_sources("partition_gather")
 
 
 class FusedAdamBuilder(CUDAOpBuilder):
     name = "fused_adam"
     deepspeed_names = ("FUSED_ADAM", "FUSED_LION")
-    sources = (Source("adam/bindings.cpp"), Source("adam/cuda.cu"))
+    sources = _cuda_sources("adam")
 
 
 ALL_OPS: dict[str, type[OpBuilder]] = {

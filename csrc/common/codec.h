@@ -1,0 +1,108 @@
+// A group's values to codes and a scale, and back. docs/kernels.md gives the formulas.
+//
+// Every target must produce the same bytes, so only correctly rounded operations are used, sums
+// across lanes are of integers, and the compilers are told not to fuse a multiply with an add.
+#pragma once
+
+#include "common/group.h"
+
+namespace zeropp {
+inline namespace ZPP_ISA {
+
+constexpr int32_t kInfinityBits = 0x7f800000;
+constexpr uint16_t kSmallestScale = 0x0080;  // 2^-126, so that its inverse is finite
+constexpr uint16_t kNanScale = 0x7fc0;
+
+template <int value>
+struct Constant {
+  static constexpr int kValue = value;
+};
+
+template <class Body>
+ZPP_INLINE void with_bits(int bits, Body body) {
+  if (bits == 8) return body(Constant<8>{});
+  if (bits == 4) return body(Constant<4>{});
+}
+
+// Scales are bfloat16, which has the range of fp32.
+ZPP_INLINE uint16_t nearest_scale(float x) { return (bit_cast<uint32_t>(x) + 0x8000) >> 16; }
+ZPP_INLINE float scale_value(uint16_t scale) { return bit_cast<float>(uint32_t{scale} << 16); }
+
+// One group's place in a message.
+template <int bits>
+class Coded {
+ public:
+  ZPP_INLINE Coded(const Message& message, uint32_t group)
+      : codes_(message.data + int64_t{group} * kCodeBytes),
+        scale_(reinterpret_cast<uint16_t*>(message.data + int64_t{message.groups} * kCodeBytes) +
+               group),
+        padding_(group + 1 == message.groups ? -message.groups % (kMessageAlignment / 2) : 0) {}
+
+  [[nodiscard]] ZPP_INLINE float scale() const { return scale_value(*scale_); }
+
+  ZPP_INLINE void set_scale(uint16_t scale) const {
+    if (!is_leader()) return;
+    *scale_ = scale;
+    for (uint32_t index = 1; index <= padding_; ++index) scale_[index] = 0;
+  }
+
+  // Calls take(slot, values).
+  template <class Take>
+  ZPP_INLINE void decode(float scale, Take take) const {
+    read_codes<bits>(codes_, [&](int slot, Ints codes) { take(slot, to_floats(codes) * scale); });
+  }
+
+  // Stores a group that decodes as all zeros, or as all NaN if its peak is not finite.
+  ZPP_INLINE void encode_blank(int32_t peak) const {
+    write_codes<bits>(codes_, [](int /*slot*/) { return Ints{}; });
+    set_scale(peak < kInfinityBits ? 0 : kNanScale);
+  }
+
+  // Stores x, whose peak is finite and not zero, and calls take(slot, what it will decode as).
+  template <class Take>
+  ZPP_INLINE void encode(const Group& x, int32_t peak, Take take) const {
+    constexpr float kTopCode = (1 << (bits - 1)) - 1;
+    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+    uint16_t scale = nearest_scale(bit_cast<float>(peak) * (1 / kTopCode));
+    if (scale < kSmallestScale) scale = kSmallestScale;
+    const float step = scale_value(scale);
+    const float inverse = 1 / step;
+    write_codes<bits>(codes_, [&](int slot) {
+      const Floats rounded = x[slot] * inverse + kRounder;
+      take(slot, (rounded - kRounder) * step);
+      return bit_cast<Ints>(rounded) - bit_cast<int32_t>(kRounder);
+    });
+    set_scale(scale);
+  }
+
+ private:
+  static constexpr int kCodeBytes = kGroup / 8 * bits;
+
+  uint8_t* codes_;
+  uint16_t* scale_;
+  uint32_t padding_;
+};
+
+ZPP_INLINE bool is_blank(int32_t peak) { return peak == 0 || peak >= kInfinityBits; }
+
+template <int bits>
+ZPP_INLINE void encode(const Coded<bits>& out, const Group& x, int32_t peak) {
+  if (is_blank(peak)) return out.encode_blank(peak);
+  out.encode(x, peak, [](int /*slot*/, Floats /*decoded*/) {});
+}
+
+ZPP_INLINE void encode(const Message& out, uint32_t group, const Group& x, int32_t peak) {
+  with_bits(out.bits, [&](auto bits) { encode(Coded<bits.kValue>(out, group), x, peak); });
+}
+
+// Calls take(slot, values) on one group of a message.
+template <class Take>
+ZPP_INLINE void read(const Message& message, uint32_t group, Take take) {
+  with_bits(message.bits, [&](auto bits) {
+    const Coded<bits.kValue> coded(message, group);
+    coded.decode(coded.scale(), take);
+  });
+}
+
+}  // namespace ZPP_ISA
+}  // namespace zeropp

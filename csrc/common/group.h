@@ -1,0 +1,100 @@
+// What every kernel is written in.
+//
+// Note [Lanes]: a group of 128 values is spread over kLanes lanes of kSlots slots each, and value
+// lane * kLaneStride + slot * kSlotStride is in that lane and slot. On a CPU the lanes are those of
+// a vector register and `Floats` is a vector. On a GPU they are threads and `Floats` is a float.
+// Either way `for (slot...) x[slot] = x[slot] * 2` doubles the group, so the arithmetic is written
+// once, and cpu/lanes.h or cuda/lanes.h, included first, gives it loads, stores and lane swaps.
+// These take a callback for each slot, which fuses the arithmetic into their loop.
+#pragma once
+
+namespace zeropp {
+inline namespace ZPP_ISA {
+
+using Group = Floats[kSlots];
+
+template <class Body>
+ZPP_INLINE void each_slot(Body body) {
+  ZPP_UNROLL
+  for (int slot = 0; slot < kSlots; ++slot) body(slot);
+}
+
+template <class Body>
+ZPP_INLINE void with_format(DType dtype, Body body) {
+  if (dtype == DType::fp32) return body(Fp32{});
+  if (dtype == DType::bf16) return body(Bf16{});
+  return body(Fp16{});
+}
+
+// Calls take(slot, values) on one group of a span.
+template <class Take>
+ZPP_INLINE void read(const Span& span, uint32_t group, Take take) {
+  with_format(span.dtype,
+              [&](auto format) { read_as<decltype(format)>(span, int64_t{group} * kGroup, take); });
+}
+
+// Stores make(slot) in one group of a span, rounding to nearest even.
+template <class Make>
+ZPP_INLINE void write(const Span& span, uint32_t group, Make make) {
+  with_format(span.dtype, [&](auto format) {
+    write_as<decltype(format)>(span, int64_t{group} * kGroup, make);
+  });
+}
+
+ZPP_INLINE void read_into(Group& x, const Span& span, uint32_t group) {
+  read(span, group, [&](int slot, Floats values) { x[slot] = values; });
+}
+
+// Combines the lanes' values. Every lane gets the result.
+template <int distance = kLanes / 2, class Vector, class Combine>
+ZPP_INLINE auto across_lanes(Vector vector, Combine combine) {
+  if constexpr (distance == 0) {
+    return first_lane(vector);
+  } else {
+    return across_lanes<distance / 2>(combine(vector, swap_lanes<distance>(vector)), combine);
+  }
+}
+
+// The largest magnitude seen. Magnitudes order as their bits do, with NaN on top.
+class Peak {
+ public:
+  ZPP_INLINE Floats operator()(Floats x) {
+    lanes_ = larger(lanes_, bit_cast<Ints>(x) & 0x7fffffff);
+    return x;
+  }
+
+  [[nodiscard]] ZPP_INLINE int32_t bits() const {
+    return across_lanes(lanes_, [](Ints a, Ints b) { return larger(a, b); });
+  }
+
+ private:
+  static ZPP_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
+  Ints lanes_{};
+};
+
+template <class Row>
+ZPP_INLINE Row row_of(const Rows<Row>& rows, uint32_t index) {
+  Row row = rows.first;
+  row.data = static_cast<uint8_t*>(row.data) + index * rows.stride;
+  return row;
+}
+
+// Finds the entry that an item belongs to, and turns the item into a group of that entry.
+template <class Entry>
+ZPP_INLINE const Entry& locate(const Table<Entry>& table, uint32_t& item) {
+  int low = 0;
+  for (int high = table.count - 1; low < high;) {
+    const int middle = (low + high) / 2;
+    if (item < table.ends[middle]) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  if (low > 0) item -= table.ends[low - 1];
+  return table.entries[low];
+}
+
+}  // namespace ZPP_ISA
+}  // namespace zeropp

@@ -1,0 +1,118 @@
+// How a CPU thread moves a group between memory and its lanes. A part of cpu/lanes.h.
+#pragma once
+
+#include "common/bit_stream.h"
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "The wire format is little-endian");
+
+namespace zeropp {
+inline namespace ZPP_ISA {
+
+struct Fp32 {
+  using Stored = Floats;
+  static ZPP_INLINE Floats expand(Stored x) { return x; }
+  static ZPP_INLINE Stored round(Floats x) { return x; }
+};
+
+struct Fp16 {
+  using Stored = Shorts;
+  static ZPP_INLINE Floats expand(Stored x) { return from_fp16(x); }
+  static ZPP_INLINE Stored round(Floats x) { return to_fp16(x); }
+};
+
+struct Bf16 {
+  using Stored = Shorts;
+  static ZPP_INLINE Floats expand(Stored x) { return Floats(widen(x) << 16); }
+  static ZPP_INLINE Stored round(Floats x) {
+    const Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
+    return narrow(x == x ? nearest_even : 0x7fc0);  // NOLINT(misc-redundant-expression): NaN
+  }
+};
+
+// A kernel works on one array of a group at a time, which leaves the hardware's prefetcher behind.
+ZPP_INLINE void prefetch_after(const void* group, int bytes) {
+  constexpr int kGroupsAhead = 4;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(group) + uintptr_t{kGroupsAhead} * bytes;
+  for (int line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));  // NOLINT(*-int-to-ptr)
+  }
+}
+
+template <class Format, class Take>
+ZPP_INLINE void read_as(const Span& span, int64_t first, Take take) {
+  using Stored = typename Format::Stored;
+  constexpr int kElement = sizeof(Stored) / kLanes;
+  Stored padded[kSlots];
+  const void* group = padded;
+  if (first + kGroup <= span.size) {
+    group = static_cast<const char*>(span.data) + first * kElement;
+    prefetch_after(group, sizeof padded);
+  } else {
+    std::memset(padded, 0, sizeof padded);
+    if (first < span.size) {
+      const char* tail = static_cast<const char*>(span.data) + first * kElement;
+      std::memcpy(padded, tail, (span.size - first) * kElement);
+    }
+  }
+  ZPP_UNROLL
+  for (int slot = 0; slot < kSlots; ++slot) {
+    take(slot,
+         Format::expand(load<Stored>(static_cast<const char*>(group) + slot * sizeof(Stored))));
+  }
+}
+
+template <class Format, class Make>
+ZPP_INLINE void write_as(const Span& span, int64_t first, Make make) {
+  using Stored = typename Format::Stored;
+  constexpr int kElement = sizeof(Stored) / kLanes;
+  Stored padded[kSlots];
+  char* target = static_cast<char*>(span.data) + first * kElement;
+  const bool whole = first + kGroup <= span.size;
+  char* group = whole ? target : reinterpret_cast<char*>(padded);
+  prefetch_after(target, sizeof padded);
+  ZPP_UNROLL
+  for (int slot = 0; slot < kSlots; ++slot) {
+    store(group + slot * sizeof(Stored), Format::round(make(slot)));
+  }
+  if (!whole) std::memcpy(target, padded, (span.size - first) * kElement);
+}
+
+template <int bits, class Take>
+ZPP_INLINE void read_codes(const uint8_t* codes, Take take) {
+  prefetch_after(codes, kGroup / 8 * bits);
+  ZPP_UNROLL
+  for (int slot = 0; slot < kSlots; ++slot) {
+    if constexpr (bits == 8) {
+      take(slot, load_bytes(codes + slot * kLanes));
+    } else {
+      // Each 8 lanes share a word. It may reach 2 bytes past the codes, where the scales are.
+      const uint8_t* word = codes + slot * kLanes / 8 * bits;
+      Bits words = Bits{} + load<uint32_t>(word);
+      if constexpr (kLanes > 8) words = lane_index() < 8 ? words : load<uint32_t>(word + bits);
+      take(slot, code_in<bits, Ints>(words, (Bits(lane_index()) + slot * kLanes % 8) % 8));
+    }
+  }
+}
+
+template <int bits, class Make>
+ZPP_INLINE void write_codes(uint8_t* codes, Make make) {
+  using Words = uint64_t __attribute__((vector_size(4 * kLanes)));
+  prefetch_after(codes, kGroup / 8 * bits);
+  for (int slot = 0; slot < kSlots; slot += 4) {
+    const Ints a = make(slot), b = make(slot + 1), c = make(slot + 2), d = make(slot + 3);
+    const Words words = squeeze<bits>(Words(pack_bytes(a, b, c, d)));
+    uint8_t* out = codes + slot * kLanes / 8 * bits;
+    if constexpr (bits == 8) {
+      store(out, words);
+    } else {
+      ZPP_UNROLL
+      for (int index = 0; index < kLanes / 2; ++index) {
+        const uint64_t word = words[index];
+        std::memcpy(out + index * bits, &word, bits);
+      }
+    }
+  }
+}
+
+}  // namespace ZPP_ISA
+}  // namespace zeropp

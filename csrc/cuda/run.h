@@ -1,0 +1,34 @@
+// Queues a job on the caller's device and stream, as one kernel with half a warp for each item.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/lanes.h"
+
+namespace zeropp {
+inline namespace ZPP_ISA {
+
+constexpr int kBlockThreads = 256;
+constexpr int kBlockItems = kBlockThreads / kLanes;
+
+// A __grid_constant__ job can be indexed where it lies, with no copy for each thread.
+template <class Job>
+__global__ void __launch_bounds__(kBlockThreads) process_items(const __grid_constant__ Job job) {
+  const uint32_t item = blockIdx.x * kBlockItems + threadIdx.x / kLanes;
+  if (item < job.items) process(job, item);
+}
+
+}  // namespace ZPP_ISA
+
+template <Target target, class Job>
+const char* run(const Job& job, const Place& place) {
+  static_assert(sizeof(Job) <= 4096);
+  cudaLaunchConfig_t launch{};
+  launch.gridDim = dim3((job.items + kBlockItems - 1) / kBlockItems);
+  launch.blockDim = dim3(kBlockThreads);
+  launch.stream = reinterpret_cast<cudaStream_t>(place.stream);  // NOLINT(*-int-to-ptr)
+  const cudaError_t error = cudaLaunchKernelEx(&launch, process_items<Job>, job);
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+}  // namespace zeropp

@@ -1,0 +1,69 @@
+// Moving weights and gradients between tensors, flat buffers and messages.
+#pragma once
+
+#include "common/codec.h"
+#include "partition_gather/jobs.h"
+
+namespace zeropp {
+inline namespace ZPP_ISA {
+
+ZPP_INLINE void put(Group& x, const Span& out, uint32_t group, bool add) {
+  if (add) read(out, group, [&](int slot, Floats old) { x[slot] += old; });
+  write(out, group, [&](int slot) { return x[slot]; });
+}
+
+ZPP_INLINE void process(const Copy& job, uint32_t item) {
+  const Piece& piece = locate(job.table, item);
+  Group x;
+  read(piece.source, item, [&](int slot, Floats values) { x[slot] = values * job.scale; });
+  put(x, piece.target, item, job.add);
+}
+
+ZPP_INLINE void process(const Encode& job, uint32_t item) {
+  Group x;
+  Peak peak;
+  read(job.values, item, [&](int slot, Floats values) { x[slot] = peak(values); });
+  if (job.base.size > 0) {
+    // Aim at the nearest value that the replica can hold. What it could never add would otherwise
+    // stay in every difference, and set the scale for those that it can.
+    peak = {};
+    with_format(job.base.dtype, [&](auto format) {
+      using Format = decltype(format);
+      read_as<Format>(job.base, int64_t{item} * kGroup, [&](int slot, Floats base) {
+        x[slot] = peak(Format::expand(Format::round(x[slot])) - base);
+      });
+    });
+  }
+  encode(job.out, item, x, peak.bits());
+}
+
+ZPP_INLINE void process(const Decode& job, uint32_t item) {
+  const uint32_t groups = job.messages.first.groups;
+  Group x;
+  read(row_of(job.messages, item / groups), item % groups,
+       [&](int slot, Floats values) { x[slot] = values; });
+  put(x, job.out, item, job.add);
+}
+
+// Each step can be undone, so a change to one value always changes the sum.
+ZPP_INLINE void process(const Fingerprint& job, uint32_t item) {
+  constexpr uint32_t kOdd = 0x9e3779b1;
+  const Bits lane_key = (bit_cast<Bits>(lane_index()) * (2 * kLaneStride) + 1) * kOdd;
+  Bits sum{};
+  read(job.values, item, [&](int slot, Floats values) {
+    Bits hash = bit_cast<Bits>(values);
+    hash = (hash ^ hash >> 16) * (lane_key + slot * (2 * kSlotStride * kOdd));
+    sum += hash ^ hash >> 15;
+  });
+  const uint32_t total = across_lanes(sum, [](Bits a, Bits b) { return a + b; });
+  if (is_leader()) job.out[item] = bit_cast<int32_t>(total);
+}
+
+}  // namespace ZPP_ISA
+
+template const char* run<kTarget>(const Copy&, const Place&);
+template const char* run<kTarget>(const Encode&, const Place&);
+template const char* run<kTarget>(const Decode&, const Place&);
+template const char* run<kTarget>(const Fingerprint&, const Place&);
+
+}  // namespace zeropp
