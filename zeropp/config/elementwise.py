@@ -3,10 +3,10 @@
 import re
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_NAMES = frozenset(
+_NAMES = (
     "muon adafactor lamb lars larc lbfgs shampoo soap kron psgd dion scion galore apollo "
     "prodigy dadapt novograd adammini sm3 came lomo stableadamw adamp sgdp ranger sparseadam "
-    "schedulefree 8bit 4bit fp8 onebit zeroone".split()
+    "schedulefree 8bit 4bit fp8 onebit zeroone"
 )
 
 
@@ -14,10 +14,10 @@ def refusal(name: str) -> str | None:
     """Why the optimizer called `name` cannot step a shard, or None if it can."""
     words = [word.lower() for word in _WORD.findall(name[:100])]
     runs = {"".join(words[i : i + n]) for i in range(len(words)) for n in (1, 2, 3)}
-    if runs.isdisjoint(_NAMES):
+    if runs.isdisjoint(_NAMES.split()):
         return None
     return (
-        f"{name} is not element-wise: it needs whole tensors, and zeropp steps flat slices of "
-        "them at every stage, which would change its maths. Use an element-wise optimizer, "
+        f"{name[:100]} is not element-wise: it needs whole tensors, and zeropp steps flat slices "
+        "of them at every stage, which would change its maths. Use an element-wise optimizer, "
         "such as AdamW, Lion, Adagrad or SGD."
     )

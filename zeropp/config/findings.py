@@ -38,6 +38,11 @@ def show(value: Any) -> str:
     return _short.repr(value)
 
 
+def printable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no terminal or file accepts."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def nearest(name: str, known: Iterable[str], cutoff: float) -> str | None:
     """The known name that `name` is likeliest to be a misspelling of."""
     spelt = {candidate.lower(): candidate for candidate in known}

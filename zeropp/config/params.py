@@ -48,6 +48,11 @@ _WARMUP = {
 }
 _WARMUP_RATES = {**_WARMUP, "warmup_min_lr": _RATES, "warmup_max_lr": _RATES}
 
+_TORCH_SCHEDULERS = (
+    "StepLR MultiStepLR ConstantLR LinearLR ExponentialLR PolynomialLR CosineAnnealingLR "
+    "CosineAnnealingWarmRestarts CyclicLR OneCycleLR LambdaLR MultiplicativeLR"
+)
+
 OPTIMIZERS = {
     "Adam": Signature(_ADAM),
     "AdamW": Signature(_ADAM),
@@ -94,11 +99,4 @@ SCHEDULERS = {
             "lr_range_test_staircase": Flag,
         }
     ),
-} | {
-    name: _of_torch(getattr(torch.optim.lr_scheduler, name))
-    for name in (
-        "StepLR MultiStepLR ConstantLR LinearLR ExponentialLR PolynomialLR CosineAnnealingLR "
-        "CosineAnnealingWarmRestarts CyclicLR OneCycleLR LambdaLR MultiplicativeLR "
-        "ReduceLROnPlateau"
-    ).split()
-}
+} | {name: _of_torch(getattr(torch.optim.lr_scheduler, name)) for name in _TORCH_SCHEDULERS.split()}

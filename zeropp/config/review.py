@@ -3,7 +3,7 @@
 from typing import Any
 
 from zeropp import log
-from zeropp.config.findings import Findings
+from zeropp.config.findings import Findings, printable
 from zeropp.config.keys import ZERO
 from zeropp.config.reader import ConfigSource, read_config
 from zeropp.config.schema import Config, Zero
@@ -22,9 +22,11 @@ def load_config(source: ConfigSource, world_size: int, *, allow_auto: bool = Fal
     `allow_auto` is for callers that run before Trainer or accelerate has filled in the
     "auto" values, and need no batch size, optimizer or scheduler.
     """
+    if allow_auto:  # accelerate puts placeholders here, which need not multiply
+        source = {key: value for key, value in read_config(source).items() if key not in BATCH_KEYS}
     config, found = review(source, world_size, allow_auto=allow_auto)
     for warning in found.warnings:
-        log.warn_once(warning)
+        log.warn_once(printable(warning))
     return config
 
 
@@ -44,7 +46,7 @@ def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[
         title = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
         lines = "".join(f"\n  - {problem}" for problem in problems[:_MAX_LISTED])
         more = "\n  - and more" if len(problems) > _MAX_LISTED else ""
-        raise ConfigError(f"The config has {title}:{lines}{more}")
+        raise ConfigError(printable(f"The config has {title}:{lines}{more}"))
     return config, found
 
 

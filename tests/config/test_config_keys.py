@@ -1,0 +1,265 @@
+import argparse
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from zeropp import log
+from zeropp.cli import check
+from zeropp.config import Config, keys, load_config
+from zeropp.config.params import OPTIMIZERS, SCHEDULERS
+from zeropp.config.review import review
+from zeropp.config.walk import block_of, kinds_of
+from zeropp.errors import ConfigError
+
+ROOT = Path(__file__).parents[2]
+Z = "zero_optimization."
+
+
+def nested(flat):
+    tree = {"train_micro_batch_size_per_gpu": 1}
+    for key, value in flat.items():
+        *outer, name = key.split(".")
+        block = tree
+        for part in outer:
+            block = block.setdefault(part, {})
+        block[name] = value
+    return tree
+
+
+def read(flat, ranks=4):
+    return review(nested(flat), ranks, allow_auto=False)
+
+
+def schema_keys(block=Config, prefix=""):
+    for name, kind in kinds_of(block).items():
+        if inner := block_of(kind):
+            yield from schema_keys(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name, block.model_fields[name].default
+
+
+def test_defaults_and_dtypes():
+    config, found = read({})
+    assert (config.gradient_clipping, config.zero_optimization.stage) == (1.0, 0)
+    assert config.dtype is config.communication_dtype is config.autocast_dtype is None
+    assert config.accumulation_dtype is torch.float32
+    assert not found.ignored and not found.warnings
+    with pytest.raises(ValidationError, match="frozen"):
+        config.zero_optimization.stage = 1
+    config, _ = read(
+        {
+            "bfloat16.enabled": True,
+            "communication_data_type": torch.float32,
+            "data_types.grad_accum_dtype": "BF16",
+            "torch_autocast": {"enabled": True, "dtype": "float16"},
+        }
+    )
+    assert config.dtype is config.accumulation_dtype is torch.bfloat16
+    assert (config.communication_dtype, config.autocast_dtype) == (torch.float32, torch.float16)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(2, 9), st.sampled_from([None, "auto"]))
+def test_any_two_batch_sizes_give_the_third(micro, steps, ranks, blank):
+    whole = {
+        "train_batch_size": micro * steps * ranks,
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_accumulation_steps": steps,
+    }
+    for key in whole:
+        assert load_config(whole | {key: blank}, ranks) == Config(**whole)
+        with pytest.raises(ConfigError, match=rf"ranks \({ranks}\)"):
+            load_config(whole | {key: blank, "train_batch_size": micro * steps * ranks + 1}, ranks)
+
+
+@pytest.mark.parametrize(
+    ("flat", "message"),
+    [
+        ({"train_micro_batch_size_per_gpu": None}, "batch size is missing"),
+        ({"train_micro_batch_size_per_gpu": "auto"}, 'per_gpu is "auto", and has no default'),
+        ({"train_micro_batch_size_per_gpu": 0}, "greater than or equal to 1"),
+        ({"train_micro_batch_size_per_gpu": 1.5}, "fractional"),
+        ({"train_micro_batch_size_per_gpu": True}, "should be a number"),
+        ({"gradient_clipping": float("nan")}, "gradient_clipping is nan"),
+        ({"gradient_cliping": 1}, "Did you mean gradient_clipping"),
+        ({"Zero_Optimization.stage": 1}, "Did you mean zero_optimization"),
+        ({"fp61.enabled": True}, "Did you mean fp16"),
+        ({"stage": 2}, "Did you mean zero_optimization.stage"),
+        ({Z + "gradient_clipping": 1}, "gradient_clipping, at the top level"),
+        ({Z + "weight_delta_bits": 4}, "Did you mean zeropp.weight_delta_bits"),
+        ({Z + "overlap_com": True}, "Did you mean overlap_comm"),
+        ({Z + "offload_param.devise": "cpu"}, "Did you mean device"),
+        ({"fp16.xyzzy": 1}, "fp16.xyzzy is not a known key. This block takes enabled"),
+        ({"fp16": True}, "should be a block"),
+        ({Z + "reduce_bucket_size": "large"}, "reduce_bucket_size is 'large'"),
+        ({Z + "offload_optimizer.device": "NVMe"}, 'not supported. Use "cpu"'),
+        ({Z + "cpu_offload": True, Z + "offload_optimizer": {}}, "the same setting"),
+        ({"fp16.enabled": True, "bf16.enabled": True}, "both true"),
+        ({Z + "stage": 3, "gradient_allreduce_op": "sum"}, "needs stage 2 or lower"),
+        ({Z + "stage": 3, Z + "zero_hpz_partition_size": 16}, r"one of \[1, 2, 4\]"),
+        ({"zeropp.ranks_per_node": 3}, r"one of \[1, 2, 4\]"),
+        ({Z + "zero_quantized_gradients": True}, "needs zero_optimization.stage 1"),
+        ({Z + "zero_quantized_weights": True}, "needs zero_optimization.stage 1"),
+        ({"zeropp.weight_delta_bits": 4}, "needs zero_optimization.stage 1"),
+        ({Z + "stage": 4, Z + "zero_quantized_gradients": True}, "0, 1, 2 or 3"),
+        ({Z + "zeropp_loco_param.err_beta": 0.8}, "Set zero_optimization.zero_quantized_gradients"),
+        ({"zeropp.gradient_bits": 5}, "gradient_bits is 5"),
+        ({"optimizer.params.lr": 1}, "optimizer.type is missing"),
+        ({"optimizer.type": "AdmW"}, "Did you mean AdamW"),
+        ({"optimizer.type": "OneBitAdam"}, "not element-wise"),
+        ({"optimizer.type": "muon"}, "not element-wise"),
+        ({"optimizer.type": "Adam", "optimizer.params.lr": "auto"}, 'params.lr is "auto"'),
+        ({"optimizer.type": "Adam", "optimizer.params.beta": [0, 0]}, "Did you mean betas"),
+        ({"optimizer.type": "Adam", "optimizer.params.max_grad_norm": 1}, "gradient_clipping"),
+        ({"optimizer.type": "SGD", "optimizer.params.momentun": 1}, "Did you mean momentum"),
+        ({"scheduler.type": "WarmupDecayLR"}, "total_num_steps is missing"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_mistake_gets_one_message(flat, message):
+    with pytest.raises(ConfigError, match=f"has a problem:\n.*{message}"):
+        read(flat)
+
+
+def test_all_problems_come_together():
+    flat = {"train_batch_size": 7, "fp16.enable": True, "amp.enabled": True}
+    with pytest.raises(ConfigError, match="(?s)4 problems.*enable.*amp.*is 7.*ranks_per_node"):
+        read(flat | {"zeropp.ranks_per_node": 3})
+
+
+@pytest.mark.parametrize("key", keys.UNSUPPORTED)
+def test_unsupported_keys_are_refused_unless_off(key):
+    base = {"optimizer.type": "Adam"}
+    with pytest.raises(ConfigError, match=f"{key} is not supported"):
+        read(base | {key: {"enabled": True}})
+    for off in (False, {"enabled": False}, *keys.UNSUPPORTED[key].harmless):
+        assert read(base | {key: off})[0].model_dump() == read(base)[0].model_dump()
+
+
+def test_hints_change_no_setting():
+    base = {"optimizer.type": "Adam"}
+    config, found = read(base | dict.fromkeys(keys.HINTS, 1))
+    assert config.model_dump() == read(base)[0].model_dump()
+    assert found.ignored.keys() == keys.HINTS.keys()
+
+
+def test_a_typo_in_any_setting_is_caught():
+    for key, default in schema_keys():
+        if not key.startswith(("optimizer.", "scheduler.")):
+            with pytest.raises(ConfigError, match=rf"Did you mean {key.split('.')[-1]}\?"):
+                read({key + key[-1]: default})
+
+
+def test_old_spellings():
+    zero = read(
+        {
+            Z + "stage": 3,
+            Z + "cpu_offload": True,
+            Z + "cpu_offload_param": False,
+            Z + "stage3_gather_fp16_weights_on_model_save": True,
+            Z + "stage3_max_live_parameters": 7,
+        }
+    )[0].zero_optimization
+    assert (zero.offload_optimizer.device, zero.offload_param.device) == ("cpu", "none")
+    assert zero.gather_16bit_weights_on_model_save and zero.max_live_parameters == 7
+    assert read({"zero_optimization": True, "allgather_size": 5})[0].zero_optimization.stage == 1
+
+
+def test_stage_3_settings_are_dropped_aloud_below_it():
+    asked = {
+        Z + "offload_param": {"device": "cpu"},
+        Z + "zero_hpz_partition_size": 16,
+        Z + "zero_quantized_nontrainable_weights": True,
+    }
+    config, found = read({Z + "stage": 2} | asked)
+    assert config == read({Z + "stage": 2})[0]
+    assert found.warnings == [f"{key} has no effect: it needs stage 3, not 2." for key in asked]
+
+
+def test_what_hugging_face_injects_is_accepted_quietly():
+    config = nested({"steps_per_print": float("inf"), "fp16.auto_cast": True})
+    config["zero_optimization"] = {"offload_param": {"device": "none", "nvme_path": None}}
+    config, found = review(config | dict.fromkeys(keys.STRAY, 0.9), 1, allow_auto=False)
+    assert config.steps_per_print is None and not found.warnings
+    with pytest.raises(ConfigError, match='Did you mean "zero_optimization": {"stage"'):
+        load_config(nested({}) | {"zero_optimization.stage": 3}, 1)
+
+
+def test_own_keys_and_leftover_autos_warn_once(monkeypatch):
+    said = []
+    monkeypatch.setattr(log, "_said", set())
+    monkeypatch.setattr(log, "warn", said.append)
+    for _ in range(2):
+        config = load_config(nested({"eval_batch_size": 2, "bf16.enabled": "auto"}), 1)
+    assert config.dtype is None
+    assert len(said) == 2 and "eval_batch_size" in said[0] and "bf16.enabled" in said[1]
+
+
+def test_init_can_load_an_unfilled_config():
+    flat = {"train_batch_size": 7, "optimizer.type": "Adam", "optimizer.params.lr": "auto"}
+    config = load_config(nested(flat | {"bf16.enabled": True}), 2, allow_auto=True)
+    assert config.dtype is torch.bfloat16
+
+
+def run_check(config, *flags):
+    parser = argparse.ArgumentParser()
+    check.add_arguments(parser)
+    return check.run(parser.parse_args([str(config), *flags]))
+
+
+def test_check_says_what_is_in_effect_and_what_is_not(capsys):
+    flat = {Z + "stage": 2, Z + "overlap_comm": True, Z + "cpu_offload_param": True}
+    assert run_check(json.dumps(nested(flat | {"bf16.enabled": "auto"})), "--ranks", "4") == 0
+    effect, auto, ignored = re.split("Left as|Ignored:", capsys.readouterr().out)
+    assert re.search(r"train_batch_size +4\n", effect) and re.search(r"\.stage +2\n", effect)
+    assert "bf16.enabled" in auto and "bf16" not in effect
+    assert re.search("offload_param +it needs stage 3", ignored) and "overlap_comm" in ignored
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"bf16": {"enabled": True}}, "batch size is missing"),
+        (nested({Z + "stage": 1, "optimizer.type": "SGD"}), "zero_allow_untested_optimizer"),
+        (nested({"optimizer.type": "SGD", "optimizer.params.lr": -1}), "learning rate"),
+    ],
+)
+def test_check_fails_where_training_would(config, message, capsys):
+    assert run_check(json.dumps(config)) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_check_passes_configs_of_real_projects():
+    files = sorted((ROOT.parent / "shared/data/configs").glob("*.json"))
+    if not files:
+        pytest.skip("no sample configs beside the checkout")
+    assert [run_check(file, "--ranks", "16") for file in files] == [0] * len(files)
+
+
+def test_the_reference_is_in_step_with_the_schema():
+    page = (ROOT / "docs/config.md").read_text()
+    rest, hints, refused = re.split("\n## (?:Accepted hints|Unsupported keys)\n", page)
+    documented, prefix = {}, ""
+    for line in rest.splitlines():
+        if line.startswith("#"):
+            prefix = "".join(f"{name}." for name in re.findall("`(.+)`", line))
+        elif row := re.match(r"\| `([\w.]+)` \| `([^`]+)` \|", line):
+            documented[prefix + row[1]] = json.loads(row[2])
+    assert documented == json.loads(json.dumps(dict(schema_keys())))
+
+    for section, table in ((hints, keys.HINTS), (refused, keys.UNSUPPORTED)):
+        cells = "".join(re.findall(r"^\|.*?\|.*?\|", section, re.MULTILINE))
+        named = {name.split(".")[-1] for name in re.findall(r"`([\w.]+)`", cells)}
+        blocks = {part for key in table for part in key.split(".")[:-1]}
+        assert named - blocks == {key.split(".")[-1] for key in table} - blocks
+    for name in (*OPTIMIZERS, *SCHEDULERS):
+        assert f"`{name}`" in rest
+    for name in ("Adam", "Lion", "Adagrad", *list(SCHEDULERS)[:5]):
+        for param in (OPTIMIZERS | SCHEDULERS)[name].kinds:
+            assert f"`{param}`" in rest

@@ -1,0 +1,208 @@
+import inspect
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from zeropp.config import load_config
+from zeropp.config.params import OPTIMIZERS, SCHEDULERS
+from zeropp.data import RepeatingLoader, build_loader
+from zeropp.errors import ConfigError, UntestedOptimizerError, UsageError, ZeRORuntimeException
+from zeropp.ops.adagrad import DeepSpeedCPUAdagrad
+from zeropp.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from zeropp.ops.lion import DeepSpeedCPULion, FusedLion
+from zeropp.optim import schedules
+from zeropp.optim.factory import build_optimizer, check_optimizer
+
+
+def weights():
+    return [torch.nn.Parameter(torch.linspace(-1, 1, 5))]
+
+
+def config_of(stage=2, offload=False, **keys):
+    zero = {"stage": stage, "offload_optimizer": {"device": "cpu" if offload else "none"}}
+    return load_config({"train_batch_size": 1, "zero_optimization": zero, **keys}, 1)
+
+
+def schedule_of(name, params):
+    named = config_of(scheduler={"type": name.lower(), "params": params}).scheduler
+    return schedules.build_scheduler(named.type, named.params, torch.optim.Adam(weights(), 0.5))
+
+
+WARMUP = {"warmup_num_steps": 4, "warmup_type": "linear", "total_num_steps": 10}
+CYCLE = {"cycle_min_lr": 0.1, "cycle_max_lr": 1}
+RANGE = {"lr_range_test_min_lr": 0.1, "lr_range_test_step_size": 2, "lr_range_test_step_rate": 2}
+# The rate of each update in turn.
+CURVES = [
+    (
+        "WarmupLR",
+        {"warmup_num_steps": 4, "warmup_min_lr": 0.1},
+        [0.1, 0.1, 0.3, 0.1 + 0.4 * math.log(3, 4), 0.5, 0.5, 0.5],
+    ),
+    ("WarmupLR", {"warmup_num_steps": 0}, [0, 0, 0.5, 0.5]),
+    (
+        "WarmupDecayLR",
+        {**WARMUP, "warmup_min_lr": 0.1, "warmup_max_lr": 1},
+        [0.1, 0.1, 0.325, 0.55, 0.775, 1, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1, 0.1],
+    ),
+    (
+        "WarmupCosineLR",
+        {**WARMUP, "warmup_min_ratio": 0.1, "cos_min_ratio": 0.2},
+        [0, 0.05, 0.1625, 0.275, 0.3875, 0.47321, 0.4, 0.3, 0.2, 0.12679, 0.1, 0.1, 0.1],
+    ),
+    (
+        "OneCycle",
+        {**CYCLE, "cycle_first_step_size": 3, "cycle_second_step_size": 5}
+        | {"decay_lr_rate": 0.5, "decay_step_size": 2},
+        [0.1, 0.4, 0.7, 1, 0.82, 0.64, 0.46, 0.28, 0.1, 0.08, 0.06667, 0.05714],
+    ),
+    (
+        "OneCycle",
+        {**CYCLE, "cycle_first_step_size": 4, "cycle_first_stair_count": 2},
+        [0.1, 0.1, 0.55, 0.55, 1, 0.55, 0.55, 0.1, 0.1, 0.1],
+    ),
+    ("LRRangeTest", RANGE, [0.1, 0.2, 0.3, 0.4]),
+    ("LRRangeTest", {**RANGE, "lr_range_test_staircase": True}, [0.1, 0.1, 0.3, 0.3, 0.5]),
+    ("StepLR", {"step_size": "2", "gamma": 0.1}, [0.5, 0.5, 0.05, 0.05, 0.005]),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(("name", "params", "expected"), CURVES)
+def test_curves_and_resuming(name, params, expected):
+    schedule = schedule_of(name, params)
+    for rate in expected:
+        assert schedule.optimizer.param_groups[0]["lr"] == pytest.approx(rate, abs=1e-5)
+        if name in schedules.VALID_LR_SCHEDULES:
+            resumed = schedule_of(name, params)
+            resumed.load_state_dict(schedule.state_dict())
+            assert [resumed.optimizer.param_groups[0]["lr"]] == schedule.get_last_lr()
+        schedule.step()
+
+
+def test_one_cycle_moves_the_first_beta_against_the_rate():
+    params = {"cycle_first_step_size": 2, "decay_step_size": 1, "decay_mom_rate": 0.01}
+    schedule = schedule_of("OneCycle", CYCLE | params)
+    for beta in (0.9, 0.85, 0.8, 0.85, 0.9, 0.909):
+        assert schedule.optimizer.param_groups[0]["betas"] == pytest.approx((beta, 0.999))
+        schedule.step()
+
+
+def test_each_group_has_its_own_rate():
+    optimizer = torch.optim.Adam([{"params": weights(), "lr": 1}, {"params": [], "lr": 2}])
+    with pytest.raises(ConfigError, match="3 values, but the optimizer has 2 groups"):
+        schedules.WarmupLR(optimizer, warmup_max_lr=[1, 2, 3])
+    schedule = schedules.WarmupLR(optimizer, [0, 1], warmup_num_steps=2, warmup_type="linear")
+    schedule.step(1)
+    assert schedule.get_last_lr() == [0.5, 1.5]
+
+
+@pytest.mark.parametrize("name", schedules.VALID_LR_SCHEDULES)
+def test_the_config_knows_each_schedules_arguments(name):
+    _, *arguments = inspect.signature(getattr(schedules, name)).parameters.values()
+    assert {a.name for a in arguments} == set(SCHEDULERS[name].kinds)
+    assert {a.name for a in arguments if a.default is a.empty} == set(SCHEDULERS[name].required)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(
+    ("name", "params", "reference"),
+    [
+        ("Adam", {}, torch.optim.AdamW),
+        ("Adam", {"adam_w_mode": False}, torch.optim.Adam),
+        ("Adam", {"adam_w_mode": False, "torch_adam": True}, torch.optim.Adam),
+        ("AdamW", {"adam_w_mode": False}, torch.optim.AdamW),
+        ("AdamW", {"amsgrad": True}, torch.optim.AdamW),
+        ("Adagrad", {}, torch.optim.Adagrad),
+        ("Adagrad", {"lr_decay": 0.5}, torch.optim.Adagrad),
+        ("SGD", {"momentum": 0.9}, torch.optim.SGD),
+    ],
+)
+def test_named_optimizers_step_as_torch_does(name, params, reference, offload):
+    params = {"lr": 0.1, "weight_decay": 0.3, **params}
+    ours, theirs = weights(), weights()
+    config = config_of(offload=offload, optimizer={"type": name, "params": params})
+    known = inspect.signature(reference).parameters
+    optimizers = [
+        build_optimizer(config, ours),
+        reference(theirs, **{key: value for key, value in params.items() if key in known}),
+    ]
+    for step in range(3):
+        for (weight,), optimizer in zip((ours, theirs), optimizers):
+            weight.grad = torch.linspace(1, 2, 5) / 10**step
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_offload_picks_the_cpu_classes():
+    built = {
+        (name, offload): type(
+            build_optimizer(config_of(offload=offload, optimizer={"type": name}), weights())
+        )
+        for name in OPTIMIZERS
+        for offload in (False, True)
+    }
+    assert (built["Adam", False], built["AdamW", True]) == (FusedAdam, DeepSpeedCPUAdam)
+    assert (built["Lion", False], built["Lion", True]) == (FusedLion, DeepSpeedCPULion)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdagrad])
+def test_the_offload_guard(kind):
+    optimizer = kind(weights())
+    with pytest.raises(ZeRORuntimeException, match='CPUAdam.*"zero_force_ds_cpu_optimizer": false'):
+        check_optimizer(config_of(offload=True), optimizer, from_client=True)
+    check_optimizer(config_of(offload=True), optimizer, from_client=False)
+    check_optimizer(config_of(offload=True, zero_force_ds_cpu_optimizer=False), optimizer, True)
+    check_optimizer(config_of(), optimizer, from_client=True)
+    for made_for_it in (DeepSpeedCPUAdam, DeepSpeedCPULion):
+        check_optimizer(config_of(offload=True), made_for_it(weights()), from_client=True)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, type("LambdaAdam", (torch.optim.Adam,), {})])
+def test_untested_optimizers_need_permission(kind):
+    optimizer = kind(weights())
+    with pytest.raises(UntestedOptimizerError, match="zero_allow_untested_optimizer"):
+        check_optimizer(config_of(), optimizer, from_client=False)
+    check_optimizer(config_of(zero_allow_untested_optimizer=True), optimizer, True)
+    check_optimizer(config_of(stage=0), optimizer, True)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize(
+    "name",
+    ["MuonWithAuxAdam", "FusedLAMB", "LBFGS", "DistributedShampoo", "SOAP", "PagedAdamW8bit"],
+)
+def test_optimizers_that_need_whole_tensors_are_refused(name, stage):
+    base = type(name, (torch.optim.SGD,), {})
+    config = config_of(stage, zero_allow_untested_optimizer=True)
+    for kind in (base, type("Mine", (base,), {})):
+        with pytest.raises(UsageError, match=f"{name} is not element-wise"):
+            check_optimizer(config, kind(weights()), from_client=True)
+
+
+def test_block_wise_state_is_told_by_its_width():
+    optimizer = type("AdamW", (type("Optimizer8bit", (torch.optim.SGD,), {}),), {})(weights())
+    optimizer.args = SimpleNamespace(optim_bits=32)
+    check_optimizer(config_of(0), optimizer, from_client=True)
+    optimizer.args.optim_bits = 8
+    with pytest.raises(UsageError, match="8-bit state is not element-wise"):
+        check_optimizer(config_of(0), optimizer, from_client=True)
+
+
+def test_ranks_share_out_each_epoch_in_a_new_order():
+    loaders = [build_loader(range(11), 2, rank, 3, collate_fn=list) for rank in range(3)]
+    epochs = [[list(loader) for loader in loaders] for _ in range(2)]
+    for epoch in epochs:
+        assert [len(batches) for batches in epoch] == [2, 2, 2]
+        assert {item for batches in epoch for batch in batches for item in batch} == set(range(11))
+    assert epochs[0] != epochs[1]
+    loaders[0].data_sampler.set_epoch(0)
+    repeating = RepeatingLoader(loaders[0])
+    assert [next(repeating) for _ in range(4)] == epochs[0][0] + epochs[1][0]
+
+
+def test_the_loader_drops_a_short_batch_and_refuses_streams():
+    assert [len(batch) for batch in build_loader(range(5), 2, 0, 1, drop_last=True)] == [2, 2]
+    with pytest.raises(UsageError, match="dataset with a length"):
+        build_loader(iter(range(5)), 2, 0, 1)
