@@ -1,0 +1,196 @@
+"""Loads a checkpoint of any world size and stage: first every check, then every change."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeropp import log
+from zeropp.checkpoint.commit import together
+from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
+from zeropp.checkpoint.folder import find, open_checkpoint
+from zeropp.checkpoint.run import SavedRun
+from zeropp.checkpoint.state import Inventory, TrainingState
+from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored
+from zeropp.errors import CheckpointError
+
+
+def load(
+    state: TrainingState,
+    directory: str | os.PathLike[str],
+    tag: object = None,
+    *,
+    strict: bool = True,
+    load_optimizer: bool = True,
+    load_scheduler: bool = True,
+    module_only: bool = False,
+    custom_load_fn: Callable[..., Any] | None = None,
+) -> tuple[str | None, dict[str, Any] | None]:
+    """Collective. Returns the tag's folder and the client state, or None twice if there is none."""
+    model, share = state.model, state.model.world.share
+    if not any(together(share, "load a checkpoint", lambda: find(Path(directory), tag))):
+        log.warn(f"{directory} has no file 'latest' and no tag was given, so nothing was loaded.")
+        return None, None
+    model.settle()
+    optimizer = load_optimizer and not module_only and state.optimizer is not None
+    loader: _Loader
+
+    def verify() -> str:
+        nonlocal loader
+        checkpoint = open_checkpoint(directory, tag)
+        run = SavedRun(checkpoint, state, optimizer, load_scheduler and not module_only)
+        loader = _Loader(checkpoint, state, run)
+        loader.compare(strict, custom=custom_load_fn is not None)
+        loader.verify()
+        return f"{checkpoint.folder.name} ({checkpoint.identity})"
+
+    seen = together(share, "verify a checkpoint", verify)
+    if len(set(seen)) > 1:
+        raise CheckpointError(
+            f"Ranks see different checkpoints: {list(dict.fromkeys(seen))[:8]}. "
+            "Give them all a tag that was saved whole on every node."
+        )
+    if custom_load_fn is None or optimizer:
+        loader.load_weights()
+    if custom_load_fn is not None:
+        weights = lazy_state_dict(loader.checkpoint, state.config.dtype or torch.float32)
+        custom_load_fn(src=materialize(weights), dst=model.module)
+        model.settle()
+
+    def finish() -> None:
+        loader.load_rest(buffers=custom_load_fn is None)
+        loader.run.restore(counters=not module_only)
+
+    together(share, "finish loading a checkpoint", finish)
+    return str(loader.checkpoint.folder), loader.client_state
+
+
+class _Loader:
+    def __init__(self, checkpoint: Checkpoint, state: TrainingState, run: SavedRun) -> None:
+        self.checkpoint, self.run, self._state, self._model = checkpoint, run, state, state.model
+        self._inventory = inventory = Inventory(state.model)
+        self._extra_state = checkpoint.records["extra_state"]()
+        # A tied tensor can be found under any of its names, here or there.
+        self._found: dict[str, str] = {}
+        for name in [*inventory.kinds, *inventory.aliases]:
+            if (theirs := checkpoint.aliases.get(name, name)) in checkpoint.kinds:
+                self._found.setdefault(inventory.aliases.get(name, name), theirs)
+        self._slots = {s: self._found[n] for s, n in inventory.sharded.items() if n in self._found}
+        self._moments = checkpoint.moments() if run.optimizer else {}
+
+        rank, same_ranks = self._model.world.rank, checkpoint.world_size == self._model.world.size
+        own = checkpoint.section(f"local/{rank}/buffers/") if same_ranks else {}
+        self._buffers = {
+            name: own.get(theirs) or checkpoint.weight(theirs)
+            for name, theirs in self._found.items()
+            if name in inventory.unsharded
+        }
+        self._local = self._usable_local_state()
+        own_record = checkpoint.records.get(f"client/{rank}") if same_ranks else None
+        self.client_state = own_record() if own_record else {}
+        if not self.client_state and checkpoint.files[0].exists():
+            self.client_state = checkpoint.records["client/0"]()
+
+    def _usable_local_state(self) -> dict[str, Stored]:
+        checkpoint, model = self.checkpoint, self._model
+        saved = checkpoint.section(f"local/{model.world.rank}/engine/")
+        live = model.local_state()
+        if checkpoint.local_signature != model.local_signature:
+            if self.run.optimizer and (saved or live):
+                log.info(
+                    f"{checkpoint.folder} was saved with other ranks or settings, so LoCo's errors "
+                    "restart from zero and quantized copies are made afresh from the weights."
+                )
+            return {}
+        wanted = {
+            bucket.slots[0].name
+            for bucket in model.buckets
+            if self._slots.keys() >= {*bucket.slots}
+            and (self.run.optimizer or not bucket.trainable)
+        }
+        usable = {
+            key: saved[key] for key in live.keys() & saved if key.rpartition("/")[0] in wanted
+        }
+        for key, stored in usable.items():
+            if (stored.dtype, stored.shape) != (live[key].dtype, live[key].shape):
+                raise CheckpointError(f"{stored.name} in {checkpoint.folder} has the wrong shape.")
+        return usable
+
+    def compare(self, strict: bool, custom: bool) -> None:
+        checkpoint, inventory = self.checkpoint, self._inventory
+        shapes = {name: slot.shape for slot, name in inventory.sharded.items()}
+        shapes |= {n: t.shape for n, t in inventory.unsharded.items() if "_extra_state" not in n}
+        resized = [
+            f"{name} is {list(shapes[name])} here and {list(saved)} there"
+            for name, theirs in self._found.items()
+            if (saved := checkpoint.weight(theirs).shape) != shapes.get(name, saved)
+        ]
+        if resized and (self.run.optimizer or not custom):
+            raise CheckpointError(f"{checkpoint.folder} is of another model: {_some(resized)}.")
+        ours = [*inventory.kinds, *inventory.extra_state]
+        missing = [n for n in ours if n not in self._found and n not in self._extra_state]
+        taken = {*self._found.values(), *inventory.extra_state}
+        unexpected = [n for n in [*checkpoint.kinds, *self._extra_state] if n not in taken]
+        if checkpoint.frozen_excluded and not strict:
+            missing = [name for name in missing if inventory.kinds.get(name) != "frozen"]
+        if custom or not (missing or unexpected):
+            return
+        message = f"{checkpoint.folder} does not match the model."
+        message += f" It lacks {_some(missing)}." * bool(missing)
+        message += f" The model has no place for {_some(unexpected)}." * bool(unexpected)
+        if not strict:
+            log.warn(message)
+            return
+        message += " It was saved without frozen parameters." * checkpoint.frozen_excluded
+        raise CheckpointError(f"{message} To load the rest, pass load_module_strict=False.")
+
+    def verify(self) -> None:
+        """Checks every byte that this rank is going to read."""
+        for bucket in self._model.buckets:
+            for piece in bucket.pieces:
+                if name := self._slots.get(piece.slot):
+                    moments = self._moments.get(name, {}) if bucket.trainable else {}
+                    for stored in [self.checkpoint.weight(name), *moments.values()]:
+                        stored.verify(piece.start, piece.length)
+        for stored in [*self._buffers.values(), *self._local.values()]:
+            stored.verify(0, stored.numel)
+
+    def load_weights(self) -> None:
+        for bucket in self._model.buckets:
+            if self._slots.keys() & {*bucket.slots}:
+                shard = bucket.shard()
+                for piece in bucket.pieces:
+                    if name := self._slots.get(piece.slot):
+                        _fill(piece.of_shard(shard), self.checkpoint.weight(name), piece.start)
+                bucket.assign(shard)
+
+    def load_rest(self, buffers: bool) -> None:
+        model, optimizer = self._model, self._state.optimizer
+        if buffers:
+            unsharded = {name: stored.whole() for name, stored in self._buffers.items()}
+            model.module.load_state_dict(unsharded | self._extra_state, strict=False)
+        for gradients in model.flow.sums.values():
+            gradients.reducer.forget_errors()
+        live = model.local_state()
+        for key, stored in self._local.items():
+            _fill(live[key].view(-1), stored, 0)
+        if optimizer is None or not self.run.optimizer:
+            return
+        for piece in (p for bucket in model.buckets if bucket.trainable for p in bucket.pieces):
+            name = self._slots.get(piece.slot, "")
+            moments = self._moments.get(name, {}).items()
+            parts = {key: stored.read(piece.start, piece.length) for key, stored in moments}
+            optimizer.import_state(piece, self.run.scalars.get(name, {}) | parts)
+
+
+def _fill(target: Tensor, stored: Stored, start: int) -> None:
+    for first in range(0, len(target), CHUNK):
+        part = target[first : first + CHUNK]
+        part.copy_(stored.read(start + first, len(part)))
+
+
+def _some(items: list[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)

@@ -1,0 +1,229 @@
+"""Turns this rank's share of the training state into the slices of a checkpoint."""
+
+import dataclasses
+import functools
+import math
+import os
+import secrets
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeropp import log
+from zeropp.checkpoint import background, values
+from zeropp.checkpoint.background import PendingSave
+from zeropp.checkpoint.commit import Plan, Slice, carry_out, together
+from zeropp.checkpoint.folder import tag_folder
+from zeropp.checkpoint.state import Inventory, TrainingState
+from zeropp.checkpoint.stored import CHUNK, raw
+from zeropp.errors import CheckpointError
+from zeropp.sharding.bucket import Bucket
+from zeropp.sharding.layout import Piece
+
+_Record = tuple[bytes, list[Tensor]]
+
+
+class _Offer(NamedTuple):
+    """What the other ranks must know of one rank before any of them writes."""
+
+    tag: str
+    buffer_checksums: dict[str, int]
+    optimizer_scalars: dict[str, dict[str, Any]]
+    records: dict[str, _Record]  # from rank 0
+
+
+def save(
+    state: TrainingState,
+    directory: str | os.PathLike[str],
+    tag: object = None,
+    client_state: dict[str, Any] | None = None,
+    *,
+    save_latest: bool = True,
+    exclude_frozen: bool = False,
+    asynchronous: bool = False,
+) -> PendingSave:
+    """Collective. Whatever cannot be saved is refused on every rank before a file is touched."""
+    model, world = state.model, state.model.world
+    world.any("save a checkpoint", False)  # so that a lone caller hears of saving, not settling
+    model.settle()
+    inventory = Inventory(model, exclude_frozen)
+    name = f"global_step{state.progress.global_steps}" if tag is None else str(tag)
+    client: list[_Record] = []
+
+    def offer() -> _Offer:
+        tag_folder(Path(directory), name)
+        if not isinstance(client_state, dict | None):
+            raise CheckpointError(f"client_state must be a dict, not {type(client_state)}.")
+        client.append(values.encode(dict(client_state or {}), "client_state"))
+        return _offer(state, inventory, name)
+
+    offers = together(world.share, "prepare a checkpoint", offer)
+    _check_tags(state, [offer.tag for offer in offers])
+    if any(gradients.active for gradients in model.flow.sums.values()):
+        log.warn(
+            "Saving in the middle of gradient accumulation: the gradients summed since the last "
+            "optimizer step are not saved, and a resumed run starts that step again."
+        )
+
+    node_local = state.config.checkpoint.use_node_local_storage
+    # The ranks that share a file system write one copy of whatever they all hold.
+    sharers = math.gcd(world.ranks_per_node, model.network.ranks_per_node)
+    sharers = sharers if node_local else world.size
+    slices = [*_record(f"client/{world.rank}", client[0]), *_own(state, inventory, offers)]
+    everyones = list(_common(inventory, offers)) if world.rank % sharers == 0 else []
+    shards = list(_shards(state, inventory))
+    if state.config.zero_optimization.stage == 0:
+        shards = shards[world.rank % sharers :: sharers]
+    plan = Plan(
+        directory=Path(directory).absolute(),
+        tag=offers[0].tag,
+        file_name=f"rank{world.rank}-{secrets.token_hex(8)}.safetensors",
+        slices=shards + everyones + slices,
+        description={
+            "world_size": world.size,
+            "stage": state.config.zero_optimization.stage,
+            "frozen_excluded": exclude_frozen,
+            "local_signature": model.local_signature,
+            "kinds": inventory.kinds,
+            "aliases": inventory.aliases,
+        },
+        commits=world.rank % sharers == 0,
+        node_local=node_local,
+        save_latest=save_latest,
+    )
+    if not asynchronous:
+        carry_out(plan, world.share)
+        return PendingSave()
+    together(world.share, "copy the state for a checkpoint", plan.copy_values)
+    return background.start(plan, world)
+
+
+def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
+    checksums = {}
+    for name, tensor in inventory.unsharded.items():
+        values.check_tensor(tensor, name)
+        checksums[name] = zlib.crc32(raw(tensor))
+    scalars = {
+        inventory.sharded[piece.slot]: {
+            key: value.cpu() if isinstance(value, Tensor) else value
+            for key, value in _optimizer_state(state, bucket, piece).items()
+            if not _is_elementwise(value)
+        }
+        for bucket in state.model.buckets
+        for piece in bucket.pieces
+        if piece.start == 0 and bucket.trainable
+    }
+    values.encode(scalars, "The optimizer's state")
+    records = {}
+    if state.model.world.rank == 0:
+        for key, record in {"run": _run(state), "extra_state": inventory.extra_state}.items():
+            text, tensors = values.encode(record, key)
+            records[key] = text, [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    return _Offer(tag, checksums, scalars, records)
+
+
+def _run(state: TrainingState) -> dict[str, Any]:
+    run = {"progress": dataclasses.asdict(state.progress)}
+    if hasattr(state.scheduler, "state_dict"):
+        run["scheduler"] = state.scheduler.state_dict()
+    elif state.scheduler is not None:
+        log.warn_once("The scheduler has no state_dict(), so checkpoints do not hold its state.")
+    if state.optimizer is not None:
+        groups = state.optimizer.param_groups
+        run["optimizer"] = {
+            "groups": [group | {"params": len(group["params"])} for group in groups],
+            "scaler": state.optimizer.scaler.state_dict(),
+        }
+    return run
+
+
+def _check_tags(state: TrainingState, tags: list[str]) -> None:
+    if len(set(tags)) > 1:
+        message = f"Ranks gave save_checkpoint different tags: {list(dict.fromkeys(tags))[:8]}."
+        strictness = state.config.checkpoint.tag_validation.lower()
+        if strictness == "fail":
+            raise CheckpointError(f"{message} Give them all the same one.")
+        if strictness == "warn":
+            log.warn(f"{message} All of them use rank 0's.")
+
+
+def _optimizer_state(state: TrainingState, bucket: Bucket, piece: Piece) -> dict[str, Any]:
+    return state.optimizer.export_state(piece) if state.optimizer and bucket.trainable else {}
+
+
+def _is_elementwise(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _shards(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
+    # Weights that are held in 8 bits are decoded as they are written, one bucket at a time.
+    shard_of = functools.lru_cache(maxsize=1)(lambda bucket: bucket.shard())
+
+    def weights(bucket: Bucket, piece: Piece) -> Callable[[], Tensor]:
+        return lambda: piece.of_shard(shard_of(bucket))
+
+    for bucket in state.model.buckets:
+        dtype = torch.float32 if bucket.trainable else bucket.dtype
+        for piece in bucket.pieces:
+            if name := inventory.sharded.get(piece.slot):
+                place = tuple(piece.slot.shape), piece.start, piece.length
+                yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece))
+                for key, value in _optimizer_state(state, bucket, piece).items():
+                    if _is_elementwise(value):
+                        yield from _cut(
+                            f"optimizer/{key}/{name}", value.dtype, *place, value.detach
+                        )
+
+
+def _common(inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
+    empty = {name: torch.empty(s.shape) for s, name in inventory.sharded.items() if not s.numel}
+    for name, tensor in (inventory.unsharded | empty).items():
+        yield from _whole(f"weights/{name}", tensor)
+    scalars = {name: own for offer in offers for name, own in offer.optimizer_scalars.items()}
+    records = offers[0].records | {"optimizer_scalars": values.encode(scalars, "")}
+    for name, record in records.items():
+        yield from _record(name, record)
+
+
+def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
+    """What only this rank of this topology can use."""
+    prefix = f"local/{state.model.world.rank}"
+    saved = {b.slots[0].name for b in state.model.buckets if inventory.sharded.keys() & {*b.slots}}
+    for key, tensor in state.model.local_state().items():
+        if key.rpartition("/")[0] in saved:
+            yield from _whole(f"{prefix}/engine/{key}", tensor)
+    for name, tensor in inventory.unsharded.items():
+        if len({offer.buffer_checksums.get(name) for offer in offers}) > 1:
+            yield from _whole(f"{prefix}/buffers/{name}", tensor)
+
+
+def _record(name: str, record: _Record) -> Iterator[Slice]:
+    text, tensors = record
+    yield from _whole(f"records/{name}/json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
+    for index, tensor in enumerate(tensors):
+        yield from _whole(f"records/{name}/{index}", tensor)
+
+
+def _whole(key: str, tensor: Tensor) -> Iterator[Slice]:
+    flat = tensor.detach().reshape(-1)
+    return _cut(key, flat.dtype, tuple(tensor.shape), 0, len(flat), flat.detach)
+
+
+def _cut(
+    key: str,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    start: int,
+    length: int,
+    source: Callable[[], Tensor],
+) -> Iterator[Slice]:
+    def part(first: int) -> Tensor:
+        return source()[first : first + CHUNK]
+
+    for first in range(0, max(length, 1), CHUNK):
+        size = min(CHUNK, length - first)
+        yield Slice(key, dtype, shape, start + first, size, functools.partial(part, first))

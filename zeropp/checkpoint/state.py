@@ -1,0 +1,60 @@
+"""What the engine hands to this package, and its model's state dict sorted by where it lives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from zeropp.checkpoint.stored import Kind
+from zeropp.config import Config
+from zeropp.optim.progress import Progress
+from zeropp.optim.sharded import ShardedOptimizer
+from zeropp.sharding.layout import Slot
+from zeropp.sharding.model import ShardedModel
+
+
+@dataclass
+class TrainingState:
+    model: ShardedModel
+    optimizer: ShardedOptimizer | None
+    scheduler: Any
+    progress: Progress
+    config: Config
+
+
+class Inventory:
+    """The entries of `module.state_dict()`, under the names that it gives them."""
+
+    def __init__(self, model: ShardedModel, exclude_frozen: bool = False) -> None:
+        self.kinds: dict[str, Kind] = {}  # every tensor, once
+        self.aliases: dict[str, str] = {}
+        self.sharded: dict[Slot, str] = {}
+        self.unsharded: dict[str, Tensor] = {}  # buffers, mostly
+        self.extra_state: dict[str, Any] = {}
+
+        entries = model.module.state_dict(keep_vars=True)
+        listed = {id(value) for value in entries.values()}
+        for _, _, slot in model.homes.values():  # a state dict hook can hide a parameter
+            if id(slot.param) not in listed:
+                entries[slot.name] = slot.param
+        first_names: dict[int, str] = {}
+        for name, value in entries.items():
+            if not isinstance(value, Tensor):
+                self.extra_state[name] = value
+                continue
+            kind: Kind = "buffer"
+            home = None
+            if isinstance(value, nn.Parameter):
+                home = model.homes.get(value)
+                trained = value.requires_grad or (home is not None and home[1].trainable)
+                kind = "trained" if trained else "frozen"
+            if exclude_frozen and kind == "frozen":
+                continue
+            if first_names.setdefault(id(value), name) != name:
+                self.aliases[name] = first_names[id(value)]
+                continue
+            self.kinds[name] = kind
+            if home is None:
+                self.unsharded[name] = value.detach()
+            else:
+                self.sharded[home[2]] = name

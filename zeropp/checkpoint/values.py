@@ -1,0 +1,137 @@
+"""Client, scheduler and extra state as JSON and tensors, so that loading them runs no code."""
+
+import argparse
+import collections
+import json
+import pathlib
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zeropp.checkpoint.stored import DTYPE_NAMES, DTYPES, checked_shape, raw
+from zeropp.errors import CheckpointError
+
+MAX_DEPTH = 64
+SCALARS = (type(None), bool, int, float, str)
+_FACTORIES = {None: None, **{kind.__name__: kind for kind in (dict, float, int, list, set)}}
+
+
+class _Form(NamedTuple):
+    kind: type
+    split: Callable[[Any], Any]  # a value -> its parts
+    join: Callable[[Any], Any]
+
+
+def array(dtype: str, shape: Any, data: bytes) -> np.ndarray:
+    if np.dtype(dtype).kind not in "biufcSU":
+        raise ValueError(f"arrays of {dtype} cannot be stored")
+    return np.frombuffer(data, dtype).reshape(checked_shape(shape)).copy()
+
+
+def _split_array(value: Any) -> list[Any]:
+    array(value.dtype.str, [0], b"")
+    return [value.dtype.str, list(value.shape), torch.tensor(np.frombuffer(value.tobytes(), "B"))]
+
+
+def _split_defaultdict(value: Any) -> list[Any]:
+    return [{kind: name for name, kind in _FACTORIES.items()}[value.default_factory], dict(value)]
+
+
+def _pairs(mapping: Any) -> list[Any]:
+    return [list(pair) for pair in mapping.items()]
+
+
+def _mapping(kind: Any) -> _Form:
+    return _Form(kind, _pairs, lambda pairs: kind(dict(pairs)))
+
+
+def _namespace(kind: Any) -> _Form:
+    return _Form(kind, lambda value: [vars(value)], lambda parts: kind(**parts[0]))
+
+
+def _text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -> _Form:
+    return _Form(kind, lambda value: [write(value)], lambda parts: read(parts[0]))
+
+
+# In the JSON an object {tag: [parts]} stands for each of these. The tags are part of the format.
+_FORMS = {
+    **{kind.__name__: _Form(kind, list, kind) for kind in (tuple, set, frozenset, torch.Size)},
+    "dict": _mapping(dict),
+    "OrderedDict": _mapping(collections.OrderedDict),
+    "Counter": _mapping(collections.Counter),
+    "defaultdict": _Form(
+        collections.defaultdict,
+        _split_defaultdict,
+        lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
+    ),
+    "deque": _Form(
+        collections.deque, lambda v: [list(v), v.maxlen], lambda parts: collections.deque(*parts)
+    ),
+    "Namespace": _namespace(argparse.Namespace),
+    "SimpleNamespace": _namespace(types.SimpleNamespace),
+    "bytes": _text(bytes, bytes.hex, bytes.fromhex),
+    "complex": _text(complex, str, complex),
+    "Path": _text(pathlib.PosixPath, str, pathlib.Path),
+    "device": _text(torch.device, str, torch.device),
+    "dtype": _text(torch.dtype, DTYPE_NAMES.__getitem__, DTYPES.__getitem__),
+    "ndarray": _Form(np.ndarray, _split_array, lambda p: array(p[0], p[1], bytes(raw(p[2])))),
+    "numpy": _Form(np.generic, lambda value: [np.asarray(value)], lambda parts: parts[0][()]),
+}
+_TAGS = {form.kind: tag for tag, form in _FORMS.items()}
+
+
+def check_tensor(value: Tensor, where: str) -> None:
+    if value.dtype not in DTYPE_NAMES or value.layout != torch.strided or value.is_meta:
+        raise CheckpointError(
+            f"{where} cannot be saved: it is a {value.layout} tensor of {value.dtype} on "
+            f"{value.device}. Make it a dense tensor of a common dtype."
+        )
+
+
+def encode(root: Any, name: str) -> tuple[bytes, list[Tensor]]:
+    """JSON, and the tensors that it refers to by position."""
+    tensors: list[Tensor] = []
+
+    def visit(value: Any, where: str, depth: int) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if depth > MAX_DEPTH:
+            raise CheckpointError(f"{name} contains itself or nests over {MAX_DEPTH} deep.")
+        if isinstance(value, Tensor):
+            check_tensor(value, where)
+            tensors.append(value)
+            return {"tensor": len(tensors) - 1}
+        if type(value) is list:
+            return [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
+        try:
+            tag = "numpy" if isinstance(value, np.generic) else _TAGS[type(value)]
+            parts = _FORMS[tag].split(value)
+        except (KeyError, ValueError):
+            raise CheckpointError(
+                f"{where} cannot be saved: loading this {type(value).__qualname__} would run "
+                "code. Pass its state_dict(), or numbers, strings, tensors and containers of them."
+            ) from None
+        if _FORMS[tag].split is _pairs:
+            places = [(pair, f"{where}[{pair[0]!r}]") for pair in parts]
+            return {tag: [[visit(half, at, depth + 1) for half in pair] for pair, at in places]}
+        return {tag: visit(parts, where, depth)}
+
+    return json.dumps(visit(root, name, 0), separators=(",", ":")).encode(), tensors
+
+
+def decode(text: bytes, tensor: Callable[[int], Tensor]) -> Any:
+    def visit(value: Any, depth: int) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if depth > 2 * MAX_DEPTH + 2:  # a mapping takes two levels
+            raise ValueError("nested too deeply")
+        if type(value) is list:
+            return [visit(item, depth + 1) for item in value]
+        ((tag, parts),) = value.items()
+        return tensor(parts) if tag == "tensor" else _FORMS[tag].join(visit([*parts], depth))
+
+    return visit(json.loads(text), 0)

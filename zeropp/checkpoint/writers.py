@@ -1,0 +1,99 @@
+"""Streaming writers of safetensors and `torch.save` files. Both libraries want all in memory."""
+
+import collections
+import io
+import json
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from zeropp.checkpoint.stored import DTYPE_NAMES, Spec, raw
+
+Contents = Iterable[tuple[Spec, Iterable[Tensor]]]  # each tensor once, in chunks, in any order
+
+
+def safetensors_header(specs: Mapping[str, Spec]) -> tuple[bytes, dict[str, int]]:
+    """The start of the file, and where in the file each tensor goes."""
+    entries: dict[str, Any] = {}
+    size = 0
+    # Widest first, which aligns every tensor without the gaps that the format forbids.
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
+        place = [size, size := size + spec.nbytes]
+        entries[name] = {
+            "dtype": DTYPE_NAMES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": place,
+        }
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = struct.pack("<Q", len(text)) + text
+    return header, {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
+
+
+def write_safetensors(file: BinaryIO, specs: Mapping[str, Spec], contents: Contents) -> None:
+    """Names that share a `Spec` each get a copy, since the format cannot tie them."""
+    header, offsets = safetensors_header(specs)
+    file.write(header)
+    places = collections.defaultdict(list)
+    for name, spec in specs.items():
+        places[spec].append(offsets[name])
+    for spec, chunks in contents:
+        done = 0
+        for data in map(raw, chunks):
+            for offset in places[spec]:
+                file.seek(offset + done)
+                file.write(data)
+            done += len(data)
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles a `Spec` or a tensor as torch would a tensor, and notes the record it needs."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, protocol=2)
+        self.records: dict[Spec, str] = {}
+        self.resident: list[tuple[Spec, list[Tensor]]] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self.resident.append((Spec(value.dtype, tuple(value.shape)), [value]))
+            value = self.resident[-1][0]
+        if not isinstance(value, Spec):
+            return NotImplemented
+        key = self.records[value] = str(len(self.records))
+        storage = ("storage", torch.UntypedStorage, key, "cpu", value.nbytes)
+        strides = torch.empty(value.shape, device="meta").stride()
+        hooks: Any = collections.OrderedDict()
+        args = (_Reference(storage), 0, value.shape, strides, False, hooks, value.dtype)
+        return torch._utils._rebuild_tensor_v3, args
+
+    def persistent_id(self, value: Any) -> Any:
+        return tuple(value) if isinstance(value, _Reference) else None
+
+
+class _Reference(tuple[Any, ...]):
+    pass
+
+
+def write_torch(file: BinaryIO, state: Mapping[str, Any], contents: Contents) -> None:
+    """Names that share a `Spec` load as one tensor."""
+    pickler = _Pickler(program := io.BytesIO())
+    pickler.dump(dict(state))
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("archive/data.pkl", program.getvalue())
+        archive.writestr("archive/byteorder", "little")
+        archive.writestr("archive/version", "3\n")
+        for source in (contents, pickler.resident):
+            for spec, chunks in source:
+                info = zipfile.ZipInfo(f"archive/data/{pickler.records[spec]}")
+                # Padding aligns the data for memory mapping; the fixed headers take 54 bytes.
+                padding = -(file.tell() + len(info.filename) + 54) % 64
+                info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+                with archive.open(info, "w", force_zip64=True) as record:
+                    for chunk in chunks:
+                        record.write(raw(chunk))
