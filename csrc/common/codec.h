@@ -4,7 +4,9 @@
 // across lanes are of integers, and the compilers are told not to fuse a multiply with an add.
 #pragma once
 
-#include "common/group.h"
+#include <type_traits>
+
+#include "common/rotation.h"
 
 namespace zeropp {
 inline namespace ZPP_ISA {
@@ -22,11 +24,18 @@ template <class Body>
 ZPP_INLINE void with_bits(int bits, Body body) {
   if (bits == 8) return body(Constant<8>{});
   if (bits == 4) return body(Constant<4>{});
+  if (bits == 3) return body(Constant<3>{});
+  return body(Constant<2>{});
 }
 
 // Scales are bfloat16, which has the range of fp32.
 ZPP_INLINE uint16_t nearest_scale(float x) { return (bit_cast<uint32_t>(x) + 0x8000) >> 16; }
 ZPP_INLINE float scale_value(uint16_t scale) { return bit_cast<float>(uint32_t{scale} << 16); }
+
+// For a caller with no use for the decoded values.
+struct Discard {
+  ZPP_INLINE void operator()(int /*slot*/, Floats /*decoded*/) const {}
+};
 
 // One group's place in a message.
 template <int bits>
@@ -49,7 +58,15 @@ class Coded {
   // Calls take(slot, values).
   template <class Take>
   ZPP_INLINE void decode(float scale, Take take) const {
-    read_codes<bits>(codes_, [&](int slot, Ints codes) { take(slot, to_floats(codes) * scale); });
+    if constexpr (kRotated) {
+      Group levels;
+      read_codes<bits>(codes_,
+                       [&](int slot, Ints codes) { levels[slot] = to_floats(codes) + 0.5F; });
+      rotate_back(levels);
+      each_slot([&](int slot) { take(slot, levels[slot] * scale); });
+    } else {
+      read_codes<bits>(codes_, [&](int slot, Ints codes) { take(slot, to_floats(codes) * scale); });
+    }
   }
 
   // Stores a group that decodes as all zeros, or as all NaN if its peak is not finite.
@@ -58,24 +75,35 @@ class Coded {
     set_scale(peak < kInfinityBits ? 0 : kNanScale);
   }
 
-  // Stores x, whose peak is finite and not zero, and calls take(slot, what it will decode as).
+  // Stores x, which is not blank, and calls take(slot, what it will decode as).
   template <class Take>
-  ZPP_INLINE void encode(const Group& x, int32_t peak, Take take) const {
-    constexpr float kTopCode = (1 << (bits - 1)) - 1;
-    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-    uint16_t scale = nearest_scale(bit_cast<float>(peak) * (1 / kTopCode));
-    if (scale < kSmallestScale) scale = kSmallestScale;
-    const float step = scale_value(scale);
-    const float inverse = 1 / step;
-    write_codes<bits>(codes_, [&](int slot) {
-      const Floats rounded = x[slot] * inverse + kRounder;
-      take(slot, (rounded - kRounder) * step);
-      return bit_cast<Ints>(rounded) - bit_cast<int32_t>(kRounder);
-    });
-    set_scale(scale);
+  ZPP_INLINE void encode(const Group& x, int32_t peak, Fit fit, Take take) const {
+    if constexpr (kRotated) {
+      Group levels;
+      const uint16_t scale = nearest_scale(fit_levels(levels, x, peak, bits, fit));
+      write_codes<bits>(codes_, [&](int slot) { return nearest_int(levels[slot] - 0.5F); });
+      set_scale(scale);
+      if constexpr (!std::is_same_v<Take, Discard>) {
+        rotate_back(levels);
+        each_slot([&](int slot) { take(slot, levels[slot] * scale_value(scale)); });
+      }
+    } else {
+      constexpr float kTopCode = (1 << (bits - 1)) - 1;
+      uint16_t scale = nearest_scale(bit_cast<float>(peak) * (1 / kTopCode));
+      if (scale < kSmallestScale) scale = kSmallestScale;
+      const float step = scale_value(scale);
+      const float inverse = 1 / step;
+      write_codes<bits>(codes_, [&](int slot) {
+        const Ints codes = nearest_int(x[slot] * inverse);
+        take(slot, to_floats(codes) * step);
+        return codes;
+      });
+      set_scale(scale);
+    }
   }
 
  private:
+  static constexpr bool kRotated = bits < 4;
   static constexpr int kCodeBytes = kGroup / 8 * bits;
 
   uint8_t* codes_;
@@ -83,16 +111,17 @@ class Coded {
   uint32_t padding_;
 };
 
-ZPP_INLINE bool is_blank(int32_t peak) { return peak == 0 || peak >= kInfinityBits; }
-
-template <int bits>
-ZPP_INLINE void encode(const Coded<bits>& out, const Group& x, int32_t peak) {
-  if (is_blank(peak)) return out.encode_blank(peak);
-  out.encode(x, peak, [](int /*slot*/, Floats /*decoded*/) {});
+// Whether a group with this peak has no codes: it is zero or denormal throughout, or not finite.
+ZPP_INLINE bool is_blank(int32_t peak) {
+  return peak < kSmallestScale << 16 || peak >= kInfinityBits;
 }
 
-ZPP_INLINE void encode(const Message& out, uint32_t group, const Group& x, int32_t peak) {
-  with_bits(out.bits, [&](auto bits) { encode(Coded<bits.kValue>(out, group), x, peak); });
+ZPP_INLINE void encode(const Message& out, uint32_t group, const Group& x, int32_t peak, Fit fit) {
+  with_bits(out.bits, [&](auto bits) {
+    const Coded<bits.kValue> coded(out, group);
+    if (is_blank(peak)) return coded.encode_blank(peak);
+    coded.encode(x, peak, fit, Discard{});
+  });
 }
 
 // Calls take(slot, values) on one group of a message.

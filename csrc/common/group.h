@@ -55,6 +55,15 @@ ZPP_INLINE auto across_lanes(Vector vector, Combine combine) {
   }
 }
 
+ZPP_INLINE uint32_t sum_across_lanes(Bits lanes) {
+  return across_lanes(lanes, [](Bits a, Bits b) { return a + b; });
+}
+
+// Where in its group the value in a slot of each lane lies.
+ZPP_INLINE Bits position_of(int slot) {
+  return bit_cast<Bits>(lane_index()) * kLaneStride + slot * kSlotStride;
+}
+
 // The largest magnitude seen. Magnitudes order as their bits do, with NaN on top.
 class Peak {
  public:

@@ -10,6 +10,7 @@ inline namespace ZPP_ISA {
 // The masked forms, since GCC 12 warns of an uninitialized variable inside the plain ones.
 constexpr __mmask16 kAll = 0xffff;
 
+ZPP_INLINE Ints nearest_int(Floats x) { return Ints(_mm512_maskz_cvtps_epi32(kAll, x)); }
 ZPP_INLINE Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
 ZPP_INLINE Bits widen(Shorts x) { return Bits(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))); }
 ZPP_INLINE Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
@@ -35,6 +36,7 @@ ZPP_INLINE Doubles squares(Floats x) {
 
 #elif defined(__AVX2__)
 
+ZPP_INLINE Ints nearest_int(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
 ZPP_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 ZPP_INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 ZPP_INLINE Floats from_fp16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
@@ -62,6 +64,9 @@ ZPP_INLINE Doubles squares(Floats x) {
 }
 
 #else
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+ZPP_INLINE Ints nearest_int(Floats x) { return Ints(x + 0x1.8p23F) - 0x4b400000; }
 
 ZPP_INLINE Floats square_root(Floats x) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);

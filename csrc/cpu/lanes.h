@@ -11,7 +11,9 @@
 #endif
 
 #define ZPP_INLINE inline __attribute__((always_inline))
+#define ZPP_LARGE inline __attribute__((noinline))
 #define ZPP_UNROLL _Pragma("GCC unroll 4")
+#define ZPP_UNROLL_ALL _Pragma("GCC unroll 32")
 
 namespace zeropp {
 inline namespace ZPP_ISA {

@@ -11,7 +11,9 @@
 
 #define ZPP_ISA gpu
 #define ZPP_INLINE __device__ __forceinline__
+#define ZPP_LARGE ZPP_INLINE
 #define ZPP_UNROLL _Pragma("unroll")
+#define ZPP_UNROLL_ALL ZPP_UNROLL
 
 #include "common/bit_stream.h"
 
@@ -56,6 +58,8 @@ ZPP_INLINE bool is_leader() { return lane_index() == 0; }
 ZPP_INLINE void wait_for_lanes() { __syncwarp(lane_mask()); }
 ZPP_INLINE void give_up() { __trap(); }
 ZPP_INLINE Floats to_floats(Ints ints) { return static_cast<Floats>(ints); }
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits, and conversions are slower.
+ZPP_INLINE Ints nearest_int(Floats x) { return bit_cast<Ints>(x + 0x1.8p23F) - 0x4b400000; }
 ZPP_INLINE Floats square_root(Floats x) { return sqrtf(x); }
 ZPP_INLINE Doubles squares(Floats x) { return double{x} * x; }
 

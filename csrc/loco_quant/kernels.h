@@ -43,7 +43,7 @@ ZPP_INLINE void process(const Quantize& job, uint32_t item) {
   const Swizzled at = swizzle(job, item);
   Group x;
   const Peak peak = add_up(x, job.sum, at.source);
-  encode(row_of(job.out, at.row), at.group, x, peak.bits());
+  encode(row_of(job.out, at.row), at.group, x, peak.bits(), Fit::unbiased);
 }
 
 ZPP_INLINE void process(const Compensate& job, uint32_t item) {
@@ -70,10 +70,12 @@ ZPP_INLINE void process(const Compensate& job, uint32_t item) {
       return;
     }
     Peak error_peak;
-    out.encode(x, peak, [&](int slot, Floats sent) {
+    out.encode(x, peak, Fit::unbiased, [&](int slot, Floats sent) {
       error[slot] = error_peak(error[slot] * job.beta + (x[slot] - sent) * job.one_minus_beta);
     });
-    encode(stored, error, error_peak.bits());
+    const int32_t left = error_peak.bits();
+    if (is_blank(left)) return stored.encode_blank(0);  // even if a huge group overflowed it
+    stored.encode(error, left, Fit::closest, Discard{});
   });
 }
 

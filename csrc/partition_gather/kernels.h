@@ -34,7 +34,7 @@ ZPP_INLINE void process(const Encode& job, uint32_t item) {
       });
     });
   }
-  encode(job.out, item, x, peak.bits());
+  encode(job.out, item, x, peak.bits(), Fit::closest);
 }
 
 ZPP_INLINE void process(const Decode& job, uint32_t item) {
@@ -48,14 +48,14 @@ ZPP_INLINE void process(const Decode& job, uint32_t item) {
 // Each step can be undone, so a change to one value always changes the sum.
 ZPP_INLINE void process(const Fingerprint& job, uint32_t item) {
   constexpr uint32_t kOdd = 0x9e3779b1;
-  const Bits lane_key = (bit_cast<Bits>(lane_index()) * (2 * kLaneStride) + 1) * kOdd;
+  const Bits lane_key = (position_of(0) * 2 + 1) * kOdd;
   Bits sum{};
   read(job.values, item, [&](int slot, Floats values) {
     Bits hash = bit_cast<Bits>(values);
     hash = (hash ^ hash >> 16) * (lane_key + slot * (2 * kSlotStride * kOdd));
     sum += hash ^ hash >> 15;
   });
-  const uint32_t total = across_lanes(sum, [](Bits a, Bits b) { return a + b; });
+  const uint32_t total = sum_across_lanes(sum);
   if (is_leader()) job.out[item] = bit_cast<int32_t>(total);
 }
 

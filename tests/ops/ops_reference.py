@@ -3,9 +3,10 @@
 import torch
 
 GROUP = 128
-BITS = (8, 4)
+BITS = (8, 4, 3, 2)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NAN_SCALE = 0x7FC0
+SIGNS = torch.tensor([1.0 - 2 * (i * i * 0x9E3779B1 >> 31 & 1) for i in range(GROUP)])
 
 
 def nearest_scale(x):
@@ -17,19 +18,44 @@ def scale_value(scales):
     return (scales << 16).view(torch.float32)
 
 
-def quantize_groups(x, bits):
+def hadamard(x):
+    for stride in (1, 2, 4, 8, 16, 32, 64):
+        a, b = x.reshape(len(x), -1, 2, stride).unbind(2)
+        x = torch.stack([a + b, a - b], 2).reshape(len(x), GROUP)
+    return x
+
+
+def total(x):
+    return (x * 256).round().sum(1, keepdim=True) / 256
+
+
+def rotated_codes(x, peak, bits, unbiased):
+    unit = peak.clamp(max=2.0**126)
+    y = hadamard(x * (1 / unit) * SIGNS)
+    step = total(y.abs()) * ({2: 1.25, 3: 0.734375}[bits] / GROUP)
+    t = y * (1 / step)
+    codes = (t - 0.5).round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    q = codes + 0.5
+    fit = total(t * t) / total(t * q) if unbiased else total(t * q) / total(q * q)
+    return codes, nearest_scale(step * fit / GROUP * unit)
+
+
+def quantize_groups(x, bits, unbiased=True):
     """Codes [groups, 128] and the bits of scales [groups, 1]."""
     x = x.float().reshape(-1, GROUP)
     peak = x.abs().amax(1, keepdim=True)
-    scales = nearest_scale(peak * (1 / (2 ** (bits - 1) - 1))).clamp(min=0x80)
-    codes = (x * (1 / scale_value(scales))).round()
-    blank = (peak == 0) | ~peak.isfinite()
-    scales = torch.where(blank, torch.where(peak == 0, 0, NAN_SCALE).int(), scales)
+    if bits < 4:
+        codes, scales = rotated_codes(x, peak, bits, unbiased)
+    else:
+        scales = nearest_scale(peak * (1 / (2 ** (bits - 1) - 1))).clamp(min=0x80)
+        codes = (x * (1 / scale_value(scales))).round()
+    blank = (peak < 2.0**-126) | ~peak.isfinite()
+    scales = torch.where(blank, torch.where(peak.isfinite(), 0, NAN_SCALE).int(), scales)
     return torch.where(blank, 0, codes).int(), scales
 
 
 def dequantize_groups(codes, scales, bits):
-    return codes * scale_value(scales)
+    return (hadamard(codes + 0.5) * SIGNS if bits < 4 else codes) * scale_value(scales)
 
 
 def to_message(codes, scales, bits):
@@ -47,8 +73,8 @@ def from_message(message, numel, bits):
     return codes.int().reshape(-1, GROUP), scales.reshape(-1, 1)
 
 
-def encode(x, bits):
-    return to_message(*quantize_groups(x, bits), bits)
+def encode(x, bits, unbiased=True):
+    return to_message(*quantize_groups(x, bits, unbiased), bits)
 
 
 def decode(message, numel, bits):
@@ -71,8 +97,8 @@ def loco(gradient, bits, stored, beta, gain):
     x = torch.where((g != 0).any(1, keepdim=True), g + error, 0)
     codes, scales = quantize_groups(x, bits)
     error = error * beta + (x - dequantize_groups(codes, scales, bits)) * (1 - beta)
-    new_codes, new_scales = quantize_groups(error, 8)
-    unsent = (scales == 0) | (scales == NAN_SCALE)
+    new_codes, new_scales = quantize_groups(error.where(error.isfinite().all(1, True), 0), 8)
+    unsent = (x.abs().amax(1, keepdim=True) < 2.0**-126) | (scales == NAN_SCALE)
     kept_scales = torch.where(old_scale < 2.0**120, nearest_scale(old_scale), 0)
     new_codes = torch.where(unsent, old_codes, new_codes)
     new_scales = torch.where(unsent, kept_scales, new_scales)

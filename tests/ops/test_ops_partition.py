@@ -90,7 +90,7 @@ def test_encode_gives_the_reference_bytes(device, bits, dtype, base_dtype, group
     out = torch.full((message_bytes(len(values), bits),), 0xAB, dtype=torch.uint8, device=device)
     encode(misaligned(values, device, seed % 3), out, bits, base=base_dtype and base.to(device))
     sent = values if base is None else values.to(base_dtype).float() - base.float()
-    assert_same(out, reference.encode(sent, bits))
+    assert_same(out, reference.encode(sent, bits, unbiased=False))
 
 
 @pytest.mark.parametrize("bits", BITS)

@@ -128,6 +128,25 @@ def test_rounding_is_within_half_a_step_at_any_magnitude(device, bits, peak):
     assert (send(values, bits, device) - values).abs().max() <= half_step * (1 + 2**-8)
 
 
+@pytest.mark.parametrize(("bits", "squared_error"), [(3, 0.038), (2, 0.133)])
+@pytest.mark.parametrize("magnitude", [1e-33, 1.0, 1e33])
+def test_rotated_codes_are_unbiased_and_as_good_as_for_a_gaussian(
+    device, bits, squared_error, magnitude
+):
+    values = heavy_tailed(200 * GROUP)
+    decoded = send(values * magnitude, bits, device) / magnitude
+    assert (decoded - values).square().sum() <= squared_error * values.square().sum()
+    along = (decoded * values).view(-1, GROUP).sum(1) / values.square().view(-1, GROUP).sum(1)
+    assert (along - 1).abs().max() < 2**-7
+
+
+@pytest.mark.parametrize(("bits", "squared_error"), [(3, 0.038), (2, 0.133)])
+def test_regular_patterns_do_not_defeat_the_rotation(device, bits, squared_error):
+    waves = reference.hadamard(torch.eye(GROUP))  # the first is constant
+    errors = (send(waves.flatten(), bits, device).view_as(waves) - waves).square().mean(1)
+    assert errors.max() < 2 * squared_error
+
+
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("bad", [float("inf"), -float("inf"), float("nan")])
 def test_an_overflow_arrives_and_leaves_the_error_alone(device, bits, bad):
