@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -63,8 +64,10 @@ def _decode(data: bytes) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    # Text pasted from a web page brings spaces that no parser takes for spaces.
-    return text.replace("\N{NO-BREAK SPACE}", " ")
+    if not text.strip():
+        raise ValueError("is empty")
+    # Pasted text brings code fences, and spaces that no parser takes for spaces.
+    return re.sub(r"(?m)^```\w*", "", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _parse(text: str) -> Any:

@@ -1,0 +1,129 @@
+"""All that zeropp changes inside accelerate and transformers."""
+
+import functools
+import importlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+from accelerate.utils import deepspeed as accelerate_deepspeed
+
+from zeropp import log
+from zeropp.config import read_config
+from zeropp.config.values import number_if_written_as_one
+from zeropp.errors import UsageError
+from zeropp.ops.step import rule_for
+
+# The oldest and the newest minor release that the tests have passed with.
+TESTED = {"accelerate": ((1, 16), (1, 16)), "transformers": ((5, 27), (5, 27))}
+
+_EXPORTED_ONLY_WITH_DEEPSPEED = (
+    "DeepSpeedEngineWrapper",
+    "DeepSpeedOptimizerWrapper",
+    "DeepSpeedSchedulerWrapper",
+    "DummyOptim",
+    "DummyScheduler",
+    "HfDeepSpeedConfig",
+    "get_active_deepspeed_plugin",
+    "map_pytorch_optim_to_deepspeed",
+)
+
+
+@functools.cache
+def apply() -> None:
+    _check_versions()
+    _wrap(accelerate_deepspeed.HfDeepSpeedConfig, "__init__", _read_as_zeropp_does)
+    _wrap(accelerate_deepspeed, "map_pytorch_optim_to_deepspeed", _map_only_alike)
+    _wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
+    _wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
+    _refresh_imports()
+
+
+def _check_versions() -> None:
+    for name, (oldest, newest) in TESTED.items():
+        for found in importlib.metadata.distributions(name=name):
+            if not oldest <= tuple(map(int, found.version.split(".")[:2])) <= newest:
+                log.warn_once(
+                    f"zeropp is tested with {name} {oldest[0]}.{oldest[1]} to {newest[0]}."
+                    f"{newest[1]}, and this is {found.version}. If something fails, "
+                    f"pip install '{name}=={newest[0]}.{newest[1]}.*'."
+                )
+            break
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route calls through `wrapper`, which gets the original as its first argument."""
+    original = getattr(owner, name, None)
+    if original is None:
+        raise UsageError(
+            f"accelerate {accelerate.__version__} has no {owner.__name__}.{name}, which zeropp "
+            "needs: pip install 'accelerate=={}.{}.*'.".format(*TESTED["accelerate"][1])
+        )
+    setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
+
+
+def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> None:
+    """accelerate reads strict JSON only, and would take stage "3" for no sharding."""
+    config = read_config(config_file_or_dict)
+    zero = config.get("zero_optimization")
+    if isinstance(zero, dict) and "stage" in zero:
+        zero["stage"] = number_if_written_as_one(zero["stage"])
+    original(self, config)
+
+
+def _map_only_alike(original: Any, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """For offload accelerate turns any optimizer, even SGD, into CPU Adam without a word.
+
+    Left as they are, the others meet the offload guard, which says what to do.
+    """
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not rule_for(optimizer):
+        return optimizer
+    mapped: torch.optim.Optimizer = original(optimizer)
+    return mapped
+
+
+def _use_gloo_without_gpus(original: Any, self: Any, cpu: bool, *args: Any, **kwargs: Any) -> Any:
+    """With no GPU and no `cpu=True`, each rank would believe that it is the only one."""
+    backend, kind = original(self, cpu, *args, **kwargs)
+    if backend is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return "gloo", DistributedType.MULTI_CPU
+    return backend, kind
+
+
+def _refuse_unsharded_runs(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if kwargs.get("deepspeed_plugin") is None:
+        return
+    if self.distributed_type != DistributedType.DEEPSPEED:
+        raise UsageError(
+            "accelerate would ignore the DeepSpeed plugin, as it does with cpu=True, with "
+            "ACCELERATE_USE_CPU and after an Accelerator without the plugin. Remove those: "
+            "where there is no GPU, zeropp runs on the CPU by itself."
+        )
+    if self.num_processes < int(os.environ.get("WORLD_SIZE", "1")):
+        raise UsageError(
+            "accelerate was set up before zeropp was enabled, and takes each rank for the only "
+            "one. Call zeropp.integrations.enable() before the first PartialState()."
+        )
+
+
+def _refresh_imports() -> None:
+    """Modules that were imported earlier have settled on DeepSpeed being absent."""
+    for name in _EXPORTED_ONLY_WITH_DEEPSPEED:
+        for module in ("accelerate.utils", "accelerate.accelerator", "transformers.trainer"):
+            if module in sys.modules:
+                setattr(sys.modules[module], name, getattr(accelerate_deepspeed, name))
+    integration: Any = sys.modules.get("transformers.integrations.deepspeed")
+    if getattr(integration, "DeepSpeedConfig", None) is object:
+        # A class cannot leave `object` for another base. Whoever holds an old one gets the new.
+        old = (integration.HfDeepSpeedConfig, integration.HfTrainerDeepSpeedConfig)
+        importlib.reload(integration)
+        for cls in old:
+            new = getattr(integration, cls.__name__)
+            cls.__new__ = lambda _, *args, _new=new, **kwargs: _new(*args, **kwargs)
