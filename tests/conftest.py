@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import pytest
+from ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.stop()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real configs and text, which are not ours to ship."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the folder of real inputs is not beside this checkout")
+    return folder

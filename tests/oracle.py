@@ -1,0 +1,169 @@
+"""Training the same model on ranks and in one plain PyTorch process, and comparing the two.
+
+A model for this has `batch(generator)`, which draws one micro-batch, and `forward` returns a loss.
+"""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import zeropp
+
+LOCO = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8, "reset_T": 1024}}
+
+
+def config(stage, accumulation=1, clip=0.0, zero=None, **top):
+    """Every block is its own unit, however small."""
+    return {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": clip,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {
+            "stage": stage,
+            "stage3_param_persistence_threshold": 0,
+            **(zero or {}),
+        },
+        **top,
+    }
+
+
+def adamw(model):
+    # A tiny eps would amplify rounding.
+    return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1)
+
+
+def sgd(model):
+    # Adam would hide a gradient of the wrong size.
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
+
+
+class Block(nn.Module):
+    def __init__(self, width=13, hidden=29):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
+
+    def forward(self, x):
+        return x + self.down(torch.tanh(self.up(self.norm(x))))
+
+
+class Stack(nn.Module):
+    """Blocks of odd sizes between an embedding and a head. Subclasses vary `run`."""
+
+    def __init__(self, depth=3, block=Block, recompute=None):
+        super().__init__()
+        self.embed = nn.Embedding(17, 13)
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
+        self.head = nn.Linear(13, 17)
+        self.recompute = recompute
+
+    def batch(self, generator):
+        return torch.randint(17, (4, 6), generator=generator)
+
+    def run(self, x):
+        for block in self.blocks:
+            if self.recompute is None:
+                x = block(x)
+            else:
+                x = checkpoint(block, x, use_reentrant=self.recompute == "reentrant")
+        return x
+
+    def loss(self, logits, tokens):
+        return nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), tokens.roll(1, 1).flatten()
+        )
+
+    def forward(self, tokens):
+        return self.loss(self.head(self.run(self.embed(tokens))), tokens)
+
+
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def draw(model, step, index):
+    batch = model.batch(torch.Generator().manual_seed(1000 * step + index))
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device()), batch)
+
+
+def one_backward(forward, backward, batch):
+    backward(forward(batch))
+
+
+def build(make, seed):
+    torch.manual_seed(seed)
+    return make()
+
+
+def start(make, settings, optimizer=adamw, **kwargs):
+    """An engine; each rank builds from its own seed, and must end up with rank 0's weights."""
+    model = build(make, dist.get_rank())
+    return zeropp.initialize(model=model, optimizer=optimizer(model), config=settings, **kwargs)[0]
+
+
+def weights(engine):
+    get = zeropp.utils.safe_get_full_fp32_param
+    return {name: get(param).cpu() for name, param in engine.module.named_parameters()}
+
+
+def advance(engine, steps, loop=one_backward, between=None):
+    """Train over the range `steps`; returns the gradient norms."""
+    norms, count = [], engine.gradient_accumulation_steps()
+    for step in steps:
+        engine.module.step_number = step
+        for micro in range(count):
+            batch = draw(engine.module, step, engine.global_rank * count + micro)
+            loop(engine, engine.backward, batch)
+            engine.step()
+        norms.append(engine.get_global_grad_norm())
+        if between:
+            between(engine.module, step)
+    return norms
+
+
+def train_sharded(make, settings, optimizer=adamw, steps=3, loop=one_backward, between=None):
+    engine = start(make, settings, optimizer)
+    return advance(engine, range(steps), loop, between), weights(engine)
+
+
+def train_plain(
+    make, size, settings, optimizer=adamw, steps=3, loop=one_backward, between=None, dtype=None
+):
+    """With `dtype`, the model computes in it from fp32 masters."""
+    master = build(make, 0).to(device())
+    stepper, norms = optimizer(master), []
+    count = size * settings["gradient_accumulation_steps"]
+    for step in range(steps):
+        master.step_number = step
+        for index in range(count):
+            model = master if dtype is None else copy.deepcopy(master).to(dtype)
+            loop(
+                model, lambda loss, **how: (loss / count).backward(**how), draw(model, step, index)
+            )
+            for ours, theirs in zip(master.parameters(), model.parameters()):
+                if ours is not theirs and theirs.grad is not None:
+                    ours.grad = theirs.grad.float() + (0 if ours.grad is None else ours.grad)
+        limit = settings["gradient_clipping"] or float("inf")
+        norms.append(nn.utils.clip_grad_norm_(master.parameters(), limit).item())
+        stepper.step()
+        stepper.zero_grad()
+        if between:
+            between(master, step)
+    return norms, {name: p.detach().float().cpu() for name, p in master.named_parameters()}
+
+
+def assert_same(results, expected, tolerance=1e-5):
+    for norms, final in results:
+        torch.testing.assert_close(final, expected[1], rtol=0, atol=tolerance)
+        torch.testing.assert_close(norms, expected[0], rtol=10 * tolerance, atol=0)
+
+
+def check(ranks, size, make, settings, **how):
+    """Training on `size` ranks must give plain PyTorch's weights and gradient norms."""
+    results = ranks.run(size, train_sharded, make, settings, **how)
+    assert_same(results, train_plain(make, size, settings, **how))

@@ -1,0 +1,106 @@
+"""The host-side channel on which ranks check that they are about to do the same thing.
+
+Note [Agree first]
+Every collective follows `agree`, which compares a hash of what each rank means to do. A mismatch
+is then an error on every rank that says what each wanted, rather than a hang, an abort inside
+the backend, or two buffers of one size swapped unnoticed.
+"""
+
+import contextlib
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zeropp.errors import RankError
+
+DEFAULT_TIMEOUT_SECONDS = 600.0
+_REPORT_SECONDS = 2.0
+_AGREE_TAG, _DATA_TAG = 1, 2
+
+_DISAGREE = (
+    "Ranks disagree on what to do next:\n{}\nEvery rank must make the same calls in the same "
+    "order: forward, backward, step, saving, loading and gathering. At stage 3 they must also run "
+    "the same units the same number of times, so generate with synced_gpus=True, and mark a module "
+    "inside which ranks branch with zeropp.utils.set_z3_leaf_modules."
+)
+_SILENT = (
+    "A rank stopped answering:\n{}\nEither it died (see its log), or it skipped a call that every "
+    "rank must make (saving, loading, gathering, or a forward at stage 3). If it is only slow, "
+    "raise zeropp.timeout_seconds in the config (now {:g}), or call engine.set_timeout."
+)
+
+
+class Control:
+    """Point-to-point messages between hosts, over a gloo group of our own."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
+        self._doing = "start"
+        if self.size > 1:
+            self.group = dist.new_group(backend="gloo")
+            store = dist.distributed_c10d._get_default_store()
+            self._reports = dist.PrefixStore(f"zeropp/{self.group.group_name}", store)
+
+    def agree(self, what: str, flag: bool = False) -> bool:
+        """Check that every rank is about to `what`; returns whether any of them set `flag`."""
+        self._doing = what
+        digest = int.from_bytes(hashlib.blake2b(what.encode(), digest_size=7).digest(), "little")
+        known = [digest, -digest, int(flag)]  # element-wise maxima over the ranks heard from
+        distance = 1
+        while distance < self.size:  # each round doubles the ranks heard from
+            said = torch.tensor(known, device="cpu")
+            heard = torch.empty_like(said)
+            to, source = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+            self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
+            known = list(map(max, known, heard.tolist()))
+            distance *= 2
+        if known[0] != -known[1]:
+            raise RankError(_DISAGREE.format(self._report()))
+        return bool(known[2])
+
+    def exchange(
+        self,
+        sends: Iterable[tuple[int, Tensor]],
+        receives: Iterable[tuple[int, Tensor]],
+        tag: int = _DATA_TAG,
+    ) -> None:
+        """Send and receive host tensors in place, each paired with its rank."""
+        try:
+            pending = [self.group.recv([tensor], rank, tag) for rank, tensor in receives]
+            pending += [self.group.send([tensor], rank, tag) for rank, tensor in sends]
+            for work in pending:
+                work.wait(timedelta(seconds=self.timeout_seconds))
+        except RuntimeError as error:
+            raise RankError(_SILENT.format(self._report(), self.timeout_seconds)) from error
+
+    def _report(self) -> str:
+        """What each rank was waiting for. It goes through the store: the group may be broken."""
+        doing = {self.rank: self._doing}
+        with contextlib.suppress(RuntimeError):  # the store can die with the rank that hosts it
+            self._reports.set(str(self.rank), self._doing)
+            deadline = time.monotonic() + _REPORT_SECONDS
+            while len(doing) < self.size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                for rank in set(range(self.size)) - set(doing):
+                    if self._reports.check([str(rank)]):
+                        doing[rank] = self._reports.get(str(rank)).decode()
+            time.sleep(0.2)  # lets the others read before the store's host exits
+        ranks_by_state = defaultdict(list)
+        for rank in range(self.size):
+            state = (
+                f"waiting to {doing[rank]}" if rank in doing else "gone, or not in a zeropp call"
+            )
+            ranks_by_state[state].append(rank)
+        return "\n".join(f"  {_name(ranks)}: {state}" for state, ranks in ranks_by_state.items())
+
+
+def _name(ranks: list[int], most: int = 8) -> str:
+    rest = f" and {len(ranks) - most} more" if len(ranks) > most else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:most]))}{rest}"

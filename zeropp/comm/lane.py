@@ -1,0 +1,121 @@
+"""Running communication beside compute: a worker thread on CPU, a side stream on CUDA.
+
+Note [Lane]
+Jobs run one at a time, in the order given, each after the compute queued before it. Compute may
+touch what a job reads or writes only after `wait` on that job or a later one.
+
+On CUDA this needs no `record_stream`. Memory that a job allocates is reused only by later jobs,
+which start after the compute that read it. Memory that compute allocated stays referenced by the
+job's ticket, which its owner keeps until it has waited.
+"""
+
+import atexit
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import torch
+
+Job = Callable[[], Any]
+Ticket = Callable[[], Any]  # orders compute after the job, and returns the job's result
+
+_EXIT_GRACE_SECONDS = 2
+
+
+class Lane(ABC):
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None
+        self.wait_seconds = 0.0
+
+    @abstractmethod
+    def submit(self, job: Job) -> Ticket: ...
+
+    def wait(self, ticket: Ticket) -> Any:
+        start = time.perf_counter()
+        try:
+            return ticket()
+        finally:
+            self.wait_seconds += time.perf_counter() - start
+
+    def run(self, job: Job) -> Any:
+        return self.wait(self.submit(job))
+
+    def drain(self, *, host: bool = False) -> None:
+        """Order compute, and with `host` this thread too, after every job so far."""
+        self.run(lambda: None)
+
+    def close(self) -> None:  # noqa: B027 (only a thread needs closing)
+        """Give back what the lane holds of the process."""
+
+    def _execute(self, job: Job) -> Any:
+        # After a failure the ranks are out of step, and a later collective could pair up wrongly.
+        if self.failure is not None:
+            raise self.failure
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return job()
+        except BaseException as error:
+            self.failure = error
+            raise
+
+
+class ThreadLane(Lane):
+    def __init__(self) -> None:
+        super().__init__()
+        self._jobs: queue.SimpleQueue[tuple[Job, futures.Future[Any]] | None] = queue.SimpleQueue()
+        # A daemon, unlike an executor's thread: a rank that raised must exit even mid-collective.
+        self._thread = threading.Thread(target=self._serve, name="zeropp-lane", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def submit(self, job: Job) -> Ticket:
+        future: futures.Future[Any] = futures.Future()
+        self._jobs.put((job, future))
+        return future.result
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._jobs.put(None)
+        self._thread.join(_EXIT_GRACE_SECONDS)
+
+    def _serve(self) -> None:
+        while entry := self._jobs.get():
+            job, future = entry
+            try:
+                future.set_result(self._execute(job))
+            except BaseException as error:
+                future.set_exception(error)
+            del entry, job, future  # or their buffers stay out of the pool until the next job
+
+
+class StreamLane(Lane):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._api = torch.get_device_module(device)
+        self._stream = self._api.Stream(device, priority=-1)
+
+    def submit(self, job: Job) -> Ticket:
+        self._stream.wait_stream(self._api.current_stream(self._device))
+        with self._api.stream(self._stream):
+            result = self._execute(job)
+        done = self._stream.record_event()
+
+        def ticket(_inputs: Job = job) -> Any:
+            self._api.current_stream(self._device).wait_event(done)
+            return result
+
+        return ticket
+
+    def drain(self, *, host: bool = False) -> None:
+        super().drain()
+        if host:
+            self.wait(self._stream.synchronize)
+
+
+def make_lane(device: torch.device) -> Lane:
+    return ThreadLane() if device.type == "cpu" else StreamLane(device)

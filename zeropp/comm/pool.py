@@ -1,0 +1,53 @@
+"""Short-lived buffers. On CPU a fresh large one costs page faults every time, so they recur."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+
+def holders(tensor: Tensor) -> int:
+    """How many tensors share this one's memory, itself included."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+class Pool:
+    """Lends buffers, and takes one back only once no tensor refers to it.
+
+    Nothing is returned by hand, so a view that someone kept can never be overwritten.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._blocks: list[Tensor] = []
+        self._lock = threading.Lock()
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        size = numel * dtype.itemsize
+        with torch.inference_mode(False):
+            if self.device.type != "cpu":  # the caching allocator is a pool already
+                return torch.empty(numel, dtype=dtype, device=self.device)
+            with self._lock:
+                # `.data` drops the version counter that the block's earlier users bumped.
+                return self._block(size)[:size].view(dtype).data
+
+    def _block(self, size: int) -> Tensor:
+        near = [b for b in self._blocks if size // 2 <= len(b) <= 2 * size and holders(b) == 1]
+        fitting = [block for block in near if len(block) >= size]
+        if fitting:
+            return min(fitting, key=len)
+        if near:  # outgrown: replacing it keeps the pool as small as its peak use
+            self._blocks = [block for block in self._blocks if block is not near[0]]
+            near.clear()
+        self._blocks.append(torch.empty(size, dtype=torch.uint8, device=self.device))
+        return self._blocks[-1]
+
+    def trim(self) -> None:
+        """Let go of every block; those in use are freed by their last holder."""
+        with self._lock:
+            self._blocks = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(block) for block in self._blocks)

@@ -1,0 +1,1 @@
+"""The sharded step, loss scaling, schedules and the optimizer guards."""

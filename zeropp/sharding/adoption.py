@@ -1,0 +1,119 @@
+"""Taking in a user's model: checking it, and starting every rank from rank 0's values."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from zeropp import log
+from zeropp.comm.world import World
+from zeropp.errors import RankError, UsageError
+from zeropp.sharding.layout import Slot
+from zeropp.sharding.parameter import full_shape, is_released, keeper_of
+
+_SHARDABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_shardable(param: Tensor) -> bool:
+    """Others, such as the integer weights of a quantized model, stay whole like buffers."""
+    return param.dtype in _SHARDABLE and not hasattr(param, "quant_state")
+
+
+def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
+    owners: dict[int, str] = {}
+    for name, param in module.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise UsageError(f"{name} is lazy and has no shape yet. Run one forward first.")
+        if param.is_meta:
+            raise UsageError(
+                f"{name} is on the meta device and has no values. To build a model too large "
+                "for one rank, build it under zeropp.zero.Init."
+            )
+        if param in trained and not is_shardable(param):
+            raise UsageError(
+                f"{name} is {param.dtype}, and zeropp trains float32, bfloat16 and float16. "
+                "Cast it, or freeze it."
+            )
+        if not is_released(param) and param.numel():
+            other = owners.setdefault(param.data_ptr(), name)
+            if other != name and param in trained:
+                raise UsageError(
+                    f"{name} and {other} are two parameters over the same memory, which sharding "
+                    "would pull apart. Tie them by assigning one Parameter to both names."
+                )
+    if strangers := len(trained - set(module.parameters())):
+        raise UsageError(
+            f"The optimizer has {strangers} parameters that are not in the model. Make them "
+            "attributes of the model, and build the optimizer after the model's last change."
+        )
+    idle = [name for name, p in module.named_parameters() if p.requires_grad and p not in trained]
+    if trained and idle:
+        log.warn(
+            f"{len(idle)} parameters ({idle[0]}, ...) require gradients but are not in the "
+            "optimizer, so they count as frozen. Add them to it, or call requires_grad_(False)."
+        )
+
+
+def describe_model(module: nn.Module, groups: dict[nn.Parameter, int]) -> list[str]:
+    def role(tensor: Tensor) -> str:
+        return f"optimizer group {groups[tensor]}" if tensor in groups else "not trained"
+
+    return [
+        f"{name}: {tuple(full_shape(tensor))} {tensor.dtype}, {role(tensor)}"
+        for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers())
+    ]
+
+
+def digest(lines: list[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def check_same(world: World, subject: str, lines: list[str]) -> None:
+    """Raise on every rank, naming the first difference, unless all ranks have the same lines."""
+    what = f"compare the {subject}s in initialize"
+    digests = world.share(what, digest(lines))
+    other = next((rank for rank, each in enumerate(digests) if each != digests[0]), None)
+    if other is None:
+        return
+    shared = world.share(what, lines if world.rank in (0, other) else [])
+    pairs = itertools.zip_longest(shared[0], shared[other], fillvalue="nothing more")
+    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+    raise RankError(
+        f"Ranks were given different {subject}s. The first difference:\n  rank 0: {ours}\n"
+        f"  rank {other}: {theirs}\nPass the same {subject} to zeropp.initialize on every rank."
+    )
+
+
+def cast_buffers(
+    modules: Iterable[nn.Module], params: Iterable[Tensor], dtype: torch.dtype
+) -> None:
+    """Cast as `model.to(dtype)` does, unless the model is in `dtype` and so chose its buffers'."""
+    if all(param.dtype != dtype for param in params):
+        for module in modules:
+            for buffer in module.buffers(recurse=False):
+                if buffer.is_floating_point():
+                    buffer.data = buffer.data.to(dtype)
+
+
+def replicate_unsharded(module: nn.Module, world: World) -> None:
+    """Move buffers and unshardable parameters to the device, with rank 0's values."""
+    params = [(name, p) for name, p in module.named_parameters() if not is_shardable(p)]
+    for name, tensor in itertools.chain(module.named_buffers(), params):
+        if tensor.device != world.device:
+            tensor.data = tensor.data.to(world.device)
+        if not tensor.is_sparse:
+            world.broadcast(f"share {name}", tensor)
+
+
+def initial_values(name: str, slots: list[Slot], numel: int, world: World) -> Tensor:
+    """Rank 0's values in the flat layout, at the precision that they came in."""
+    dtypes = {slot.param.dtype for slot in slots}
+    precise = len(dtypes) > 1 or any(keeper_of(slot.param) for slot in slots)
+    flat = torch.zeros(numel, dtype=torch.float32 if precise else dtypes.pop(), device=world.device)
+    for slot in slots:
+        keeper = keeper_of(slot.param)
+        slot.view(flat).copy_(keeper.hand_over(slot.param) if keeper else slot.param.data)
+    world.broadcast(f"share the initial weights of {name}", flat)
+    return flat

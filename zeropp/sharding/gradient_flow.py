@@ -1,0 +1,186 @@
+"""Catching gradients as autograd makes them, and deciding when each bucket's are reduced.
+
+Note [Reduction order]
+All ranks must reduce buckets in one order, though their gradients arrive in different orders or
+not at all. Below stage 3 the order is a fixed list, and only the timing is a rank's own; at
+stage 3 the schedule calls `reduce` at points that all ranks pass. Either may come too early for
+a gradient. It then waits for the last round of the backward, which the ranks settle together.
+So a wrong guess costs time, never correctness.
+"""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.lane import Ticket
+from zeropp.comm.world import World
+from zeropp.sharding.bucket import Bucket
+from zeropp.sharding.gradient_sum import GradientSum
+from zeropp.sharding.layout import Slot
+from zeropp.sharding.policy import Policy
+
+_MOST_IN_FLIGHT = 2  # bounds the whole gradients that are alive at once
+
+
+class GradientFlow:
+    def __init__(self, world: World, policy: Policy, before_backward: Callable[[], None]) -> None:
+        self._world, self._before_backward = world, before_backward
+        self._self_timed = not policy.releases
+        self._holds_alone = policy.held_depth == 0
+        self.sums: dict[Bucket, GradientSum] = {}
+        self.boundary = True  # whether the next backward is the last of its step
+        self.direct_scale = 1.0  # for a backward that the engine did not start
+        self.saw_direct_backward = False
+        self.in_backward = False
+        self._scale = 1.0
+        self._unfinished = False  # whether some gradients are still held
+        self._by_index: list[GradientSum] = []
+        self._order: list[GradientSum] = []
+        self._places: dict[GradientSum, int] = {}
+        self._sent = 0  # how much of the order this backward has reduced
+        self._arrivals: dict[GradientSum, None] | None = {}  # noted until the order is learnt
+        self._in_flight: deque[Ticket] = deque()
+        self._hooks: list[tuple[Any, Any]] = []
+
+    def track(self, gradients: GradientSum, encloses_others: bool) -> None:
+        """Call in the order of definition, while the parameters have their full shapes."""
+        self.sums[gradients.bucket] = gradients
+        self._order.insert(0, gradients)
+        if not encloses_others:  # when the root is complete says nothing about its children
+            self._places[gradients] = 0
+        for slot in gradients.bucket.slots:
+            self._intercept(slot, functools.partial(_catch, weakref.ref(self), len(self.sums) - 1))
+
+    def discard(self, slot: Slot) -> None:
+        """Drop the gradients of a released parameter that nothing trains."""
+        self._intercept(slot, lambda _index, _grads: (None,))
+
+    def _intercept(self, slot: Slot, hook: Any) -> None:
+        # The hook takes the gradient before autograd can fit it to the parameter, which may be
+        # empty by then. Holding the node keeps the full shape that it was made with.
+        with torch.inference_mode(False), torch.enable_grad():
+            node = torch.autograd.graph.get_gradient_edge(slot.param).node
+        handle = node.register_prehook(functools.partial(hook, weakref.ref(slot)))
+        self._hooks.append((node, handle))
+
+    def start(self) -> None:
+        """Call once every bucket is tracked."""
+        self._by_index = list(self.sums.values())
+        self._set_order(self._order)
+
+    def stop(self) -> None:
+        """Drop the gradients that there are, and all that come."""
+        self.clear()
+        self.sums, self._by_index, self._places, self._order = {}, [], {}, []
+        self.in_backward, self._arrivals = False, None
+
+    def detach(self) -> None:
+        for _, handle in self._hooks:
+            handle.remove()
+        self._hooks.clear()
+
+    def begin_backward(self, scale: float = 1.0) -> None:
+        self._before_backward()
+        self.in_backward, self._scale, self._sent = True, scale, 0
+
+    def receive(self, index: int, slot: Slot, grad: Tensor) -> None:
+        if not self.sums:
+            return
+        if not self.in_backward:
+            self.begin_backward(self.direct_scale)
+            self.saw_direct_backward = True
+        gradients = self._by_index[index]
+        gradients.add(slot, grad)
+        if self._arrivals is not None:
+            self._arrivals.pop(gradients, None)
+            self._arrivals[gradients] = None
+        if self._self_timed and gradients.complete and gradients in self._places:
+            self._advance(self._places[gradients] + 1)
+
+    def reduce(self, buckets: Iterable[Bucket]) -> None:
+        for bucket in buckets:
+            if bucket in self.sums:
+                self._submit(self.sums[bucket])
+
+    def end_backward(self) -> None:
+        """Reduce whatever is left, and wait for all of it."""
+        if not self.in_backward and not (self.boundary and self._unfinished):
+            return
+        self.in_backward, self._unfinished = False, not self.boundary
+        if self._self_timed:
+            self._advance(len(self._order))
+        self._wait_until_in_flight(0)
+        left = [
+            index
+            for index, gradients in enumerate(self._by_index)
+            if gradients.arrived or (self.boundary and gradients.holding)
+        ]
+        if self.boundary or not self._holds_alone:
+            what = "finish the step's last backward" if self.boundary else "finish a backward"
+            if self._world.any(what, bool(left)):
+                left = sorted(set().union(*self._world.share(what, left)))
+            self._learn_order()
+        for index in reversed(left):
+            self._submit(self._by_index[index])
+        self._wait_until_in_flight(0)
+        for gradients in self._by_index:
+            gradients.show()
+
+    def clear(self) -> None:
+        for gradients in self.sums.values():
+            gradients.clear()
+        self.saw_direct_backward = self._unfinished = False
+
+    def _advance(self, count: int) -> None:
+        while self._sent < count:
+            self._sent += 1
+            self._submit(self._order[self._sent - 1])
+
+    def _submit(self, gradients: GradientSum) -> None:
+        grads, gradients.arrived = gradients.arrived, {}
+        scale, boundary = self._scale, self.boundary
+
+        def job() -> None:
+            with torch.profiler.record_function("zeropp::reduce"):
+                gradients.reduce(grads, scale, boundary)
+
+        self._in_flight.append(self._world.lane.submit(job))
+        self._wait_until_in_flight(_MOST_IN_FLIGHT)
+
+    def _wait_until_in_flight(self, most: int) -> None:
+        while len(self._in_flight) > most:
+            self._world.lane.wait(self._in_flight.popleft())
+
+    def _learn_order(self) -> None:
+        """From now on, follow the order in which rank 0's first backward finished the buckets."""
+        if self._arrivals is None:
+            return
+        indices = {gradients: index for index, gradients in enumerate(self._by_index)}
+        seen = [*self._arrivals, *(each for each in self._order if each not in self._arrivals)]
+        agreed = self._world.share("order the reductions", [indices[each] for each in seen])[0]
+        self._arrivals = None
+        self._places = dict.fromkeys(self._by_index, 0)
+        self._set_order([self._by_index[index] for index in agreed])
+
+    def _set_order(self, order: list[GradientSum]) -> None:
+        self._order = order
+        self._places = {each: place for place, each in enumerate(order) if each in self._places}
+
+
+def _catch(
+    flow_ref: weakref.ref[GradientFlow],
+    index: int,
+    slot_ref: weakref.ref[Slot],
+    grads: tuple[Tensor | None, ...],
+) -> tuple[None] | None:
+    # Weak references only: the garbage collector cannot see through autograd's nodes.
+    flow, slot = flow_ref(), slot_ref()
+    if flow is None or slot is None or grads[0] is None:
+        return None
+    flow.receive(index, slot, grads[0])
+    return (None,)

@@ -1,0 +1,87 @@
+"""A unit: the buckets of one group of parameters, gathered and released together."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.lane import Ticket
+from zeropp.comm.world import World
+from zeropp.sharding.bucket import Bucket, fingerprint
+
+
+@dataclass(eq=False)
+class Unit:
+    name: str
+    buckets: list[Bucket]
+    world: World
+    ancestors: list["Unit"] = field(default_factory=list)
+    bound: bool = False
+    pins: int = 0  # open GatheredParameters, which bind and release the unit themselves
+    _ticket: Ticket | None = None
+    # Some modules edit their own weights in forward. Looking costs a pass over the weights, so
+    # a unit is watched on its first run, and afterwards only if it has been caught once.
+    _edits_itself: bool | None = None
+    _prints: list[Tensor] | None = None
+    _versions: int = 0
+
+    def __post_init__(self) -> None:
+        self.numel = sum(bucket.numel for bucket in self.buckets)
+        self.trainable = any(bucket.trainable for bucket in self.buckets)
+
+    def request(self, occasion: str) -> None:
+        """Start gathering, unless that has been done."""
+        if self.bound or self.pins or self._ticket or not self.buckets:
+            return
+        stale = [bucket for bucket in self.buckets if bucket.stale]
+        for bucket in stale:
+            bucket.stale = False
+
+        def job() -> list[Tensor]:
+            with torch.profiler.record_function("zeropp::gather"):
+                self.world.control.agree(f"gather the weights of {self.name}{occasion}")
+                for bucket in stale:
+                    bucket.publish()
+                return [bucket.gather() for bucket in self.buckets]
+
+        self._ticket = self.world.lane.submit(job)
+
+    def bind(self) -> None:
+        """Wait for the requested weights, and make the parameters views of them."""
+        if self._ticket is None:
+            return
+        ticket, self._ticket = self._ticket, None
+        flats = self.world.lane.wait(ticket)
+        for bucket, flat in zip(self.buckets, flats, strict=True):
+            bucket.bind(flat)
+        self.bound = True
+        self._versions = self._count_versions()
+        self._prints = None if self._edits_itself is False else [fingerprint(f) for f in flats]
+
+    def release(self) -> None:
+        self._ticket = None
+        if not self.bound:
+            return
+        self.bound = False
+        try:
+            if self._prints is not None or self._count_versions() != self._versions:
+                self._edits_itself = self._absorb_edits() or bool(self._edits_itself)
+        finally:
+            for bucket in self.buckets:
+                bucket.release()
+
+    def _count_versions(self) -> int:
+        return sum(slot.param._version for bucket in self.buckets for slot in bucket.slots)
+
+    def _absorb_edits(self) -> bool:
+        edited = False
+        for index, bucket in enumerate(self.buckets):
+            assert bucket.flat is not None
+            bucket.reclaim()
+            now = fingerprint(bucket.flat)
+            changed = now != self._prints[index] if self._prints else torch.ones_like(now).bool()
+            if changed.any():
+                self.world.lane.drain(host=True)
+                bucket.absorb(bucket.flat, changed)
+                edited = True
+        return edited

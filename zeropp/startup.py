@@ -1,0 +1,152 @@
+"""`initialize`: from a model, an optimizer and a config to an engine."""
+
+import argparse
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from zeropp import log
+from zeropp.comm.bootstrap import init_distributed
+from zeropp.comm.world import World, current_world
+from zeropp.config import Config, ConfigSource, load_config, read_config
+from zeropp.engine import DeepSpeedEngine
+from zeropp.errors import ConfigError, UsageError
+from zeropp.optim.factory import build_optimizer, check_optimizer
+from zeropp.optim.schedules import build_scheduler
+from zeropp.optim.sharded import ShardedOptimizer, group_indices
+from zeropp.sharding import adoption
+from zeropp.sharding.model import ShardedModel
+from zeropp.sharding.parameter import keeper_of
+
+_MAY_DIFFER_BY_RANK = {"tensorboard", "csv_monitor", "wandb"}
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Dataset[Any] | None = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: Any = None,
+    config_params: ConfigSource | None = None,
+) -> tuple[DeepSpeedEngine, ShardedOptimizer | None, DataLoader[Any] | None, Any]:
+    """Shard `model` in place. Returns the engine, its optimizer, a loader and the scheduler.
+
+    Every rank must call it, and all start from rank 0's weights. `optimizer` and `lr_scheduler`
+    may be callables that build them, and take the place of the config's.
+    """
+    if isinstance(model, DeepSpeedEngine):
+        model = model.module
+    if not isinstance(model, nn.Module):
+        raise UsageError("initialize needs a torch.nn.Module: zeropp.initialize(model=...).")
+    if mpu is not None or mesh_param is not None:
+        raise UsageError("zeropp has no model parallelism: leave out mpu and mesh_param.")
+    raw = read_config(_config_source(args, config, config_params))
+    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    world = current_world()
+    settings = _agreed_settings(raw, world)
+
+    client = _client_optimizer(model, optimizer, model_parameters, settings)
+    groups = group_indices(client)
+    adoption.check_same(world, "model", adoption.describe_model(model, groups))
+    adoption.check_model(model, set(groups))
+    sharded = None if client else _already_sharded(model)
+    sharded = sharded or ShardedModel(model, set(groups), settings, world)
+    trainer = ShardedOptimizer(client, sharded, settings) if client else None
+    scheduler = _scheduler(lr_scheduler, client, settings)
+
+    engine = DeepSpeedEngine(sharded, trainer, scheduler, settings, raw)
+    if settings.compile.enabled:
+        engine.compile(settings.compile.backend, settings.compile.kwargs)
+    if settings.dump_state:
+        log.info("Settings in effect:\n" + "\n".join(_lines(settings.model_dump())))
+    loader = None
+    if training_data is not None:
+        loader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
+    return engine, trainer, loader, scheduler
+
+
+def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
+    flags = [getattr(args, name, None) for name in ("deepspeed_config", "deepscale_config")]
+    sources = [source for source in (*given, *flags) if source is not None]
+    if len(sources) != 1:
+        raise ConfigError(
+            f"initialize got {len(sources)} configs. Give exactly one, as config=, "
+            "config_params= or args.deepspeed_config."
+        )
+    return sources[0]
+
+
+def _agreed_settings(raw: dict[str, Any], world: World) -> Config:
+    settings = load_config(raw, world.size)
+    world.control.timeout_seconds = settings.zeropp.timeout_seconds
+    shared = settings.model_dump(exclude=_MAY_DIFFER_BY_RANK)
+    adoption.check_same(world, "config", list(_lines(shared)))
+    return settings
+
+
+def _lines(block: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in sorted(block.items()):
+        if isinstance(value, dict):
+            yield from _lines(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key} = {value!r}"
+
+
+def _client_optimizer(
+    model: nn.Module, given: Any, parameters: Iterable[Any] | None, settings: Config
+) -> Optimizer | None:
+    optimizer = given.optimizer if isinstance(given, ShardedOptimizer) else given
+    if not isinstance(optimizer, Optimizer):
+        parameters = list(model.parameters() if parameters is None else parameters)
+        if callable(optimizer):
+            optimizer = optimizer(parameters)
+        elif optimizer is not None:
+            raise UsageError(f"optimizer is a {type(given).__name__}, not a torch optimizer.")
+        elif settings.optimizer is not None:
+            optimizer = build_optimizer(settings, parameters)
+        else:
+            return None
+    if given is not None and settings.optimizer is not None:
+        log.warn("The optimizer passed to initialize takes the place of the config's.")
+    check_optimizer(settings, optimizer, from_client=given is not None)
+    return optimizer
+
+
+def _already_sharded(model: nn.Module) -> ShardedModel | None:
+    """A second engine for inference shares the first one's shards, which may still be training."""
+    keepers = {keeper_of(param) for param in model.parameters() if adoption.is_shardable(param)}
+    keeper = keepers.pop() if len(keepers) == 1 else None
+    if isinstance(keeper, ShardedModel) and keeper.module is model and keeper.flow.sums:
+        log.info("This model is being trained by another engine, whose sharding stays in effect.")
+        return keeper
+    return None
+
+
+def _scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any:
+    if given is not None and settings.scheduler is not None:
+        log.warn("The scheduler passed to initialize takes the place of the config's.")
+    if given is not None:
+        return given if hasattr(given, "step") and not isinstance(given, type) else given(optimizer)
+    if settings.scheduler is None or optimizer is None:
+        return None
+    return build_scheduler(settings.scheduler.type, settings.scheduler.params, optimizer)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add DeepSpeed's `--deepspeed` and `--deepspeed_config`, which `initialize(args)` reads."""
+    group = parser.add_argument_group("zeropp")
+    group.add_argument("--deepspeed", action="store_true", help="for the script to test")
+    group.add_argument("--deepspeed_config", help="path of the ds config")
+    group.add_argument("--deepscale", action="store_true", help="old name of --deepspeed")
+    group.add_argument("--deepscale_config", help="old name of --deepspeed_config")
+    return parser
