@@ -49,7 +49,11 @@ try:
             "zeropp.csrc",
         ],
         package_dir={"zeropp": "zeropp", "zeropp.op_builder": "op_builder", "zeropp.csrc": "csrc"},
-        package_data={"zeropp": ["py.typed"], "zeropp.csrc": ["**/*"]},
+        package_data={
+            "zeropp": ["py.typed"],
+            "zeropp.csrc": ["**/*"],
+            "zeropp.integrations": ["site/*.py", "site/*.dist-info/METADATA"],
+        },
         include_package_data=False,
         cmdclass={"build_py": BuildWithOps},
         distclass=TaggedIfPrebuilt,

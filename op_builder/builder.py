@@ -74,8 +74,8 @@ class OpBuilder:
         """Names what is built, whatever builds it: sources, every header, flags and Python ABI."""
         headers = [
             str(path.relative_to(self.csrc))
-            for path in self.csrc.rglob("[!.]*.*")
-            if path.suffix not in _COMPILED_SUFFIXES
+            for path in self.csrc.rglob("[!.]*")
+            if path.is_file() and path.suffix not in _COMPILED_SUFFIXES
         ]
         names = sorted({*headers, *(source.path for source in self.sources)})
         try:
