@@ -62,7 +62,8 @@ def write(folder, config):
     expected = contents(model)
     losses = tiny.train(engine, range(3, 9))
     if engine.global_rank == 0:
-        (folder / "zero_to_fp32.py").unlink()
+        for script in folder.glob("*.py"):  # DeepSpeed's own converters
+            script.unlink()
         save_file(expected, folder / "expected.safetensors", {"losses": json.dumps(losses)})
 
 
