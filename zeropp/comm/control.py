@@ -8,9 +8,10 @@ the backend, or two buffers of one size swapped unnoticed.
 
 import contextlib
 import hashlib
+import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 import torch
@@ -36,6 +37,25 @@ _SILENT = (
 )
 
 
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads started in here do not preempt others when they wake.
+
+    gloo's socket thread spins on a lock that a sender holds. If it has preempted that very
+    sender, as it does when cores are few, it burns its whole time slice.
+    """
+    changed = False
+    with contextlib.suppress(OSError):  # some sandboxes refuse, which only costs latency
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class Control:
     """Point-to-point messages between hosts, over a gloo group of our own."""
 
@@ -44,7 +64,8 @@ class Control:
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
         self._doing = "start"
         if self.size > 1:
-            self.group = dist.new_group(backend="gloo")
+            with _new_threads_wait_their_turn():
+                self.group = dist.new_group(backend="gloo")
             store = dist.distributed_c10d._get_default_store()
             self._reports = dist.PrefixStore(f"zeropp/{self.group.group_name}", store)
 

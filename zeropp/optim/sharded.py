@@ -76,6 +76,11 @@ class ShardedOptimizer(Optimizer):
     cur_scale = loss_scale
 
     @property
+    def state_keys(self) -> tuple[str, ...] | None:
+        """The names of the element-wise state, where they are known before the first step."""
+        return self._updater.state_keys
+
+    @property
     def state_tensors(self) -> list[Tensor]:
         return self._updater.tensors
 

@@ -38,7 +38,7 @@ class FusedUpdater:
         self, client: Optimizer, rule: Rule, model: ShardedModel, groups: dict[nn.Parameter, int]
     ) -> None:
         self._client, self._rule, self._groups = client, rule, groups
-        self.threads = step_threads(model)
+        self.threads, self.state_keys = step_threads(model), rule.state_keys
         self._steps: dict[Slot, int] = defaultdict(int)
         self._state: dict[Slot, list[Tensor]] = {}
         self.tensors: list[Tensor] = []
@@ -89,7 +89,7 @@ class FusedUpdater:
 class ClientUpdater:
     """Runs a twin of the client's optimizer, whose parameters are this rank's pieces."""
 
-    threads = None
+    threads = state_keys = None
 
     def __init__(
         self, client: Optimizer, model: ShardedModel, groups: dict[nn.Parameter, int]

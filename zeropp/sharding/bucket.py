@@ -204,10 +204,15 @@ class Bucket:
             partition.fingerprint(self._kept_shard(), self._prints)
 
     def local_state(self) -> dict[str, Tensor]:
-        """What the shards alone cannot rebuild."""
-        if not self.lossy:
-            return {}
-        return {"replica": self.kept} | ({} if self._prints is None else {"prints": self._prints})
+        """This rank's share of what the shards alone cannot rebuild."""
+        return {"replica": self._kept_shard()} if self.lossy else {}
+
+    def spread_kept(self) -> None:
+        """The lane job that completes `kept` from each rank's part of it."""
+        staged = self.kept.to(self._world.device)
+        self._network.spread(staged, self._publish_hops)
+        self.kept.copy_(staged)
+        self.expect_no_edits()
 
 
 class QuantizedBucket(Bucket):
@@ -240,9 +245,7 @@ class QuantizedBucket(Bucket):
         return flat
 
     def publish(self, exact: bool = False) -> None:
-        staged = self.kept.to(self._world.device)
-        self._network.spread(staged, self._publish_hops)
-        self.kept.copy_(staged)
+        self.spread_kept()
 
     def _store(self, shard: Tensor) -> None:
         partition.encode(shard.to(self.kept.device), self._kept_shard(), self._BITS)
@@ -251,4 +254,4 @@ class QuantizedBucket(Bucket):
         self.kept.copy_(self._keep(own_part(flat, self._gather_hops)))
 
     def local_state(self) -> dict[str, Tensor]:
-        return {"codes": self.kept}
+        return {"codes": self._kept_shard()}

@@ -241,6 +241,18 @@ class ShardedModel:
             state |= {f"{bucket.slots[0].name}/{key}": value for key, value in tensors.items()}
         return state
 
+    def local_state_restored(self) -> None:
+        """Call after copying into the tensors of `local_state`. Collective."""
+
+        def job() -> None:
+            self.world.control.agree("restore the replicas of the weights")
+            for bucket in self.buckets:
+                if bucket.local_state():
+                    bucket.spread_kept()
+
+        self.world.lane.submit(job)
+        self.world.lane.drain(host=True)
+
     @property
     def local_signature(self) -> str:
         policy = self.policy
