@@ -1,21 +1,14 @@
 """The wheel's layout, and the ops that ZEROPP_BUILD_OPS=1 compiles into it."""
 
-import logging
 import shutil
 import sys
 from pathlib import Path
-from types import ModuleType
 
 from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
-ROOT = Path(__file__).resolve().parent
-
-# op_builder needs zeropp.errors, but zeropp/__init__.py imports torch, which is not here yet.
-sys.modules["zeropp"] = ModuleType("zeropp")
-sys.modules["zeropp"].__path__ = [str(ROOT / "zeropp")]
-sys.path.insert(0, str(ROOT))
-from op_builder import ALL_OPS, BuildError, cache, prebuild  # noqa: E402
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+from op_builder import ALL_OPS, BuildError, cache, prebuild
 
 
 class BuildWithOps(build_py):
@@ -39,7 +32,6 @@ class TaggedIfPrebuilt(Distribution):
         return bool(PREBUILT_OPS)
 
 
-logging.basicConfig(level=logging.INFO, format="%(message)s")
 try:
     PREBUILT_OPS = prebuild.ops_asked_for()
     setup(

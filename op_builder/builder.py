@@ -103,7 +103,8 @@ class OpBuilder:
                 for build in cache.builds_in([folder], key):
                     if build.facts == plan.facts:
                         return build
-                cache.logger.info(f"Building {self.name} into {folder} (needed once)")
+                # A warning, so that the pause is explained however logging is set up.
+                cache.logger.warning(f"Building {self.name} into {folder} (needed once)")
                 run_steps(plan.steps, scratch, self.name)
                 return cache.publish(scratch / LIBRARY, folder, key, plan.facts)
         except OSError as error:

@@ -42,7 +42,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def log(caplog):
     cache.logger.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, logger="zeropp"):
+    with caplog.at_level(logging.WARNING, logger="zeropp"):
         yield caplog
     cache.logger.removeHandler(caplog.handler)
 

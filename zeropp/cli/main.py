@@ -2,11 +2,11 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import signal
 import sys
 from collections.abc import Sequence
 
+import zeropp
 from zeropp.errors import ZeroppError
 
 COMMANDS = {
@@ -24,7 +24,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="zeropp")
-    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    parser.add_argument("--version", action="version", version=f"zeropp {zeropp.__version__}")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
     try:
         for name, summary in COMMANDS.items():
@@ -33,9 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command = importlib.import_module(f"zeropp.cli.{name}")
                 command.add_arguments(subparser)
         args = parser.parse_args(argv)
-        if args.version:
-            print(f"zeropp {importlib.metadata.version('zeropp')}")
-            return 0
         if args.subcommand is None:
             parser.print_help(sys.stderr)
             return 2

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     torch_kind = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     print_table(
         [
-            ("zeropp", str(Path(zeropp.__file__).parent)),
+            ("zeropp", f"{zeropp.__version__}, {Path(zeropp.__file__).parent}"),
             ("Python", f"{platform.python_version()}, {sys.executable}"),
             ("torch", f"{torch.__version__}, {torch_kind}"),
             ("compiler", _or_missing(_compiler)),
