@@ -65,6 +65,7 @@ def load(
         loader.run.restore(counters=not module_only)
 
     together(share, "finish loading a checkpoint", finish)
+    model.local_state_restored()
     return str(loader.checkpoint.folder), loader.client_state
 
 

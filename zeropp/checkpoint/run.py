@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from torch.optim import Optimizer
-
 from zeropp import log
 from zeropp.checkpoint.state import TrainingState
 from zeropp.checkpoint.stored import Checkpoint, reading
 from zeropp.errors import CheckpointError
-from zeropp.ops.step import rule_for
+from zeropp.optim.sharded import ShardedOptimizer
 
 # How a step is computed on this machine is not the checkpoint's to say.
 _NOT_RESTORED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -37,7 +35,7 @@ class SavedRun:
             if self.optimizer and state.optimizer:
                 self.scalars = checkpoint.records["optimizer_scalars"]()
                 keys = {key for own in checkpoint.moments().values() for key in own}
-                self._check_kind(state.optimizer.optimizer, keys)
+                self._check_kind(state.optimizer, keys)
             if self.scheduler:
                 self._check_scheduler()
             self._pairs = self._pair_groups() if self.optimizer or self.scheduler else []
@@ -48,18 +46,17 @@ class SavedRun:
             return False
         return True
 
-    def _check_kind(self, live: Optimizer, saved_keys: set[str]) -> None:
+    def _check_kind(self, live: ShardedOptimizer, saved_keys: set[str]) -> None:
         """Any two optimizers with the same state and the same numeric settings can trade places."""
-        rule = rule_for(live)
         numeric = {k for k, v in live.defaults.items() if type(v) in (int, float, tuple, list)}
-        if rule and saved_keys and saved_keys != {*rule.state_keys}:
-            cause = f"it holds {sorted(saved_keys)}, not {sorted(rule.state_keys)}"
+        if live.state_keys and saved_keys and saved_keys != {*live.state_keys}:
+            cause = f"it holds {sorted(saved_keys)}, not {sorted(live.state_keys)}"
         elif self._groups and (lacking := numeric - self._groups[0].keys()):
             cause = f"it has no {sorted(lacking)}"
         else:
             return
         raise CheckpointError(
-            f"{self._folder} is of another optimizer than {type(live).__name__}: {cause}. "
+            f"{self._folder} is of another optimizer than {type(live.optimizer).__name__}: {cause}. "
             "Pass load_optimizer_states=False to start a new optimizer from these weights."
         )
 
