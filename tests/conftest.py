@@ -1,11 +1,13 @@
 from pathlib import Path
 
 import pytest
+import torch
 from ranks import Ranks
 
 
 @pytest.fixture(scope="session")
 def ranks():
+    torch.set_num_threads(1)  # idle OpenMP threads spin, on cores that the ranks need
     pool = Ranks()
     yield pool
     pool.stop()

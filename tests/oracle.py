@@ -107,7 +107,10 @@ def start(make, settings, optimizer=adamw, **kwargs):
 
 
 def weights(engine):
-    get = zeropp.utils.safe_get_full_fp32_param
+    def get(param):
+        whole = zeropp.utils.safe_get_full_fp32_param(param)
+        return whole if param.is_floating_point() else param.float()
+
     return {name: get(param).cpu() for name, param in engine.module.named_parameters()}
 
 

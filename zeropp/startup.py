@@ -50,10 +50,10 @@ def initialize(
         raise UsageError("initialize needs a torch.nn.Module: zeropp.initialize(model=...).")
     if mpu is not None or mesh_param is not None:
         raise UsageError("zeropp has no model parallelism: leave out mpu and mesh_param.")
-    raw = read_config(_config_source(args, config, config_params))
+    source = _config_source(args, config, config_params)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     world = current_world()
-    settings = _agreed_settings(raw, world)
+    raw, settings = _agreed_settings(source, world)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     groups = group_indices(client)
@@ -86,12 +86,21 @@ def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
     return sources[0]
 
 
-def _agreed_settings(raw: dict[str, Any], world: World) -> Config:
-    settings = load_config(raw, world.size)
+def _agreed_settings(source: ConfigSource, world: World) -> tuple[dict[str, Any], Config]:
+    what = "read the config in initialize"
+    try:
+        raw = read_config(source)
+        settings = load_config(raw, world.size)
+    except ConfigError as error:
+        world.share(what, str(error))
+        raise
+    for rank, refusal in enumerate(world.share(what, "")):
+        if refusal:
+            raise ConfigError(f"Rank {rank} refused its config: {refusal}")
     world.control.timeout_seconds = settings.zeropp.timeout_seconds
     shared = settings.model_dump(exclude=_MAY_DIFFER_BY_RANK)
     adoption.check_same(world, "config", list(_lines(shared)))
-    return settings
+    return raw, settings
 
 
 def _lines(block: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Every stage, on any number of ranks, against one plain PyTorch process."""
 
 from functools import partial
+from unittest import mock
 
 import oracle
 import pytest
@@ -8,6 +9,8 @@ import torch
 from oracle import Stack, adamw, check, config, sgd
 
 import zeropp
+from zeropp.comm.transport import NcclTransport
+from zeropp.comm.world import current_world
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -92,3 +95,18 @@ def test_one_rank_needs_no_launcher(ranks):
     results = ranks.run(1, lone_rank)
     ranks.stop()
     oracle.assert_same(results, oracle.train_plain(Stack, 1, config(3)))
+
+
+def through_the_backends_collectives(settings):
+    """The calls that NCCL gets. gloo has them too, so their arguments and groups are checked."""
+    world = current_world()
+    with mock.patch.object(world, "transport", NcclTransport()):
+        return oracle.train_sharded(Stack, settings, sgd, steps=2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests then use it themselves")
+@pytest.mark.parametrize("zero", [{}, oracle.LOCO | {"zero_quantized_weights": True}])
+def test_the_nccl_transport_moves_what_the_gloo_one_does(ranks, zero):
+    settings = config(3, zero=zero, zeropp={"ranks_per_node": 2})
+    expected = ranks.run(4, oracle.train_sharded, Stack, settings, sgd, 2)[0]
+    oracle.assert_same(ranks.run(4, through_the_backends_collectives, settings), expected)

@@ -24,9 +24,10 @@ class _Handle:
         _, self.bucket, self.slot = model.homes[param]
         nothing = Piece(self.slot, 0, 0, 0)
         self.piece = next((p for p in self.bucket.pieces if p.slot is self.slot), nothing)
-        model.parking.restore()
         if collective:
             model.settle()
+        else:
+            model.quiesce()
 
     def weights(self) -> Tensor:
         return self.piece.of_shard(self.bucket.shard())

@@ -56,6 +56,11 @@ class ShardedOptimizer(Optimizer):
         self._frozen = [p for g in client.param_groups for p in g["params"] if not p.requires_grad]
         self._updater = make_updater(client, model, self._groups)
         self._take_over_state()
+        if _refuse_direct_step in client._optimizer_step_pre_hooks.values():
+            log.warn(
+                "This optimizer's state stayed with the engine that had it before, so it starts "
+                "afresh. To carry it over, save a checkpoint there and load it here."
+            )
         self._guard = client.register_step_pre_hook(_refuse_direct_step)
         self.on_step: Callable[[], None] | None = None
         self.on_zero_grad: Callable[[], None] | None = None
@@ -125,7 +130,7 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank can load. Checkpoints load anywhere."""
-        self._model.parking.restore()
+        self._model.quiesce()
         return {
             "state": {
                 (p.slot.name, p.start, p.length): self.export_state(p) for p in self._pieces()
@@ -137,7 +142,7 @@ class ShardedOptimizer(Optimizer):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._model.parking.restore()
+        self._model.quiesce()
         pieces = {(piece.slot.name, piece.start, piece.length): piece for piece in self._pieces()}
         if pieces.keys() != state_dict["state"].keys():
             raise UsageError(

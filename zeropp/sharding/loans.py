@@ -92,7 +92,6 @@ class Loans:
             before, loan.prints = loan.prints, fingerprint(loan.flat)
             changed = before != loan.prints
             if changed.any():
-                self._world.lane.drain(host=True)
                 bucket.absorb(loan.flat, changed)
             if bucket.flat is not loan.flat:  # else it is pinned
                 del self._loans[bucket]

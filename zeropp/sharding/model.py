@@ -162,9 +162,14 @@ class ShardedModel:
             if bucket.stale:
                 bucket.stale = False
                 self._publish(bucket, exact=False)
-        self.world.lane.drain(host=True)
+        self.quiesce()
         if not self.policy.releases:
             self._absorb_edits()
+
+    def quiesce(self) -> None:
+        """Make this rank's shards and gradients safe to touch, from the host too."""
+        self.parking.restore()
+        self.world.lane.drain(host=True)
 
     def _absorb_edits(self) -> None:
         found = [(b, changed) for b in self.buckets if (changed := b.find_edits()) is not None]
@@ -251,7 +256,7 @@ class ShardedModel:
                     bucket.spread_kept()
 
         self.world.lane.submit(job)
-        self.world.lane.drain(host=True)
+        self.quiesce()
 
     @property
     def local_signature(self) -> str:

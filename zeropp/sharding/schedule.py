@@ -112,8 +112,13 @@ class Schedule:
                 call.index = len(call.within.calls)
                 call.within.calls.append(call.units)
             call.saver = None
-        # After a forward with a graph, what is still gathered is what backward needs first.
-        if not self.running and not call.within.calls:
+        if self.running:
+            return
+        if call.within.calls:  # what is still gathered is what backward needs first
+            self._storages.clear()
+            for unit in self._live:
+                unit.suspend()
+        else:
             self.release_all()
 
     def borrow(self, unit: Unit) -> None:

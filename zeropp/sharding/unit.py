@@ -70,6 +70,13 @@ class Unit:
             for bucket in self.buckets:
                 bucket.release()
 
+    def suspend(self) -> None:
+        """Release the parameters but keep their values, as if they had just been prefetched."""
+        if self.bound:
+            flats = [bucket.flat for bucket in self.buckets]
+            self.release()
+            self._ticket = lambda: flats
+
     def _count_versions(self) -> int:
         return sum(slot.param._version for bucket in self.buckets for slot in bucket.slots)
 
@@ -81,7 +88,6 @@ class Unit:
             now = fingerprint(bucket.flat)
             changed = now != self._prints[index] if self._prints else torch.ones_like(now).bool()
             if changed.any():
-                self.world.lane.drain(host=True)
                 bucket.absorb(bucket.flat, changed)
                 edited = True
         return edited

@@ -1,0 +1,9 @@
+"""Makes a CPU run treat host memory as apart from its device, as a GPU run does."""
+
+from unittest import mock
+
+CPU = {"device": "cpu"}
+
+
+def separate_host_memory():
+    return mock.patch("zeropp.sharding.policy.has_own_memory", lambda device: True)

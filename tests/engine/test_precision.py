@@ -1,0 +1,132 @@
+"""16-bit training, loss scaling and overflow."""
+
+import math
+from functools import partial
+
+import oracle
+import pytest
+import torch
+from oracle import Block, Stack, config, sgd
+from ranks import Log
+
+stages = pytest.mark.parametrize("stage", [1, 2, 3])
+WIDE = {"communication_data_type": "fp32"}
+
+
+def distance(result, expected):
+    """Between two runs' updates, relative to the size of the update."""
+    start = oracle.build(Stack, 0).state_dict()
+    flat = [torch.cat([(run[n] - start[n]).flatten() for n in start]) for run in (result, expected)]
+    return ((flat[0] - flat[1]).norm() / flat[1].norm()).item()
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_bf16_steps_fp32_masters(ranks, stage):
+    settings = config(stage, bf16={"enabled": True}, **WIDE)
+    expected = oracle.train_plain(Stack, 2, settings, sgd, steps=1, dtype=torch.bfloat16)
+    oracle.assert_same(ranks.run(2, oracle.train_sharded, Stack, settings, sgd, 1), expected)
+
+
+@stages
+@pytest.mark.parametrize(
+    ("extra", "bound"),
+    [
+        ({"bf16": {"enabled": True}}, 0.03),
+        ({"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "bf16"}}, 0.03),
+        ({"fp16": {"enabled": True, "loss_scale": 512}}, 0.004),
+        ({"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 1}}, 0.004),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, 0.03),
+        ({"communication_data_type": "bf16", "gradient_predivide_factor": 2}, 0.004),
+    ],
+    ids=["bf16", "bf16 sums", "static fp16", "dynamic fp16", "autocast", "bf16 wire"],
+)
+def test_narrow_types_follow_fp32_within_their_rounding(ranks, stage, extra, bound):
+    settings = config(stage, 2, clip=0.5, **extra)
+    norms, expected = oracle.train_plain(Stack, 2, settings, sgd)
+    for result in ranks.run(2, oracle.train_sharded, Stack, settings, sgd):
+        assert 1e-5 < distance(result[1], expected) < bound
+        assert result[0] == pytest.approx(norms, rel=bound)
+
+
+class MixedBlock(Block):
+    def __init__(self):
+        super().__init__()
+        self.up.bfloat16()
+        self.down.bfloat16().requires_grad_(False)
+        self.register_buffer("shift", torch.full((13,), 1.001))
+
+    def forward(self, x):
+        assert self.shift.dtype == torch.float32
+        return x * self.shift + self.down(self.up(self.norm(x).bfloat16()))
+
+
+def dtypes_after_a_step(settings):
+    make = partial(Stack, block=MixedBlock)
+    engine = oracle.start(make, settings, sgd)
+    norms = oracle.advance(engine, range(1))
+    return norms, {n: p.dtype for n, p in engine.module.named_parameters()}
+
+
+@stages
+def test_mixed_dtypes_stay_as_they_are(ranks, stage):
+    make, settings = partial(Stack, block=MixedBlock), config(stage, **WIDE)
+    norms, dtypes = ranks.run(2, dtypes_after_a_step, settings)[0]
+    assert dtypes == {name: param.dtype for name, param in make().named_parameters()}
+    assert norms == pytest.approx(oracle.train_plain(make, 2, settings, sgd, steps=1)[0], rel=1e-3)
+
+
+def buffer_dtype(model_dtype):
+    model = Stack().to(model_dtype)
+    model.register_buffer("table", torch.ones(3))
+    oracle.zeropp.initialize(model=model, config=config(3, bf16={"enabled": True}))
+    return model.table.dtype
+
+
+def test_buffers_are_cast_with_the_model_but_a_bf16_model_keeps_its_own(ranks):
+    assert ranks.run(2, buffer_dtype, torch.float32)[0] == torch.bfloat16
+    assert ranks.run(2, buffer_dtype, torch.bfloat16)[0] == torch.float32
+
+
+def overflow_on_one_rank(settings, bad_steps, steps):
+    model = oracle.build(Stack, 0)
+    optimizer = oracle.adamw(model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    engine = oracle.zeropp.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=scheduler, config=settings
+    )[0]
+    scales, moved = [], []
+    with Log() as log:
+        for step in range(steps):
+            before = oracle.weights(engine)["head.bias"]
+            loss = engine(oracle.draw(engine, step, engine.global_rank))
+            engine.backward(loss * (math.inf if step in bad_steps and engine.global_rank else 1))
+            engine.step()
+            assert engine.optimizer.overflow == (not engine.was_step_applied())
+            scales.append(engine.optimizer.loss_scale)
+            moved.append(not torch.equal(before, oracle.weights(engine)["head.bias"]))
+    assert all(tensor.isfinite().all() for tensor in oracle.weights(engine).values())
+    return scales, moved, (engine.skipped_steps, scheduler.last_epoch), log.text
+
+
+@stages
+@pytest.mark.parametrize("zero", [{}, oracle.LOCO], ids=["exact", "LoCo"])
+def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks, stage, zero):
+    fp16 = {"enabled": True, "initial_scale_power": 8, "hysteresis": 2, "loss_scale_window": 2}
+    results = ranks.run(2, overflow_on_one_rank, config(stage, zero=zero, fp16=fp16), {1, 2}, 5)
+    for scales, moved, counts, _ in results:
+        assert scales == [256, 256, 128, 128, 256]
+        assert (moved, counts) == ([True, False, False, True, True], (2, 3))
+    assert (
+        "Step 3 was skipped: a gradient is Inf or NaN. The loss scale is now 128." in results[0][3]
+    )
+
+
+def test_fp32_skips_a_non_finite_step_too(ranks):
+    _, moved, _, text = ranks.run(2, overflow_on_one_rank, config(2), {0}, 2)[0]
+    assert moved == [False, True] and "Step 1 was skipped" in text
+
+
+def test_overflow_at_the_lowest_scale_raises(ranks):
+    fp16 = {"enabled": True, "initial_scale_power": 1, "hysteresis": 1}
+    for failure in ranks.attempt(2, overflow_on_one_rank, config(2, fp16=fp16), {0, 1}, 2):
+        assert "even at the lowest loss scale" in failure.message

@@ -1,0 +1,110 @@
+"""Building under `zero.Init`."""
+
+import re
+from pathlib import Path
+
+import oracle
+import pytest
+import torch
+from oracle import Stack, config, sgd
+from torch import nn
+
+import zeropp
+from zeropp.zero import GatheredParameters, Init
+
+
+class Initialised(Stack):
+    """A parent that initialises its children again, in all the usual ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.copied = nn.Transformer(8, 2, 2, 1, 16, batch_first=True).requires_grad_(False)
+        self.head.weight = self.embed.weight
+        held = [block.down.bias.data for block in self.blocks]
+        for block in self.blocks:
+            nn.init.trunc_normal_(block.up.weight, std=block.up.weight.shape[1] ** -0.5)
+            block.down.weight.data.normal_(0, 0.1)
+            block.norm.bias.data = torch.randn(13)
+        with torch.no_grad():
+            self.blocks[2].up.bias.copy_(self.blocks[0].up.bias)
+        for bias in held:
+            bias.fill_(0.5)
+
+
+def with_adapter(model):
+    torch.manual_seed(5)
+    model.head = nn.Sequential(model.head, nn.Linear(17, 17))
+    return model
+
+
+def build_and_train(stage, existing):
+    torch.manual_seed(torch.distributed.get_rank())
+    if existing:
+        model = Initialised()
+        Init(module=model)
+    else:
+        with Init(config_dict_or_path={"train_batch_size": "auto", "bf16": {"enabled": "auto"}}):
+            model = Initialised()
+    assert all(p.numel() == 0 < p.ds_numel for p in model.parameters())
+    model = with_adapter(model)
+    engine = zeropp.initialize(model=model, optimizer=sgd(model), config=config(stage))[0]
+    return oracle.weights(engine), oracle.advance(engine, range(2)), oracle.weights(engine)
+
+
+@pytest.mark.parametrize(("stage", "existing"), [(3, False), (3, True), (2, False)])
+def test_values_are_those_of_a_plain_build_and_adapters_are_adopted(ranks, stage, existing):
+    def make():
+        return with_adapter(Initialised())
+
+    for initial, *trained in ranks.run(2, build_and_train, stage, existing):
+        torch.testing.assert_close(
+            initial, dict(oracle.build(make, 0).named_parameters()), rtol=0, atol=0
+        )
+        oracle.assert_same([trained], oracle.train_plain(make, 2, config(stage), sgd, steps=2))
+
+
+def load_on_one_rank():
+    torch.manual_seed(0)
+    with Init(dtype=torch.bfloat16):
+        model = Stack()
+    model.head.weight._is_hf_initialized = True
+    with GatheredParameters(model.head.parameters(), modifier_rank=1):
+        if torch.distributed.get_rank() == 1:
+            model.head.weight.data.fill_(2.0)
+            model.embed.weight.data.fill_(3.0)  # which was not gathered
+    assert model.head.weight._is_hf_initialized and model.embed.weight.numel() == 0
+    engine = zeropp.initialize(model=model, config=config(3))[0]
+    with torch.no_grad():
+        return engine(oracle.draw(model, 0, 0)).item(), oracle.weights(engine)
+
+
+def test_one_rank_loads_weights_into_an_engine_for_inference(ranks):
+    model = oracle.build(Stack, 0).to(oracle.device(), torch.bfloat16)
+    model.head.weight.data.fill_(2.0)
+    model.embed.weight.data.fill_(3.0)
+    for loss, weights in ranks.run(2, load_on_one_rank):
+        assert loss == model(oracle.draw(model, 0, 0)).item()
+        torch.testing.assert_close(
+            weights, {n: p.float().cpu() for n, p in model.named_parameters()}
+        )
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def peak_of_building_a_gigabyte():
+    with Init():
+        nn.Linear(2, 2)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = megabytes("VmRSS")
+    with Init():
+        model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16)))
+    assert sum(p.ds_numel for p in model.parameters()) * 4 > 2**30
+    return megabytes("VmHWM") - before
+
+
+def test_a_gigabyte_on_4_ranks_adds_under_450_mb_to_each(ranks):
+    peaks = ranks.run(4, peak_of_building_a_gigabyte)
+    print(f"peak MB added a rank: {peaks}")
+    assert max(peaks) < 450
