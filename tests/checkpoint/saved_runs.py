@@ -1,5 +1,7 @@
 """What the checkpoint tests run on real ranks."""
 
+import os
+
 import tiny
 import torch
 
@@ -7,8 +9,9 @@ import zeropp
 from zeropp.runtime.lr_schedules import WarmupDecayLR
 from zeropp.utils import safe_get_full_fp32_param
 
+THOROUGH = bool(os.environ.get("ZEROPP_THOROUGH"))  # every case, rather than a sample
 BF16 = {"bf16": {"enabled": True}}
-LOCO = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8, "reset_T": 5}}
+LOCO = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8, "reset_T": 4}}
 
 
 def start(config, seed=0, model=None, **arguments):

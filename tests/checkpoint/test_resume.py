@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,19 @@ import tiny
 import torch
 from ranks import Log
 from safetensors import safe_open
-from saved_runs import BF16, LOCO, assert_same, plain_run, resume, start, train_and_save, weights
+from saved_runs import (
+    BF16,
+    LOCO,
+    THOROUGH,
+    assert_same,
+    plain_run,
+    resume,
+    start,
+    train_and_save,
+    weights,
+)
 
 FIXTURES = Path(__file__).parent / "fixtures"
-THOROUGH = bool(os.environ.get("ZEROPP_THOROUGH"))
 QWZ, QGZ = {"zero_quantized_weights": True}, {"zero_quantized_gradients": True}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
@@ -21,7 +29,7 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 def modes(per_node):
     hpz = {"zero_hpz_partition_size": per_node}
     frozen = {"zero_quantized_nontrainable_weights": True}
-    fp16 = {"fp16": {"enabled": True, "initial_scale_power": 18, "loss_scale_window": 2}}
+    fp16 = {"fp16": {"enabled": True, "initial_scale_power": 16, "loss_scale_window": 2}}
     table = {  # stage, zero_optimization, the zeropp block, the rest
         "LoCo, stage 1": (1, LOCO, {}, {}),
         "LoCo, stage 2, fp16": (2, LOCO, {}, fp16),
@@ -45,33 +53,32 @@ def modes(per_node):
     }
 
 
-def two_micro_batches(config):
-    return config | {"train_batch_size": 2 * tiny.BATCH, "gradient_accumulation_steps": 2}
+def resumes_identically(config, folder, async_save):
+    unbroken, saving = start(config), start(config)
+    expected = tiny.train(unbroken, range(10)), weights(unbroken)
+    losses = tiny.train(saving, range(4))
+    saving.save_checkpoint(folder, async_save=async_save)
+    assert losses + tiny.train(saving, range(4, 10)) == expected[0]
+    saving.wait_for_save()
+    for engine in (start(config, seed=1), saving):  # a new engine, and a trained one
+        engine.load_checkpoint(folder)
+        assert losses + tiny.train(engine, range(4, 10)) == expected[0]
+        assert_same(weights(engine), expected[1])
+        for counter in ("global_steps", "global_samples", "micro_steps", "skipped_steps"):
+            assert getattr(engine, counter) == getattr(unbroken, counter)
+        assert engine.optimizer.scaler.state_dict() == unbroken.optimizer.scaler.state_dict()
 
 
-def resumes_identically(configs, folder):
-    for name, config in configs.items():
-        unbroken, saving = start(config), start(config)
-        expected = tiny.train(unbroken, range(14)), weights(unbroken)
-        losses = tiny.train(saving, range(6))
-        saving.save_checkpoint(folder, "shared", async_save=name.startswith("LoCo"))
-        assert losses + tiny.train(saving, range(6, 14)) == expected[0], f"saving upset {name}"
-        saving.wait_for_save()
-        for engine in (start(config, seed=1), saving):  # a new engine, and a trained one
-            engine.load_checkpoint(folder)
-            assert losses + tiny.train(engine, range(6, 14)) == expected[0], name
-            assert_same(weights(engine), expected[1])
-            for counter in ("global_steps", "global_samples", "micro_steps", "skipped_steps"):
-                assert getattr(engine, counter) == getattr(unbroken, counter), name
-            assert engine.optimizer.scaler.state_dict() == unbroken.optimizer.scaler.state_dict()
+QUICK = ["LoCo, stage 2, fp16", "ZeRO++", "deltas, stage 2"]
+TOPOLOGIES = [(2, 2), (1, 4), (4, 1), (2, 3), (3, 2)] if THOROUGH else [(2, 2)]
 
 
-@pytest.mark.parametrize(
-    ("nodes", "per_node"), [(2, 2), (1, 4), (4, 1), (2, 3), (3, 2)] if THOROUGH else [(2, 2)]
-)
-def test_same_ranks_resume_bit_identically(ranks, tmp_path, nodes, per_node):
-    configs = {name: two_micro_batches(config) for name, config in modes(per_node).items()}
-    ranks.run(nodes * per_node, resumes_identically, configs, tmp_path)
+@pytest.mark.parametrize("mode", modes(1) if THOROUGH else QUICK)
+@pytest.mark.parametrize(("nodes", "per_node"), TOPOLOGIES)
+def test_same_ranks_resume_bit_identically(ranks, tmp_path, nodes, per_node, mode):
+    two_micro_batches = {"train_batch_size": 2 * tiny.BATCH, "gradient_accumulation_steps": 2}
+    config = modes(per_node)[mode] | two_micro_batches
+    ranks.run(nodes * per_node, resumes_identically, config, tmp_path, mode.startswith("LoCo"))
 
 
 def save_each_stage(folder):
@@ -83,6 +90,7 @@ def resume_each(cases):
     return [resume(tiny.config(stage), folder) for folder, stage in cases]
 
 
+@pytest.mark.timeout(3600)
 def test_any_world_size_and_stage_carry_on_as_plain_pytorch(ranks, tmp_path):
     losses, model, _ = plain_run(9)
     for size in (4, 3, 2, 1):

@@ -56,7 +56,7 @@ class SavedRun:
         else:
             return
         raise CheckpointError(
-            f"{self._folder} is of another optimizer than {type(live.optimizer).__name__}: {cause}. "
+            f"{self._folder} is of another optimizer: {cause}. "
             "Pass load_optimizer_states=False to start a new optimizer from these weights."
         )
 

@@ -67,7 +67,6 @@ def _gather(model: ShardedModel, inventory: Inventory) -> Iterator[tuple[str, Te
         if slots := [slot for slot in bucket.slots if slot in inventory.sharded]:
             flat = bucket.read()
             yield from ((inventory.sharded[slot], slot.view(flat)) for slot in slots)
-            del flat
 
 
 def _state_dict(inventory: Inventory, tensors: dict[str, Any]) -> dict[str, Any]:
