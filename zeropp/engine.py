@@ -84,9 +84,9 @@ class DeepSpeedEngine(nn.Module):
     ) -> Tensor:
         """Add the gradients of `loss` to this step's. Returns its share of the step's loss."""
         optimizer, flow = self._trainer("backward"), self._model.flow
-        self._monitor.after_backward(loss)
         if scale_wrt_gas and self._accumulation_steps > 1:
             loss = loss / self._accumulation_steps
+        self._monitor.after_backward(loss)
         with self._monitor.phase("backward"):
             if flow.in_backward:
                 self._model.end_backward()
@@ -131,6 +131,7 @@ class DeepSpeedEngine(nn.Module):
             log.warn_once("zero_grad keeps the micro-batches that engine.step has accumulated.")
             return
         self._model.discard_gradients()
+        self._monitor.forget_losses()
         self._banked, self._backward_since_step = 0, False
         self._announce_boundary()
 
@@ -303,7 +304,7 @@ class DeepSpeedEngine(nn.Module):
     def reload_states(self, non_blocking: bool = False) -> None:
         self._model.parking.restore()
 
-    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:  # type: ignore[override]
+    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
         self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
 
     def destroy(self) -> None:

@@ -100,6 +100,7 @@ def _agreed_settings(source: ConfigSource, world: World) -> tuple[dict[str, Any]
     world.control.timeout_seconds = settings.zeropp.timeout_seconds
     shared = settings.model_dump(exclude=_MAY_DIFFER_BY_RANK)
     adoption.check_same(world, "config", list(_lines(shared)))
+    world.control.ranks_per_node = settings.zeropp.ranks_per_node or world.ranks_per_node
     return raw, settings
 
 

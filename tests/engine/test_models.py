@@ -22,6 +22,7 @@ MODELS = {
     "recompute inside a block": partial(Stack, block=models.RecomputingBlock),
     "recompute of segments": partial(models.RecomputesSegments, False),
     "reentrant recompute of segments": partial(models.RecomputesSegments, True),
+    "recompute of units already gathered": models.RecomputesRootLayers,
     "tied weights": models.Tied,
     "a block called often": models.Repeated,
     "a block recomputed often": partial(models.Repeated, recompute="reentrant"),

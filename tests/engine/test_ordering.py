@@ -4,6 +4,7 @@ A side stream gives no promise beyond its events. Nor does this lane, and it fil
 that the pool takes back with NaN. Each wait is then removed in turn, and something must break.
 """
 
+import ast
 import contextlib
 import sys
 from collections import deque
@@ -30,11 +31,13 @@ class HostileLane(lanes.Lane):
     def __init__(self, pool, ignored):
         super().__init__()
         self.pool, self.ignored = pool, ignored
-        self.queue, self.sites = deque(), set()
+        self.queue = deque()
 
     def submit(self, job):
         result = []
         self.queue.append((job, result))
+        reductions = sum("GradientFlow" in queued.__qualname__ for queued, _ in self.queue)
+        assert reductions <= 3, "whole gradients pile up"
 
         def ticket():
             while not result:
@@ -52,7 +55,6 @@ class HostileLane(lanes.Lane):
         while frame.f_code.co_filename == lanes.__file__:
             frame = frame.f_back
         site = f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"
-        self.sites.add(site)
         return None if site == self.ignored else ticket()
 
     def poison(self):
@@ -108,18 +110,16 @@ def run(settings, hostile, ignored=None):
         with torch.no_grad(), zeropp.zero.Init():
             model = oracle.build(partial(Stack, recompute="plain"), world.rank)
         engine = zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=settings)[0]
-        return exercise(engine), getattr(lane, "sites", None)
+        return exercise(engine)
 
 
 @pytest.fixture(scope="module")
 def references(ranks):
-    return [ranks.run(2, run, settings, False)[0][0] for settings in SETTINGS]
+    return [ranks.run(2, run, settings, False)[0] for settings in SETTINGS]
 
 
 def waits_in_the_source():
     """Every function that waits on the lane, so that a new wait cannot go untested."""
-    import ast
-
     found = set()
     for path in Path(zeropp.__file__).parent.rglob("*.py"):
         for function in ast.walk(ast.parse(path.read_text())):
@@ -131,14 +131,12 @@ def waits_in_the_source():
 
 def test_the_latest_allowed_order_changes_no_bit(ranks, references):
     for settings, expected in zip(SETTINGS, references):
-        torch.testing.assert_close(
-            ranks.run(2, run, settings, True)[0][0], expected, rtol=0, atol=0
-        )
+        torch.testing.assert_close(ranks.run(2, run, settings, True)[0], expected, rtol=0, atol=0)
 
 
 def differs(settings, site, expected):
     with contextlib.suppress(TypeError, AssertionError):
-        torch.testing.assert_close(run(settings, True, site)[0], expected, rtol=0, atol=0)
+        torch.testing.assert_close(run(settings, True, site), expected, rtol=0, atol=0)
         return False
     return True
 

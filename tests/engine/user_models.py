@@ -174,6 +174,13 @@ class RecomputesSegments(Stack):
         return x
 
 
+class RecomputesRootLayers(Stack):
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.blocks[1].norm.bias
+        x = checkpoint(self.blocks[1], self.blocks[0](x), use_reentrant=False)
+        return self.loss(checkpoint(self.head, x, use_reentrant=False), tokens)
+
+
 class SkipsSomeSteps(Stack):
     def run(self, x):
         for index, block in enumerate(self.blocks):

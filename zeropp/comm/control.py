@@ -62,29 +62,43 @@ class Control:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
-        self._doing = "start"
+        self.ranks_per_node = self.size
+        self._doing, self._involved = "start", range(self.size)
         if self.size > 1:
             with _new_threads_wait_their_turn():
                 self.group = dist.new_group(backend="gloo")
             store = dist.distributed_c10d._get_default_store()
             self._reports = dist.PrefixStore(f"zeropp/{self.group.group_name}", store)
 
-    def agree(self, what: str, flag: bool = False) -> bool:
-        """Check that every rank is about to `what`; returns whether any of them set `flag`."""
-        self._doing = what
+    def agree(self, what: str, flag: bool = False, among: int | None = None) -> bool:
+        """Check that the ranks are all about to `what`; returns whether any of them set `flag`.
+
+        If `what` involves only `among` neighbours inside a node, other nodes are not asked.
+        """
+        inner = self.ranks_per_node
+        first = self.rank - self.rank % inner
+        circles = [range(first, first + inner), range(self.rank % inner, self.size, inner)]
+        self._doing, self._involved = what, range(self.size)
+        if among is not None and inner % among == 0:
+            circles, self._involved = circles[:1], circles[0]
         digest = int.from_bytes(hashlib.blake2b(what.encode(), digest_size=7).digest(), "little")
-        known = [digest, -digest, int(flag)]  # element-wise maxima over the ranks heard from
-        distance = 1
-        while distance < self.size:  # each round doubles the ranks heard from
-            said = torch.tensor(known, device="cpu")
-            heard = torch.empty_like(said)
-            to, source = (self.rank + distance) % self.size, (self.rank - distance) % self.size
-            self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
-            known = list(map(max, known, heard.tolist()))
-            distance *= 2
+        known = [digest, -digest, int(flag)]
+        for circle in circles:
+            known = self._maxima(known, circle)
         if known[0] != -known[1]:
             raise RankError(_DISAGREE.format(self._report()))
         return bool(known[2])
+
+    def _maxima(self, known: list[int], circle: range) -> list[int]:
+        place, distance = circle.index(self.rank), 1
+        while distance < len(circle):  # each round doubles the ranks heard from
+            said = torch.tensor(known, device="cpu")
+            heard = torch.empty_like(said)
+            to, source = circle[(place + distance) % len(circle)], circle[place - distance]
+            self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
+            known = list(map(max, known, heard.tolist()))
+            distance *= 2
+        return known
 
     def exchange(
         self,
@@ -107,14 +121,14 @@ class Control:
         with contextlib.suppress(RuntimeError):  # the store can die with the rank that hosts it
             self._reports.set(str(self.rank), self._doing)
             deadline = time.monotonic() + _REPORT_SECONDS
-            while len(doing) < self.size and time.monotonic() < deadline:
+            while len(doing) < len(self._involved) and time.monotonic() < deadline:
                 time.sleep(0.02)
-                for rank in set(range(self.size)) - set(doing):
+                for rank in set(self._involved) - set(doing):
                     if self._reports.check([str(rank)]):
                         doing[rank] = self._reports.get(str(rank)).decode()
             time.sleep(0.2)  # lets the others read before the store's host exits
         ranks_by_state = defaultdict(list)
-        for rank in range(self.size):
+        for rank in self._involved:
             state = (
                 f"waiting to {doing[rank]}" if rank in doing else "gone, or not in a zeropp call"
             )

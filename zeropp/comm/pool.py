@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of one buffer."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
 def holders(tensor: Tensor) -> int:
     """How many tensors share this one's memory, itself included."""
     storage = tensor.untyped_storage()

@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,12 +57,15 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
         )
 
 
-def describe_model(module: nn.Module, groups: dict[nn.Parameter, int]) -> list[str]:
+def describe_model(module: nn.Module, groups: Mapping[Any, int]) -> list[str]:
     def role(tensor: Tensor) -> str:
         return f"optimizer group {groups[tensor]}" if tensor in groups else "not trained"
 
+    def shape(tensor: Tensor) -> object:
+        return "lazy" if nn.parameter.is_lazy(tensor) else tuple(full_shape(tensor))
+
     return [
-        f"{name}: {tuple(full_shape(tensor))} {tensor.dtype}, {role(tensor)}"
+        f"{name}: {shape(tensor)} {tensor.dtype}, {role(tensor)}"
         for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers())
     ]
 

@@ -46,6 +46,7 @@ class Bucket:
         self._gather_hops = network.hops[: policy.kept_depth]
         self._publish_hops = self.owned_hops[policy.kept_depth :]
         self.pieces = cut_pieces(slots, own_range(self.numel, self.owned_hops))
+        self.gathered_among = fan_out(self._gather_hops)
         self.lossy = trainable and policy.publish_bits is not None
         self.stale = False  # whether `kept` lags behind the masters
         self.edited = False  # whether this rank found edits since the last step

@@ -60,12 +60,12 @@ class GradientSum:
         """The lane job: carry `grads` as far as the policy says, or at a boundary to the end."""
         held_depth, end = self._policy.held_depth, len(self._network.hops)
         finish = boundary or held_depth == end
-        fresh = bool(grads) or (self.holding and held_depth == 0)
-        if finish or held_depth > 0:
-            when = "" if finish else " inside the node"
-            fresh = self._world.control.agree(
-                f"reduce the gradients of {self.bucket.name}{when}", fresh
-            )
+        fresh, what = bool(grads), f"reduce the gradients of {self.bucket.name}"
+        if finish:
+            fresh = self._world.control.agree(what, fresh or self.holding)
+        elif held_depth:
+            among = fan_out(self._network.hops[:held_depth])
+            fresh = self._world.control.agree(f"{what} inside the node", fresh, among)
         if fresh and finish and not self.holding:
             self._finish(_Packing(grads, self.bucket, scale * self._scale_before), 0)
         elif fresh:

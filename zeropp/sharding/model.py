@@ -237,7 +237,7 @@ class ShardedModel:
     # State that only the same ranks and settings can use
 
     def local_state(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for bucket in self.buckets:
             tensors = bucket.local_state()
             if bucket in self.flow.sums and (reducer := self.flow.sums[bucket].reducer).errors:

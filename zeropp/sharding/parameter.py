@@ -86,7 +86,7 @@ def unmark(param: nn.Parameter) -> None:
 
 def bind(param: nn.Parameter, values: Tensor) -> None:
     if isinstance(param, _Released):
-        param.__class__ = param.plain_class
+        param.__class__ = param.plain_class  # type: ignore[assignment]
         vars(param)["ds_status"] = ZeroParamStatus.AVAILABLE
     param.data = values
 
@@ -163,13 +163,13 @@ class _Released(_Absent):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
-            values = _values_of(self, []).detach().clone()
-            memo[id(self)] = nn.Parameter(values, self.source.requires_grad)
+            param = self.source
+            memo[id(self)] = nn.Parameter(param.clone().detach(), param.requires_grad)
         copy: nn.Parameter = memo[id(self)]
         return copy
 
 
-class _Detached(_Absent, Tensor):  # type: ignore[misc]
+class _Detached(_Absent, Tensor):
     """`.data` of a released parameter: as empty to look at, and as real to use."""
 
     @staticmethod

@@ -7,12 +7,13 @@ the schedule how far backward has come. Outputs are never inspected, so they may
 A view that escapes all this keeps its buffer alive: that costs memory, and is never wrong.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from zeropp.comm.pool import storage_id
 from zeropp.errors import UsageError
 from zeropp.sharding.bucket import Bucket
 from zeropp.sharding.parameter import is_released
@@ -35,8 +36,9 @@ class _Address(NamedTuple):
 class Saver:
     """The saved-tensor hooks of one call of a unit. Hooks that were there before still run."""
 
-    def __init__(self, weights: Weights, on_unpack: Callable[[], None]) -> None:
-        self._weights, self._on_unpack = weights, on_unpack
+    def __init__(self, weights: Weights, returned: Sized, rewind: Callable[[int], None]) -> None:
+        """Each tensor notes how many calls had `returned`, and `rewind` gets that back."""
+        self._weights, self._returned, self._rewind = weights, returned, rewind
         self.used = False
         self._outer: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
         enclosing = getattr(self._outer[0], "__self__", None) if self._outer else None
@@ -47,19 +49,23 @@ class Saver:
     def close(self) -> None:
         torch._C._autograd._pop_saved_tensors_default_hooks()
 
-    def _pack(self, tensor: Tensor) -> Any:
+    def _pack(self, tensor: Tensor) -> tuple[int, Any]:
         self.used = True
+        return len(self._returned), self._save(tensor)
+
+    def _save(self, tensor: Tensor) -> Any:
         if is_released(tensor):  # a custom Function saves a weight that it has not read
             tensor = tensor.detach()
         if type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor):
-            bucket = self._weights.bucket_at(torch._C._storage_address(tensor))
+            bucket = self._weights.bucket_at(storage_id(tensor))
             if bucket is not None and bucket.dtype == tensor.dtype:
                 offset = int(tensor.storage_offset())
                 return _Address(bucket, bucket.updates, tensor.shape, tensor.stride(), offset)
         return self._outer[0](tensor) if self._outer else (tensor.detach(), tensor._version)
 
-    def _unpack(self, saved: Any) -> Tensor:
-        self._on_unpack()
+    def _unpack(self, packed: tuple[int, Any]) -> Tensor:
+        returned, saved = packed
+        self._rewind(returned)
         if isinstance(saved, _Address):
             if saved.updates != saved.bucket.updates:
                 raise UsageError(

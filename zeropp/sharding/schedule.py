@@ -8,6 +8,7 @@ the same units issue the same collectives, however they branch inside them.
 """
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import log
+from zeropp.comm.pool import storage_id
 from zeropp.sharding.bucket import Bucket
 from zeropp.sharding.gradient_flow import GradientFlow
 from zeropp.sharding.saved_tensors import Saver
@@ -33,6 +35,7 @@ class _Pass:
     """One outermost forward. Its graph keeps it alive."""
 
     calls: list[list[Unit]] = field(default_factory=list)  # in the order that they returned
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 @dataclass(eq=False)
@@ -40,7 +43,6 @@ class _Call:
     module: nn.Module
     units: list[Unit]  # its own, then those whose weights it read from outside
     within: _Pass
-    index: int | None = None  # in `within.calls`, if backward is to pass through it
     saver: Saver | None = None
     takes_grad: bool = False
 
@@ -59,6 +61,7 @@ class Schedule:
         self._live: dict[Unit, None] = {}  # requested or bound, in a rank-independent order
         self._storages: dict[int, Bucket] = {}
         self._cursors: dict[_Pass, int] = {}  # the earliest call that backward has reached
+        self._retracing: _Pass | None = None
         self._current: Unit | None = None
         self._stop: _Stop | None = None
         self._visits: Counter[tuple[str, Unit]] = Counter()
@@ -94,24 +97,25 @@ class Schedule:
         if not self.running:
             self._before_forward()
             self._restart_path()
-        if any(unit in call.units for call in self._stack):
-            self._stack.append(_Call(module, [], self._stack[-1].within))
-            return
-        call = _Call(module, [unit], self._stack[-1].within if self._stack else _Pass())
+        within = self._stack[-1].within if self._stack else _Pass()
+        inside_itself = any(call.units[:1] == [unit] for call in self._stack)
+        call = _Call(module, [] if inside_itself else [unit], within)
         self._stack.append(call)
-        self._move_to(call.units, "backward" if _autograd_is_running() else "forward")
+        if call.units:
+            self._move_to(call.units, "backward" if _autograd_is_running() else "forward")
         if torch.is_grad_enabled():
             call.takes_grad = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-            call.saver = Saver(self, functools.partial(self._reach, call))
+            call.saver = Saver(self, within.calls, functools.partial(self._retrace, within))
 
     def _leave(self) -> None:
         call = self._stack.pop()
         if call.saver is not None:
             call.saver.close()
-            if call.saver.used or call.takes_grad or any(unit.trainable for unit in call.units):
-                call.index = len(call.within.calls)
+            in_graph = call.saver.used or call.takes_grad
+            if call.units and (in_graph or any(unit.trainable for unit in call.units)):
                 call.within.calls.append(call.units)
-            call.saver = None
+            if self._stack:
+                self._stack[-1].takes_grad |= in_graph
         if self.running:
             return
         if call.within.calls:  # what is still gathered is what backward needs first
@@ -137,20 +141,25 @@ class Schedule:
 
     # Backward
 
-    def _reach(self, call: _Call) -> None:
-        if call.index is not None:
-            self._retrace(call.within, call.index)
-
     def _retrace(self, within: _Pass, index: int) -> None:
-        for position in reversed(range(index, self._cursors.get(within, len(within.calls)))):
+        """Backward has come to before the call at `index` returned."""
+        if within is not self._retracing:  # autograd is done with every later forward
+            self._retracing = within
+            for later in [other for other in self._cursors if other.number > within.number]:
+                self._walk_back(later, 0)
+        self._walk_back(within, index)
+
+    def _walk_back(self, within: _Pass, index: int) -> None:
+        self._cursors.setdefault(within, len(within.calls))
+        for position in reversed(range(index, self._cursors[within])):
             self._cursors[within] = position
             self._move_to(within.calls[position], "backward")
 
     def end_backward(self) -> None:
         if self._cursors or self._flow.in_backward:
             for within in list(self._cursors):
-                self._retrace(within, 0)
-            self._cursors.clear()
+                self._walk_back(within, 0)
+            self._cursors, self._retracing = {}, None
             self._flow.reduce(bucket for unit in self._live for bucket in unit.buckets)
             self.release_all()
 
@@ -216,7 +225,7 @@ class Schedule:
         unit.bind()
         for bucket in unit.buckets:
             assert bucket.flat is not None
-            self._storages[torch._C._storage_address(bucket.flat)] = bucket
+            self._storages[storage_id(bucket.flat)] = bucket
 
     def release(self, unit: Unit) -> None:
         self._live.pop(unit, None)

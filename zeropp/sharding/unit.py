@@ -36,10 +36,13 @@ class Unit:
         stale = [bucket for bucket in self.buckets if bucket.stale]
         for bucket in stale:
             bucket.stale = False
+        among = None if stale else self.buckets[0].gathered_among
 
         def job() -> list[Tensor]:
             with torch.profiler.record_function("zeropp::gather"):
-                self.world.control.agree(f"gather the weights of {self.name}{occasion}")
+                self.world.control.agree(
+                    f"gather the weights of {self.name}{occasion}", among=among
+                )
                 for bucket in stale:
                     bucket.publish()
                 return [bucket.gather() for bucket in self.buckets]
