@@ -7,59 +7,42 @@
 namespace zeropp {
 inline namespace ZPP_ISA {
 
-// Replaces each value of a state with change(slot, value). `fresh` gets it before any rounding.
-template <class Change>
-ZPP_INLINE void update(const Span& state, uint32_t group, Group& fresh, Change change) {
-  read(state, group, [&](int slot, Floats old) { fresh[slot] = change(slot, old); });
-  write(state, group, [&](int slot) { return fresh[slot]; });
-}
-
-// Each of the three updates its state, and turns the gradient into the direction to step against.
-
-ZPP_INLINE void adam(Group& g, const Segment& segment, const Coefficients& c, uint32_t group) {
-  Group m;
-  Group v;
-  update(segment.state[0], group, m,
-         [&](int slot, Floats old) { return old + (g[slot] - old) * c.one_minus_beta1; });
-  update(segment.state[1], group, v, [&](int slot, Floats old) {
-    return old * c.beta2 + g[slot] * c.one_minus_beta2 * g[slot];
-  });
-  each_slot([&](int slot) {
-    g[slot] = m[slot] / (square_root(v[slot]) * c.inverse_root_correction + c.eps);
-  });
-}
-
-ZPP_INLINE void lion(Group& g, const Segment& segment, const Coefficients& c, uint32_t group) {
-  Group m;
-  update(segment.state[0], group, m, [&](int slot, Floats old) {
-    const Floats change = g[slot] - old;
-    const Floats mixed = old + change * c.one_minus_beta1;
-    g[slot] = mixed > 0 ? 1.0F : mixed < 0 ? -1.0F : mixed;
-    return old + change * c.one_minus_beta2;
-  });
-}
-
-ZPP_INLINE void adagrad(Group& g, const Segment& segment, const Coefficients& c, uint32_t group) {
-  Group sum;
-  update(segment.state[0], group, sum,
-         [&](int slot, Floats old) { return old + g[slot] * g[slot]; });
-  each_slot([&](int slot) { g[slot] /= square_root(sum[slot]) + c.eps; });
-}
-
 ZPP_INLINE void process(const Step& job, uint32_t item) {
   const Segment& segment = locate(job.table, item);
   const Coefficients c = segment.coefficients;
-  Group w;
-  Group g;
-  read_into(w, segment.weights, item);
-  read(segment.grad, item,
-       [&](int slot, Floats grad) { g[slot] = grad * job.grad_scale + w[slot] * c.l2; });
-  if (job.formula == Formula::adam) adam(g, segment, c, item);
-  if (job.formula == Formula::lion) lion(g, segment, c, item);
-  if (job.formula == Formula::adagrad) adagrad(g, segment, c, item);
-  write(segment.weights, item,
-        [&](int slot) { return w[slot] = w[slot] * c.keep - g[slot] * c.step_size; });
-  if (segment.copy.size > 0) write(segment.copy, item, [&](int slot) { return w[slot]; });
+  Held grad(segment.grad, item);
+  Held weights(segment.weights, item);
+  Held state(segment.state[0], item);
+  // direction(slot, gradient) updates the state, and says which way to step against.
+  const auto step = [&](auto direction) {
+    each_slot([&](int slot) {
+      const Floats weight = weights[slot];
+      const Floats g = grad[slot] * job.grad_scale + weight * c.l2;
+      weights[slot] = weight * c.keep - direction(slot, g) * c.step_size;
+    });
+  };
+
+  if (job.formula == Formula::adam) {
+    Held variance(segment.state[1], item);
+    step([&](int slot, Floats g) {
+      const Floats m = state[slot] += (g - state[slot]) * c.one_minus_beta1;
+      const Floats v = variance[slot] = variance[slot] * c.beta2 + g * c.one_minus_beta2 * g;
+      return m / (square_root(v) * c.inverse_root_correction + c.eps);
+    });
+    variance.commit(segment.state[1], item);
+  } else if (job.formula == Formula::lion) {
+    step([&](int slot, Floats g) {
+      const Floats change = g - state[slot];
+      const Floats mixed = state[slot] + change * c.one_minus_beta1;
+      state[slot] += change * c.one_minus_beta2;
+      return mixed > 0 ? 1.0F : mixed < 0 ? -1.0F : mixed;
+    });
+  } else {
+    step([&](int slot, Floats g) { return g / (square_root(state[slot] += g * g) + c.eps); });
+  }
+  state.commit(segment.state[0], item);
+  weights.commit(segment.weights, item);
+  if (segment.copy.size > 0) write(segment.copy, item, [&](int slot) { return weights[slot]; });
 }
 
 // In double precision, so that only an Inf or a NaN makes the sum non-finite.

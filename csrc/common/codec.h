@@ -32,27 +32,49 @@ ZPP_INLINE void with_bits(int bits, Body body) {
 ZPP_INLINE uint16_t nearest_scale(float x) { return (bit_cast<uint32_t>(x) + 0x8000) >> 16; }
 ZPP_INLINE float scale_value(uint16_t scale) { return bit_cast<float>(uint32_t{scale} << 16); }
 
+// What encoding a group needs to know first. Rotated codes use only the peak.
+struct Plan {
+  int32_t peak;
+  uint16_t scale;
+  float inverse;
+};
+
+ZPP_INLINE Plan plan_for(int32_t peak, int bits) {
+  const float inverse_top_code = bits == 8 ? 1.0F / 127 : 1.0F / 7;
+  const uint16_t nearest = nearest_scale(bit_cast<float>(peak) * inverse_top_code);
+  const uint16_t scale = nearest < kSmallestScale ? kSmallestScale : nearest;
+  return {peak, scale, 1 / scale_value(scale)};
+}
+
 // For a caller with no use for the decoded values.
 struct Discard {
   ZPP_INLINE void operator()(int /*slot*/, Floats /*decoded*/) const {}
 };
+
+ZPP_INLINE uint16_t* scales_of(const Message& message) {
+  return reinterpret_cast<uint16_t*>(message.data +
+                                     int64_t{message.groups} * (kGroup / 8) * message.bits);
+}
+
+// Whoever writes a message's last group zeroes what follows it.
+ZPP_INLINE void pad(const Message& message, Batch written) {
+  if (written.first + written.count != message.groups || !is_leader()) return;
+  for (uint32_t index = message.groups; 2 * index % kMessageAlignment != 0; ++index) {
+    scales_of(message)[index] = 0;
+  }
+}
 
 // One group's place in a message.
 template <int bits>
 class Coded {
  public:
   ZPP_INLINE Coded(const Message& message, uint32_t group)
-      : codes_(message.data + int64_t{group} * kCodeBytes),
-        scale_(reinterpret_cast<uint16_t*>(message.data + int64_t{message.groups} * kCodeBytes) +
-               group),
-        padding_(group + 1 == message.groups ? -message.groups % (kMessageAlignment / 2) : 0) {}
+      : codes_(message.data + int64_t{group} * kCodeBytes), scale_(scales_of(message) + group) {}
 
   [[nodiscard]] ZPP_INLINE float scale() const { return scale_value(*scale_); }
 
   ZPP_INLINE void set_scale(uint16_t scale) const {
-    if (!is_leader()) return;
-    *scale_ = scale;
-    for (uint32_t index = 1; index <= padding_; ++index) scale_[index] = 0;
+    if (is_leader()) *scale_ = scale;
   }
 
   // Calls take(slot, values).
@@ -71,16 +93,16 @@ class Coded {
 
   // Stores a group that decodes as all zeros, or as all NaN if its peak is not finite.
   ZPP_INLINE void encode_blank(int32_t peak) const {
-    write_codes<bits>(codes_, [](int /*slot*/) { return Ints{}; });
+    clear_codes<bits>(codes_);
     set_scale(peak < kInfinityBits ? 0 : kNanScale);
   }
 
   // Stores x, which is not blank, and calls take(slot, what it will decode as).
   template <class Take>
-  ZPP_INLINE void encode(const Group& x, int32_t peak, Fit fit, Take take) const {
+  ZPP_INLINE void encode(const Group& x, Plan plan, Fit fit, Take take) const {
     if constexpr (kRotated) {
       Group levels;
-      const uint16_t scale = nearest_scale(fit_levels(levels, x, peak, bits, fit));
+      const uint16_t scale = nearest_scale(fit_levels(levels, x, plan.peak, bits, fit));
       write_codes<bits>(codes_, [&](int slot) { return nearest_int(levels[slot] - 0.5F); });
       set_scale(scale);
       if constexpr (!std::is_same_v<Take, Discard>) {
@@ -88,17 +110,13 @@ class Coded {
         each_slot([&](int slot) { take(slot, levels[slot] * scale_value(scale)); });
       }
     } else {
-      constexpr float kTopCode = (1 << (bits - 1)) - 1;
-      uint16_t scale = nearest_scale(bit_cast<float>(peak) * (1 / kTopCode));
-      if (scale < kSmallestScale) scale = kSmallestScale;
-      const float step = scale_value(scale);
-      const float inverse = 1 / step;
+      const float step = scale_value(plan.scale);
       write_codes<bits>(codes_, [&](int slot) {
-        const Ints codes = nearest_int(x[slot] * inverse);
+        const Ints codes = nearest_int(x[slot] * plan.inverse);
         take(slot, to_floats(codes) * step);
         return codes;
       });
-      set_scale(scale);
+      set_scale(plan.scale);
     }
   }
 
@@ -108,7 +126,6 @@ class Coded {
 
   uint8_t* codes_;
   uint16_t* scale_;
-  uint32_t padding_;
 };
 
 // Whether a group with this peak has no codes: it is zero or denormal throughout, or not finite.
@@ -116,12 +133,25 @@ ZPP_INLINE bool is_blank(int32_t peak) {
   return peak < kSmallestScale << 16 || peak >= kInfinityBits;
 }
 
-ZPP_INLINE void encode(const Message& out, uint32_t group, const Group& x, int32_t peak, Fit fit) {
-  with_bits(out.bits, [&](auto bits) {
-    const Coded<bits.kValue> coded(out, group);
-    if (is_blank(peak)) return coded.encode_blank(peak);
-    coded.encode(x, peak, fit, Discard{});
-  });
+// Encodes a batch of groups. gather(x, group) fills x and returns its Peak.
+template <class Gather>
+ZPP_INLINE void encode(const Message& out, Batch groups, Fit fit, Gather gather) {
+  struct State {
+    Group x;
+    Plan plan;
+  };
+  const auto prepare = [&](State& state, uint32_t group) {
+    state.plan = plan_for(gather(state.x, group).bits(), out.bits);
+  };
+  const auto store = [&](State& state, uint32_t group) {
+    with_bits(out.bits, [&](auto bits) {
+      const Coded<bits.kValue> coded(out, group);
+      if (is_blank(state.plan.peak)) return coded.encode_blank(state.plan.peak);
+      coded.encode(state.x, state.plan, fit, Discard{});
+    });
+  };
+  in_stages<State>(groups, prepare, store);
+  pad(out, groups);
 }
 
 // Calls take(slot, values) on one group of a message.

@@ -19,6 +19,36 @@ ZPP_INLINE void each_slot(Body body) {
   for (int slot = 0; slot < kSlots; ++slot) body(slot);
 }
 
+// Most kernels take one item at a time.
+template <class Job>
+ZPP_INLINE void process(const Job& job, Batch batch) {
+  for (uint32_t index = 0; index < batch.count; ++index) process(job, batch.first + index);
+}
+
+// For items that count through rows of `groups` groups, calls body(row, the batch's groups in it).
+template <class Body>
+ZPP_INLINE void each_row(Batch batch, uint32_t groups, Body body) {
+  uint32_t row = batch.first / groups;
+  uint32_t first = batch.first - row * groups;
+  for (uint32_t left = batch.count; left > 0; ++row, first = 0) {
+    const uint32_t count = kBatch == 1 || left < groups - first ? left : groups - first;
+    body(row, Batch{first, count});
+    left -= count;
+  }
+}
+
+// Calls stage(state, item) on the whole batch, then the next stage. Finding a scale is a long chain
+// of dependent instructions. At the end of a stage, the CPU overlaps it with the next item's work.
+template <class State, class... Stages>
+ZPP_INLINE void in_stages(Batch batch, Stages... stages) {
+  State states[kBatch];
+  const auto run_stage = [&](auto stage) {
+    for (uint32_t index = 0; index < batch.count; ++index)
+      stage(states[index], batch.first + index);
+  };
+  (run_stage(stages), ...);
+}
+
 template <class Body>
 ZPP_INLINE void with_format(DType dtype, Body body) {
   if (dtype == DType::fp32) return body(Fp32{});
@@ -41,9 +71,37 @@ ZPP_INLINE void write(const Span& span, uint32_t group, Make make) {
   });
 }
 
-ZPP_INLINE void read_into(Group& x, const Span& span, uint32_t group) {
+ZPP_LARGE void write_from(const Group& x, const Span& span, uint32_t group) {
+  write(span, group, [&](int slot) { return x[slot]; });
+}
+
+ZPP_LARGE void read_into(Group& x, const Span& span, uint32_t group) {
   read(span, group, [&](int slot, Floats values) { x[slot] = values; });
 }
+
+// One group of a span as fp32, for a loop that changes several spans at once. A CPU works on fp32
+// where it lies. Anything else is a copy until `commit`.
+class Held {
+ public:
+  ZPP_INLINE Held(const Span& span, uint32_t group)
+      : values_(in_place(span, int64_t{group} * kGroup)) {
+    if (values_ == nullptr) read_into(copy_, span, group);
+  }
+
+  ZPP_INLINE LooseFloats& operator[](int slot) {
+    LooseFloats* values = values_;
+    if (values == nullptr) values = copy_;
+    return values[slot];
+  }
+
+  ZPP_INLINE void commit(const Span& span, uint32_t group) {
+    if (values_ == nullptr) write_from(copy_, span, group);
+  }
+
+ private:
+  LooseFloats* values_;
+  Group copy_;
+};
 
 // Combines the lanes' values. Every lane gets the result.
 template <int distance = kLanes / 2, class Vector, class Combine>

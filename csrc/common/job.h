@@ -49,6 +49,12 @@ struct Table {
   Entry entries[kCapacity];
 };
 
+// The items that a kernel is given at once: several on a CPU, one on a GPU.
+struct Batch {
+  uint32_t first;
+  uint32_t count;
+};
+
 struct Place {
   int threads;       // CPU
   int device;        // CUDA

@@ -22,11 +22,11 @@ ZPP_INLINE void hadamard(Group& x) {
   if constexpr (stride >= kLaneStride && stride < kLaneStride * kLanes) {
     constexpr int kDistance = stride / kLaneStride;
     const Floats sign = (lane_index() & kDistance) != 0 ? -1.0F : 1.0F;
-    ZPP_UNROLL_ALL
+    ZPP_UNROLL
     for (Floats& value : x) value = swap_lanes<kDistance>(value) + value * sign;
   } else {
     constexpr int kDistance = stride / kSlotStride;
-    ZPP_UNROLL_ALL
+    ZPP_UNROLL
     for (int pair = 0; pair < kSlots / 2; ++pair) {
       const int low = pair + pair / kDistance * kDistance;
       const Floats difference = x[low] - x[low + kDistance];
@@ -39,7 +39,7 @@ ZPP_INLINE void hadamard(Group& x) {
 
 ZPP_LARGE void rotate_back(Group& x) {
   hadamard(x);
-  ZPP_UNROLL_ALL
+  ZPP_UNROLL
   for (int slot = 0; slot < kSlots; ++slot) x[slot] = flip_signs(x[slot], slot);
 }
 
@@ -66,7 +66,7 @@ ZPP_LARGE float fit_levels(Group& levels, const Group& x, int32_t peak, int bits
   const float unit = bit_cast<float>(peak) < 0x1p126F ? bit_cast<float>(peak) : 0x1p126F;
   const float inverse_unit = 1 / unit;
   Group y;
-  ZPP_UNROLL_ALL
+  ZPP_UNROLL
   for (int slot = 0; slot < kSlots; ++slot) y[slot] = flip_signs(x[slot] * inverse_unit, slot);
   hadamard(y);
   Total magnitude;

@@ -12,10 +12,13 @@ constexpr __mmask16 kAll = 0xffff;
 
 ZPP_INLINE Ints nearest_int(Floats x) { return Ints(_mm512_maskz_cvtps_epi32(kAll, x)); }
 ZPP_INLINE Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
-ZPP_INLINE Bits widen(Shorts x) { return Bits(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))); }
 ZPP_INLINE Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
 ZPP_INLINE Floats from_fp16(Shorts x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
 ZPP_INLINE Shorts to_fp16(Floats x) { return Shorts(_mm512_maskz_cvtps_ph(kAll, x, 0)); }
+
+ZPP_INLINE Floats from_bf16(Shorts x) {
+  return Floats(Bits(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))) << 16);
+}
 
 ZPP_INLINE Ints load_bytes(const uint8_t* from) {
   return Ints(_mm512_maskz_cvtepi8_epi32(kAll, load<__m128i>(from)));
@@ -28,6 +31,12 @@ ZPP_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
   return Bits(_mm512_maskz_permutexvar_epi32(kAll, __m512i(order), mixed));
 }
 
+ZPP_INLINE Shorts pack_nibbles(Bits bytes) {
+  const __m512i pairs =
+      _mm512_maddubs_epi16(__m512i(bytes & 0x0f0f0f0f), _mm512_set1_epi16(0x1001));
+  return Shorts(_mm512_maskz_cvtepi16_epi8(~__mmask32{0}, pairs));
+}
+
 ZPP_INLINE Doubles squares(Floats x) {
   const Doubles low = _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(x, 0));
   const Doubles high = _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(x, 1));
@@ -38,9 +47,14 @@ ZPP_INLINE Doubles squares(Floats x) {
 
 ZPP_INLINE Ints nearest_int(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
 ZPP_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
-ZPP_INLINE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 ZPP_INLINE Floats from_fp16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 ZPP_INLINE Shorts to_fp16(Floats x) { return Shorts(_mm256_cvtps_ph(x, 0)); }
+
+ZPP_INLINE Floats from_bf16(Shorts x) {
+  const Bits to_high_halves = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return Floats(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(x)), __m256i(to_high_halves)));
+}
 
 ZPP_INLINE Shorts narrow(Bits x) {
   const auto both = __m256i(x);
@@ -55,6 +69,13 @@ ZPP_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
   const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
                                            _mm256_packs_epi32(__m256i(c), __m256i(d)));
   return Bits(_mm256_permutevar8x32_epi32(mixed, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+ZPP_INLINE Shorts pack_nibbles(Bits bytes) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(__m256i(bytes & 0x0f0f0f0f), _mm256_set1_epi16(0x1001));
+  return Shorts(
+      _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
 }
 
 ZPP_INLINE Doubles squares(Floats x) {
@@ -73,11 +94,11 @@ ZPP_INLINE Floats square_root(Floats x) {
   return x;
 }
 
-ZPP_INLINE Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
+ZPP_INLINE Floats from_bf16(Shorts x) { return Floats(__builtin_convertvector(x, Bits) << 16); }
 ZPP_INLINE Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
 
 ZPP_INLINE Floats from_fp16(Shorts x) {
-  const Bits bits = widen(x);
+  const Bits bits = __builtin_convertvector(x, Bits);
   const Bits magnitude = bits & 0x7fff;
   const Bits normal = (magnitude << 13) + (112 << 23);
   const Bits subnormal = Bits(to_floats(Ints(magnitude)) * 0x1p-24F);
@@ -106,6 +127,11 @@ ZPP_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
   std::memcpy(wide, parts, sizeof wide);
   for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = static_cast<int8_t>(wide[i]);
   return bit_cast<Bits>(bytes);
+}
+
+ZPP_INLINE Shorts pack_nibbles(Bits bytes) {
+  return narrow((bytes & 0xf) | (bytes >> 4 & 0xf0) | (bytes >> 8 & 0xf00) |
+                (bytes >> 12 & 0xf000));
 }
 
 ZPP_INLINE Doubles squares(Floats x) {

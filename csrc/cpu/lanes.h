@@ -12,8 +12,9 @@
 
 #define ZPP_INLINE inline __attribute__((always_inline))
 #define ZPP_LARGE inline __attribute__((noinline))
-#define ZPP_UNROLL _Pragma("GCC unroll 4")
-#define ZPP_UNROLL_ALL _Pragma("GCC unroll 32")
+#ifndef ZPP_UNROLL
+#define ZPP_UNROLL _Pragma("GCC unroll kUnroll")
+#endif
 
 namespace zeropp {
 inline namespace ZPP_ISA {
@@ -23,8 +24,11 @@ constexpr int kLanes = kTarget == Target::avx512 ? 16 : kTarget == Target::avx2 
 constexpr int kSlots = kGroup / kLanes;
 constexpr int kLaneStride = 1;
 constexpr int kSlotStride = kLanes;
+constexpr int kUnroll = kTarget == Target::portable ? 1 : kSlots;
+constexpr int kBatch = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using LooseFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Doubles = double __attribute__((vector_size(4 * kLanes)));

@@ -22,7 +22,7 @@ struct Fp16 {
 
 struct Bf16 {
   using Stored = Shorts;
-  static ZPP_INLINE Floats expand(Stored x) { return Floats(widen(x) << 16); }
+  static ZPP_INLINE Floats expand(Stored x) { return from_bf16(x); }
   static ZPP_INLINE Stored round(Floats x) {
     const Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
     return narrow(x == x ? nearest_even : 0x7fc0);  // NOLINT(misc-redundant-expression): NaN
@@ -31,11 +31,20 @@ struct Bf16 {
 
 // A kernel works on one array of a group at a time, which leaves the hardware's prefetcher behind.
 ZPP_INLINE void prefetch_after(const void* group, int bytes) {
-  constexpr int kGroupsAhead = 4;
+  constexpr int kGroupsAhead = 8;
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(group) + uintptr_t{kGroupsAhead} * bytes;
+  ZPP_UNROLL
   for (int line = 0; line < bytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));  // NOLINT(*-int-to-ptr)
   }
+}
+
+// The group that starts at `first`, if it can be worked on where it lies.
+ZPP_INLINE LooseFloats* in_place(const Span& span, int64_t first) {
+  if (span.dtype != DType::fp32 || first + kGroup > span.size) return nullptr;
+  float* group = static_cast<float*>(span.data) + first;
+  prefetch_after(group, kGroup * sizeof(float));
+  return reinterpret_cast<LooseFloats*>(group);
 }
 
 template <class Format, class Take>
@@ -94,17 +103,26 @@ ZPP_INLINE void read_codes(const uint8_t* codes, Take take) {
   }
 }
 
+template <int bits>
+ZPP_INLINE void clear_codes(uint8_t* codes) {
+  std::memset(codes, 0, kGroup / 8 * bits);
+}
+
 template <int bits, class Make>
 ZPP_INLINE void write_codes(uint8_t* codes, Make make) {
   using Words = uint64_t __attribute__((vector_size(4 * kLanes)));
   prefetch_after(codes, kGroup / 8 * bits);
+  ZPP_UNROLL
   for (int slot = 0; slot < kSlots; slot += 4) {
     const Ints a = make(slot), b = make(slot + 1), c = make(slot + 2), d = make(slot + 3);
-    const Words words = squeeze<bits>(Words(pack_bytes(a, b, c, d)));
+    const Bits bytes = pack_bytes(a, b, c, d);
     uint8_t* out = codes + slot * kLanes / 8 * bits;
     if constexpr (bits == 8) {
-      store(out, words);
+      store(out, bytes);
+    } else if constexpr (bits == 4) {
+      store(out, pack_nibbles(bytes));
     } else {
+      const Words words = squeeze<bits>(Words(bytes));
       ZPP_UNROLL
       for (int index = 0; index < kLanes / 2; ++index) {
         const uint64_t word = words[index];

@@ -11,7 +11,9 @@ inline namespace ZPP_ISA {
 // The job is a copy, so that the compiler knows that no store changes it.
 template <class Job>
 __attribute__((flatten)) void process_range(const Job job, uint32_t begin, uint32_t end) {
-  for (uint32_t item = begin; item < end; ++item) process(job, item);
+  for (uint32_t item = begin; item < end; item += kBatch) {
+    process(job, Batch{item, end - item < kBatch ? end - item : kBatch});
+  }
 }
 
 }  // namespace ZPP_ISA

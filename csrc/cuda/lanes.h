@@ -13,7 +13,6 @@
 #define ZPP_INLINE __device__ __forceinline__
 #define ZPP_LARGE ZPP_INLINE
 #define ZPP_UNROLL _Pragma("unroll")
-#define ZPP_UNROLL_ALL ZPP_UNROLL
 
 #include "common/bit_stream.h"
 
@@ -25,8 +24,10 @@ constexpr int kLanes = 16;
 constexpr int kSlots = kGroup / kLanes;
 constexpr int kLaneStride = kSlots;
 constexpr int kSlotStride = 1;
+constexpr int kBatch = 1;
 
 using Floats = float;
+using LooseFloats = float;
 using Ints = int32_t;
 using Bits = uint32_t;
 using Doubles = double;
@@ -56,6 +57,8 @@ ZPP_INLINE Value first_lane(Value value) {
 
 ZPP_INLINE bool is_leader() { return lane_index() == 0; }
 ZPP_INLINE void wait_for_lanes() { __syncwarp(lane_mask()); }
+// Threads hold values in registers, never where they lie.
+ZPP_INLINE LooseFloats* in_place(const Span& /*span*/, int64_t /*first*/) { return nullptr; }
 ZPP_INLINE void give_up() { __trap(); }
 ZPP_INLINE Floats to_floats(Ints ints) { return static_cast<Floats>(ints); }
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits, and conversions are slower.
@@ -172,6 +175,11 @@ ZPP_INLINE void read_codes(const uint8_t* codes, Take take) {
     constexpr int kPerWord = 32 / bits;
     take(slot, code_in<bits, Ints, Bits>(words[slot / kPerWord], slot % kPerWord));
   }
+}
+
+template <int bits>
+ZPP_INLINE void clear_codes(uint8_t* codes) {
+  reinterpret_cast<LaneCodes<bits>*>(codes)[lane_index()] = {};
 }
 
 template <int bits, class Make>

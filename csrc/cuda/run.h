@@ -9,13 +9,15 @@ namespace zeropp {
 inline namespace ZPP_ISA {
 
 constexpr int kBlockThreads = 256;
+constexpr int kLeastBlocks = 3;  // on each SM: this allows 80 registers, and LoCo spills with 64
 constexpr int kBlockItems = kBlockThreads / kLanes;
 
 // A __grid_constant__ job can be indexed where it lies, with no copy for each thread.
 template <class Job>
-__global__ void __launch_bounds__(kBlockThreads) process_items(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
+    process_items(const __grid_constant__ Job job) {
   const uint32_t item = blockIdx.x * kBlockItems + threadIdx.x / kLanes;
-  if (item < job.items) process(job, item);
+  if (item < job.items) process(job, Batch{item, 1});
 }
 
 }  // namespace ZPP_ISA
@@ -26,8 +28,10 @@ const char* run(const Job& job, const Place& place) {
   cudaLaunchConfig_t launch{};
   launch.gridDim = dim3((job.items + kBlockItems - 1) / kBlockItems);
   launch.blockDim = dim3(kBlockThreads);
-  launch.stream = reinterpret_cast<cudaStream_t>(place.stream);  // NOLINT(*-int-to-ptr)
-  const cudaError_t error = cudaLaunchKernelEx(&launch, process_items<Job>, job);
+  launch.stream = reinterpret_cast<cudaStream_t>(place.stream);
+  // Our copy of the runtime is not torch's. The caller has a guard that restores the device.
+  cudaError_t error = cudaSetDevice(place.device);
+  if (error == cudaSuccess) error = cudaLaunchKernelEx(&launch, process_items<Job>, job);
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 

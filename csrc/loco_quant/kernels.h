@@ -23,60 +23,86 @@ ZPP_INLINE Peak add_up(Group& x, const Sum& sum, uint32_t group) {
   return peak;
 }
 
-// Where an item is written, and the group of the sum that it encodes.
-struct Swizzled {
-  uint32_t row;
-  uint32_t group;
-  uint32_t source;
-};
+ZPP_INLINE bool has_nonzero(const Group& x) {
+  if (kTarget != Target::cuda && first_lane(x[0]) != 0) return true;  // nearly always
+  Peak peak;
+  each_slot([&](int slot) { peak(x[slot]); });
+  return peak.bits() != 0;
+}
 
-ZPP_INLINE Swizzled swizzle(const Quantize& job, uint32_t item) {
-  const uint32_t groups = job.out.first.groups;
-  const uint32_t row = item / groups;
-  const uint32_t group = item - row * groups;
+// The swizzle: the first group of the chunk that a row encodes.
+ZPP_INLINE uint32_t source_of(const Quantize& job, uint32_t row) {
   const auto chunk = static_cast<uint32_t>(job.order[row]);
   if (chunk >= job.chunks) give_up();  // the host cannot check an order on a GPU without waiting
-  return {row, group, chunk * groups + group};
+  return chunk * job.out.first.groups;
 }
 
-ZPP_INLINE void process(const Quantize& job, uint32_t item) {
-  const Swizzled at = swizzle(job, item);
-  Group x;
-  const Peak peak = add_up(x, job.sum, at.source);
-  encode(row_of(job.out, at.row), at.group, x, peak.bits(), Fit::unbiased);
-}
-
-ZPP_INLINE void process(const Compensate& job, uint32_t item) {
-  const Swizzled at = swizzle(job, item);
-  const Coded<8> stored(row_of(job.error, at.row), at.group);
-  const float error_scale = stored.scale() * job.gain;
-  Group x;
-  Group error;
-  Peak compensated;
-  const bool has_gradient = add_up(x, job.sum, at.source).bits() != 0;
-  stored.decode(error_scale, [&](int slot, Floats values) {
-    error[slot] = values;
-    x[slot] = compensated(x[slot] + values);
+ZPP_INLINE void process(const Quantize& job, Batch batch) {
+  each_row(batch, job.out.first.groups, [&](uint32_t row, Batch groups) {
+    const uint32_t source = source_of(job, row);
+    encode(row_of(job.out, row), groups, Fit::unbiased,
+           [&](Group& x, uint32_t group) { return add_up(x, job.sum, source + group); });
   });
-  const int32_t peak = has_gradient ? compensated.bits() : 0;
-  wait_for_lanes();  // all have read the scale that the leader is about to replace
+}
 
-  with_bits(job.out.first.bits, [&](auto bits) {
-    const Coded<bits.kValue> out(row_of(job.out, at.row), at.group);
-    if (is_blank(peak)) {
-      // Nothing is sent, so the error stays as it was, at the new loss scale.
-      out.encode_blank(peak);
-      stored.set_scale(error_scale < 0x1p120F ? nearest_scale(error_scale) : 0);
-      return;
-    }
-    Peak error_peak;
-    out.encode(x, peak, Fit::unbiased, [&](int slot, Floats sent) {
-      error[slot] = error_peak(error[slot] * job.beta + (x[slot] - sent) * job.one_minus_beta);
+ZPP_INLINE void send_with_feedback(const Compensate& job, uint32_t row, Batch groups) {
+  struct State {
+    Group x;
+    Group error;
+    Plan plan;
+    Plan error_plan;
+    float old_scale;
+  };
+  const uint32_t source = source_of(job, row);
+  const Message out = row_of(job.out, row);
+  const Message errors = row_of(job.error, row);
+
+  const auto compensate = [&](State& state, uint32_t group) {
+    add_up(state.x, job.sum, source + group);
+    const bool has_gradient = has_nonzero(state.x);
+    const Coded<8> stored(errors, group);
+    Peak peak;
+    state.old_scale = stored.scale() * job.gain;
+    stored.decode(state.old_scale, [&](int slot, Floats error) {
+      state.error[slot] = error;
+      state.x[slot] = peak(state.x[slot] + error);
     });
-    const int32_t left = error_peak.bits();
-    if (is_blank(left)) return stored.encode_blank(0);  // even if a huge group overflowed it
-    stored.encode(error, left, Fit::closest, Discard{});
-  });
+    state.plan = plan_for(has_gradient ? peak.bits() : 0, out.bits);
+  };
+
+  const auto send = [&](State& state, uint32_t group) {
+    Peak peak;
+    with_bits(out.bits, [&](auto bits) {
+      const Coded<bits.kValue> coded(out, group);
+      if (is_blank(state.plan.peak)) return coded.encode_blank(state.plan.peak);
+      coded.encode(state.x, state.plan, Fit::unbiased, [&](int slot, Floats sent) {
+        const Floats missed = state.x[slot] - sent;
+        state.error[slot] = peak(state.error[slot] * job.beta + missed * job.one_minus_beta);
+      });
+    });
+    state.error_plan = plan_for(peak.bits(), 8);
+  };
+
+  const auto remember = [&](State& state, uint32_t group) {
+    const Coded<8> stored(errors, group);
+    wait_for_lanes();  // all have read the scale that the leader is about to replace
+    if (is_blank(state.plan.peak)) {
+      // Nothing was sent, so the error stays as it was, at the new loss scale.
+      stored.set_scale(state.old_scale < 0x1p120F ? nearest_scale(state.old_scale) : 0);
+    } else if (is_blank(state.error_plan.peak)) {
+      stored.encode_blank(0);  // even if a huge group overflowed it
+    } else {
+      stored.encode(state.error, state.error_plan, Fit::closest, Discard{});
+    }
+  };
+
+  in_stages<State>(groups, compensate, send, remember);
+  pad(out, groups);
+}
+
+ZPP_INLINE void process(const Compensate& job, Batch batch) {
+  each_row(batch, job.out.first.groups,
+           [&](uint32_t row, Batch groups) { send_with_feedback(job, row, groups); });
 }
 
 ZPP_INLINE void process(const Accumulate& job, uint32_t item) {

@@ -19,22 +19,22 @@ ZPP_INLINE void process(const Copy& job, uint32_t item) {
   put(x, piece.target, item, job.add);
 }
 
-ZPP_INLINE void process(const Encode& job, uint32_t item) {
-  Group x;
-  Peak peak;
-  read(job.values, item, [&](int slot, Floats values) { x[slot] = peak(values); });
-  if (job.base.size > 0) {
+ZPP_INLINE void process(const Encode& job, Batch batch) {
+  encode(job.out, batch, Fit::closest, [&](Group& x, uint32_t group) {
+    Peak peak;
+    read(job.values, group, [&](int slot, Floats values) { x[slot] = peak(values); });
+    if (job.base.size == 0) return peak;
     // Aim at the nearest value that the replica can hold. What it could never add would otherwise
     // stay in every difference, and set the scale for those that it can.
     peak = {};
     with_format(job.base.dtype, [&](auto format) {
       using Format = decltype(format);
-      read_as<Format>(job.base, int64_t{item} * kGroup, [&](int slot, Floats base) {
+      read_as<Format>(job.base, int64_t{group} * kGroup, [&](int slot, Floats base) {
         x[slot] = peak(Format::expand(Format::round(x[slot])) - base);
       });
     });
-  }
-  encode(job.out, item, x, peak.bits(), Fit::closest);
+    return peak;
+  });
 }
 
 ZPP_INLINE void process(const Decode& job, uint32_t item) {

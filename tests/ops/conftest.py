@@ -1,29 +1,33 @@
-import os
+import functools
+import importlib.util
 
 import pytest
 import torch
+from ops_targets import INSTRUCTION_SETS, LIBRARY, LIBRARY_TARGET
 
-from zeropp.errors import UsageError
-from zeropp.ops import instruction_set
+from zeropp.op_builder import OpBuilder
 
-# test_ops_instrumented.py runs this folder's tests again on builds that it names here.
-INSTRUMENTED = os.environ.get("ZEROPP_TEST_BUILD")
-TARGETS = ["portable", "avx2", "avx512", "cuda"]
+if LIBRARY:
+
+    @functools.cache
+    def load_instrumented(builder):
+        spec = importlib.util.spec_from_file_location(builder.name, LIBRARY)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    OpBuilder.load = load_instrumented
+
+TARGETS = [LIBRARY_TARGET] if LIBRARY else INSTRUCTION_SETS + ["cuda"] * torch.cuda.is_available()
 
 
-@pytest.fixture(scope="module", params=[INSTRUMENTED] if INSTRUMENTED == "shim" else TARGETS)
+@pytest.fixture(scope="module", params=TARGETS)
 def device(request):
     """Runs a test on each instruction set and device that this machine has."""
+    torch.set_num_threads(1)  # the tests of threads ask for their own
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "cuda":
-            if INSTRUMENTED or not torch.cuda.is_available():
-                pytest.skip("needs a GPU")
             yield torch.device("cuda", torch.cuda.current_device())
-            return
-        if request.param != "shim":
-            patch.setenv("ZEROPP_ISA", request.param)
-            try:
-                assert instruction_set() == request.param
-            except UsageError:
-                pytest.skip(f"this CPU has no {request.param}")
-        yield torch.device("cpu")
+        else:
+            patch.setenv("ZEROPP_ISA", request.param)  # the shim's build does not read it
+            yield torch.device("cpu")

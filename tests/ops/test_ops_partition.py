@@ -1,14 +1,14 @@
 import ops_reference as reference
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from ops_reference import BITS, DTYPES, assert_same, awkward, heavy_tailed, misaligned
+from ops_targets import seeded, statistical
 
 from zeropp.ops.partition import decode, encode, fingerprint, pack, reassemble
 from zeropp.ops.quant import GROUP, message_bytes
 
-seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 dtypes = st.sampled_from(DTYPES)
 sizes = st.sampled_from([0, 1, 7, 8, 9, 127, 128, 129, 256, 300, 2049])
 gaps_and_sizes = st.lists(st.tuples(sizes, sizes), max_size=6)
@@ -107,6 +107,7 @@ def test_decode(device, bits, dtype, groups, count, add, seed):
 
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("persistence", [0.0, 0.99])
+@statistical
 def test_a_bf16_replica_follows_its_master_as_closely_as_rounding_does(device, bits, persistence):
     master = (heavy_tailed(16 * GROUP) * 0.02).to(device)
     replica, direction = master.bfloat16(), torch.zeros_like(master)

@@ -1,13 +1,13 @@
 import ops_reference as reference
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from ops_reference import BITS, DTYPES, assert_same, awkward, heavy_tailed, misaligned
+from ops_targets import seeded, statistical
 
 from zeropp.ops.quant import GROUP, Feedback, Received, accumulate, message_bytes, quantize
 
-seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 dtypes = st.sampled_from(DTYPES)
 kinds_received = st.sampled_from([None, *BITS, *DTYPES])
 
@@ -130,6 +130,7 @@ def test_rounding_is_within_half_a_step_at_any_magnitude(device, bits, peak):
 
 @pytest.mark.parametrize(("bits", "squared_error"), [(3, 0.038), (2, 0.133)])
 @pytest.mark.parametrize("magnitude", [1e-33, 1.0, 1e33])
+@statistical
 def test_rotated_codes_are_unbiased_and_as_good_as_for_a_gaussian(
     device, bits, squared_error, magnitude
 ):
@@ -141,6 +142,7 @@ def test_rotated_codes_are_unbiased_and_as_good_as_for_a_gaussian(
 
 
 @pytest.mark.parametrize(("bits", "squared_error"), [(3, 0.038), (2, 0.133)])
+@statistical
 def test_regular_patterns_do_not_defeat_the_rotation(device, bits, squared_error):
     waves = reference.hadamard(torch.eye(GROUP))  # the first is constant
     errors = (send(waves.flatten(), bits, device).view_as(waves) - waves).square().mean(1)
@@ -169,6 +171,7 @@ def test_no_gradient_sends_zeros_and_keeps_the_error_at_the_new_scale(device, bi
     assert_same(reference.decode(error[0].cpu(), GROUP, 8), before / 4)
 
 
+@statistical
 def test_error_feedback_stops_a_constant_gradient_from_drifting(device):
     gradient, steps = heavy_tailed(8 * GROUP), 200
     feedback = Feedback(no_error(len(gradient), device), 0.8)

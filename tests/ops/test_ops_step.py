@@ -128,18 +128,15 @@ def test_zero_tiny_and_non_finite_gradients_stay_in_their_elements(device, ours)
     assert_near(p.detach()[[3, 5]], torch.tensor([0.5, 1.5]))
 
 
-def test_a_step_gives_the_same_bits_on_every_target_and_thread_count(device, monkeypatch):
-    def stepped(device, threads):
-        master, grad = heavy_tailed(40001).to(device), heavy_tailed(40001, 1).to(device)
-        state = [torch.zeros_like(master), torch.zeros_like(master)]
-        for step in (1, 2):
-            segments = [Segment(0, 40001, 0, step)]
-            fused_step(ADAMW, [ADAM], segments, master, grad, state, threads=threads)
-        return master
-
-    actual = stepped(device, threads=3)
-    monkeypatch.setenv("ZEROPP_ISA", "portable")
-    assert_same(actual, stepped("cpu", threads=1))
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_step_gives_the_same_bits_on_every_target_and_thread_count(device, threads):
+    w, g, m, v = heavy_tailed(4 * 40001).view(4, -1)
+    master, grad, *state = (tensor.to(device, copy=True) for tensor in (w, g, m, v.abs_()))
+    fused_step(ADAMW, [ADAM], [Segment(0, len(w), 0, 1)], master, grad, state, threads=threads)
+    m = m + (g - m) * (1 - 0.8)
+    v = v * 0.95 + g * (1 - 0.95) * g
+    direction = m / (v.double().sqrt().float() * (1 - 0.95) ** -0.5 + 1e-5)
+    assert_same(master, w * (1 - 0.01 * 0.1) - direction * (0.01 / (1 - 0.8)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

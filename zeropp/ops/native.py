@@ -16,13 +16,13 @@ class Op(NamedTuple):
 
     def call(self, name: str, device: torch.device, *args: Any, threads: int | None = None) -> None:
         """Runs a function of the op now, or on CUDA queues it on the device's current stream."""
+        threads = torch.get_num_threads() if threads is None else threads
         if device.type == "cpu":
-            threads = torch.get_num_threads() if threads is None else threads
             getattr(self.cpu.load(), name)((threads, -1, 0), *args)
         elif device.type == "cuda":
             with torch.cuda.device(device):
                 stream = torch.cuda.current_stream().cuda_stream
-                getattr(self.cuda.load(), name)((1, device.index, stream), *args)
+                getattr(self.cuda.load(), name)((threads, device.index, stream), *args)
         else:
             raise UsageError(f"zeropp's kernels run on the CPU and on CUDA, not on {device}.")
 
