@@ -1,6 +1,6 @@
 """Each kernel's bandwidth beside a streaming copy's, and Adam and LoCo beside torch.
 
-    python tests/benchmarks/kernels.py [--device cuda] [--threads N] [--only WORD]
+    python tests/benchmarks/kernel_speed.py [--device cuda] [--threads N] [--only WORD]
 
 A kernel's bytes are those that it must read plus those that it must write. Each round times the
 baseline and then the kernel, and ratios are taken within a round, so drift cancels.
