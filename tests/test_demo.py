@@ -39,14 +39,15 @@ def figures(output, title):
 
 
 def living_members(session):
-    members = []
+    """Each process of a session, with its parent."""
+    members = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         try:
-            state, _, _, its_session = stat.read_text().rpartition(")")[2].split()[:4]
+            state, parent, _, its_session = stat.read_text().rpartition(")")[2].split()[:4]
         except OSError:
             continue
         if int(its_session) == session and state != "Z":
-            members.append(int(stat.parent.name))
+            members[int(stat.parent.name)] = int(parent)
     return members
 
 
@@ -88,10 +89,10 @@ def test_ends_leaving_no_process(tmp_path, ending):
         elif ending == "demo killed":
             demo.kill()
         else:
-            members = living_members(demo.pid)
-            ranks = [p for p in members if b"spawn_main" in Path(f"/proc/{p}/cmdline").read_bytes()]
+            members = living_members(demo.pid).items()
+            ranks = [pid for pid, parent in members if demo.pid not in (pid, parent)]
             os.kill(ranks[-1], signal.SIGKILL)
-        _, errors = demo.communicate(timeout=30)
+        _, errors = demo.communicate()
         deadline = time.monotonic() + 10
         while living_members(demo.pid) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -7,6 +7,7 @@ import signal
 import tempfile
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -31,15 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ranks", type=int, default=4, help="processes to train on (default: 4)")
     add("--nodes", type=int, help="nodes to pretend they are on (default: 2 if ranks are even)")
-    add("--steps", type=int, default=200, help="optimizer steps of each run (default: 200)")
+    add("--steps", type=int, default=300, help="optimizer steps of each run (default: 300)")
     add("--text", type=Path, metavar="FILE", help="text to learn (default: Python's own manual)")
     add("--config", type=Path, metavar="FILE", help="a ds config, whose keys replace the demo's")
     add("--out", type=Path, default=Path("zeropp-demo"), help="folder for the trained model")
 
 
 def _read_text(path: Path | None) -> bytes:
+    if path is None:  # without the indentation, which a small model would learn to repeat for ever
+        return " ".join(" ".join(topics.values()).split()).encode()
     try:
-        text = path.read_bytes() if path else "\n".join(topics.values()).encode()
+        text = path.read_bytes()
     except OSError as error:
         raise UsageError(f"--text {path} cannot be read: {error.strerror}.") from None
     if len(text) < _SHORTEST_TEXT:
@@ -64,15 +67,21 @@ def _can_use_gpus(ranks: int) -> bool:
     return gpus >= ranks and FusedAdamBuilder().is_compatible(verbose=True)
 
 
-def _run_ranks(job: demo_rank.Job) -> None:
-    spawn = multiprocessing.get_context("spawn")
-    ranks = [spawn.Process(target=demo_rank.main, args=(job, rank)) for rank in range(job.ranks)]
+def _start_fork_server() -> None:
+    """Ranks are forked from one process, so that they do not each spend seconds on imports."""
+    forkserver.set_forkserver_preload(["torch._dynamo"])  # which any torch optimizer imports
     # Ranks inherit the ignored signal, so Ctrl-C reaches only this process, which then ends them.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    forkserver.ensure_running()
+    signal.signal(signal.SIGINT, handler)
+
+
+def _run_ranks(job: demo_rank.Job) -> None:
+    context = multiprocessing.get_context("forkserver")
+    ranks = [context.Process(target=demo_rank.main, args=(job, rank)) for rank in range(job.ranks)]
     try:
         for process in ranks:
             process.start()
-        signal.signal(signal.SIGINT, handler)
         running = {process.sentinel: rank for rank, process in enumerate(ranks)}
         while running:
             rank = running.pop(wait(list(running))[0])  # type: ignore[arg-type]
@@ -82,7 +91,7 @@ def _run_ranks(job: demo_rank.Job) -> None:
                 cause = error.read_text() if error.exists() else f"It ended with status {status}."
                 raise RankError(f"Rank {rank} failed. {cause}")
     finally:
-        alive = spawn.active_children()
+        alive = context.active_children()
         for child in alive:
             child.kill()
         for child in alive:
@@ -112,9 +121,9 @@ def _print_sample(weights: Path, text: bytes) -> None:
     model = GPT()
     model.load_state_dict(load_file(weights))
     sample = generate(model, text[: model.context // 2], length=200).decode(errors="replace")
-    printable = "".join(char if char.isprintable() or char == "\n" else " " for char in sample)
+    printable = "".join(char if char.isprintable() else " " for char in sample)
     print(f"\nA sample from {weights}, loaded into plain PyTorch:\n")
-    print(textwrap.indent(printable, "    "))
+    print(textwrap.indent(textwrap.fill(printable), "    "))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -128,6 +137,7 @@ def run(args: argparse.Namespace) -> int:
     settings = load_config(config, args.ranks)  # so that a mistake is told once, and at once
     _prepare_out(args.out)
 
+    _start_fork_server()
     with ThreadPoolExecutor() as pool:  # side by side, rather than as the ranks come to need them
         ops = [op() for op in ALL_OPS.values() if gpus or not issubclass(op, CUDAOpBuilder)]
         list(pool.map(lambda op: op.load(), ops))

@@ -6,7 +6,7 @@ from typing import Any
 
 from zeropp.config import read_config
 
-_LEARNING_RATE = 4e-3
+_LEARNING_RATE = 8e-3
 _MICRO_BATCH = 8
 _LOSSY = {
     "zero_optimization": (

@@ -27,8 +27,8 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(
         self,
-        layers: int = 3,
-        width: int = 128,
+        layers: int = 2,
+        width: int = 96,
         heads: int = 4,
         context: int = 32,
         vocabulary: int = 256,

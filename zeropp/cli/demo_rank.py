@@ -104,6 +104,7 @@ def _exit_with_parent() -> None:
 
 def main(job: Job, rank: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed rank would leak
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE=str(job.ranks))
     if not job.on_gpus:
