@@ -3,7 +3,7 @@
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DeepSpeedPlugin
+from accelerate.utils import DataLoaderConfiguration, DeepSpeedPlugin
 from hf_runs import start_afresh
 
 from zeropp.errors import UsageError
@@ -41,7 +41,9 @@ def accelerated(plugin_class, options, save=None, load=None):
     enable()
     plugin = plugin_class(gradient_clipping=CLIP, zero3_save_16bit_model=True, **options)
     accelerator = Accelerator(
-        deepspeed_plugin=plugin, gradient_accumulation_steps=2, split_batches=True
+        deepspeed_plugin=plugin,
+        gradient_accumulation_steps=2,
+        dataloader_config=DataLoaderConfiguration(split_batches=True),
     )
     model, optimizer, data = problem()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

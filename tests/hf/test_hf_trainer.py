@@ -113,7 +113,8 @@ def test_saved_models_and_adapters_load_without_zeropp(train, pretrained, tmp_pa
     checkpoint = lora["output"] / "checkpoint-3"
     trained = sum(t.numel() for t in load_file(checkpoint / "adapter_model.safetensors").values())
     shards = checkpoint.glob("global_step3/*.safetensors")
-    assert sum(t.numel() for file in shards for t in load_file(file).values()) == 3 * trained
+    tensors = [tensor for file in shards for tensor in load_file(file).values()]
+    assert sum(t.numel() for t in tensors if t.is_floating_point()) == 3 * trained
     resumed = train(config_for(3), prepare=with_lora, resume=str(checkpoint))
     assert resumed["loss"] == pytest.approx(lora["loss"], rel=1e-6)
 

@@ -5,7 +5,7 @@ import importlib.metadata
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,15 +18,9 @@ from zeropp.config import read_config
 def _initialize(*args: Any, **kwargs: Any) -> Any:
     if kwargs.keys() == {"model", "config"} and not args:
         kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
-    engine, optimizer, *rest = zeropp.initialize(*args, **kwargs)
-    if optimizer is not None:
-        # TRL takes DeepSpeed's hooks off to generate from gathered weights. Ours can stay,
-        # so it is shown none.
-        nothing = SimpleNamespace(named_parameters=lambda recurse: (), ds_external_parameters=tuple)
-        optimizer.parameter_offload = SimpleNamespace(
-            module=nothing, forward_hooks=[], backward_hooks=[], _register_deepspeed_module=id
-        )
-    return engine, optimizer, *rest
+    if "trl.trainer.utils" in sys.modules:
+        importlib.import_module("zeropp.integrations.patches").apply_to_trl()
+    return zeropp.initialize(*args, **kwargs)
 
 
 def _for_reference_model(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""All that zeropp changes inside accelerate and transformers."""
+"""All that zeropp changes inside accelerate, transformers and TRL."""
 
 import functools
 import importlib
@@ -43,6 +43,16 @@ def apply() -> None:
     _wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
     _wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
     _refresh_imports()
+
+
+@functools.cache
+def apply_to_trl() -> None:
+    # TRL takes DeepSpeed's hooks off to generate from gathered weights. Ours can stay.
+    models: Any = importlib.import_module("trl.models.utils")
+    models.remove_hooks = models.add_hooks = lambda engine: None
+    utils = importlib.import_module("trl.trainer.utils")
+    if hasattr(utils, "maybe_gather_lm_head_ctx"):
+        _wrap(utils, "maybe_gather_lm_head_ctx", _gather_parameters_only)
 
 
 def _check_versions() -> None:
@@ -111,6 +121,11 @@ def _refuse_unsharded_runs(original: Any, self: Any, *args: Any, **kwargs: Any) 
             "accelerate was set up before zeropp was enabled, and takes each rank for the only "
             "one. Call zeropp.integrations.enable() before the first PartialState()."
         )
+
+
+def _gather_parameters_only(original: Any, *tensors: torch.Tensor | None) -> Any:
+    """In backward a saved weight comes back gathered, as a tensor with no `ds_status`."""
+    return original(*(tensor for tensor in tensors if hasattr(tensor, "ds_status")))
 
 
 def _refresh_imports() -> None:
