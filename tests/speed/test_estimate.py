@@ -1,0 +1,142 @@
+"""The estimate against what real engines hold and send."""
+
+import json
+import re
+
+import oracle
+import pytest
+from engine.staging import separate_host_memory
+from oracle import LOCO, config
+
+from zeropp.cli.main import main
+from zeropp.config import load_config
+from zeropp.estimate import estimate, stand_in
+from zeropp.runtime.zero import stage3, stage_1_and_2
+
+BF16 = {"bf16": {"enabled": True}}
+CPU = {"device": "cpu"}
+QWZ = {"zero_quantized_weights": True}
+HPZ = {"zero_hpz_partition_size": 2}
+DELTAS = {"weight_delta_bits": 4}
+LLAMA_70B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+}
+
+
+def model():
+    stack = oracle.Stack(depth=3, block=lambda: oracle.Block(hidden=1000))
+    stack.blocks[1].up.requires_grad_(False)
+    return stack
+
+
+def two_nodes(stage, accumulation=1, zero=None, ours=None, **top):
+    return config(
+        stage, accumulation, zero=zero, zeropp={"ranks_per_node": 2, **(ours or {})}, **top
+    )
+
+
+SETTINGS = {
+    "stage 0": two_nodes(0, 2),
+    "stage 1": two_nodes(1, 2, **BF16),
+    "stage 2": two_nodes(2, 2, communication_data_type="bf16"),
+    "stage 3": two_nodes(3, 2, **BF16),
+    "offload optimizer": two_nodes(2, zero={"offload_optimizer": CPU}, **BF16),
+    "offload both": two_nodes(3, zero={"offload_optimizer": CPU, "offload_param": CPU}),
+    "LoCo on both hops": two_nodes(2, zero=LOCO, ours=DELTAS | {"intra_node_bits": 4}),
+    "8-bit weights": two_nodes(3, zero=QWZ | {"zero_quantized_nontrainable_weights": True}),
+    "ZeRO++": two_nodes(3, 2, LOCO | QWZ | HPZ, **BF16),
+    "cross once": two_nodes(3, 2, LOCO, DELTAS | {"cross_node_every": "step", "gradient_bits": 2}),
+}
+
+
+def second_step(settings):
+    with separate_host_memory():
+        engine = oracle.start(model, settings)
+    oracle.advance(engine, range(1))
+    before = engine.stats()
+    oracle.advance(engine, range(1, 2))
+    after = engine.stats()
+    del after["memory"]["buffers"]
+    sent = [after[key] - before[key] for key in ("bytes_inside_node", "bytes_across_nodes")]
+    return after["memory"], sent
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_estimate_is_what_an_engine_holds_and_sends(ranks, name):
+    found = estimate(model(), load_config(SETTINGS[name], 4), nodes=2, ranks_per_node=2)
+    for memory, sent in ranks.run(4, second_step, SETTINGS[name]):
+        assert found.memory == pytest.approx(memory, rel=0.01)
+        assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(sent, rel=0.01)
+
+
+def table(capsys, *args):
+    assert main(["estimate", *map(str, args)]) == 0
+    title, rows, _legend = capsys.readouterr().out.split("\n\n")
+    header, *cells = (re.split(r"\s{3,}", row) for row in rows.splitlines())
+    return title, {row[0]: dict(zip(header, row, strict=True)) for row in cells}
+
+
+def test_a_parameter_count_gives_the_textbook_figures(capsys):
+    _, rows = table(capsys, "8B", "--nodes", 2, "--ranks-per-node", 4, "--link-gbps", 8)
+    assert rows["stage 0"]["device"] == "144.0 GB"  # 2 + 4 + 4 + 8 bytes a parameter
+    assert rows["stage 2"]["device"] == "32.0 GB"
+    assert rows["stage 3"]["device"] == rows["3, offload both"]["host"] == "18.0 GB"
+    assert rows["stage 2"]["across"] == "4.0 GB"  # an eighth of the weights and of the gradients
+    assert rows["stage 2"]["link"] == "16 s"
+    assert rows["2, LoCo"]["errors"] == "1.0 GB"
+
+
+def test_a_hugging_face_config_is_planned_without_its_weights(capsys, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    own = tmp_path / "ds.json"
+    own.write_text(json.dumps({"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3}}))
+    title, rows = table(capsys, tmp_path, "--nodes", 64, "--config", own)
+    assert title.startswith("68,976,648,192 parameters")
+    assert rows["stage 3"]["device"] == rows[str(own)]["device"] == "2.4 GB"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["seven"], "neither a parameter count"),
+        (["0"], "from 1 to 1e15"),
+        (["1e999"], "from 1 to 1e15"),
+        (["7B", "--nodes", "0"], "--nodes must be above 0"),
+        (["7B", "--link-gbps", "nan"], "--link-gbps must be above 0"),
+        (["7B", "--config", "missing.json"], "cannot be read"),
+        ([__file__], "parameter count"),
+    ],
+)
+def test_bad_arguments_are_explained(capsys, args, message):
+    assert main(["estimate", *args]) == 1
+    assert message in capsys.readouterr().err
+
+
+def gibibytes(capsys):
+    rows = re.findall(r"([\d.]+) GiB \| +([\d.]+) GiB \| (.+)", capsys.readouterr().out)
+    return {offloaded: (float(host), float(device)) for host, device, offloaded in rows}
+
+
+def test_deepspeeds_functions_print_a_row_for_each_offload_choice(capsys):
+    stage3.estimate_zero3_model_states_mem_needs_all_cold(2**30, 2**24, 4, 2, 1.0)
+    cold = gibibytes(capsys)
+    in_flight = 3 * 4 / 64
+    assert cold["none"] == pytest.approx((0, 18 / 8 + in_flight), abs=0.01)
+    assert cold["offload_optimizer, offload_param"] == pytest.approx((9, in_flight), abs=0.01)
+    stage3.estimate_zero3_model_states_mem_needs_all_live(stand_in(2**30, 2**24), 4, 2, 1.0)
+    assert gibibytes(capsys) == cold
+
+    stage_1_and_2.estimate_zero2_model_states_mem_needs_all_cold(2**30, 8)
+    cold = gibibytes(capsys)
+    assert list(cold) == ["offload_optimizer", "none"]
+    assert cold["offload_optimizer"][0] == pytest.approx(1.5 * 18, abs=0.01)
+    stage_1_and_2.estimate_zero2_model_states_mem_needs_all_live(stand_in(2**30), 8)
+    assert gibibytes(capsys) == cold
