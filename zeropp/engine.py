@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset
 
 from zeropp import checkpoint, log
+from zeropp.comm.world import LossScaling
 from zeropp.config import Config
 from zeropp.data import build_loader
 from zeropp.errors import UsageError
@@ -46,7 +47,8 @@ class DeepSpeedEngine(nn.Module):
         self._accumulation_steps = settings.gradient_accumulation_steps
         self._micro_batch = settings.train_micro_batch_size_per_gpu
         self._banked = 0  # micro-batches that `step` has counted towards the next update
-        self._backward_since_step = self._step_applied = self._destroyed = False
+        self._backwards_counted = 0  # how many had run at the last `step` or `zero_grad`
+        self._step_applied = self._destroyed = False
         self._boundary: bool | None = None
         self._pending_save: checkpoint.PendingSave | None = None
         if optimizer is not None:
@@ -83,17 +85,20 @@ class DeepSpeedEngine(nn.Module):
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
         """Add the gradients of `loss` to this step's. Returns its share of the step's loss."""
-        optimizer, flow = self._trainer("backward"), self._model.flow
-        if scale_wrt_gas and self._accumulation_steps > 1:
-            loss = loss / self._accumulation_steps
+        optimizer, flow, world = self._trainer("backward"), self._model.flow, self._model.world
+        shares = self._accumulation_steps if scale_wrt_gas else 1
+        loss = loss / shares if shares > 1 else loss
         self._monitor.after_backward(loss)
         with self._monitor.phase("backward"):
             if flow.in_backward:
                 self._model.end_backward()
-            self._backward_since_step = True
             flow.begin_backward()
             scaled = loss if optimizer.loss_scale == 1 else loss.float() * optimizer.loss_scale
-            scaled.backward(retain_graph=retain_graph)
+            world.loss_scaling = LossScaling(optimizer.loss_scale / shares, scale_wrt_gas)
+            try:
+                scaled.backward(retain_graph=retain_graph)
+            finally:
+                world.loss_scaling = None
             self._model.end_backward()
         return loss
 
@@ -104,6 +109,11 @@ class DeepSpeedEngine(nn.Module):
         self._step_applied = False
         if self._model.flow.in_backward:
             self._model.end_backward()
+        elif self._model.flow.backwards == self._backwards_counted:
+            log.warn_once(
+                "step was called with no backward since the last one, and counts as a micro-batch "
+                "all the same. engine.step() is enough: optimizer.step() would be a second one."
+            )
         if self.is_gradient_accumulation_boundary() or not managed:
             self._model.flow.boundary = True
             with self._monitor.phase("step"):
@@ -118,21 +128,21 @@ class DeepSpeedEngine(nn.Module):
         else:
             self._banked += 1
         progress.micro_steps += 1
-        self._backward_since_step = False
+        self._backwards_counted = self._model.flow.backwards
         self._announce_boundary()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of a backward that no `step` followed, and those added to them."""
         flow = self._model.flow
-        if self.optimizer is None or self._destroyed:
+        if self.optimizer is None or self._destroyed or self._model.retired:
             return
-        if self._banked and not (self._backward_since_step or flow.in_backward):
+        if self._banked and flow.backwards == self._backwards_counted:
             # Scripts call this every micro-batch, which under DeepSpeed loses nothing.
             log.warn_once("zero_grad keeps the micro-batches that engine.step has accumulated.")
             return
         self._model.discard_gradients()
         self._monitor.forget_losses()
-        self._banked, self._backward_since_step = 0, False
+        self._banked, self._backwards_counted = 0, flow.backwards
         self._announce_boundary()
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -162,7 +172,8 @@ class DeepSpeedEngine(nn.Module):
         if flow.in_backward:
             self._model.end_backward()
         flow.boundary = self.is_gradient_accumulation_boundary()
-        flow.direct_scale = 1 / self._accumulation_steps
+        flow.micro_batch_share = 1 / self._accumulation_steps
+        flow.loss_scale = self.optimizer.loss_scale if self.optimizer else 1.0
 
     def _trainer(self, call: str) -> ShardedOptimizer:
         if self._destroyed or self._model.retired:
@@ -228,7 +239,7 @@ class DeepSpeedEngine(nn.Module):
             custom_load_fn=custom_load_fn,
         )
         if loaded[0] is not None:
-            self._backward_since_step = True  # what was accumulated belongs to the old weights
+            self._banked = 0  # what was accumulated belongs to the old weights
             self.zero_grad()
         return loaded
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import threading
 import time
 from functools import partial
+from unittest import mock
 
 import oracle
 import pytest
@@ -23,7 +25,7 @@ def assert_all_say(failures, *phrases):
     for failure in failures:
         assert "ZeroppError" in failure.kinds, failure
         for phrase in phrases:
-            assert phrase in failure.message, failure
+            assert phrase in failure.message, failure.message
 
 
 def first_rank_alone(stage, action, folder):
@@ -166,6 +168,38 @@ def test_training_goes_on_after_a_caught_error_and_zero_grad(ranks, stage, phase
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-5)
 
 
+def run_out_of_memory_in_a_transfer(stage, after, ranks_failing):
+    patience = {"timeout_seconds": 3 if len(ranks_failing) == 1 else 600}
+    engine = oracle.start(Stack, config(stage, zeropp=patience), sgd)
+    oracle.advance(engine, range(1))
+    pool, calls = engine._model.world.pool, itertools.count()
+
+    def take(*args, real=pool.take):
+        if next(calls) == after and engine.global_rank in ranks_failing:
+            raise torch.OutOfMemoryError("pretend")
+        return real(*args)
+
+    with mock.patch.object(pool, "take", take), contextlib.suppress(torch.OutOfMemoryError):
+        engine.backward(engine(oracle.draw(engine, 50, 0)))
+    assert next(calls) > after
+    engine.zero_grad()
+    oracle.advance(engine, range(1, 3))
+    return oracle.weights(engine)
+
+
+@pytest.mark.parametrize(("stage", "after"), [(2, 2), (3, 0), (3, 2), (3, 8)])
+def test_training_goes_on_after_a_transfer_ran_out_of_memory(ranks, stage, after):
+    expected = oracle.train_plain(Stack, 2, config(stage), sgd)[1]
+    for result in ranks.run(2, run_out_of_memory_in_a_transfer, stage, after, {0, 1}):
+        torch.testing.assert_close(result, expected, rtol=0, atol=1e-5)
+
+
+def test_a_transfer_that_fails_on_one_rank_stops_all(ranks):
+    assert_all_say(
+        ranks.attempt(2, run_out_of_memory_in_a_transfer, 3, 2, {1}), "1 failed transfers"
+    )
+
+
 def misuse():
     @contextlib.contextmanager
     def refused(phrase, stage=3, make=Stack, **top):
@@ -196,6 +230,18 @@ def misuse():
         with refused("before zeropp.initialize", stage) as (engine, batch):
             engine.module.half()
             engine.step()
+
+    with refused("has a .grad that the step would ignore") as (engine, batch):
+        engine.module.head.bias.grad = torch.zeros(0, device=engine.device)
+        engine.step()
+    with refused("even there and back", 2) as (engine, batch):
+        engine.module.double().float()
+        oracle.advance(engine, range(1))
+    with refused("taken as a backup") as (engine, batch):
+        bias = engine.module.head.bias
+        backup = bias.data
+        bias.data = torch.ones(17, device=engine.device)
+        bias.data = backup
 
     def partly_frozen():
         model = Stack()

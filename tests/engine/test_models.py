@@ -23,6 +23,7 @@ MODELS = {
     "recompute of segments": partial(models.RecomputesSegments, False),
     "reentrant recompute of segments": partial(models.RecomputesSegments, True),
     "recompute of units already gathered": models.RecomputesRootLayers,
+    "a gradient that is reused in place": models.SharesItsGradient,
     "tied weights": models.Tied,
     "a block called often": models.Repeated,
     "a block recomputed often": partial(models.Repeated, recompute="reentrant"),

@@ -55,7 +55,7 @@ class HostileLane(lanes.Lane):
         while frame.f_code.co_filename == lanes.__file__:
             frame = frame.f_back
         site = f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"
-        return None if site == self.ignored else ticket()
+        return None if site == self.ignored else super().wait(ticket)
 
     def poison(self):
         for block in self.pool._blocks:
@@ -135,7 +135,7 @@ def test_the_latest_allowed_order_changes_no_bit(ranks, references):
 
 
 def differs(settings, site, expected):
-    with contextlib.suppress(TypeError, AssertionError):
+    with contextlib.suppress(RecursionError, AssertionError):
         torch.testing.assert_close(run(settings, True, site), expected, rtol=0, atol=0)
         return False
     return True

@@ -8,6 +8,8 @@ import pytest
 import torch
 from oracle import Block, Stack, config, sgd
 from ranks import Log
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
 WIDE = {"communication_data_type": "fp32"}
@@ -130,3 +132,28 @@ def test_overflow_at_the_lowest_scale_raises(ranks):
     fp16 = {"enabled": True, "initial_scale_power": 1, "hysteresis": 1}
     for failure in ranks.attempt(2, overflow_on_one_rank, config(2, fp16=fp16), {0, 1}, 2):
         assert "even at the lowest loss scale" in failure.message
+
+
+def casts_alive_after_forward(stage):
+    engine = oracle.start(Stack, config(stage, torch_autocast={"enabled": True}), sgd)
+    casts = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.aten._to_copy.default and result.shape == (29, 13):
+                casts.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    with Watch():
+        loss = engine(oracle.draw(engine, 0, engine.global_rank))
+    alive = sum(not cast.expired() for cast in casts)
+    engine.backward(loss)
+    engine.step()
+    return alive, oracle.weights(engine)
+
+
+def test_stage_3_frees_the_casts_that_autocast_makes(ranks):
+    kept, freed = (ranks.run(2, casts_alive_after_forward, stage)[0] for stage in (2, 3))
+    assert (kept[0], freed[0]) == (3, 0)
+    torch.testing.assert_close(freed[1], kept[1], rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """Every stage, on any number of ranks, against one plain PyTorch process."""
 
+import os
 from functools import partial
 from unittest import mock
 
@@ -9,8 +10,11 @@ import torch
 from oracle import Stack, adamw, check, config, sgd
 
 import zeropp
+from zeropp.comm import bootstrap
+from zeropp.comm.topology import Hop
 from zeropp.comm.transport import NcclTransport
 from zeropp.comm.world import current_world
+from zeropp.zero import ZeroParamStatus
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -32,7 +36,9 @@ def gathered_during_training(settings):
     blocks, counts, prefetched = engine.module.blocks, [], []
 
     def look(*_):
-        counts.append(sum(block.up.weight.data_ptr() != 0 for block in blocks))
+        counts.append(
+            sum(block.up.weight.ds_status is ZeroParamStatus.AVAILABLE for block in blocks)
+        )
         prefetched.append(sum(unit._ticket is not None for unit in engine._model.units))
 
     def look_both_ways(module, args, output):
@@ -78,8 +84,6 @@ def test_reduction_overlaps_backward(ranks, stage):
 
 
 def lone_rank():
-    import os
-
     torch.distributed.destroy_process_group()
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
@@ -110,3 +114,35 @@ def test_the_nccl_transport_moves_what_the_gloo_one_does(ranks, zero):
     settings = config(3, zero=zero, zeropp={"ranks_per_node": 2})
     expected = ranks.run(4, oracle.train_sharded, Stack, settings, sgd, 2)[0]
     oracle.assert_same(ranks.run(4, through_the_backends_collectives, settings), expected)
+
+
+def call_each_collective_alone():
+    """One GPU has no hops, so this is the only way for it to reach NCCL's collectives."""
+    world = current_world()
+    transport, hop = NcclTransport(), Hop(range(1), 0, crosses_nodes=False)
+    rows = torch.arange(8.0, device=world.device).view(1, 8)
+
+    def job():
+        transport.all_gather(hop, rows)
+        transport.all_to_all(hop, rows[:0], rows[:0].clone())
+        transport.broadcast(rows, 0)
+        return transport.scatter_terms(hop, rows, world.pool.take)[0]
+
+    return world.lane.run(job).tolist()
+
+
+def test_the_backend_accepts_each_collective_on_one_rank(ranks):
+    assert ranks.run(1, call_each_collective_alone) == [list(range(8))]
+
+
+@pytest.mark.parametrize(("for_nccl", "chosen"), [("", "eth0"), ("ib", "ib0"), ("^ib", "eth0")])
+def test_gloo_is_kept_off_loopback_between_nodes(for_nccl, chosen):
+    routes = "Iface Destination\nib0 0000A8C0\neth0 00000000\n"
+    launcher = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "first-node"}
+    with (
+        mock.patch.dict(os.environ, launcher | {"NCCL_SOCKET_IFNAME": for_nccl}, clear=True),
+        mock.patch("socket.gethostbyname", return_value="127.0.1.1"),
+        mock.patch("pathlib.Path.read_text", return_value=routes),
+    ):
+        bootstrap._choose_gloo_interface()
+        assert os.environ["GLOO_SOCKET_IFNAME"] == chosen

@@ -281,3 +281,33 @@ def test_optimizer_scheduler_and_loader_come_from_the_config(ranks):
     steps, rates, text = ranks.run(2, from_the_config)[0]
     assert (steps, rates) == (2, [pytest.approx(0.0025)])
     assert "step 2: lr 0.0025" in text
+
+
+def critic_norms(settings):
+    """The loop of a GAN: one loss runs through both models, and the critic's share is dropped."""
+    actor, critic = (oracle.start(Stack, settings, sgd) for _ in range(2))
+    for micro in range(2):
+        batch = oracle.draw(actor, 0, 2 * actor.global_rank + micro)
+        actor.backward(actor(batch) + critic(batch))
+        actor.step()
+        critic.step()
+    norms = [critic.get_global_grad_norm(), actor.get_global_grad_norm()]
+    for clear in (critic.module.zero_grad, critic.optimizer.optimizer.zero_grad):
+        actor.backward(actor(batch) + critic(batch))
+        clear()
+        critic.set_gradient_accumulation_boundary(True)
+        critic.step()
+        norms.append(critic.get_global_grad_norm())
+    critic.backward(critic(batch))
+    copy.deepcopy(critic.module).zero_grad()
+    critic.step()
+    assert critic.get_global_grad_norm() > 0
+    return norms
+
+
+@pytest.mark.parametrize(("stage", "fp16"), [(1, False), (2, True), (3, False)])
+def test_a_second_engine_shares_a_backward_and_any_zero_grad_reaches_it(ranks, stage, fp16):
+    settings = config(stage, 2, fp16={"enabled": fp16, "loss_scale": 64})
+    expected = oracle.train_plain(Stack, 2, settings, sgd, steps=1)[0][0]
+    for norms in ranks.run(2, critic_norms, settings):
+        assert norms == pytest.approx([expected, expected, 0, 0], rel=2e-3 if fp16 else 1e-5)

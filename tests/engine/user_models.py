@@ -146,6 +146,7 @@ class Project(torch.autograd.Function):
 class ReadsWeights(Stack):
     def run(self, x):
         assert self.blocks[2].up.weight.shape == (29, 13)
+        assert self.blocks[1].up.weight.data_ptr() and self.blocks[0].up.weight.stride() == (13, 1)
         wide = Project.apply(x, self.blocks[2].up.weight)
         return self.blocks[1](self.blocks[0](wide @ self.blocks[0].down.weight.T))
 
@@ -179,6 +180,25 @@ class RecomputesRootLayers(Stack):
         x = self.embed(tokens) + self.blocks[1].norm.bias
         x = checkpoint(self.blocks[1], self.blocks[0](x), use_reentrant=False)
         return self.loss(checkpoint(self.head, x, use_reentrant=False), tokens)
+
+
+class DoublesInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.mul_(2)
+
+
+class SharesItsGradient(Stack):
+    def __init__(self):
+        super().__init__()
+        self.positions = nn.Parameter(torch.zeros(4, 6, 13))
+
+    def run(self, x):
+        return super().run(DoublesInPlace.apply(x) + self.positions)
 
 
 class SkipsSomeSteps(Stack):

@@ -1,7 +1,9 @@
 """Starting torch.distributed and choosing this rank's device."""
 
 import os
+import socket
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +27,32 @@ def local_device() -> torch.device:
     """`cuda:LOCAL_RANK` if there is a GPU; ranks share cards when there are too few."""
     if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
         return torch.device("cpu")
+    if "LOCAL_RANK" not in os.environ:  # no launcher says, so the script has chosen
+        return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cuda", get_local_rank() % torch.cuda.device_count())
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return socket.gethostbyname(host).startswith("127.")
+    except OSError:  # gloo falls back to loopback for a name that does not resolve
+        return True
+
+
+def _choose_gloo_interface() -> None:
+    """gloo listens where the host's name points, which other nodes often cannot reach."""
+    size = os.environ.get("WORLD_SIZE")
+    one_host = os.environ.get("LOCAL_WORLD_SIZE", size) == size
+    one_host |= os.environ.get("MASTER_ADDR", "localhost").startswith(("localhost", "127."))
+    if one_host or "GLOO_SOCKET_IFNAME" in os.environ or not _is_loopback(socket.gethostname()):
+        return
+    routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    wanted = [name for name in os.environ.get("NCCL_SOCKET_IFNAME", "").split(",") if name]
+    chosen = [name for name, *_ in routes if name.startswith(tuple(w.lstrip("=") for w in wanted))]
+    chosen += [name for name, destination, *_ in routes if destination == "00000000"]
+    if chosen:
+        os.environ["GLOO_SOCKET_IFNAME"] = chosen[0]
+        log.info(f"This host's name points at loopback, so GLOO_SOCKET_IFNAME is now {chosen[0]}.")
 
 
 def _default_backend(device: torch.device) -> str:
@@ -57,6 +84,7 @@ def init_distributed(
         for ours, theirs in _LAUNCHER_NAMES.items():
             if theirs in os.environ:
                 os.environ.setdefault(ours, os.environ[theirs])
+    _choose_gloo_interface()
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zeropp.comm.lane import Lane
 from zeropp.errors import RankError
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
@@ -59,14 +60,22 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 class Control:
     """Point-to-point messages between hosts, over a gloo group of our own."""
 
-    def __init__(self) -> None:
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
         self.ranks_per_node = self.size
         self._doing, self._involved = "start", range(self.size)
         if self.size > 1:
-            with _new_threads_wait_their_turn():
-                self.group = dist.new_group(backend="gloo")
+            try:
+                with _new_threads_wait_their_turn():
+                    self.group = dist.new_group(backend="gloo")
+            except RuntimeError as error:
+                raise RankError(
+                    "The ranks could not connect to each other. Check that all of them reach "
+                    "zeropp.initialize, and set GLOO_SOCKET_IFNAME to the network interface "
+                    "that joins the nodes."
+                ) from error
             store = dist.distributed_c10d._get_default_store()
             self._reports = dist.PrefixStore(f"zeropp/{self.group.group_name}", store)
 
@@ -75,6 +84,8 @@ class Control:
 
         If `what` involves only `among` neighbours inside a node, other nodes are not asked.
         """
+        if self._lane.mishaps:  # a job that failed on some ranks only has left them out of step
+            what += f", after {self._lane.mishaps} failed transfers"
         inner = self.ranks_per_node
         first = self.rank - self.rank % inner
         circles = [range(first, first + inner), range(self.rank % inner, self.size, inner)]

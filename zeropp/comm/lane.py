@@ -20,6 +20,8 @@ from typing import Any
 
 import torch
 
+from zeropp.errors import RankError
+
 Job = Callable[[], Any]
 Ticket = Callable[[], Any]  # orders compute after the job, and returns the job's result
 
@@ -28,18 +30,23 @@ _EXIT_GRACE_SECONDS = 2
 
 class Lane(ABC):
     def __init__(self) -> None:
-        self.failure: BaseException | None = None
+        self.failure: RankError | None = None
+        self.mishaps = 0  # jobs that raised anything else, such as for want of memory
         self.wait_seconds = 0.0
+        self._unreported: Exception | None = None
 
     @abstractmethod
     def submit(self, job: Job) -> Ticket: ...
 
     def wait(self, ticket: Ticket) -> Any:
+        """The job's result, or None if it raised. The first wait after that raises the error."""
         start = time.perf_counter()
-        try:
-            return ticket()
-        finally:
-            self.wait_seconds += time.perf_counter() - start
+        result = ticket()
+        self.wait_seconds += time.perf_counter() - start
+        if error := self.failure or self._unreported:
+            self._unreported = None
+            raise error
+        return result
 
     def run(self, job: Job) -> Any:
         return self.wait(self.submit(job))
@@ -52,15 +59,19 @@ class Lane(ABC):
         """Give back what the lane holds of the process."""
 
     def _execute(self, job: Job) -> Any:
-        # After a failure the ranks are out of step, and a later collective could pair up wrongly.
-        if self.failure is not None:
-            raise self.failure
+        if self.failure is not None:  # the ranks are out of step for good
+            return None
         try:
             with torch.inference_mode(False), torch.no_grad():
                 return job()
-        except BaseException as error:
+        except RankError as error:
             self.failure = error
-            raise
+        except BaseException as error:
+            self.mishaps += 1
+            if not isinstance(error, Exception):
+                raise
+            self._unreported = self._unreported or error
+        return None
 
 
 class ThreadLane(Lane):
@@ -85,10 +96,7 @@ class ThreadLane(Lane):
     def _serve(self) -> None:
         while entry := self._jobs.get():
             job, future = entry
-            try:
-                future.set_result(self._execute(job))
-            except BaseException as error:
-                future.set_exception(error)
+            future.set_result(self._execute(job))
             del entry, job, future  # or their buffers stay out of the pool until the next job
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import socket
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,13 @@ from zeropp.comm.transport import make_transport
 Value = TypeVar("Value")
 
 
+class LossScaling(NamedTuple):
+    """What was done to a loss, which every engine whose model it runs through must know."""
+
+    factor: float
+    per_micro_batch: bool  # whether that includes dividing by the accumulation steps
+
+
 class World:
     """One lane serves every engine, so each group sees its collectives in one order."""
 
@@ -30,8 +37,9 @@ class World:
         self.device = local_device()
         self.pool = Pool(self.device)
         self.lane = make_lane(self.device)
-        self.control = Control()
+        self.control = Control(self.lane)
         self.transport = make_transport(self.control, self.device)
+        self.loss_scaling: LossScaling | None = None  # set while an engine runs a backward
         self.ranks_per_node = self._count_ranks_per_node()
 
     def share(self, what: str, value: Value) -> list[Value]:
@@ -94,9 +102,9 @@ _world: World | None = None
 def current_world() -> World:
     """The process's world; a new one after its process group was replaced or its lane failed."""
     global _world  # noqa: PLW0603
-    init_distributed()
     if _world is None or _world.default_group is not dist.group.WORLD or _world.lane.failure:
         if _world is not None:
             _world.lane.close()
+        init_distributed()
         _world = World()
     return _world

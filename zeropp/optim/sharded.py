@@ -1,5 +1,6 @@
 """The optimizer that `initialize` returns: norm, overflow check, clipping and the sharded step."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -41,6 +42,23 @@ def _refuse_direct_step(*_: Any) -> None:
     )
 
 
+class _AlsoClearing:
+    """`zero_grad` of the client's model or optimizer, which must reach the engine's gradients."""
+
+    def __init__(self, owner: Any, optimizer: "ShardedOptimizer") -> None:
+        self._owner, self._optimizer = weakref.ref(owner), weakref.ref(optimizer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        owner, optimizer = self._owner(), self._optimizer()
+        if optimizer is not None:
+            optimizer.zero_grad()
+        with torch._C.DisableTorchFunctionSubclass():
+            type(owner).zero_grad(owner, *args, **kwargs)  # type: ignore[union-attr]
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (type(self._owner()).zero_grad, self._owner())  # type: ignore[union-attr]
+
+
 class ShardedOptimizer(Optimizer):
     """Its `param_groups` are the client's own, so schedulers on either one take effect."""
 
@@ -62,6 +80,8 @@ class ShardedOptimizer(Optimizer):
                 "afresh. To carry it over, save a checkpoint there and load it here."
             )
         self._guard = client.register_step_pre_hook(_refuse_direct_step)
+        for owner in (client, model.module):
+            vars(owner)["zero_grad"] = _AlsoClearing(owner, self)
         self.on_step: Callable[[], None] | None = None
         self.on_zero_grad: Callable[[], None] | None = None
         _optimizers[model] = weakref.ref(self)
@@ -186,6 +206,13 @@ class ShardedOptimizer(Optimizer):
                 "loss.backward() skips the loss scaling that fp16 needs. "
                 "Call engine.backward(loss) instead."
             )
+        for gradients in self._model.flow.sums.values():
+            if slot := gradients.find_foreign_grad():
+                raise UsageError(
+                    f"{slot.name} has a .grad that the step would ignore. Set gradients with "
+                    "zeropp.utils.safe_set_full_grad. If the model was moved or cast since "
+                    "zeropp.initialize, even there and back, initialize it again."
+                )
         regrouped = self._listed != sum(len(group["params"]) for group in self.param_groups)
         if regrouped or any(param.requires_grad for param in self._frozen):
             raise UsageError(

@@ -96,8 +96,14 @@ class ClientUpdater:
     ) -> None:
         self._client = client
         self._twin = object.__new__(type(client))
-        # A scheduler patches `step` on the instance, and that patch would step the client.
-        vars(self._twin).update({k: v for k, v in vars(client).items() if k != "step"})
+        # Methods patched on the instance, as schedulers do, would act on the client.
+        vars(self._twin).update(
+            {
+                k: v
+                for k, v in vars(client).items()
+                if not callable(v) or not hasattr(type(client), k)
+            }
+        )
         self._twin._optimizer_step_pre_hooks = OrderedDict()
         self._twin.state = defaultdict(dict)
         self._twin.param_groups = [{"params": []} for _ in client.param_groups]

@@ -8,9 +8,12 @@ masters into `kept`, and gathering carries `kept` into `flat`. Copies that would
 memory. Weights change only by a step, by `assign` or by an edit that `absorb` takes in.
 """
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
+from zeropp import log
 from zeropp.comm.gatherer import gather
 from zeropp.comm.network import Network
 from zeropp.comm.topology import fan_out, own_part, own_range
@@ -70,11 +73,13 @@ class Bucket:
         if beside_weights and not self.lossy and self.dtype == torch.float32:
             self.master = own
             return
-        self.master = place.zeros(own.numel(), torch.float32).copy_(values)
         if not self.lossy and beside_weights:
             self.step_copy = own
         elif not self.lossy and place.remote and self.dtype != torch.float32:
             self.step_copy = place.zeros(own.numel(), self.dtype).copy_(values)
+        if self.step_copy is not None:  # only what travels is worth pinning
+            place = dataclasses.replace(place, pinned=False)
+        self.master = place.zeros(own.numel(), torch.float32).copy_(values)
         if not self._policy.releases:
             self._prints = fingerprint(own)
 
@@ -109,6 +114,10 @@ class Bucket:
             if slot.numel and slot.param.data_ptr() != base + slot.offset * itemsize:
                 view = slot.view(self.flat)
                 parameter.check_replacement(slot.name, view, slot.param)
+                log.warn_once(
+                    "A parameter's .data was replaced. The new values are copied over the old "
+                    "ones, so a backup to restore later must be a clone, not `param.data` itself."
+                )
                 slot.param.data = view.copy_(slot.param.data)
 
     # Lane jobs
@@ -214,6 +223,17 @@ class Bucket:
         self._network.spread(staged, self._publish_hops)
         self.kept.copy_(staged)
         self.expect_no_edits()
+
+
+def publish_all(buckets: list[Bucket], exact: bool = False) -> None:
+    """The lane job. Buckets that an error keeps from being published are due again."""
+    for index, bucket in enumerate(buckets):
+        try:
+            bucket.publish(exact)
+        except BaseException:
+            for unpublished in buckets[index:]:
+                unpublished.stale = True
+            raise
 
 
 class QuantizedBucket(Bucket):

@@ -34,9 +34,10 @@ class GradientFlow:
         self._holds_alone = policy.held_depth == 0
         self.sums: dict[Bucket, GradientSum] = {}
         self.boundary = True  # whether the next backward is the last of its step
-        self.direct_scale = 1.0  # for a backward that the engine did not start
+        self.loss_scale = self.micro_batch_share = 1.0  # for a backward that others start
         self.saw_direct_backward = False
         self.in_backward = False
+        self.backwards = 0
         self._scale = 1.0
         self._unfinished = False  # whether some gradients are still held
         self._by_index: list[GradientSum] = []
@@ -45,6 +46,7 @@ class GradientFlow:
         self._sent = 0  # how much of the order this backward has reduced
         self._arrivals: dict[GradientSum, None] | None = {}  # noted until the order is learnt
         self._in_flight: deque[Ticket] = deque()
+        self.sole_use_count = _sole_use_count()
         self._hooks: list[tuple[Any, Any]] = []
 
     def track(self, gradients: GradientSum, encloses_others: bool) -> None:
@@ -86,14 +88,22 @@ class GradientFlow:
 
     def begin_backward(self, scale: float = 1.0) -> None:
         self._before_backward()
+        self.backwards += 1
         self.in_backward, self._scale, self._sent = True, scale, 0
+
+    def _join_backward(self) -> None:
+        """Gradients are coming from `loss.backward()`, or from another engine's backward."""
+        applied = self._world.loss_scaling
+        self.saw_direct_backward |= applied is None
+        factor, per_micro_batch = applied or (1.0, True)
+        share = self.micro_batch_share if per_micro_batch else 1.0
+        self.begin_backward(self.loss_scale * share / factor)
 
     def receive(self, index: int, slot: Slot, grad: Tensor) -> None:
         if not self.sums:
             return
         if not self.in_backward:
-            self.begin_backward(self.direct_scale)
-            self.saw_direct_backward = True
+            self._join_backward()
         gradients = self._by_index[index]
         gradients.add(slot, grad)
         if self._arrivals is not None:
@@ -172,6 +182,18 @@ class GradientFlow:
         self._places = {each: place for place, each in enumerate(order) if each in self._places}
 
 
+@functools.cache
+def _sole_use_count() -> int:
+    """What a hook sees of a gradient that only autograd holds. It varies with torch's version."""
+    counts = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones(1, device="cpu", requires_grad=True)
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node.register_prehook(lambda grads: counts.append(grads[0]._use_count()))
+        (2 * leaf).sum().backward()
+    return int(counts[0])
+
+
 def _catch(
     flow_ref: weakref.ref[GradientFlow],
     index: int,
@@ -182,5 +204,7 @@ def _catch(
     flow, slot = flow_ref(), slot_ref()
     if flow is None or slot is None or grads[0] is None:
         return None
-    flow.receive(index, slot, grads[0])
+    # Whoever else holds the gradient may yet change it in place.
+    shared = grads[0]._use_count() > flow.sole_use_count
+    flow.receive(index, slot, grads[0].clone() if shared else grads[0])
     return (None,)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from zeropp.comm.network import Network
+from zeropp.comm.pool import storage_id
 from zeropp.comm.reducer import Reducer, choose_codecs
 from zeropp.comm.topology import fan_out, own_part
 from zeropp.config import Config
@@ -49,6 +50,13 @@ class GradientSum:
         if self._showable and self.filled:
             for slot in self.bucket.slots:
                 slot.param.grad = slot.view(self.total)
+
+    def find_foreign_grad(self) -> Slot | None:
+        """A parameter whose `.grad` did not come from `show`, and so would be ignored."""
+        with torch._C.DisableTorchFunctionSubclass():
+            grads = [(slot, slot.param.grad) for slot in self.bucket.slots]
+        ours = storage_id(self.total)
+        return next((slot for slot, g in grads if g is not None and storage_id(g) != ours), None)
 
     def clear(self) -> None:
         for slot in self.bucket.slots if self._showable else ():

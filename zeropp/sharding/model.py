@@ -12,7 +12,7 @@ from zeropp.comm.world import World
 from zeropp.config import Config
 from zeropp.errors import UsageError
 from zeropp.sharding import adoption, parameter
-from zeropp.sharding.bucket import Bucket, QuantizedBucket
+from zeropp.sharding.bucket import Bucket, QuantizedBucket, publish_all
 from zeropp.sharding.gathered import gather_for_modifier
 from zeropp.sharding.gradient_flow import GradientFlow
 from zeropp.sharding.gradient_sum import GradientSum
@@ -142,6 +142,8 @@ class ShardedModel:
         if self.flow.in_backward or self._schedule.running:
             self.end_backward()
         self.flow.clear()
+        if not self.policy.releases and any(bucket.stale for bucket in self.buckets):
+            self.settle()
 
     def _idle(self) -> None:
         if self.flow.in_backward:  # `loss.backward()` does not tell us when it is over
@@ -211,7 +213,7 @@ class ShardedModel:
             with torch.profiler.record_function("zeropp::publish"):
                 if bucket.publishes_to_peers:
                     self.world.control.agree(f"share the updated weights of {bucket.name}")
-                bucket.publish(exact)
+                publish_all([bucket], exact)
 
         self.world.lane.submit(job)
 

@@ -49,6 +49,7 @@ class Keeper(Protocol):
 
 
 _keepers = WeakIdKeyDictionary()
+_replacements = WeakIdKeyDictionary()  # how often a released parameter's `.data` was set
 _ids = itertools.count()
 params_by_id: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
 
@@ -100,10 +101,12 @@ def release(param: nn.Parameter, empty: Tensor) -> None:
 _SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"}
 _VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _CONVERSIONS = {"to", "type", "type_as", "cpu", "cuda", "float", "half", "bfloat16", "contiguous"}
-_NEEDS_NO_VALUES = _SHAPE_QUERIES | {
-    *("element_size", "stride", "data_ptr", "storage", "untyped_storage", "storage_offset"),
+_MEMORY_QUERIES = {"stride", "data_ptr", "storage", "untyped_storage", "storage_offset"}
+_NEEDS_NO_VALUES = {
+    *_SHAPE_QUERIES,
+    *_MEMORY_QUERIES,
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
-    *("get_device", "_has_compatible_shallow_copy_type", "_is_view", "new"),
+    *("element_size", "get_device", "_has_compatible_shallow_copy_type", "_is_view", "new"),
     *("__repr__", "__format__", "__hash__", "__dir__"),
 }
 
@@ -127,6 +130,8 @@ class _Absent:
 
         if subject is not None and computing and name in _SHAPE_QUERIES:
             return func(torch.empty(full_shape(subject.source), device="meta"), *args[1:], **kwargs)
+        if computing and name in _MEMORY_QUERIES:  # for a kernel that takes pointers
+            return _call_with_values(func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if name in _NEEDS_NO_VALUES or name.startswith(("is_", "new_")):
                 return func(*args, **kwargs)
@@ -172,10 +177,12 @@ class _Released(_Absent):
 class _Detached(_Absent, Tensor):
     """`.data` of a released parameter: as empty to look at, and as real to use."""
 
+    replacements: int
+
     @staticmethod
     def of(source: nn.Parameter) -> Tensor:
         alias = source.new_empty(0).as_subclass(_Detached)
-        alias.source = source
+        alias.source, alias.replacements = source, _replacements.get(source, 0)
         return alias
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -220,7 +227,13 @@ def _call_with_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _replace(param: nn.Parameter, values: Tensor) -> None:
     """`param.data = values`."""
     if getattr(values, "source", None) is param:
+        if isinstance(values, _Detached) and values.replacements != _replacements.get(param, 0):
+            raise UsageError(
+                "This `.data` was taken as a backup, but at stage 3 it only stands for the "
+                "parameter, whose values have been replaced since. Keep `param.data.clone()`."
+            )
         return
+    _replacements[param] = _replacements.get(param, 0) + 1
     if isinstance(values, _Absent):
         values = values.clone()
     with torch.no_grad():

@@ -24,13 +24,37 @@ class Weights(Protocol):
 
     def flat_of(self, bucket: Bucket) -> Tensor: ...
 
+    def in_use(self, bucket: Bucket) -> bool: ...
+
+
+class _View(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_View":
+        return _View(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
 
 class _Address(NamedTuple):
     bucket: Bucket
     updates: int
-    shape: torch.Size
-    strides: tuple[int, ...]
-    offset: int
+    view: _View
+    cast: tuple[torch.dtype, _View] | None  # if what was saved is a view of the weight's cast
+
+
+def _cast_from(tensor: Tensor) -> Tensor | None:
+    """The parameter of which `tensor` is an untouched cast, as autocast makes."""
+    base = tensor if tensor._base is None else tensor._base
+    node = base.grad_fn
+    if node is None or base._version or node.name() != "ToCopyBackward0":
+        return None
+    param = getattr(node.next_functions[0][0], "variable", None)
+    if param is None or is_released(param):
+        return None
+    same_layout = (param.device, param.stride()) == (base.device, base.stride())
+    return param if same_layout and tensor.dtype == base.dtype != param.dtype else None
 
 
 class Saver:
@@ -51,16 +75,21 @@ class Saver:
 
     def _pack(self, tensor: Tensor) -> tuple[int, Any]:
         self.used = True
-        return len(self._returned), self._save(tensor)
+        saved = self._save(tensor)
+        # A weight read just after its unit returned is still gathered, so it belongs to that call.
+        lingering = isinstance(saved, _Address) and not self._weights.in_use(saved.bucket)
+        return max(0, len(self._returned) - lingering), saved
 
     def _save(self, tensor: Tensor) -> Any:
         if is_released(tensor):  # a custom Function saves a weight that it has not read
             tensor = tensor.detach()
         if type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor):
-            bucket = self._weights.bucket_at(storage_id(tensor))
-            if bucket is not None and bucket.dtype == tensor.dtype:
-                offset = int(tensor.storage_offset())
-                return _Address(bucket, bucket.updates, tensor.shape, tensor.stride(), offset)
+            original = _cast_from(tensor)
+            weight = tensor if original is None else original
+            bucket = self._weights.bucket_at(storage_id(weight))
+            if bucket is not None and bucket.dtype == weight.dtype:
+                cast = None if original is None else (tensor.dtype, _View.of(tensor))
+                return _Address(bucket, bucket.updates, _View.of(weight), cast)
         return self._outer[0](tensor) if self._outer else (tensor.detach(), tensor._version)
 
     def _unpack(self, packed: tuple[int, Any]) -> Tensor:
@@ -72,8 +101,8 @@ class Saver:
                     f"The weights of {saved.bucket.name} changed between a forward and its "
                     "backward. Run backward before engine.step, or run the forward again."
                 )
-            flat = self._weights.flat_of(saved.bucket)
-            return flat.as_strided(saved.shape, saved.strides, saved.offset)
+            weight = self._weights.flat_of(saved.bucket).as_strided(*saved.view)
+            return weight.to(saved.cast[0]).as_strided(*saved.cast[1]) if saved.cast else weight
         if self._outer:
             unpacked: Tensor = self._outer[1](saved)
             return unpacked

@@ -166,6 +166,10 @@ class Schedule:
     def bucket_at(self, storage: int) -> Bucket | None:
         return self._storages.get(storage)
 
+    def in_use(self, bucket: Bucket) -> bool:
+        unit = self._unit_of[bucket]
+        return any(unit in call.units for call in self._stack)
+
     def flat_of(self, bucket: Bucket) -> Tensor:
         if bucket.flat is None:
             self.borrow(self._unit_of[bucket])

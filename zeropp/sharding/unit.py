@@ -7,7 +7,7 @@ from torch import Tensor
 
 from zeropp.comm.lane import Ticket
 from zeropp.comm.world import World
-from zeropp.sharding.bucket import Bucket, fingerprint
+from zeropp.sharding.bucket import Bucket, fingerprint, publish_all
 
 
 @dataclass(eq=False)
@@ -43,8 +43,7 @@ class Unit:
                 self.world.control.agree(
                     f"gather the weights of {self.name}{occasion}", among=among
                 )
-                for bucket in stale:
-                    bucket.publish()
+                publish_all(stale)
                 return [bucket.gather() for bucket in self.buckets]
 
         self._ticket = self.world.lane.submit(job)
@@ -55,6 +54,10 @@ class Unit:
             return
         ticket, self._ticket = self._ticket, None
         flats = self.world.lane.wait(ticket)
+        if flats is None:  # a prefetch that failed, with an error that the user has caught
+            self.request(" again")
+            self.bind()
+            return
         for bucket, flat in zip(self.buckets, flats, strict=True):
             bucket.bind(flat)
         self.bound = True
@@ -66,6 +69,7 @@ class Unit:
         if not self.bound:
             return
         self.bound = False
+        torch.clear_autocast_cache()  # which would keep a cast of every weight until forward ends
         try:
             if self._prints is not None or self._count_versions() != self._versions:
                 self._edits_itself = self._absorb_edits() or bool(self._edits_itself)
