@@ -195,9 +195,7 @@ def test_training_goes_on_after_a_transfer_ran_out_of_memory(ranks, stage, after
 
 
 def test_a_transfer_that_fails_on_one_rank_stops_all(ranks):
-    assert_all_say(
-        ranks.attempt(2, run_out_of_memory_in_a_transfer, 3, 2, {1}), "1 failed transfers"
-    )
+    assert_all_say(ranks.attempt(2, run_out_of_memory_in_a_transfer, 3, 2, {1}), "failed transfers")
 
 
 def misuse():

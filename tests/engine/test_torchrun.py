@@ -22,7 +22,8 @@ def fail(*_):
 
 if engine.global_rank == 1:
     layer = engine.module.blocks[1].up
-    {"forward": layer.register_forward_hook, "backward": layer.register_full_backward_hook}[sys.argv[1]](fail)
+    hooks = {"forward": layer.register_forward_hook, "backward": layer.register_full_backward_hook}
+    hooks[sys.argv[1]](fail)
 oracle.advance(engine, range(2, 3))
 """
 
