@@ -41,6 +41,7 @@ class DeepSpeedEngine(nn.Module):
         self.config, self.training = config, model.module.training
         self.device, self.local_rank = model.world.device, model.world.local_rank
         self.global_rank, self.world_size = model.world.rank, model.world.size
+        self.training_dataloader: DataLoader[Any] | None = None
         self._model, self._settings = model, settings
         self._progress = Progress()
         self._monitor = Monitor(model, optimizer, settings)
@@ -300,17 +301,8 @@ class DeepSpeedEngine(nn.Module):
         """Move optimizer state, masters and gradients to the host until they are next needed."""
         if getattr(device, "value", device) != "cpu":
             raise UsageError(f'offload_states moves state to "cpu" only, not to {device!r}.')
-        model, sums = self._model, self._model.flow.sums.values()
-        kinds = {
-            "optim_states": self._trainer("offload state").state_tensors,
-            "hp_params": [bucket.shard() for bucket in model.buckets if bucket.has_own_master],
-            "lp_grads": [t for each in sums for t in (each.total, each.held) if t is not None],
-        }
-        names = [getattr(kind, "name", kind) for kind in include or kinds]
-        if staying := [name for name in names if name not in kinds]:
-            log.warn_once(f"offload_states leaves {staying} in place; it moves {list(kinds)}.")
         self.empty_partition_cache()
-        model.parking.park((t for name in names for t in kinds.get(name, [])), pin_memory)
+        self._trainer("offload state").park(include, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         self._model.parking.restore()

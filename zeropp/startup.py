@@ -69,10 +69,11 @@ def initialize(
         engine.compile(settings.compile.backend, settings.compile.kwargs)
     if settings.dump_state:
         log.info("Settings in effect:\n" + "\n".join(_lines(settings.model_dump())))
-    loader = None
     if training_data is not None:
-        loader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
-    return engine, trainer, loader, scheduler
+        engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
+    if getattr(args, "local_rank", 0) in (None, -1):  # torchrun sets only the environment
+        args.local_rank = world.local_rank
+    return engine, trainer, engine.training_dataloader, scheduler
 
 
 def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:

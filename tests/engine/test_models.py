@@ -136,3 +136,19 @@ def two_models(stage):
 def test_two_models_train_beside_a_frozen_one(ranks, stage):
     for result in ranks.run(2, two_models, stage):
         torch.testing.assert_close(result, two_models(None), rtol=0, atol=1e-5)
+
+
+def plain_backward_then_a_collective(make, stage):
+    def loop(engine, _, batch):
+        loss = engine(batch)
+        loss.backward()
+        torch.distributed.all_reduce(loss.detach())
+
+    return oracle.train_sharded(make, config(stage), sgd, loop=loop)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("make", [models.Routed, partial(models.Frozen, ["head"], "reentrant")])
+def test_a_plain_backward_is_over_when_it_returns(ranks, make, stage):
+    results = ranks.run(2, plain_backward_then_a_collective, make, stage)
+    oracle.assert_same(results, oracle.train_plain(make, 2, config(stage), sgd))

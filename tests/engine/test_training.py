@@ -130,6 +130,32 @@ def edit_on_one_rank(model, step):
             model.head.bias.data.fill_(0.25)
 
 
+def edit_then_run(model, step):
+    editor = 0 if torch.distributed.is_initialized() else None
+    with GatheredParameters(model.blocks[1].up.weight, modifier_rank=editor), torch.no_grad():
+        if editor is None or torch.distributed.get_rank() == editor:
+            model.blocks[1].up.weight.data.fill_(0.1)
+        model(oracle.draw(model, 0, 0))
+        utils.safe_get_full_fp32_param(model.head.bias)
+
+
+def edit_inside_forward(model, step):
+    hook = model.blocks[1].up.register_forward_pre_hook(lambda *_: edit_on_one_rank(model, step))
+    with torch.no_grad():
+        model(oracle.draw(model, 0, 0))
+    hook.remove()
+
+
+def edit_through_kept_views(model, step):
+    first_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+    rows = [block.up.weight.detach()[-1] for block in model.blocks]
+    logged = [block.down.weight.detach()[0] for block in model.blocks]
+    logged = logged if first_rank else None
+    for row in rows:
+        row.zero_()
+    assert not any(block.up.weight.detach()[-1].any() for block in model.blocks)
+
+
 def edit_by_setter(model, step):
     value = torch.linspace(-1, 1, 377).view(29, 13)
     if torch.distributed.is_initialized():
@@ -143,7 +169,18 @@ def edit_by_loading(model, step):
 
 
 @stages
-@pytest.mark.parametrize("edit", [edit_in_place, edit_on_one_rank, edit_by_setter, edit_by_loading])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        edit_in_place,
+        edit_on_one_rank,
+        edit_then_run,
+        edit_inside_forward,
+        edit_through_kept_views,
+        edit_by_setter,
+        edit_by_loading,
+    ],
+)
 def test_edits_reach_the_next_forward_and_outlive_the_next_step(ranks, stage, edit):
     check(ranks, 2, Stack, config(stage), optimizer=sgd, between=edit, steps=2)
 

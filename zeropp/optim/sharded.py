@@ -42,6 +42,13 @@ def _refuse_direct_step(*_: Any) -> None:
     )
 
 
+def _warn_of_missing_state(*_: Any) -> None:
+    log.warn_once(
+        "The state of an optimizer that was given to zeropp.initialize lives in the engine, so its "
+        "own state_dict holds no moments. Save with engine.save_checkpoint."
+    )
+
+
 class _AlsoClearing:
     """`zero_grad` of the client's model or optimizer, which must reach the engine's gradients."""
 
@@ -79,7 +86,10 @@ class ShardedOptimizer(Optimizer):
                 "This optimizer's state stayed with the engine that had it before, so it starts "
                 "afresh. To carry it over, save a checkpoint there and load it here."
             )
-        self._guard = client.register_step_pre_hook(_refuse_direct_step)
+        self._guards = [
+            client.register_step_pre_hook(_refuse_direct_step),
+            client.register_state_dict_pre_hook(_warn_of_missing_state),
+        ]
         for owner in (client, model.module):
             vars(owner)["zero_grad"] = _AlsoClearing(owner, self)
         self.on_step: Callable[[], None] | None = None
@@ -262,7 +272,21 @@ class ShardedOptimizer(Optimizer):
             if self.overflow or (loco and number % loco.reset_T == 0):
                 gradients.reducer.forget_errors()
 
+    def park(self, include: Any, pin_memory: bool) -> None:
+        """Move the kinds of state in `include`, which has DeepSpeed's names, to the host."""
+        model, sums = self._model, self._model.flow.sums.values()
+        kinds = {
+            "optim_states": self.state_tensors,
+            "hp_params": [bucket.shard() for bucket in model.buckets if bucket.has_own_master],
+            "lp_grads": [t for each in sums for t in (each.total, each.held) if t is not None],
+        }
+        names = [getattr(kind, "name", kind) for kind in include or kinds]
+        if staying := [name for name in names if name not in kinds]:
+            log.warn_once(f"offload_states leaves {staying} in place; it moves {list(kinds)}.")
+        model.parking.park((t for name in names for t in kinds.get(name, [])), pin_memory)
+
     def close(self) -> None:
-        self._guard.remove()
+        for guard in self._guards:
+            guard.remove()
         self.on_step = self.on_zero_grad = None
         del self._updater

@@ -38,6 +38,11 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
                 "Cast it, or freeze it."
             )
         if not is_released(param) and param.numel():
+            if param.dim() > 3 and not param.is_contiguous():
+                log.warn_once(
+                    "Sharded weights are contiguous, so channels_last is dropped from them. Keep "
+                    "it on the inputs, which is enough for convolutions to use that layout."
+                )
             other = owners.setdefault(param.data_ptr(), name)
             if other != name and param in trained:
                 raise UsageError(

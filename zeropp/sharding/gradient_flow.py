@@ -28,8 +28,16 @@ _MOST_IN_FLIGHT = 2  # bounds the whole gradients that are alive at once
 
 
 class GradientFlow:
-    def __init__(self, world: World, policy: Policy, before_backward: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        world: World,
+        policy: Policy,
+        before_backward: Callable[[], None],
+        finish_backward: Callable[[], None],
+    ) -> None:
         self._world, self._before_backward = world, before_backward
+        self._finish_backward = finish_backward
+        self._end_unwatched = False  # whether autograd has yet to be asked to report the end
         self._self_timed = not policy.releases
         self._holds_alone = policy.held_depth == 0
         self.sums: dict[Bucket, GradientSum] = {}
@@ -89,6 +97,7 @@ class GradientFlow:
     def begin_backward(self, scale: float = 1.0) -> None:
         self._before_backward()
         self.backwards += 1
+        self._end_unwatched = False
         self.in_backward, self._scale, self._sent = True, scale, 0
 
     def _join_backward(self) -> None:
@@ -98,12 +107,22 @@ class GradientFlow:
         factor, per_micro_batch = applied or (1.0, True)
         share = self.micro_batch_share if per_micro_batch else 1.0
         self.begin_backward(self.loss_scale * share / factor)
+        self._end_unwatched = True
+
+    def _graph_ended(self) -> None:
+        # Reentrant recompute runs graphs of its own, inside a node of the one that matters.
+        self._end_unwatched = torch._C._current_autograd_node() is not None
+        if not self._end_unwatched:
+            self._finish_backward()
 
     def receive(self, index: int, slot: Slot, grad: Tensor) -> None:
         if not self.sums:
             return
         if not self.in_backward:
             self._join_backward()
+        if self._end_unwatched:
+            self._end_unwatched = False
+            torch.autograd.Variable._execution_engine.queue_callback(self._graph_ended)
         gradients = self._by_index[index]
         gradients.add(slot, grad)
         if self._arrivals is not None:

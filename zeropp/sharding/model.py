@@ -39,7 +39,7 @@ class ShardedModel:
             config, self.network.hops, self.network.ranks_per_node, world.device
         )
         self.parking = Parking()
-        self.flow = GradientFlow(world, self.policy, self.parking.restore)
+        self.flow = GradientFlow(world, self.policy, self.parking.restore, self._finish_backward)
         self.homes: dict[nn.Parameter, tuple[Unit, Bucket, Slot]] = {}
         self.retired = False
         self._loans = Loans(world)
@@ -134,6 +134,9 @@ class ShardedModel:
 
     def end_backward(self) -> None:
         self._schedule.unwind()
+        self._finish_backward()
+
+    def _finish_backward(self) -> None:
         self._schedule.end_backward()
         self.flow.end_backward()
 
@@ -146,11 +149,11 @@ class ShardedModel:
             self.settle()
 
     def _idle(self) -> None:
-        if self.flow.in_backward:  # `loss.backward()` does not tell us when it is over
+        if self.flow.in_backward:  # it was interrupted, or made all its gradients in recompute
             self.end_backward()
         self.parking.restore()
         self._schedule.end_backward()
-        self._loans.take_back_all()
+        self._loans.take_back()
 
     def settle(self) -> None:
         """Bring every copy of the weights up to date, and leave the lane idle. Collective."""
@@ -158,7 +161,7 @@ class ShardedModel:
             raise UsageError("This engine's model now belongs to a newer engine. Use that one.")
         self.parking.restore()
         self.end_backward()
-        self._loans.take_back_all()
+        self._loans.take_back()
         self._schedule.release_all()
         for bucket in self.buckets:
             if bucket.stale:
@@ -172,6 +175,7 @@ class ShardedModel:
         """Make this rank's shards and gradients safe to touch, from the host too."""
         self.parking.restore()
         self.world.lane.drain(host=True)
+        self._loans.absorb_edits()
 
     def _absorb_edits(self) -> None:
         found = [(b, changed) for b in self.buckets if (changed := b.find_edits()) is not None]
@@ -299,9 +303,11 @@ class ShardedModel:
             for unit in self._units_of(params):
                 self._schedule.release(unit)
                 self._loans.unpin(unit, modifier_rank)
-        elif not self.policy.releases and modifier_rank is not None:
+        elif modifier_rank is not None:
             for slot in sorted((self.homes[param][2] for param in params), key=lambda s: s.name):
                 self.world.broadcast(f"share {slot.name}", slot.param, modifier_rank)
+                if self.policy.releases:  # so that the unit takes it in when it is released
+                    torch.autograd.graph.increment_version(slot.param)
 
     def _units_of(self, params: list[nn.Parameter]) -> list[Unit]:
         return list({self.homes[param][0]: None for param in params})

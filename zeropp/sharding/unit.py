@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zeropp.comm.lane import Ticket
 from zeropp.comm.world import World
+from zeropp.ops.quant import GROUP
 from zeropp.sharding.bucket import Bucket, fingerprint, publish_all
 
 
@@ -23,7 +24,7 @@ class Unit:
     # a unit is watched on its first run, and afterwards only if it has been caught once.
     _edits_itself: bool | None = None
     _prints: list[Tensor] | None = None
-    _versions: int = 0
+    _versions: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.numel = sum(bucket.numel for bucket in self.buckets)
@@ -61,7 +62,7 @@ class Unit:
         for bucket, flat in zip(self.buckets, flats, strict=True):
             bucket.bind(flat)
         self.bound = True
-        self._versions = self._count_versions()
+        self._versions = self._read_versions()
         self._prints = None if self._edits_itself is False else [fingerprint(f) for f in flats]
 
     def release(self) -> None:
@@ -71,7 +72,7 @@ class Unit:
         self.bound = False
         torch.clear_autocast_cache()  # which would keep a cast of every weight until forward ends
         try:
-            if self._prints is not None or self._count_versions() != self._versions:
+            if self._prints is not None or self._read_versions() != self._versions:
                 self._edits_itself = self._absorb_edits() or bool(self._edits_itself)
         finally:
             for bucket in self.buckets:
@@ -84,16 +85,21 @@ class Unit:
             self.release()
             self._ticket = lambda: flats
 
-    def _count_versions(self) -> int:
-        return sum(slot.param._version for bucket in self.buckets for slot in bucket.slots)
+    def _read_versions(self) -> list[int]:
+        return [slot.param._version for bucket in self.buckets for slot in bucket.slots]
 
     def _absorb_edits(self) -> bool:
-        edited = False
+        edited, versions = False, iter(self._versions)
         for index, bucket in enumerate(self.buckets):
             assert bucket.flat is not None
             bucket.reclaim()
-            now = fingerprint(bucket.flat)
-            changed = now != self._prints[index] if self._prints else torch.ones_like(now).bool()
+            if self._prints:
+                changed = fingerprint(bucket.flat) != self._prints[index]
+            else:
+                changed = bucket.flat.new_zeros(bucket.numel // GROUP, dtype=torch.bool)
+                for slot in bucket.slots:
+                    groups = slice(slot.offset // GROUP, -(-(slot.offset + slot.numel) // GROUP))
+                    changed[groups] = slot.param._version != next(versions)
             if changed.any():
                 bucket.absorb(bucket.flat, changed)
                 edited = True
