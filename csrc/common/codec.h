@@ -15,19 +15,6 @@ constexpr int32_t kInfinityBits = 0x7f800000;
 constexpr uint16_t kSmallestScale = 0x0080;  // 2^-126, so that its inverse is finite
 constexpr uint16_t kNanScale = 0x7fc0;
 
-template <int value>
-struct Constant {
-  static constexpr int kValue = value;
-};
-
-template <class Body>
-ZPP_INLINE void with_bits(int bits, Body body) {
-  if (bits == 8) return body(Constant<8>{});
-  if (bits == 4) return body(Constant<4>{});
-  if (bits == 3) return body(Constant<3>{});
-  return body(Constant<2>{});
-}
-
 // Scales are bfloat16, which has the range of fp32.
 ZPP_INLINE uint16_t nearest_scale(float x) { return (bit_cast<uint32_t>(x) + 0x8000) >> 16; }
 ZPP_INLINE float scale_value(uint16_t scale) { return bit_cast<float>(uint32_t{scale} << 16); }
@@ -64,12 +51,15 @@ ZPP_INLINE void pad(const Message& message, Batch written) {
   }
 }
 
-// One group's place in a message.
-template <int bits>
+// One group's place in a message. The two codecs below add these:
+//   decode(scale, take) calls take(slot, values).
+//   encode(x, plan, fit, take) stores x, which is not blank, and calls take(slot, decoded values).
 class Coded {
  public:
-  ZPP_INLINE Coded(const Message& message, uint32_t group)
-      : codes_(message.data + int64_t{group} * kCodeBytes), scale_(scales_of(message) + group) {}
+  ZPP_INLINE Coded(const Message& message, uint32_t group, int bits)
+      : codes_(message.data + int64_t{group} * (kGroup / 8) * bits),
+        scale_(scales_of(message) + group),
+        bits_(bits) {}
 
   [[nodiscard]] ZPP_INLINE float scale() const { return scale_value(*scale_); }
 
@@ -77,56 +67,87 @@ class Coded {
     if (is_leader()) *scale_ = scale;
   }
 
-  // Calls take(slot, values).
-  template <class Take>
-  ZPP_INLINE void decode(float scale, Take take) const {
-    if constexpr (kRotated) {
-      Group levels;
-      read_codes<bits>(codes_,
-                       [&](int slot, Ints codes) { levels[slot] = to_floats(codes) + 0.5F; });
-      rotate_back(levels);
-      each_slot([&](int slot) { take(slot, levels[slot] * scale); });
-    } else {
-      read_codes<bits>(codes_, [&](int slot, Ints codes) { take(slot, to_floats(codes) * scale); });
-    }
-  }
-
   // Stores a group that decodes as all zeros, or as all NaN if its peak is not finite.
   ZPP_INLINE void encode_blank(int32_t peak) const {
-    clear_codes<bits>(codes_);
+    clear_codes(codes_, bits_);
     set_scale(peak < kInfinityBits ? 0 : kNanScale);
   }
 
-  // Stores x, which is not blank, and calls take(slot, what it will decode as).
+ protected:
+  uint8_t* codes_;
+  uint16_t* scale_;
+  int bits_;
+};
+
+// 8 and 4 bits: equal steps from minus the peak to the peak.
+template <int bits>
+class Uniform : public Coded {
+ public:
+  ZPP_INLINE Uniform(const Message& message, uint32_t group) : Coded(message, group, bits) {}
+
+  template <class Take>
+  ZPP_INLINE void decode(float scale, Take take) const {
+    read_codes<bits>(codes_, [&](int slot, Ints codes) { take(slot, to_floats(codes) * scale); });
+  }
+
+  template <class Take>
+  ZPP_INLINE void encode(const Group& x, Plan plan, Fit /*fit*/, Take take) const {
+    const float step = scale_value(plan.scale);
+    write_codes<bits>(codes_, [&](int slot) {
+      const Ints codes = nearest_int(x[slot] * plan.inverse);
+      take(slot, to_floats(codes) * step);
+      return codes;
+    });
+    set_scale(plan.scale);
+  }
+};
+
+// 3 and 2 bits: half-integer levels of the rotated group.
+class Rotated : public Coded {
+ public:
+  ZPP_INLINE Rotated(const Message& message, uint32_t group)
+      : Coded(message, group, message.bits) {}
+
+  template <class Take>
+  ZPP_INLINE void decode(float scale, Take take) const {
+    Group levels;
+    load(levels, codes_, bits_);
+    expand(levels, scale, take);
+  }
+
   template <class Take>
   ZPP_INLINE void encode(const Group& x, Plan plan, Fit fit, Take take) const {
-    if constexpr (kRotated) {
-      Group levels;
-      const uint16_t scale = nearest_scale(fit_levels(levels, x, plan.peak, bits, fit));
-      write_codes<bits>(codes_, [&](int slot) { return nearest_int(levels[slot] - 0.5F); });
-      set_scale(scale);
-      if constexpr (!std::is_same_v<Take, Discard>) {
-        rotate_back(levels);
-        each_slot([&](int slot) { take(slot, levels[slot] * scale_value(scale)); });
-      }
-    } else {
-      const float step = scale_value(plan.scale);
-      write_codes<bits>(codes_, [&](int slot) {
-        const Ints codes = nearest_int(x[slot] * plan.inverse);
-        take(slot, to_floats(codes) * step);
-        return codes;
-      });
-      set_scale(plan.scale);
-    }
+    Group levels;
+    const uint16_t scale = nearest_scale(fit_levels(levels, x, plan.peak, bits_, fit));
+    store(levels, codes_, bits_);
+    set_scale(scale);
+    if constexpr (!std::is_same_v<Take, Discard>) expand(levels, scale_value(scale), take);
   }
 
  private:
-  static constexpr bool kRotated = bits < 4;
-  static constexpr int kCodeBytes = kGroup / 8 * bits;
+  static ZPP_LARGE void load(Group& levels, const uint8_t* codes, int bits) {
+    const auto take = [&](int slot, Ints code) { levels[slot] = to_floats(code) + 0.5F; };
+    bits == 3 ? read_codes<3>(codes, take) : read_codes<2>(codes, take);
+  }
 
-  uint8_t* codes_;
-  uint16_t* scale_;
+  static ZPP_LARGE void store(const Group& levels, uint8_t* codes, int bits) {
+    const auto make = [&](int slot) { return nearest_int(levels[slot] - 0.5F); };
+    bits == 3 ? write_codes<3>(codes, make) : write_codes<2>(codes, make);
+  }
+
+  template <class Take>
+  static ZPP_INLINE void expand(Group& levels, float scale, Take take) {
+    rotate_back(levels);
+    each_slot([&](int slot) { take(slot, levels[slot] * scale); });
+  }
 };
+
+template <class Body>
+ZPP_INLINE void with_codec(const Message& message, uint32_t group, Body body) {
+  if (message.bits == 8) return body(Uniform<8>(message, group));
+  if (message.bits == 4) return body(Uniform<4>(message, group));
+  return body(Rotated(message, group));
+}
 
 // Whether a group with this peak has no codes: it is zero or denormal throughout, or not finite.
 ZPP_INLINE bool is_blank(int32_t peak) {
@@ -144,8 +165,7 @@ ZPP_INLINE void encode(const Message& out, Batch groups, Fit fit, Gather gather)
     state.plan = plan_for(gather(state.x, group).bits(), out.bits);
   };
   const auto store = [&](State& state, uint32_t group) {
-    with_bits(out.bits, [&](auto bits) {
-      const Coded<bits.kValue> coded(out, group);
+    with_codec(out, group, [&](auto coded) {
       if (is_blank(state.plan.peak)) return coded.encode_blank(state.plan.peak);
       coded.encode(state.x, state.plan, fit, Discard{});
     });
@@ -157,10 +177,7 @@ ZPP_INLINE void encode(const Message& out, Batch groups, Fit fit, Gather gather)
 // Calls take(slot, values) on one group of a message.
 template <class Take>
 ZPP_INLINE void read(const Message& message, uint32_t group, Take take) {
-  with_bits(message.bits, [&](auto bits) {
-    const Coded<bits.kValue> coded(message, group);
-    coded.decode(coded.scale(), take);
-  });
+  with_codec(message, group, [&](auto coded) { coded.decode(coded.scale(), take); });
 }
 
 }  // namespace ZPP_ISA

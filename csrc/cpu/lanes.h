@@ -6,7 +6,7 @@
 
 #include "common/job.h"
 
-#ifdef __x86_64__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 

@@ -47,6 +47,13 @@ ZPP_INLINE LooseFloats* in_place(const Span& span, int64_t first) {
   return reinterpret_cast<LooseFloats*>(group);
 }
 
+// Copies what a span has from `first` on, which is less than a group, and fills up with zeros.
+ZPP_LARGE void read_tail(void* group, const void* data, int64_t size, int64_t first, int element) {
+  std::memset(group, 0, kGroup * element);
+  if (first >= size) return;
+  std::memcpy(group, static_cast<const char*>(data) + first * element, (size - first) * element);
+}
+
 template <class Format, class Take>
 ZPP_INLINE void read_as(const Span& span, int64_t first, Take take) {
   using Stored = typename Format::Stored;
@@ -57,11 +64,7 @@ ZPP_INLINE void read_as(const Span& span, int64_t first, Take take) {
     group = static_cast<const char*>(span.data) + first * kElement;
     prefetch_after(group, sizeof padded);
   } else {
-    std::memset(padded, 0, sizeof padded);
-    if (first < span.size) {
-      const char* tail = static_cast<const char*>(span.data) + first * kElement;
-      std::memcpy(padded, tail, (span.size - first) * kElement);
-    }
+    read_tail(padded, span.data, span.size, first, kElement);
   }
   ZPP_UNROLL
   for (int slot = 0; slot < kSlots; ++slot) {
@@ -103,10 +106,7 @@ ZPP_INLINE void read_codes(const uint8_t* codes, Take take) {
   }
 }
 
-template <int bits>
-ZPP_INLINE void clear_codes(uint8_t* codes) {
-  std::memset(codes, 0, kGroup / 8 * bits);
-}
+ZPP_LARGE void clear_codes(uint8_t* codes, int bits) { std::memset(codes, 0, kGroup / 8 * bits); }
 
 template <int bits, class Make>
 ZPP_INLINE void write_codes(uint8_t* codes, Make make) {

@@ -1,8 +1,6 @@
 // Runs a job on the CPU. Items are independent, so the thread count never changes a result.
 #pragma once
 
-#include <omp.h>
-
 #include "cpu/lanes.h"
 
 namespace zeropp {
@@ -21,12 +19,11 @@ __attribute__((flatten)) void process_range(const Job job, uint32_t begin, uint3
 template <Target target, class Job>
 const char* run(const Job& job, const Place& place) {
   constexpr uint32_t kWorthWakingThreads = 256;
-#pragma omp parallel num_threads(place.threads) if (job.items >= kWorthWakingThreads)
-  {
-    const uint64_t items = job.items;
-    const int thread = omp_get_thread_num();
-    const int threads = omp_get_num_threads();
-    process_range(job, items * thread / threads, items * (thread + 1) / threads);
+  const uint64_t items = job.items;
+  const int parts = items < kWorthWakingThreads ? 1 : place.threads;
+#pragma omp parallel for num_threads(parts)
+  for (int part = 0; part < parts; ++part) {
+    process_range(job, items * part / parts, items * (part + 1) / parts);
   }
   return nullptr;
 }

@@ -177,9 +177,8 @@ ZPP_INLINE void read_codes(const uint8_t* codes, Take take) {
   }
 }
 
-template <int bits>
-ZPP_INLINE void clear_codes(uint8_t* codes) {
-  reinterpret_cast<LaneCodes<bits>*>(codes)[lane_index()] = {};
+ZPP_INLINE void clear_codes(uint8_t* codes, int bits) {
+  if (lane_index() < bits) reinterpret_cast<uint4*>(codes)[lane_index()] = {};
 }
 
 template <int bits, class Make>

@@ -60,7 +60,7 @@ ZPP_INLINE void send_with_feedback(const Compensate& job, uint32_t row, Batch gr
   const auto compensate = [&](State& state, uint32_t group) {
     add_up(state.x, job.sum, source + group);
     const bool has_gradient = has_nonzero(state.x);
-    const Coded<8> stored(errors, group);
+    const Uniform<8> stored(errors, group);
     Peak peak;
     state.old_scale = stored.scale() * job.gain;
     stored.decode(state.old_scale, [&](int slot, Floats error) {
@@ -72,8 +72,7 @@ ZPP_INLINE void send_with_feedback(const Compensate& job, uint32_t row, Batch gr
 
   const auto send = [&](State& state, uint32_t group) {
     Peak peak;
-    with_bits(out.bits, [&](auto bits) {
-      const Coded<bits.kValue> coded(out, group);
+    with_codec(out, group, [&](auto coded) {
       if (is_blank(state.plan.peak)) return coded.encode_blank(state.plan.peak);
       coded.encode(state.x, state.plan, Fit::unbiased, [&](int slot, Floats sent) {
         const Floats missed = state.x[slot] - sent;
@@ -84,7 +83,7 @@ ZPP_INLINE void send_with_feedback(const Compensate& job, uint32_t row, Batch gr
   };
 
   const auto remember = [&](State& state, uint32_t group) {
-    const Coded<8> stored(errors, group);
+    const Uniform<8> stored(errors, group);
     wait_for_lanes();  // all have read the scale that the leader is about to replace
     if (is_blank(state.plan.peak)) {
       // Nothing was sent, so the error stays as it was, at the new loss scale.

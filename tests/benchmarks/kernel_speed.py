@@ -2,8 +2,8 @@
 
     python tests/benchmarks/kernel_speed.py [--device cuda] [--threads N] [--only WORD]
 
-A kernel's bytes are those that it must read plus those that it must write. Each round times the
-baseline and then the kernel, and ratios are taken within a round, so drift cancels.
+A kernel's bytes are those that it must read plus those that it must write. The copy is the faster
+of memcpy and a plain loop. Each round times the baseline and then the kernel, so drift cancels.
 """
 
 import argparse
@@ -132,7 +132,9 @@ def main():
     torch.set_num_threads(args.threads)
     torch.set_default_device(args.device)
     wide = torch.randn(args.mebi_values << 20)
-    copy = partial(torch.empty_like(wide).copy_, wide)
+    target = torch.empty_like(wide)
+    library, loop = partial(target.copy_, wide), partial(torch.neg, wide, out=target)
+    copy = loop if statistics.median(race(library, loop, args.rounds)[1]) > 1 else library
     cpu = f"{instruction_set()}, {args.threads} threads"
     print(f"{cpu if wide.is_cpu else torch.cuda.get_device_name()}, {len(wide):,} values")
     copy_seconds, _ = race(copy, copy, args.rounds)

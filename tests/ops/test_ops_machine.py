@@ -73,7 +73,7 @@ def test_other_threads_run_during_a_kernel():
 
 
 @needs_gpu
-def test_kernels_queue_on_the_current_stream():
+def test_cuda_kernels_queue_on_the_current_stream():
     values, out, stream = torch.zeros(GROUP).cuda(), torch.zeros(GROUP).cuda(), torch.cuda.Stream()
     accumulate(values, out)
     values.fill_(0)  # loading a kernel for the first time waits for the device
@@ -87,7 +87,7 @@ def test_kernels_queue_on_the_current_stream():
 
 
 @needs_gpu
-def test_tensors_on_different_devices_are_refused():
+def test_cpu_and_cuda_tensors_do_not_mix():
     on_cpu, on_gpu = torch.zeros(GROUP), torch.zeros(GROUP).cuda()
     for values, out in ((on_cpu, on_gpu), (on_gpu, on_cpu)):
         with pytest.raises(UsageError, match="not on the device"):
