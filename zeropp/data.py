@@ -48,7 +48,7 @@ def build_loader(
         num_workers=num_workers,
     )
     # DeepSpeed's name for it, on which scripts call `set_epoch`.
-    loader.data_sampler = sampler  # type: ignore[attr-defined]
+    loader.data_sampler = sampler
     return loader
 
 

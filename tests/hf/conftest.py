@@ -1,8 +1,12 @@
 import functools
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 from ranks import Ranks
+
+if not all(map(find_spec, ["accelerate", "transformers", "peft"])):
+    collect_ignore_glob = ["test_*.py"]
 
 
 @pytest.fixture(scope="session")

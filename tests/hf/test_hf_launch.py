@@ -152,6 +152,8 @@ import deepspeed
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 assert (FusedAdam, deepspeed.zero.Init) == (zeropp.ops.adam.FusedAdam, zeropp.zero.Init)
+from deepspeed.accelerator import get_accelerator
+assert get_accelerator().current_device_name() in ("cpu", "cuda:0")
 assert deepspeed.__version__ == importlib.metadata.version("deepspeed")
 for line in ["deepspeed.init_inference", "from deepspeed import moe", "import deepspeed.pipe.x"]:
     with pytest.raises((AttributeError, ImportError), match="zeropp .* does not provide deepspeed"):

@@ -39,6 +39,8 @@ def run(args: argparse.Namespace) -> int:
     # The two settings whose defaults surprise people most are always shown.
     settings.setdefault("gradient_clipping", config.gradient_clipping)
     settings.setdefault("zero_optimization.stage", config.zero_optimization.stage)
+    if loco := config.zero_optimization.zeropp_loco_param:  # an empty block turns it on
+        settings.update(_flatten(loco.model_dump(), "zero_optimization.zeropp_loco_param."))
     unknown = {*found.ignored, *found.auto, *([] if batch_is_known else BATCH_KEYS[:2])}
     _section(
         f"In effect on {args.ranks} rank{'s' * (args.ranks > 1)}",

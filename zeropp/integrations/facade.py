@@ -48,31 +48,8 @@ def _clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu")
     return torch.utils._pytree.tree_map_only(torch.Tensor, clone, item)
 
 
-class _Accelerator:
-    """`torch.cuda` or `torch.cpu`, under the method names of DeepSpeed's accelerator."""
-
-    def __init__(self) -> None:
-        self._type = "cuda" if torch.cuda.is_available() else "cpu"
-
-    def device_name(self, device_index: int | None = None) -> str:
-        return self._type if device_index is None or self._type == "cpu" else f"cuda:{device_index}"
-
-    def current_device_name(self) -> str:
-        return self.device_name(self.current_device())
-
-    def communication_backend_name(self) -> str:
-        return "nccl" if self._type == "cuda" else "gloo"
-
-    def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch.get_device_module(self._type), name)
-
-
 _EXTRAS: dict[str, dict[str, Any]] = {
-    "deepspeed": {"initialize": _initialize, "get_accelerator": _Accelerator},
-    "deepspeed.accelerator": {"get_accelerator": _Accelerator},
+    "deepspeed": {"initialize": _initialize},
     "deepspeed.checkpoint.utils": {"clone_tensors_for_torch_save": _clone_tensors_for_torch_save},
     "deepspeed.launcher": {},
     "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},

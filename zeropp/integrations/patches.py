@@ -101,7 +101,8 @@ def _map_only_alike(original: Any, optimizer: torch.optim.Optimizer) -> torch.op
 def _use_gloo_without_gpus(original: Any, self: Any, cpu: bool, *args: Any, **kwargs: Any) -> Any:
     """With no GPU and no `cpu=True`, each rank would believe that it is the only one."""
     backend, kind = original(self, cpu, *args, **kwargs)
-    if backend is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    several = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if backend is None and several and not torch.accelerator.is_available():
         return "gloo", DistributedType.MULTI_CPU
     return backend, kind
 
