@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zeropp import comm, ops, utils, zero
+    from zeropp.accelerator import get_accelerator
     from zeropp.comm.bootstrap import init_distributed
     from zeropp.engine import DeepSpeedEngine
     from zeropp.errors import ZeroppError, ZeRORuntimeException
@@ -17,6 +18,7 @@ __all__ = [
     "ZeroppError",
     "add_config_arguments",
     "comm",
+    "get_accelerator",
     "init_distributed",
     "initialize",
     "ops",
@@ -30,10 +32,11 @@ _HOMES = {
     "ZeRORuntimeException": "errors",
     "ZeroppError": "errors",
     "add_config_arguments": "startup",
+    "get_accelerator": "accelerator",
     "init_distributed": "comm.bootstrap",
     "initialize": "startup",
 }
-_SUBMODULES = {"comm", "errors", "integrations", "ops", "runtime", "utils", "zero"}
+_SUBMODULES = {"accelerator", "comm", "errors", "integrations", "ops", "runtime", "utils", "zero"}
 
 
 def __getattr__(name: str) -> Any:
