@@ -1,6 +1,7 @@
 """Memory, threads and file descriptors over a long run with LoCo, saves and evaluations."""
 
 import argparse
+import gc
 import os
 import re
 import sys
@@ -16,8 +17,14 @@ from ranks import Ranks
 
 
 def resources():
+    gc.collect()
     resident = int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    return resident, len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+    return (
+        resident,
+        len(os.listdir("/proc/self/task")),
+        len(os.listdir("/proc/self/fd")),
+        sys.getallocatedblocks(),
+    )
 
 
 def soak(steps, folder):
@@ -42,6 +49,6 @@ if __name__ == "__main__":
             rows = pool.run(2, soak, parser.parse_args().steps, scratch)[0]
     finally:
         pool.stop()
-    print("step  resident MB  threads  descriptors")
+    print("step  resident MB  threads  descriptors  Python blocks")
     for row in rows:
-        print("{:4}  {:11.1f}  {:7}  {:11}".format(*row))
+        print("{:4}  {:11.1f}  {:7}  {:11}  {:13}".format(*row))

@@ -217,7 +217,7 @@ def _catch(
     flow_ref: weakref.ref[GradientFlow],
     index: int,
     slot_ref: weakref.ref[Slot],
-    grads: tuple[Tensor | None, ...],
+    grads: tuple[Any, ...],
 ) -> tuple[None] | None:
     # Weak references only: the garbage collector cannot see through autograd's nodes.
     flow, slot = flow_ref(), slot_ref()
