@@ -1,0 +1,103 @@
+"""Time and memory of a training step, beside DDP, FSDP2 and DeepSpeed, on 2 gloo ranks.
+
+    python step.py {25M,250M,tensors,offload,quantizing} [--rounds N] [--only NAME ...]
+
+Times are medians with the range of the middle half. Each rank has one thread.
+"""
+
+import argparse
+from functools import partial
+
+from step_contenders import CONTENDERS, small_tensors, transformer
+from step_crews import (
+    Crew,
+    installed,
+    median,
+    milliseconds,
+    print_header,
+    print_row,
+    take_turns,
+)
+
+SMALL, LARGE = partial(transformer, 8, 512), partial(transformer, 20, 1024)
+EXACT = ["DDP", "zeropp 2", "DeepSpeed 2", "FSDP2", "zeropp 3", "DeepSpeed 3"]
+
+
+def together(make_model, names, rounds, size=2):
+    """All contenders are alive at once and take a step in turn."""
+    crews = {name: Crew(make_model, CONTENDERS[name], size) for name in names}
+    samples = take_turns(crews, rounds)
+    costs = {name: crew.costs() for name, crew in crews.items()}
+    for crew in crews.values():
+        crew.close()
+    return samples, costs
+
+
+def print_steps(make_model, groups, rounds):
+    print_header("", "ms a step", "MB added a rank")
+    for names in groups:
+        samples, costs = together(make_model, names, rounds)
+        for name, found in samples.items():
+            print_row(name, milliseconds(found), f"{costs[name]['megabytes']:.0f}")
+
+
+def small(pick, rounds):
+    whole_weights = ["FSDP2, no resharding", "DeepSpeed 3, persistent"]
+    print_steps(SMALL, [pick("forward and backward alone", *EXACT, *whole_weights)], rounds or 10)
+
+
+def large(pick, rounds):
+    """One contender after another, since each takes up to 14 GB."""
+    print_steps(LARGE, [[name] for name in pick(*EXACT)], rounds or 3)
+
+
+def quantizing(pick, rounds):
+    names = ["zeropp 2", "zeropp 2, LoCo and deltas", "zeropp 3", "zeropp 3, ZeRO++ and LoCo"]
+    print_steps(SMALL, [pick(*names)], rounds or 14)
+
+
+def tensors(pick, rounds):
+    print_header("", "tensors", "ms of set-up", "ms a step", "ms added to one process's")
+    for count in (1000, 2000, 4000, 8000):
+        peers = ["DDP", "FSDP2"] if count == 2000 else []
+        names = ["one process", *pick(*peers, "zeropp 3")]
+        samples, costs = together(partial(small_tensors, count), names, rounds or 4)
+        for name, found in samples.items():
+            setup, added = costs[name]["setup"], median(found) - median(samples["one process"])
+            print_row(name, count, round(1000 * setup), milliseconds(found), round(1000 * added))
+
+
+def offload(pick, rounds):
+    """One token a batch, since bf16 matmuls are slow on most CPUs and the update ignores it."""
+    print_header("", "ranks", "ms in engine.step", "ms with forward and backward")
+    names = [f"{who} {stage}, offload" for stage in (2, 3) for who in ("DeepSpeed", "zeropp")]
+    for size in (1, 2):
+        samples, _ = together(partial(SMALL, tokens=1), pick(*names), rounds or 6, size)
+        for name, found in samples.items():
+            print_row(name, size, milliseconds(found, "update"), milliseconds(found))
+
+
+SUITES = {
+    "25M": small,
+    "250M": large,
+    "tensors": tensors,
+    "offload": offload,
+    "quantizing": quantizing,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--rounds", type=int, help="turns for each contender")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="leave the others out")
+    args = parser.parse_args()
+
+    def pick(*names):
+        return installed([name for name in names if name in (args.only or names)])
+
+    SUITES[args.suite](pick, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""What the safety checks add to a step of the 25M model: the same ranks, with them and without.
+
+python step_checks.py [--rounds N]
+"""
+
+import argparse
+import contextlib
+import statistics
+from unittest import mock
+
+from step import SMALL
+from step_contenders import CONTENDERS
+from step_crews import Crew, Rank, milliseconds, print_header, print_row
+
+from zeropp.comm.control import Control
+from zeropp.optim.sharded import ShardedOptimizer
+from zeropp.sharding.model import ShardedModel
+from zeropp.sharding.unit import Unit
+
+# In this model all ranks do alike, so one rank's flag is everyone's.
+NO_CHECKS = [
+    (Control, "agree", lambda _self, _what, flag=False, among=None: flag),
+    (ShardedOptimizer, "_check_usage", lambda _self: None),
+    (ShardedModel, "_absorb_edits", lambda _self: None),
+    (Unit, "_read_versions", lambda _self: []),
+]
+
+
+class SwitchingRank(Rank):
+    def time_step(self, checked):
+        with contextlib.ExitStack() as patches:
+            for patch in [] if checked else NO_CHECKS:
+                patches.enter_context(mock.patch.object(*patch))
+            return self.time_steps(1)[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30, help="pairs of steps")
+    rounds = parser.parse_args().rounds
+    print_header("", "ms with checks", "ms without", "mean cost, ± its standard error")
+    for name in ("zeropp 2", "zeropp 3"):
+        crew = Crew(SMALL, CONTENDERS[name], kind=SwitchingRank)
+        samples = {True: [], False: []}
+        for number in range(rounds):
+            for checked in (True, False) if number % 2 else (False, True):
+                by_rank = crew.call("time_step", checked)
+                samples[checked].append(max(by_rank, key=lambda sample: sample["step"]))
+        crew.close()
+        costs = [a["step"] / b["step"] - 1 for a, b in zip(samples[True], samples[False])]
+        cost = f"{statistics.mean(costs):.1%} ± {statistics.stdev(costs) / rounds**0.5:.1%}"
+        print_row(name, milliseconds(samples[True]), milliseconds(samples[False]), cost)
+
+
+if __name__ == "__main__":
+    main()
