@@ -120,7 +120,7 @@ def print_table(title, table):
 def plot(tables, path):
     from matplotlib import pyplot
 
-    names = [name for name in MODES if name != "exact"]
+    names = [name for name in list(MODES)[1:] if any(name in table for table in tables.values())]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "zeropp"})
     figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
     for index, (title, table) in enumerate(tables.items()):
