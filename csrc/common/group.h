@@ -85,20 +85,25 @@ class Held {
  public:
   ZPP_INLINE Held(const Span& span, uint32_t group)
       : values_(in_place(span, int64_t{group} * kGroup)) {
-    if (values_ == nullptr) read_into(copy_, span, group);
+    if (is_copy()) read_into(copy_, span, group);
   }
 
   ZPP_INLINE LooseFloats& operator[](int slot) {
     LooseFloats* values = values_;
-    if (values == nullptr) values = copy_;
+    if (is_copy()) values = copy_;
     return values[slot];
   }
 
   ZPP_INLINE void commit(const Span& span, uint32_t group) {
-    if (values_ == nullptr) write_from(copy_, span, group);
+    if (is_copy()) write_from(copy_, span, group);
   }
 
  private:
+  // A constant on a GPU, or the copy would not stay in registers.
+  [[nodiscard]] ZPP_INLINE bool is_copy() const {
+    return kTarget == Target::cuda || values_ == nullptr;
+  }
+
   LooseFloats* values_;
   Group copy_;
 };

@@ -23,7 +23,9 @@ ZPP_INLINE void hadamard(Group& x) {
     constexpr int kDistance = stride / kLaneStride;
     const Floats sign = (lane_index() & kDistance) != 0 ? -1.0F : 1.0F;
     ZPP_UNROLL
-    for (Floats& value : x) value = swap_lanes<kDistance>(value) + value * sign;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      x[slot] = swap_lanes<kDistance>(x[slot]) + x[slot] * sign;
+    }
   } else {
     constexpr int kDistance = stride / kSlotStride;
     ZPP_UNROLL

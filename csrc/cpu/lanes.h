@@ -12,7 +12,7 @@
 
 #define ZPP_INLINE inline __attribute__((always_inline))
 #define ZPP_LARGE inline __attribute__((noinline))
-#ifndef ZPP_UNROLL
+#ifndef ZPP_UNROLL  // a build with sanitizers does without, to compile faster
 #define ZPP_UNROLL _Pragma("GCC unroll kUnroll")
 #endif
 
@@ -28,6 +28,7 @@ constexpr int kUnroll = kTarget == Target::portable ? 1 : kSlots;
 constexpr int kBatch = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+// At any address that a float may have.
 using LooseFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));

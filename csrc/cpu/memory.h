@@ -42,9 +42,7 @@ ZPP_INLINE void prefetch_after(const void* group, int bytes) {
 // The group that starts at `first`, if it can be worked on where it lies.
 ZPP_INLINE LooseFloats* in_place(const Span& span, int64_t first) {
   if (span.dtype != DType::fp32 || first + kGroup > span.size) return nullptr;
-  float* group = static_cast<float*>(span.data) + first;
-  prefetch_after(group, kGroup * sizeof(float));
-  return reinterpret_cast<LooseFloats*>(group);
+  return reinterpret_cast<LooseFloats*>(static_cast<float*>(span.data) + first);
 }
 
 // Copies what a span has from `first` on, which is less than a group, and fills up with zeros.

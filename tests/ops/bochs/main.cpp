@@ -1,5 +1,6 @@
-// Runs every job with the AVX-512 and the portable kernels, with no operating system, and prints
-// how many wrote the same bytes.
+// Runs every job with the AVX-512 and the AVX2 kernels, with no operating system, and prints how
+// many wrote the same bytes. Not the portable ones: the emulator's instruction for rounding to fp16
+// disagrees with them, where the hardware's does not.
 #include <cstddef>
 
 #include "adam/jobs.h"
@@ -50,16 +51,27 @@ void print(int number) {
 template <class Job>
 void compare(const Job& job) {
   before = memory;
-  run<Target::portable>(job, kPlace);
+  run<Target::avx2>(job, kPlace);
   expected = memory;
   memory = before;
   run<Target::avx512>(job, kPlace);
   const double gap = memory.sum - expected.sum;  // the norm adds in an order of its own
   bool equal = gap * gap <= 1e-26 * expected.sum * expected.sum;
-  for (size_t index = 0; index < offsetof(Memory, sum); ++index) {
-    equal &= reinterpret_cast<char*>(&memory)[index] == reinterpret_cast<char*>(&expected)[index];
+  bool changed = memory.sum != before.sum;
+  const auto byte = [](const Memory& of, size_t at) {
+    return reinterpret_cast<const char*>(&of)[at];
+  };
+  for (size_t at = 0; at < offsetof(Memory, sum); ++at) {
+    equal &= byte(memory, at) == byte(expected, at);
+    changed |= byte(memory, at) != byte(before, at);
   }
-  ++(equal ? same : different);
+  if (!equal || !changed) {
+    print(same + different);
+    print(equal ? " wrote nothing: " : " differs: ");
+    print(__PRETTY_FUNCTION__);
+    print("\n");
+  }
+  ++(equal && changed ? same : different);
 }
 
 Span random_span(int array, DType dtype) {
