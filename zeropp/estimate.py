@@ -43,8 +43,8 @@ def stand_in(parameters: float, largest_layer: float | None = None) -> nn.Module
     # Each layer has 12 × width² parameters, and the width is about 128 × the number of layers.
     layers = parameters / largest_layer if largest_layer else (parameters / 12 / 128**2) ** (1 / 3)
     count = min(math.ceil(layers), _MOST_LAYERS)
-    size = round(parameters / count)
-    return nn.Sequential(*(nn.Linear(size, 1, bias=False, device="meta") for _ in range(count)))
+    sizes = [(round(parameters) + index) // count for index in range(count)]
+    return nn.Sequential(*(nn.Linear(size, 1, bias=False, device="meta") for size in sizes))
 
 
 def estimate(

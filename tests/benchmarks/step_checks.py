@@ -6,11 +6,12 @@ python step_checks.py [--rounds N]
 import argparse
 import contextlib
 import statistics
+import time
 from unittest import mock
 
 from step import SMALL
 from step_contenders import CONTENDERS
-from step_crews import Crew, Rank, milliseconds, print_header, print_row
+from step_crews import Crew, Rank, median, milliseconds, print_header, print_row
 
 from zeropp.comm.control import Control
 from zeropp.optim.sharded import ShardedOptimizer
@@ -26,19 +27,31 @@ NO_CHECKS = [
 ]
 
 
+def _clocked(function, seconds):
+    def wrapper(*args, **kwargs):
+        start = time.thread_time()
+        result = function(*args, **kwargs)
+        seconds.append(time.thread_time() - start)
+        return result
+
+    return wrapper
+
+
 class SwitchingRank(Rank):
     def time_step(self, checked):
+        seconds = []
         with contextlib.ExitStack() as patches:
-            for patch in [] if checked else NO_CHECKS:
-                patches.enter_context(mock.patch.object(*patch))
-            return self.time_steps(1)[0]
+            for owner, name, stub in NO_CHECKS:
+                function = _clocked(getattr(owner, name), seconds) if checked else stub
+                patches.enter_context(mock.patch.object(owner, name, function))
+            return self.time_steps(1)[0] | {"checks": sum(seconds)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30, help="pairs of steps")
     rounds = parser.parse_args().rounds
-    print_header("", "ms with checks", "ms without", "mean cost, ± its standard error")
+    print_header("", "ms with checks", "ms without", "difference ± standard error", "CPU in checks")
     for name in ("zeropp 2", "zeropp 3"):
         crew = Crew(SMALL, CONTENDERS[name], kind=SwitchingRank)
         samples = {True: [], False: []}
@@ -47,9 +60,11 @@ def main():
                 by_rank = crew.call("time_step", checked)
                 samples[checked].append(max(by_rank, key=lambda sample: sample["step"]))
         crew.close()
-        costs = [a["step"] / b["step"] - 1 for a, b in zip(samples[True], samples[False])]
+        usual = median(samples[False])
+        costs = [(a["step"] - b["step"]) / usual for a, b in zip(samples[True], samples[False])]
         cost = f"{statistics.mean(costs):.1%} ± {statistics.stdev(costs) / rounds**0.5:.1%}"
-        print_row(name, milliseconds(samples[True]), milliseconds(samples[False]), cost)
+        inside = f"{median(samples[True], 'checks') / median(samples[True]):.2%}"
+        print_row(name, milliseconds(samples[True]), milliseconds(samples[False]), cost, inside)
 
 
 if __name__ == "__main__":

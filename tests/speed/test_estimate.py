@@ -84,7 +84,8 @@ def table(capsys, *args):
 
 
 def test_a_parameter_count_gives_the_textbook_figures(capsys):
-    _, rows = table(capsys, "8B", "--nodes", 2, "--ranks-per-node", 4, "--link-gbps", 8)
+    title, rows = table(capsys, "8B", "--nodes", 2, "--ranks-per-node", 4, "--link-gbps", 8)
+    assert title.startswith("8,000,000,000 parameters")
     assert rows["stage 0"]["device"] == "144.0 GB"  # 2 + 4 + 4 + 8 bytes a parameter
     assert rows["stage 2"]["device"] == "32.0 GB"
     assert rows["stage 3"]["device"] == rows["3, offload both"]["host"] == "18.0 GB"
