@@ -15,7 +15,6 @@ MACHINE = """
 cpu: model=corei7_skylake_x, reset_on_triple_fault=0, ips=100000000
 floppya: 1_44=boot.bin, status=inserted
 boot: floppy
-optramimage1: file=program.bin, address=0x100000
 port_e9_hack: enabled=1
 display_library: term
 sound: driver=dummy
@@ -23,15 +22,16 @@ speaker: enabled=0
 panic: action=fatal
 log: bochs.log
 """
+BLOCK = 128 << 10  # Bochs loads a longer image wrongly, and says nothing
 LAYOUT = "SECTIONS { . = 0x100000; .all : { *(.entry) *(.text* .rodata* .data* .got* .bss*) } }"
 
 
 @pytest.mark.skipif(not shutil.which("bochs"), reason="needs bochs, bochs-term and vgabios")
-def test_avx512_writes_the_bytes_that_the_portable_kernels_do(tmp_path):
+def test_avx512_writes_the_bytes_that_avx2_does(tmp_path):
     steps = []
     for op in (LocoQuantBuilder(), PartitionGatherBuilder(), CPUAdamBuilder()):
         for source in op.sources:
-            if {"-DZPP_ISA=portable", "-DZPP_ISA=avx512"} & set(source.flags):
+            if {"-DZPP_ISA=avx2", "-DZPP_ISA=avx512"} & set(source.flags):
                 steps.append((op._flags(source), op.csrc / source.path))
     steps.append((["-std=c++17", "-O1", "-fno-builtin"], SOURCES / "main.cpp"))
     common = ["g++", f"-I{CPUAdamBuilder.csrc}", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-c"]
@@ -53,8 +53,12 @@ def test_avx512_writes_the_bytes_that_the_portable_kernels_do(tmp_path):
         ),
     ]
     (tmp_path / "layout.ld").write_text(LAYOUT)
-    (tmp_path / "bochsrc").write_text(MACHINE)
     run_steps(steps, tmp_path, "the emulated program")
+    program, machine = (tmp_path / "program.bin").read_bytes(), MACHINE
+    for number, start in enumerate(range(0, len(program), BLOCK), 1):
+        (tmp_path / f"part{number}").write_bytes(program[start : start + BLOCK])
+        machine += f"optramimage{number}: file=part{number}, address={0x100000 + start:#x}\n"
+    (tmp_path / "bochsrc").write_text(machine)
     run = subprocess.run(
         ["bochs", "-q", "-f", "bochsrc"],
         input="continue\n",  # to its debugger, if it was built with one
@@ -64,4 +68,4 @@ def test_avx512_writes_the_bytes_that_the_portable_kernels_do(tmp_path):
         errors="replace",
         timeout=120,
     )
-    assert "same: 264, different: 0" in run.stdout, run.stdout + run.stderr
+    assert "same: 264, different: 0" in run.stdout, run.stdout + run.stderr[-500:]
