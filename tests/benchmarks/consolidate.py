@@ -7,11 +7,13 @@ With DeepSpeed importable, and 6 GB free in FOLDER:
 """
 
 import argparse
+import collections
 import importlib
+import itertools
 import json
-import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -25,7 +27,7 @@ CONFIG = {
     "zero_optimization": {"stage": 3},
     "zero_allow_untested_optimizer": True,
 }
-RUNS = [("deepspeed", "deepspeed"), ("zeropp", "zeropp"), ("zeropp", "deepspeed")]
+LIBRARIES, FORMS = ("deepspeed", "zeropp"), ("safetensors", "bin")
 
 
 def save(library, folder):
@@ -59,31 +61,30 @@ def convert(library, source, out, form):
 
 def prepare(folder):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    for library in ("zeropp", "deepspeed"):
+    for library in LIBRARIES:
         subprocess.run([*launch, __file__, "save", library, Path(folder, library)], check=True)
 
 
-def measure(folder, repeats="2"):
+def measure(folder, repeats="3"):
     out = Path(folder, "out")
     for path in Path(folder).glob("*/global_step0/*"):  # into the page cache
         with path.open("rb") as file:
             while file.read(1 << 24):
                 pass
-    print("format       converter  checkpoint  command s  conversion s  MB beyond imports")
-    for form in ("safetensors", "bin"):
-        for library, source in RUNS:
-            results = []
-            for _ in range(int(repeats)):
-                command = [__file__, "convert", library, Path(folder, source), out, form]
-                os.sync()
-                start = time.perf_counter()
-                done = subprocess.run([sys.executable, *command], check=True, capture_output=True)
-                seconds = time.perf_counter() - start
-                results.append((seconds, *json.loads(done.stdout.splitlines()[-1])))
-                assert sum(path.stat().st_size for path in out.iterdir()) > 2e9
-                shutil.rmtree(out)
-            whole, inner, memory = (min(column) for column in zip(*results))
-            print(f"{form:12} {library:10} {source:10} {whole:10.2f} {inner:13.2f} {memory:18.0f}")
+    results = collections.defaultdict(list)
+    # Interleaved, since the cost of fresh memory drifts on a virtual machine.
+    for _, form, library in itertools.product(range(int(repeats)), FORMS, LIBRARIES):
+        command = [__file__, "convert", library, Path(folder, library), out, form]
+        start = time.perf_counter()
+        done = subprocess.run([sys.executable, *command], check=True, capture_output=True)
+        seconds = time.perf_counter() - start
+        results[form, library].append((seconds, *json.loads(done.stdout.splitlines()[-1])))
+        assert sum(path.stat().st_size for path in out.iterdir()) > 2e9
+        shutil.rmtree(out)
+    print("median (range) of: command s | conversion s | MB beyond the imports")
+    for (form, library), runs in results.items():
+        cells = [f"{statistics.median(c):.1f} ({min(c):.1f}-{max(c):.1f})" for c in zip(*runs)]
+        print(f"{form:12} {library:10}", " | ".join(cells))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 Most damage has its checksums repaired, so that it reaches the code behind them.
 
-python fuzz_readers.py {zeropp,deepspeed} SECONDS [FIRST_SEED]
+python fuzz_readers.py {zeropp,deepspeed} CPU_MINUTES [FIRST_SEED]
 """
 
 import argparse
@@ -187,9 +187,9 @@ def try_one(kind, seed, scratch, engine):
 
 def fuzz(kind, seeds, seconds=float("inf")):
     engine = start(tiny.config(3, fp16={"enabled": True}))
-    outcomes, slowest, end = collections.Counter(), 0, time.monotonic() + seconds
+    outcomes, slowest, end = collections.Counter(), 0, time.process_time() + seconds
     with tempfile.TemporaryDirectory() as scratch:
-        for seed in itertools.takewhile(lambda _: time.monotonic() < end, seeds):
+        for seed in itertools.takewhile(lambda _: time.process_time() < end, seeds):
             before = time.process_time()
             outcomes[try_one(kind, seed, Path(scratch), engine)] += 1
             slowest = max(slowest, time.process_time() - before)
@@ -198,8 +198,12 @@ def fuzz(kind, seeds, seconds=float("inf")):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    first = int(sys.argv[3]) if sys.argv[3:] else 0
-    outcomes, slowest = fuzz(sys.argv[1], itertools.count(first), float(sys.argv[2]))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(f"{outcomes.total()} cases, by uses that accepted them: {sorted(outcomes.items())}")
-    print(f"{time.process_time():.0f} CPU s in all, slowest {slowest:.2f} s, peak memory {peak} MB")
+    seeds = itertools.count(int(sys.argv[3]) if sys.argv[3:] else 0)
+    for minute in range(1, int(sys.argv[2]) + 1):
+        outcomes, slowest = fuzz(sys.argv[1], seeds, 60)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        print(
+            f"minute {minute}: {outcomes.total()} cases, {outcomes[0]} refused by every use, "
+            f"slowest {slowest:.2f} s, peak memory {peak} MB",
+            flush=True,
+        )

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from saved_runs import assert_same, plain_run, start
 from zeropp.checkpoint import consolidation, loading, saving, stored
 from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.cli.main import main
+from zeropp.errors import CheckpointError
 from zeropp.utils import zero_to_fp32
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -96,6 +98,22 @@ def test_moments_are_never_read_and_damage_leaves_the_output_alone(tmp_path, cap
     assert {path: path.read_bytes() for path in out.iterdir()} == before
 
 
+def into_a_full_disk(out, form):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2500, limits[1]))
+    try:
+        with pytest.raises(CheckpointError, match="cannot be written"):
+            consolidation.consolidate(open_checkpoint(STAGE_3), out, safetensors=form != "bin")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "bin"])
+def test_a_failed_write_leaves_no_output(ranks, tmp_path, form):
+    ranks.run(1, into_a_full_disk, tmp_path, form)
+    assert not list(tmp_path.iterdir())
+
+
 def test_inspect(capsys):
     assert main(["inspect", str(STAGE_3), "--tensors"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
@@ -114,7 +132,7 @@ def test_deepspeeds_command_line(tmp_path):
 
 def in_small_chunks(folder):
     with pytest.MonkeyPatch.context() as patch:
-        for module in (stored, saving, loading, consolidation):
+        for module in (stored, saving, loading):
             patch.setattr(module, "CHUNK", 13)
         engine = start(tiny.config(0, bf16={"enabled": True}))
         tiny.train(engine, range(2))

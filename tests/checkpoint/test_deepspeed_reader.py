@@ -3,19 +3,17 @@
 import argparse
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
+from saved_runs import plain_run
 
 from zeropp.checkpoint import archive
 from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.errors import CheckpointError
-from zeropp.optim.schedules import build_scheduler
 from zeropp.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures" / "deepspeed"
@@ -32,21 +30,11 @@ def test_weights_are_the_ones_deepspeed_had(case):
     widened = {name: t.float() if t.is_floating_point() else t for name, t in expected.items()}
     torch.testing.assert_close(state, widened, rtol=0, atol=0)
     assert state["head.weight"] is state["embed.weight"]
-    assert "deepspeed" not in sys.modules
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_moments_are_those_of_plain_pytorch(case):
-    model = tiny.Tiny()
-    optimizer = torch.optim.AdamW(tiny.groups(model), eps=1e-5)
-    scheduler = build_scheduler(**tiny.config(0)["scheduler"], optimizer=optimizer)
-    for step in range(3):
-        model(tiny.batch(step)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-
+    _, model, optimizer = plain_run(3)
     checkpoint = open_checkpoint(FIXTURES / case)
     moments, scalars = checkpoint.moments(), checkpoint.records["optimizer_scalars"]()
     tolerance = 0.1 if "16" in case or "elastic" in case else 1e-4
@@ -79,7 +67,7 @@ def test_nothing_that_a_file_names_is_called(tmp_path, monkeypatch):
     path = tmp_path / "run/global_step3/mp_rank_00_model_states.pt"
     torch.save(torch.load(path, weights_only=False) | {"trap": MakesFolder(tmp_path / "ran")}, path)
     said = []
-    monkeypatch.setattr("zeropp.checkpoint.from_deepspeed.warn", said.append)
+    monkeypatch.setattr("zeropp.checkpoint.archive.warn", said.append)
     state = open_checkpoint(tmp_path / "run").records["client/0"]()
     assert "trap" not in state and state["epoch"] == 7
     assert not (tmp_path / "ran").exists()

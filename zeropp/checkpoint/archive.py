@@ -4,7 +4,9 @@ torch's own restricted loader maps whole files and stops at the first class it d
 tensors stay on disk, and an object of a foreign class is only a description of one.
 """
 
+import argparse
 import collections
+import itertools
 import pickletools
 import struct
 import zipfile
@@ -15,9 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeropp.checkpoint import values
 from zeropp.checkpoint.stored import CHUNK, DTYPES, Extent, Piece, Stored, checked_shape, reading
+from zeropp.log import warn
 
 MAX_PICKLE_BYTES = 256 << 20
+_MAX_VALUES = 1 << 24  # a small pickle can describe an endless tree
 _DTYPES = {str(dtype): dtype for dtype in DTYPES.values()} | {
     "torch.DoubleStorage": torch.float64,
     "torch.FloatStorage": torch.float32,
@@ -181,3 +186,55 @@ def _tensor(dtype: torch.dtype, extent: Extent, first: int, shape: Any, strides:
         return Stored(dtype, stored.shape, stored.name, pieces)
     flat = Stored(dtype, (span,), stored.name, pieces)
     return _Strided(dtype, stored.shape, stored.name, [], flat, strides)
+
+
+class _NeedsCode(Exception):
+    pass
+
+
+def plain(state: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Reads the tensors and rebuilds the harmless objects. Entries with others are left out."""
+    count = itertools.count()
+
+    def visit(value: Any, depth: int) -> Any:
+        if depth > values.MAX_DEPTH or next(count) > _MAX_VALUES:
+            raise _NeedsCode("value that is too deep or too large")
+        if isinstance(value, Stored):
+            return value.whole()
+        if isinstance(value, dict):
+            pairs = [(visit(k, depth + 1), visit(v, depth + 1)) for k, v in value.items()]
+            return type(value)(pairs)
+        if isinstance(value, list | tuple):
+            return type(value)([visit(item, depth + 1) for item in value])
+        if not isinstance(value, Foreign):
+            return value
+        if value.name == "numpy.ndarray":  # the class, as an argument in rebuilding an array
+            return None
+        return _rebuild(value.name, *visit([value.args, value.state], depth))
+
+    kept = {}
+    for key, value in state.items():
+        try:
+            kept[key] = visit(value, 0)
+        except _NeedsCode as error:
+            warn(f"{key!r} in {folder} is left out: it holds a {error}, which is not unpickled.")
+    return kept
+
+
+def _rebuild(name: str, args: tuple[Any, ...], state: Any) -> Any:
+    match name.replace("._core.", ".core."), args, state:
+        case "collections.Counter", (dict(counts),), None:
+            return collections.Counter(counts)
+        case "__builtin__.set", (list(items),), None:
+            return set(items)
+        case "argparse.Namespace", (), dict():
+            return argparse.Namespace(**state)
+        case "_codecs.encode", (str(text), "latin1"), None:
+            return text.encode("latin1")
+        case "numpy.dtype", (str(code), *_), (_, str(order), *_) if code[0] in "biufc":
+            return order + code
+        case "numpy.core.multiarray.scalar", (str(dtype), bytes(data)), None:
+            return values.array(dtype, (), data)[()]
+        case "numpy.core.multiarray._reconstruct", _, (_, shape, str(dtype), False, bytes(data)):
+            return values.array(dtype, shape, data)
+    raise _NeedsCode(name)

@@ -15,8 +15,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from zeropp.checkpoint.folder import remove_others, replacing
-from zeropp.checkpoint.stored import CHUNK, Checkpoint, Spec, Stored
-from zeropp.checkpoint.writers import write_safetensors, write_torch
+from zeropp.checkpoint.stored import Checkpoint, Spec, Stored
+from zeropp.checkpoint.writers import WriteBehind, write_safetensors, write_torch
 from zeropp.errors import CheckpointError
 from zeropp.log import warn
 from zeropp.ops.partition import reassemble
@@ -42,8 +42,10 @@ class Weight(Spec):
             return self.stored.whole()
         self.stored.verify(0, self.numel)
         out = torch.empty(self.numel, dtype=self.dtype, device="cpu")
-        for index, chunk in enumerate(self.stored.chunks()):
-            reassemble([chunk], [index * CHUNK], out)
+        done = 0
+        for chunk in self.stored.chunks():
+            reassemble([chunk], [done], out)
+            done += len(chunk)
         return out.view(self.shape)
 
 
@@ -112,7 +114,8 @@ def consolidate(
         for name, shard in files.items():
             file = stack.enter_context(replacing(Path(out, name), durable=False))
             write = write_safetensors if safetensors else write_torch
-            write(file, shard, ((weight, chunks(weight)) for weight in _weights(shard)))
+            with WriteBehind(file) as behind:
+                write(behind, shard, ((weight, chunks(weight)) for weight in _weights(shard)))
     # from_pretrained would prefer an earlier single file to the new index.
     remove_others(Path(out), rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?", set(names))
     return [Path(out, name) for name in names]

@@ -1,17 +1,14 @@
 """DeepSpeed's checkpoints of stages 1 to 3, as a `Checkpoint`."""
 
-import argparse
-import collections
 import dataclasses
 import functools
-import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from zeropp.checkpoint import archive, values
+from zeropp.checkpoint import archive
 from zeropp.checkpoint.archive import Foreign
 from zeropp.checkpoint.stored import Checkpoint, Kind, Piece, Stored, checked_shape, reading
 from zeropp.errors import CheckpointError
@@ -31,7 +28,6 @@ _OWN_KEYS = {  # the rest of a model file is client state
     *("dp_world_size", "mp_world_size", "checkpoint_parallel_dimensions", "data_sampler"),
     *("random_ltd", "ds_config", "ds_version", "universal_checkpoint_info"),
 }
-_MAX_VALUES = 1 << 24  # a small pickle can describe an endless tree
 
 
 def is_present(folder: Path) -> bool:
@@ -83,12 +79,14 @@ def read(folder: Path) -> Checkpoint:
 
         def client_state(rank: int) -> dict[str, Any]:
             state = model_file(rank).items()
-            return _plain({key: value for key, value in state if key not in _OWN_KEYS}, folder)
+            return archive.plain(
+                {key: value for key, value in state if key not in _OWN_KEYS}, folder
+            )
 
-        makers = {
-            "run": lambda: _plain(_run(model, ranks[0]), folder),
-            "optimizer_scalars": lambda: _plain(scalars, folder),
-            "extra_state": lambda: _plain(extra_state, folder),
+        makers: dict[str, Callable[[], dict[str, Any]]] = {
+            "run": lambda: archive.plain(_run(model, ranks[0]), folder),
+            "optimizer_scalars": lambda: archive.plain(scalars, folder),
+            "extra_state": lambda: archive.plain(extra_state, folder),
             **{f"client/{r}": functools.partial(client_state, r) for r in range(len(model_paths))},
         }
         return Checkpoint(
@@ -130,7 +128,8 @@ def _trained(
     masters = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
     if any(len(rank[masters]) != len(shapes) for rank in ranks):
         raise ValueError("the model and optimizer files have different groups")
-    tensors, scalars = {}, {}
+    tensors: dict[str, Stored] = {}
+    scalars: dict[str, dict[str, Any]] = {}
     for index, group in enumerate(shapes):
         states = [_inner_state(rank, index) for rank in ranks]
         flats = {"weights": [rank[masters][index] for rank in ranks]}
@@ -206,7 +205,7 @@ def _take(flat: Stored, start: int, shape: Sequence[int]) -> Stored:
 
 def _run(model: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
     inner = _inner(first)
-    optimizer = {"groups": None if isinstance(inner, list) else inner["param_groups"], "scaler": {}}
+    optimizer = {"groups": None if isinstance(inner, list) else inner["param_groups"]}
     if first.get("dynamic_loss_scale"):
         scaler = first["loss_scaler"].state
         optimizer["scaler"] = {
@@ -216,55 +215,3 @@ def _run(model: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
         }
     progress = {key: model[key] for key in _COUNTERS if key in model}
     return {"progress": progress, "scheduler": model.get("lr_scheduler"), "optimizer": optimizer}
-
-
-class _NeedsCode(Exception):
-    pass
-
-
-def _plain(state: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Reads the tensors and rebuilds the harmless objects. Entries with others are left out."""
-    count = itertools.count()
-
-    def visit(value: Any, depth: int) -> Any:
-        if depth > values.MAX_DEPTH or next(count) > _MAX_VALUES:
-            raise _NeedsCode("value that is too deep or too large")
-        if isinstance(value, Stored):
-            return value.whole()
-        if isinstance(value, dict):
-            pairs = [(visit(k, depth + 1), visit(v, depth + 1)) for k, v in value.items()]
-            return type(value)(pairs)
-        if isinstance(value, list | tuple):
-            return type(value)([visit(item, depth + 1) for item in value])
-        if not isinstance(value, Foreign):
-            return value
-        if value.name == "numpy.ndarray":  # the class, as an argument in rebuilding an array
-            return None
-        return _rebuild(value.name, *visit([value.args, value.state], depth))
-
-    kept = {}
-    for key, value in state.items():
-        try:
-            kept[key] = visit(value, 0)
-        except _NeedsCode as error:
-            warn(f"{key!r} in {folder} is left out: it holds a {error}, which is not unpickled.")
-    return kept
-
-
-def _rebuild(name: str, args: tuple[Any, ...], state: Any) -> Any:
-    match name.replace("._core.", ".core."), args, state:
-        case "collections.Counter", (dict(counts),), None:
-            return collections.Counter(counts)
-        case "__builtin__.set", (list(items),), None:
-            return set(items)
-        case "argparse.Namespace", (), dict():
-            return argparse.Namespace(**state)
-        case "_codecs.encode", (str(text), "latin1"), None:
-            return text.encode("latin1")
-        case "numpy.dtype", (str(code), *_), (_, str(order), *_) if code[0] in "biufc":
-            return order + code
-        case "numpy.core.multiarray.scalar", (str(dtype), bytes(data)), None:
-            return values.array(dtype, (), data)[()]
-        case "numpy.core.multiarray._reconstruct", _, (_, shape, str(dtype), False, bytes(data)):
-            return values.array(dtype, shape, data)
-    raise _NeedsCode(name)

@@ -26,7 +26,7 @@ class SavedRun:
             self._progress = {key: int(value) for key, value in run["progress"].items()}
             saved = run.get("optimizer") or {}
             self._groups, self._scaler = saved.get("groups") or [], saved.get("scaler")
-            self._scheduler = run.get("scheduler")
+            self._scheduler: Any = run.get("scheduler")
             self.optimizer = optimizer and self._has("optimizer", bool(saved))
             scheduled = hasattr(state.scheduler, "load_state_dict")
             self.scheduler = scheduler and scheduled and self._has("scheduler", self._scheduler)

@@ -153,8 +153,9 @@ class Stored(Spec):
         return out
 
     def chunks(self) -> Iterator[Tensor]:
-        for start in range(0, self.numel, CHUNK):
-            yield self.read(start, min(CHUNK, self.numel - start))
+        step = CHUNK // 4  # several are in flight at a time
+        for start in range(0, self.numel, step):
+            yield self.read(start, min(step, self.numel - start))
 
     def whole(self) -> Tensor:
         return self.read(0, self.numel).view(self.shape)

@@ -17,7 +17,7 @@ from zeropp.errors import CheckpointError
 
 MAX_DEPTH = 64
 SCALARS = (type(None), bool, int, float, str)
-_FACTORIES = {None: None, **{kind.__name__: kind for kind in (dict, float, int, list, set)}}
+_FACTORIES = {None: None, "dict": dict, "float": float, "int": int, "list": list, "set": set}
 
 
 class _Form(NamedTuple):

@@ -7,6 +7,7 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import torch
@@ -15,6 +16,36 @@ from torch import Tensor
 from zeropp.checkpoint.stored import DTYPE_NAMES, Spec, raw
 
 Contents = Iterable[tuple[Spec, Iterable[Tensor]]]  # each tensor once, in chunks, in any order
+
+
+class WriteBehind(io.RawIOBase):
+    """Writes on a thread while the caller prepares what comes next. Data must not change."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._position = file, 0
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._pending: collections.deque[Future[int]] = collections.deque()
+
+    def write(self, data: Any) -> int:
+        self._pending.append(self._thread.submit(self._write_at, self._position, data))
+        self._position += len(data)
+        if len(self._pending) > 8:
+            self._pending.popleft().result()
+        return len(data)
+
+    def _write_at(self, position: int, data: Any) -> int:
+        self._file.seek(position)
+        return self._file.write(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position}[whence]
+        return self._position
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        super().close()
+        while self._pending:
+            self._pending.popleft().result()
 
 
 def safetensors_header(specs: Mapping[str, Spec]) -> tuple[bytes, dict[str, int]]:
@@ -35,7 +66,9 @@ def safetensors_header(specs: Mapping[str, Spec]) -> tuple[bytes, dict[str, int]
     return header, {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
 
 
-def write_safetensors(file: BinaryIO, specs: Mapping[str, Spec], contents: Contents) -> None:
+def write_safetensors(
+    file: BinaryIO | WriteBehind, specs: Mapping[str, Spec], contents: Contents
+) -> None:
     """Names that share a `Spec` each get a copy, since the format cannot tie them."""
     header, offsets = safetensors_header(specs)
     file.write(header)
@@ -80,7 +113,7 @@ class _Reference(tuple[Any, ...]):
     pass
 
 
-def write_torch(file: BinaryIO, state: Mapping[str, Any], contents: Contents) -> None:
+def write_torch(file: BinaryIO | WriteBehind, state: Mapping[str, Any], contents: Contents) -> None:
     """Names that share a `Spec` load as one tensor."""
     pickler = _Pickler(program := io.BytesIO())
     pickler.dump(dict(state))
