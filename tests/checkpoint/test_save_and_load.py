@@ -1,5 +1,6 @@
 """The options of saving and loading, on two ranks."""
 
+import ctypes
 import re
 import shutil
 import subprocess
@@ -241,6 +242,9 @@ def test_an_async_save_outlives_the_script(tmp_path):
     assert_same(get_fp32_state_dict_from_zero_checkpoint(tmp_path), tiny.Tiny().state_dict())
 
 
+M_MMAP_THRESHOLD = -3
+
+
 def peak_growth(action):
     def kilobytes(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
@@ -252,6 +256,7 @@ def peak_growth(action):
 
 
 def memory(folder):
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that resident means in use
     model = nn.Sequential(*(nn.Linear(1024, 2048, bias=False) for _ in range(10)))
     engine = start(tiny.config(3, UNITS), model=model)
     engine.save_checkpoint(folder)  # the first use of each imports and builds things
@@ -263,7 +268,9 @@ def memory(folder):
 def test_memory_grows_by_a_unit_at_most(ranks, tmp_path):
     unit = 1024 * 2048 * 4
     ranks.stop()  # old ranks have freed memory to spare
-    for saving, loading, exporting in ranks.run(2, memory, tmp_path):
+    growths = ranks.run(2, memory, tmp_path)
+    ranks.stop()
+    for saving, loading, exporting in growths:
         print(f"units: saving {saving / unit:.2f}, loading {loading / unit:.2f}")
         assert max(saving, loading) <= unit
         assert exporting <= 2 * unit + (1 << 20)  # it holds one while it gathers the next

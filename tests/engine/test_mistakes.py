@@ -18,6 +18,7 @@ from oracle import Stack, config, sgd
 from torch import nn
 
 import zeropp
+from zeropp.comm.world import current_world
 from zeropp.zero import GatheredParameters
 
 
@@ -282,6 +283,7 @@ def test_nodes_of_unequal_size_work(ranks):
 
 
 def resources():
+    current_world().lane.drain()  # a step leaves its last jobs running
     gc.collect()
     tensors = {t.untyped_storage()._cdata for t in gc.get_objects() if type(t) is torch.Tensor}
     counts = len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))

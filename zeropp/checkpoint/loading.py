@@ -182,9 +182,13 @@ class _Loader:
             return
         for piece in (p for bucket in model.buckets if bucket.trainable for p in bucket.pieces):
             name = self._slots.get(piece.slot, "")
-            moments = self._moments.get(name, {}).items()
-            parts = {key: stored.read(piece.start, piece.length) for key, stored in moments}
-            optimizer.import_state(piece, self.run.scalars.get(name, {}) | parts)
+            moments = self._moments.get(name, {})
+            # Blanks, which take no memory, make the optimizer set aside the places to be filled.
+            blanks = dict.fromkeys(moments, torch.zeros(1).expand(piece.length))
+            optimizer.import_state(piece, self.run.scalars.get(name, {}) | blanks)
+            places = optimizer.export_state(piece)
+            for key, stored in moments.items():
+                _fill(places[key], stored, piece.start)
 
 
 def _fill(target: Tensor, stored: Stored, start: int) -> None:
