@@ -2,7 +2,7 @@
 
     python step.py {25M,250M,tensors,offload,quantizing} [--rounds N] [--only NAME ...]
 
-Times are medians with the range of the middle half. Each rank has one thread.
+Figures are medians with the range of the middle half. Each rank has one thread.
 """
 
 import argparse
@@ -16,11 +16,15 @@ from step_crews import (
     milliseconds,
     print_header,
     print_row,
+    ratios,
     take_turns,
 )
 
 SMALL, LARGE = partial(transformer, 8, 512), partial(transformer, 20, 1024)
-EXACT = ["DDP", "zeropp 2", "DeepSpeed 2", "FSDP2", "zeropp 3", "DeepSpeed 3"]
+PEERS = {
+    "zeropp 2": ["DDP", "DeepSpeed 2"],
+    "zeropp 3": ["FSDP2", "DeepSpeed 3"],
+}
 
 
 def together(make_model, names, rounds, size=2):
@@ -34,26 +38,32 @@ def together(make_model, names, rounds, size=2):
 
 
 def print_steps(make_model, groups, rounds):
-    print_header("", "ms a step", "MB added a rank")
-    for names in groups:
+    """Each group takes turns, and is compared with its first member."""
+    print_header("", "ms a step", "times the first's", "MB added a rank")
+    for names in filter(None, groups):
         samples, costs = together(make_model, names, rounds)
         for name, found in samples.items():
-            print_row(name, milliseconds(found), f"{costs[name]['megabytes']:.0f}")
+            ratio = "" if name == names[0] else ratios(found, samples[names[0]])
+            print_row(name, milliseconds(found), ratio, f"{costs[name]['megabytes']:.0f}")
 
 
 def small(pick, rounds):
-    whole_weights = ["FSDP2, no resharding", "DeepSpeed 3, persistent"]
-    print_steps(SMALL, [pick("forward and backward alone", *EXACT, *whole_weights)], rounds or 10)
+    also = {
+        "zeropp 2": ["forward and backward alone"],
+        "zeropp 3": ["FSDP2, no resharding", "DeepSpeed 3, persistent"],
+    }
+    print_steps(SMALL, [pick(ours, *PEERS[ours], *also[ours]) for ours in PEERS], rounds or 20)
 
 
 def large(pick, rounds):
-    """One contender after another, since each takes up to 14 GB."""
-    print_steps(LARGE, [[name] for name in pick(*EXACT)], rounds or 3)
+    """In pairs, which take up to 20 GB."""
+    print_steps(LARGE, [pick(ours, peer) for ours in PEERS for peer in PEERS[ours]], rounds or 5)
 
 
 def quantizing(pick, rounds):
-    names = ["zeropp 2", "zeropp 2, LoCo and deltas", "zeropp 3", "zeropp 3, ZeRO++ and LoCo"]
-    print_steps(SMALL, [pick(*names)], rounds or 14)
+    stage_2 = pick("zeropp 2", "zeropp 2, LoCo and deltas")
+    stage_3 = pick("zeropp 3", "zeropp 3, ZeRO++ and LoCo", "zeropp 3, LoCo and deltas")
+    print_steps(SMALL, [stage_2, stage_3], rounds or 20)
 
 
 def tensors(pick, rounds):

@@ -151,11 +151,19 @@ def median(samples, key="step"):
     return statistics.median(sample[key] for sample in samples)
 
 
-def milliseconds(samples, key="step"):
+def _spread(values, form):
     """The median, and the range of the middle half."""
-    values = [1000 * sample[key] for sample in samples]
     low, middle, high = statistics.quantiles(values, method="inclusive")
-    return f"{middle:.0f} ({low:.0f}-{high:.0f})"
+    return f"{middle:{form}} ({low:{form}}-{high:{form}})"
+
+
+def milliseconds(samples, key="step"):
+    return _spread([1000 * sample[key] for sample in samples], ".0f")
+
+
+def ratios(samples, others, key="step"):
+    """Taken round by round, so that drift in the machine's speed cancels."""
+    return _spread([one[key] / other[key] for one, other in zip(samples, others)], ".2f")
 
 
 def print_row(*cells):
