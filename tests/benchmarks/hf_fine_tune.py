@@ -28,6 +28,19 @@ MODES = {
 AUTO = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
 
 
+def record_float64_norms(trainer):
+    """Under DDP, Trainer logs a norm that torch summed in fp32. This sums the same gradients."""
+    norms, clip = [], trainer.accelerator.clip_grad_norm_
+
+    def measure_and_clip(parameters, *args, **kwargs):
+        parameters = list(parameters)
+        norms.append(sum(p.grad.double().square().sum() for p in parameters).sqrt().item())
+        return clip(parameters, *args, **kwargs)
+
+    trainer.accelerator.clip_grad_norm_ = measure_and_clip
+    return norms
+
+
 def fine_tune(options, zero, samples, output):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -49,19 +62,23 @@ def fine_tune(options, zero, samples, output):
     model = AutoModelForCausalLM.from_pretrained(options.model, **no_dropout)
     trainer = Trainer(model, args, train_dataset=samples[32:], eval_dataset=samples[:32])
     trainer.remove_callback(PrinterCallback)
+    float64_norms = None if zero else record_float64_norms(trainer)
     trainer.train()
     steps = [row for row in trainer.state.log_history if "loss" in row]
     run = {name: [float(row[name]) for row in steps] for name in ("loss", "grad_norm")}
-    return run | {"eval_loss": trainer.evaluate()["eval_loss"]}
+    return run | {"eval_loss": trainer.evaluate()["eval_loss"], "float64_norm": float64_norms}
+
+
+def largest_gap(values, reference):
+    return max(abs(a - b) for a, b in zip(values, reference, strict=True))
 
 
 def difference(run, reference):
-    loss, norm = (
-        max(abs(a - b) for a, b in zip(run[name], reference[name], strict=True))
-        for name in ("loss", "grad_norm")
-    )
-    held_out = 100 * (run["eval_loss"] / reference["eval_loss"] - 1)
-    return f"loss {loss:.1e}, gradient norm {norm:.1e}, evaluation loss {held_out:+.3f}%"
+    loss, norm = (largest_gap(run[name], reference[name]) for name in ("loss", "grad_norm"))
+    text = f"loss {loss:.1e}, gradient norm {norm:.3e}"
+    if reference["float64_norm"]:
+        text += f" ({largest_gap(run['grad_norm'], reference['float64_norm']):.3e} from float64)"
+    return f"{text}, evaluation loss {100 * (run['eval_loss'] / reference['eval_loss'] - 1):+.3f}%"
 
 
 def main():
