@@ -18,6 +18,8 @@ from zeropp.config import read_config
 def _initialize(*args: Any, **kwargs: Any) -> Any:
     if kwargs.keys() == {"model", "config"} and not args:
         kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
+    if "accelerate" in sys.modules:
+        importlib.import_module("zeropp.integrations.pretrained").apply()
     if "trl.trainer.utils" in sys.modules:
         importlib.import_module("zeropp.integrations.patches").apply_to_trl()
     return zeropp.initialize(*args, **kwargs)

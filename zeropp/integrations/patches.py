@@ -1,4 +1,4 @@
-"""All that zeropp changes inside accelerate, transformers and TRL."""
+"""What zeropp changes inside accelerate, transformers and TRL, other than how they save."""
 
 import functools
 import importlib
@@ -38,10 +38,10 @@ _EXPORTED_ONLY_WITH_DEEPSPEED = (
 @functools.cache
 def apply() -> None:
     _check_versions()
-    _wrap(accelerate_deepspeed.HfDeepSpeedConfig, "__init__", _read_as_zeropp_does)
-    _wrap(accelerate_deepspeed, "map_pytorch_optim_to_deepspeed", _map_only_alike)
-    _wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
-    _wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
+    wrap(accelerate_deepspeed.HfDeepSpeedConfig, "__init__", _read_as_zeropp_does)
+    wrap(accelerate_deepspeed, "map_pytorch_optim_to_deepspeed", _map_only_alike)
+    wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
+    wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
     _refresh_imports()
 
 
@@ -52,7 +52,7 @@ def apply_to_trl() -> None:
     models.remove_hooks = models.add_hooks = lambda engine: None
     utils = importlib.import_module("trl.trainer.utils")
     if hasattr(utils, "maybe_gather_lm_head_ctx"):
-        _wrap(utils, "maybe_gather_lm_head_ctx", _gather_parameters_only)
+        wrap(utils, "maybe_gather_lm_head_ctx", _gather_parameters_only)
 
 
 def _check_versions() -> None:
@@ -67,7 +67,7 @@ def _check_versions() -> None:
             break
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route calls through `wrapper`, which gets the original as its first argument."""
     original = getattr(owner, name, None)
     if original is None:

@@ -9,6 +9,7 @@ values asks its keeper for them first. While gathered it is a plain parameter an
 import enum
 import functools
 import itertools
+import sys
 import weakref
 from typing import Any, Protocol
 
@@ -72,6 +73,11 @@ def is_released(param: object) -> bool:
     return isinstance(param, _Released)
 
 
+def is_absent(tensor: object) -> bool:
+    """Whether it is a released parameter, or stands for one as its `.data` does."""
+    return isinstance(tensor, _Absent)
+
+
 def mark_sharded(param: nn.Parameter, shape: torch.Size) -> None:
     attributes = vars(param)
     attributes.update(ds_shape=shape, ds_numel=shape.numel(), ds_active_sub_modules=set())
@@ -132,6 +138,8 @@ class _Absent:
             return func(torch.empty(full_shape(subject.source), device="meta"), *args[1:], **kwargs)
         if computing and name in _MEMORY_QUERIES:  # for a kernel that takes pointers
             return _call_with_values(func, args, kwargs)
+        if name == "data_ptr" and sys._getframe(1).f_globals.get("__package__") == "safetensors":
+            _warn_saved_empty()  # it writes straight from memory, and asks nothing more telling
         with torch._C.DisableTorchFunctionSubclass():
             if name in _NEEDS_NO_VALUES or name.startswith(("is_", "new_")):
                 return func(*args, **kwargs)
@@ -148,11 +156,15 @@ class _Absent:
         return _call_with_values(func, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        log.warn_once(
-            "A stage-3 parameter was saved as an empty tensor, since its values are spread over "
-            "the ranks. Use engine.save_16bit_model, engine.save_checkpoint or GatheredParameters."
-        )
+        _warn_saved_empty()
         return self.source.new_empty(0).__reduce_ex__(protocol)
+
+
+def _warn_saved_empty() -> None:
+    log.warn_once(
+        "A stage-3 parameter was saved as an empty tensor, since its values are spread over "
+        "the ranks. Use engine.save_16bit_model, engine.save_checkpoint or GatheredParameters."
+    )
 
 
 class _Released(_Absent):
