@@ -123,6 +123,7 @@ def test_a_job_ends_whole(tmp_path, target, sent, status, message):
         (["--hostfile=hosts", __file__], "Run the command on each node"),
         (["--num_nodes=2", __file__], "need --master_addr"),
         (["--node_rank=1", __file__], "not one of --num_nodes 1"),
+        (["--master_port=99999", __file__], "99999 is not a port"),
         (["--num_gpus=0", __file__], "--num_gpus is 0"),
         (["--include=a:0@b:1", __file__], "GPUs of this node"),
         (["trian.py"], "no script 'trian.py'"),

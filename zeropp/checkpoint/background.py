@@ -1,5 +1,9 @@
 """The thread that finishes asynchronous saves, and its own link to the other ranks."""
 
+import atexit
+import logging
+import os
+import sys
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
@@ -15,16 +19,30 @@ from zeropp.log import logger
 # One thread, so that all ranks finish saves in one order. Python joins it before it exits.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="zeropp-save")
 _groups: "weakref.WeakKeyDictionary[World, Any]" = weakref.WeakKeyDictionary()
+_unawaited: "set[Future[None]]" = set()
+
+
+@atexit.register
+def _fail_if_a_save_did() -> None:
+    """A job that ends without its checkpoint must not look like a success to its scheduler."""
+    if any(save.exception() for save in _unawaited):
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(1)  # the only way left to set the status
 
 
 class PendingSave:
     def __init__(self, future: "Future[None] | None" = None) -> None:
         self._future = future
+        if future is not None:
+            _unawaited.add(future)
 
     def wait(self) -> None:
         """Blocks until the checkpoint is committed. Raises, once, what kept it from that."""
         if self._future is not None:
-            error, self._future = self._future.exception(), None
+            error = self._future.exception()
+            _unawaited.discard(self._future)
+            self._future = None
             if error is not None:
                 raise error
 

@@ -100,6 +100,8 @@ def _rendezvous(args: argparse.Namespace) -> list[str]:
         raise UsageError(f"--node_rank {args.node_rank or 0} is not one of --num_nodes {nodes}.")
     if nodes > 1 and not args.master_addr:
         raise UsageError("Several nodes need --master_addr, the address of the first.")
+    if not 0 <= (args.master_port or 0) < 2**16:
+        raise UsageError(f"--master_port {args.master_port} is not a port: give 1 to 65535.")
     address, port = args.master_addr or "127.0.0.1", args.master_port or 29500
     if nodes == 1 and not args.master_port:
         return ["--standalone", f"--local-addr={address}"]
