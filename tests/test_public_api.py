@@ -10,6 +10,7 @@ import inspect
 from pathlib import Path
 
 from zeropp.cli.main import COMMANDS
+from zeropp.getters import SettingGetters
 
 MODULES = [
     "zeropp",
@@ -58,7 +59,8 @@ def describe():
             function = value.__init__ if inspect.isclass(value) else value
             ours = inspect.isfunction(function) and function.__module__.startswith("zeropp")
             yield f"{path}.{name}{signature(value) if ours else ''}"
-    for name, method in sorted(vars(importlib.import_module("zeropp").DeepSpeedEngine).items()):
+    engine = importlib.import_module("zeropp").DeepSpeedEngine
+    for name, method in sorted((vars(SettingGetters) | vars(engine)).items()):
         if callable(method) and not name.startswith("_"):
             yield f"engine.{name}{signature(method)}"
     for command in sorted(COMMANDS):

@@ -16,6 +16,7 @@ from zeropp.comm.world import LossScaling
 from zeropp.config import Config
 from zeropp.data import build_loader
 from zeropp.errors import UsageError
+from zeropp.getters import SettingGetters
 from zeropp.monitor import Monitor
 from zeropp.optim.progress import Progress
 from zeropp.optim.sharded import ShardedOptimizer
@@ -25,7 +26,7 @@ _Path = str | os.PathLike[str]
 _COUNTERS = frozenset(vars(Progress()))
 
 
-class DeepSpeedEngine(nn.Module):
+class DeepSpeedEngine(SettingGetters, nn.Module):
     """What `zeropp.initialize` returns. Names that it lacks are looked up on `module`."""
 
     def __init__(
@@ -64,7 +65,13 @@ class DeepSpeedEngine(nn.Module):
         except AttributeError:
             if "module" not in vars(self).get("_modules", {}):
                 raise
+        try:
             return getattr(self.module, name)
+        except AttributeError as error:
+            raise AttributeError(
+                f"Neither zeropp's engine nor its model has {name!r} ({error}). docs/api.md lists "
+                "what the engine has, and engine.config holds the settings."
+            ) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _COUNTERS:
@@ -263,6 +270,8 @@ class DeepSpeedEngine(nn.Module):
         )
         return True
 
+    save_fp16_model = save_16bit_model  # its name in older scripts
+
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         state = self._training_state()
         return checkpoint.gather_state_dict(state, exclude_frozen=exclude_frozen_parameters)
@@ -321,7 +330,7 @@ class DeepSpeedEngine(nn.Module):
             self.optimizer.close()
             self._model.stop_training()
 
-    # DeepSpeed's getters
+    # Batches and the last step
 
     def deepspeed_io(
         self,
@@ -352,29 +361,11 @@ class DeepSpeedEngine(nn.Module):
         self._accumulation_steps = train_batch_size // unit
         self._announce_boundary()
 
-    def train_batch_size(self) -> int:
-        return self._micro_batch * self._accumulation_steps * self.world_size
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._micro_batch
-
-    def gradient_accumulation_steps(self) -> int:
-        return self._accumulation_steps
-
-    def gradient_clipping(self) -> float:
-        return self._settings.gradient_clipping
-
-    def zero_optimization_stage(self) -> int:
-        return self._settings.zero_optimization.stage
-
-    def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        return self._settings.zero_optimization.gather_16bit_weights_on_model_save
-
-    def fp16_enabled(self) -> bool:
-        return self._settings.fp16.enabled
-
-    def bfloat16_enabled(self) -> bool:
-        return self._settings.bf16.enabled
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Change the size of the micro-batches, keeping their number. Loaders stay as they are."""
+        if micro_batch_size <= 0:
+            raise UsageError(f"The micro-batch size must be positive, not {micro_batch_size}.")
+        self._micro_batch = micro_batch_size
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []

@@ -56,6 +56,8 @@ def initialize(
     raw, settings = _agreed_settings(source, world)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
+    if client is not None:
+        _drop_empty_groups(client, lr_scheduler)
     groups = group_indices(client)
     adoption.check_same(world, "model", adoption.describe_model(model, groups))
     adoption.check_model(model, set(groups))
@@ -133,6 +135,20 @@ def _client_optimizer(
     return optimizer
 
 
+def _drop_empty_groups(optimizer: Optimizer, scheduler: Any) -> None:
+    """As DeepSpeed does, so that the schedulers in its checkpoints fit, with a rate for each group.
+
+    They stay if a scheduler has already counted them.
+    """
+    groups = optimizer.param_groups
+    if not _is_built(scheduler) and "initial_lr" not in groups[0]:
+        groups[:] = [group for group in groups if group["params"]] or groups
+
+
+def _is_built(scheduler: Any) -> bool:
+    return hasattr(scheduler, "step") and not isinstance(scheduler, type)
+
+
 def _already_sharded(model: nn.Module) -> ShardedModel | None:
     """A second engine for inference shares the first one's shards, which may still be training."""
     keepers = {keeper_of(param) for param in model.parameters() if adoption.is_shardable(param)}
@@ -147,7 +163,7 @@ def _scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any
     if given is not None and settings.scheduler is not None:
         log.warn("The scheduler passed to initialize takes the place of the config's.")
     if given is not None:
-        return given if hasattr(given, "step") and not isinstance(given, type) else given(optimizer)
+        return given if _is_built(given) else given(optimizer)
     if settings.scheduler is None or optimizer is None:
         return None
     return build_scheduler(settings.scheduler.type, settings.scheduler.params, optimizer)

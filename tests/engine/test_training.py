@@ -91,6 +91,41 @@ def test_groups_keep_their_own_rates_under_a_torch_scheduler(ranks, stage):
     oracle.assert_same(ranks.run(2, scheduled, stage), expected)
 
 
+def with_an_empty_group(scheduled_first):
+    model = oracle.build(Stack, 0)
+    optimizer = torch.optim.AdamW([{"params": [], "lr": 2.0}, {"params": model.parameters()}], 1.0)
+    schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 0.5**step)
+    scheduler = schedule(optimizer) if scheduled_first else None
+    engine, optimizer, *_ = zeropp.initialize(model=model, optimizer=optimizer, config=config(2))
+    engine.lr_scheduler = scheduler or schedule(optimizer)
+    oracle.advance(engine, range(1))
+    return engine.get_lr(), engine.lr_scheduler.base_lrs
+
+
+def test_empty_groups_go_as_in_deepspeed_unless_a_scheduler_counts_on_them(ranks):
+    assert ranks.run(2, with_an_empty_group, False)[0] == ([0.5], [1.0])
+    assert ranks.run(2, with_an_empty_group, True)[0] == ([1.0, 0.5], [2.0, 1.0])
+
+
+def ask_for_settings(stage):
+    engine = oracle.start(Stack, config(stage, accumulation=3, steps_per_print=7))
+    engine.set_train_micro_batch_size(5)
+    with pytest.raises(AttributeError, match="Neither zeropp's engine nor its model has 'get_mom'"):
+        engine.get_mom()
+    sharded = ("", "_partition_gradients", "_partition_weights")
+    return (
+        [getattr(engine, f"zero_optimization{part}")() for part in sharded],
+        (engine.get_batch_info(), engine.steps_per_print(), engine.wall_clock_breakdown()),
+    )
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_the_engine_answers_for_its_settings(ranks, stage):
+    sharded, settings = ranks.run(2, ask_for_settings, stage)[0]
+    assert sharded == [True] * stage + [False] * (3 - stage)
+    assert settings == ((30, 5, 3), 7, False)
+
+
 def optimizer_of(kind, settings, model):
     return kind(model.parameters(), **settings)
 
