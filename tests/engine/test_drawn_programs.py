@@ -62,9 +62,10 @@ class Drawn(nn.Module):
             how = draw.choice(["call", "call", "recompute", "reentrant", "read"])
             if how == "read":
                 x = x + (x @ block.up.weight.T).sum(1, keepdim=True).tanh()
-            elif how == "call" or not x.requires_grad:
+            elif how == "call" or not torch.is_grad_enabled():
                 x = block(x, routes)
             else:
+                x = x if x.requires_grad else x.detach().requires_grad_()  # recompute needs that
                 x = checkpoint(block, x, routes, use_reentrant=how == "reentrant")
         return self.last(x).sin().mean()
 
@@ -212,8 +213,18 @@ FIRST_SEEDS = sorted(range(FIRST_SEED, FIRST_SEED + CASES, CASES_A_TEST), key=si
 
 @pytest.mark.parametrize("first", FIRST_SEEDS)
 def test_drawn_programs_match_pytorch(ranks, tmp_path, first):
-    seeds = range(first, first + CASES_A_TEST)
-    results = ranks.run(size_of(first), play_sharded, seeds, tmp_path)
+    compare(ranks, size_of(first), range(first, first + CASES_A_TEST), tmp_path)
+
+
+@pytest.mark.parametrize(("size", "seeds"), [(2, [1811, 1929, 4332, 4535]), (4, [709, 3401])])
+def test_weights_read_from_outside_beside_recompute_and_skipped_branches(
+    ranks, tmp_path, size, seeds
+):
+    compare(ranks, size, seeds, tmp_path)
+
+
+def compare(ranks, size, seeds, tmp_path):
+    results = ranks.run(size, play_sharded, seeds, tmp_path)
     for index, seed in enumerate(seeds):
         expected = play(Plain, seed, tmp_path)
         for result in results:

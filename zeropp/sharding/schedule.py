@@ -4,7 +4,9 @@ Note [One path for all ranks]
 The schedule only ever *moves* to a unit: it gathers that one and the next ones seen last time,
 and releases the rest. Forward moves as modules are called. Backward retraces those calls in
 reverse, and passes through every one even where this rank's graph skips it. So ranks that call
-the same units issue the same collectives, however they branch inside them.
+the same units issue the same collectives, however they branch inside them. A unit that a call
+*borrows*, by reading its weights from outside, stays gathered from the read to the call's end,
+and in backward over the same stretch: whether autograd asks for it can differ between ranks.
 """
 
 import functools
@@ -34,6 +36,7 @@ _Stop = tuple[str, Unit, int]  # the phase, the unit, and how often the phase ha
 class _Pass:
     """One outermost forward. Its graph keeps it alive."""
 
+    recomputed: bool  # whether it ran inside a backward
     calls: list[list[Unit]] = field(default_factory=list)  # in the order that they returned
     number: int = field(default_factory=itertools.count().__next__)
 
@@ -62,6 +65,7 @@ class Schedule:
         self._storages: dict[int, Bucket] = {}
         self._cursors: dict[_Pass, int] = {}  # the earliest call that backward has reached
         self._retracing: _Pass | None = None
+        self._borrowed: list[Unit] = []  # at the call that backward has reached
         self._current: Unit | None = None
         self._stop: _Stop | None = None
         self._visits: Counter[tuple[str, Unit]] = Counter()
@@ -97,7 +101,7 @@ class Schedule:
         if not self.running:
             self._before_forward()
             self._restart_path()
-        within = self._stack[-1].within if self._stack else _Pass()
+        within = self._stack[-1].within if self._stack else _Pass(_autograd_is_running())
         inside_itself = any(call.units[:1] == [unit] for call in self._stack)
         call = _Call(module, [] if inside_itself else [unit], within)
         self._stack.append(call)
@@ -108,14 +112,22 @@ class Schedule:
             call.saver = Saver(self, within.calls, functools.partial(self._retrace, within))
 
     def _leave(self) -> None:
-        call = self._stack.pop()
+        call, retraced = self._stack.pop(), False
         if call.saver is not None:
             call.saver.close()
             in_graph = call.saver.used or call.takes_grad
-            if call.units and (in_graph or any(unit.trainable for unit in call.units)):
-                call.within.calls.append(call.units)
+            retraced = in_graph or any(unit.trainable for unit in call.units)
+            if call.units and retraced:
+                borrowed = [unit for outer in self._stack for unit in outer.units[1:]]
+                call.within.calls.append([*call.units, *borrowed])
             if self._stack:
                 self._stack[-1].takes_grad |= in_graph
+        if call.units and not retraced and self._stack and self._stack[-1].saver is not None:
+            # Backward will not stop here, so whoever reads these weights next must borrow them.
+            in_use = {unit for outer in self._stack for unit in outer.units}
+            for unit in self._live:
+                if unit not in in_use:
+                    unit.suspend()
         if self.running:
             return
         if call.within.calls:  # what is still gathered is what backward needs first
@@ -153,6 +165,8 @@ class Schedule:
         self._cursors.setdefault(within, len(within.calls))
         for position in reversed(range(index, self._cursors[within])):
             self._cursors[within] = position
+            if not within.recomputed:
+                self._borrowed = within.calls[position][1:]
             self._move_to(within.calls[position], "backward")
 
     def end_backward(self) -> None:
@@ -186,7 +200,7 @@ class Schedule:
                 return
         self._current = unit
         ahead = self._units_ahead(self._record(phase, unit))
-        needed = {*units, *ahead, *unit.ancestors}
+        needed = {*units, *ahead, *unit.ancestors, *self._borrowed}
         needed.update(each for call in self._stack for each in call.units)
         finished = [each for each in self._live if each not in needed]
         for each in finished:
@@ -219,6 +233,7 @@ class Schedule:
 
     def _restart_path(self) -> None:
         self._current = self._stop = None
+        self._borrowed = []
         self._visits.clear()
 
     def _request(self, unit: Unit, occasion: str) -> None:
