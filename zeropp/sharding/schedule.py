@@ -124,7 +124,7 @@ class Schedule:
                 self._stack[-1].takes_grad |= in_graph
         if call.units and not retraced and self._stack and self._stack[-1].saver is not None:
             # Backward will not stop here, so whoever reads these weights next must borrow them.
-            in_use = {unit for outer in self._stack for unit in outer.units}
+            in_use = self._units_in_use()
             for unit in self._live:
                 if unit not in in_use:
                     unit.suspend()
@@ -181,8 +181,10 @@ class Schedule:
         return self._storages.get(storage)
 
     def in_use(self, bucket: Bucket) -> bool:
-        unit = self._unit_of[bucket]
-        return any(unit in call.units for call in self._stack)
+        return self._unit_of[bucket] in self._units_in_use()
+
+    def _units_in_use(self) -> set[Unit]:
+        return {unit for call in self._stack for unit in call.units}
 
     def flat_of(self, bucket: Bucket) -> Tensor:
         if bucket.flat is None:
@@ -200,8 +202,7 @@ class Schedule:
                 return
         self._current = unit
         ahead = self._units_ahead(self._record(phase, unit))
-        needed = {*units, *ahead, *unit.ancestors, *self._borrowed}
-        needed.update(each for call in self._stack for each in call.units)
+        needed = {*units, *ahead, *unit.ancestors, *self._borrowed, *self._units_in_use()}
         finished = [each for each in self._live if each not in needed]
         for each in finished:
             self.release(each)
