@@ -20,6 +20,8 @@ MODELS = {
     "recompute around frozen": partial(models.Frozen, ["blocks.1", "up"], "plain"),
     "reentrant recompute around frozen": partial(models.Frozen, ["blocks.1", "up"], "reentrant"),
     "recompute inside a block": partial(Stack, block=models.RecomputingBlock),
+    "an outside read that some ranks need": models.ReadsForSomeBatches,
+    "an outside read, then recompute": partial(models.ReadsForSomeBatches, recompute="reentrant"),
     "recompute of segments": partial(models.RecomputesSegments, False),
     "reentrant recompute of segments": partial(models.RecomputesSegments, True),
     "recompute of units already gathered": models.RecomputesRootLayers,

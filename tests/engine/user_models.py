@@ -264,3 +264,14 @@ class InnerGradient(Stack):
         x = self.embed(tokens)
         loss = self.loss(self.head(self.run(x)), tokens)
         return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+
+class ReadsForSomeBatches(Stack):
+    """Backward needs the weight that is read only where `source` takes a gradient."""
+
+    def run(self, x):
+        source = x if x[0, 0, 0] > 0 else x.detach()
+        x = x + (source @ self.blocks[-1].up.weight.T).mean(-1, keepdim=True)
+        for block in self.blocks[:-1]:
+            x = checkpoint(block, x, use_reentrant=True) if self.recompute else block(x)
+        return x
