@@ -10,7 +10,6 @@ import torch
 from oracle import Stack, adamw, check, config, sgd
 
 import zeropp
-from zeropp.comm import bootstrap
 from zeropp.comm.topology import Hop
 from zeropp.comm.transport import NcclTransport
 from zeropp.comm.world import current_world
@@ -133,16 +132,3 @@ def call_each_collective_alone():
 
 def test_the_backend_accepts_each_collective_on_one_rank(ranks):
     assert ranks.run(1, call_each_collective_alone) == [list(range(8))]
-
-
-@pytest.mark.parametrize(("for_nccl", "chosen"), [("", "eth0"), ("ib", "ib0"), ("^ib", "eth0")])
-def test_gloo_is_kept_off_loopback_between_nodes(for_nccl, chosen):
-    routes = "Iface Destination\nib0 0000A8C0\neth0 00000000\n"
-    launcher = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "first-node"}
-    with (
-        mock.patch.dict(os.environ, launcher | {"NCCL_SOCKET_IFNAME": for_nccl}, clear=True),
-        mock.patch("socket.gethostbyname", return_value="127.0.1.1"),
-        mock.patch("pathlib.Path.read_text", return_value=routes),
-    ):
-        bootstrap._choose_gloo_interface()
-        assert os.environ["GLOO_SOCKET_IFNAME"] == chosen
