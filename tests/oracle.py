@@ -4,6 +4,9 @@ A model for this has `batch(generator)`, which draws one micro-batch, and `forwa
 """
 
 import copy
+import hashlib
+import random
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -170,3 +173,94 @@ def check(ranks, size, make, settings, **how):
     """Training on `size` ranks must give plain PyTorch's weights and gradient norms."""
     results = ranks.run(size, train_sharded, make, settings, **how)
     assert_same(results, train_plain(make, size, settings, **how))
+
+
+# Training that gives the same bits on every machine. Stored hashes and checkpoints were written
+# with what follows, so it must keep its arithmetic.
+
+
+def portable_values(seed, *shape):
+    """Values in (-1, 1), from the one random stream that Python promises never to change."""
+    stream = random.Random(seed)
+    values = [2 * stream.random() - 1 for _ in range(torch.Size(shape).numel())]
+    return torch.tensor(values, dtype=torch.float64).float().view(shape)
+
+
+class Gain(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x, seen):
+        seen.append(self.weight.detach().clone())
+        return x * self.weight.flatten()
+
+
+class PortableBlock(nn.Module):
+    def __init__(self, seed, hidden):
+        super().__init__()
+        self.up, self.bias, self.down = (
+            nn.Parameter(portable_values(seed + index, hidden)) for index in range(3)
+        )
+
+    def forward(self, x, seen):
+        seen.extend(param.detach().clone() for param in self.parameters())
+        hidden = torch.relu(x[: len(self.up)] * self.up + self.bias).roll(1) * self.down
+        return x + nn.functional.pad(hidden, (len(x) - len(hidden), 0))
+
+
+class Portable(nn.Module):
+    """Odd sizes, tied and frozen weights, and the same gradients on every CPU and torch build.
+
+    Each operation is one correctly rounded product or sum of two numbers. Nothing is broadcast
+    and no tensor is used more than twice, so backward has no sum whose order could matter.
+    """
+
+    def __init__(self, columns=43, recompute=None, skip=False):
+        super().__init__()
+        seed = 100 * torch.initial_seed()  # as `build` set it
+        self.width, self.recompute, self.skip = 7 * columns, recompute, skip
+        self.step_number = 0
+        self.embed = Gain(nn.Parameter(portable_values(seed, 7, columns)))
+        sizes = [self.width, 130, 1, self.width - 2, 129]
+        self.blocks = nn.ModuleList(
+            PortableBlock(seed + 10 * (index + 1), size) for index, size in enumerate(sizes)
+        )
+        self.head = Gain(self.embed.weight)
+        self.blocks[1].requires_grad_(False)
+        self.blocks[3].up.requires_grad_(False)
+
+    def batch(self, generator):
+        return portable_values(10**6 + generator.initial_seed(), 2, self.width)
+
+    def forward(self, batch):
+        self.seen = []  # the weights that this call computed with
+        x = self.embed(batch[0].to(self.embed.weight.dtype), self.seen)
+        for block in self.blocks[:-1] if self.skip and self.step_number % 2 else self.blocks:
+            call = partial(block, seen=self.seen)
+            if self.recompute is None:
+                x = call(x)
+            else:
+                x = checkpoint(call, x, use_reentrant=self.recompute == "reentrant")
+        error = self.head(x, self.seen).float() - batch[1]
+        return (error * error).sum()  # the order of this sum changes the loss, but no gradient
+
+
+def portable_sgd(model):
+    # Some builds fuse `a + alpha * b` into one rounding. With a power of two, that changes nothing.
+    return torch.optim.SGD(model.parameters(), lr=2**-6, momentum=0.9, weight_decay=2**-7)
+
+
+def digest(tensors):
+    """A short hash of the tensors' values. Adding zero makes the two zeros one."""
+    values = torch.cat([tensor.detach().float().flatten().cpu() + 0.0 for tensor in tensors])
+    assert values.isfinite().all()
+    return hashlib.sha256(repr(values.view(torch.int32).tolist()).encode()).hexdigest()[:16]
+
+
+def digest_weights(engine):
+    """Hashes of a `Portable`'s fp32 masters, and of the working weights that forward sees."""
+    engine.module.step_number = 0
+    with torch.no_grad():
+        engine(draw(engine.module, 99, 0))
+    return {"masters": digest(weights(engine).values()), "working": digest(engine.module.seen)}

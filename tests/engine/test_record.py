@@ -1,0 +1,13 @@
+"""Every mode gives the weights that the first release gave, bit for bit, and sends as much."""
+
+import json
+
+import pytest
+import torch
+from recorded_runs import ALL_RUNS, RECORD, measure
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the record is of CPU ranks and gloo's sums")
+@pytest.mark.parametrize("run", ALL_RUNS, ids=str)
+def test_weights_and_bytes_match_the_record(ranks, run):
+    assert measure(ranks, run) == json.loads(RECORD.read_text())[str(run)]
