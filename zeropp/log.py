@@ -15,12 +15,14 @@ if not logger.handlers:
     logger.propagate = False
 
 _said: set[str] = set()
+# Innermost launcher first: torchrun may run under mpirun, and either under SLURM.
+_RANK_NAMES = ("RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 def _is_first_rank() -> bool:
     if dist.is_initialized():
         return dist.get_rank() == 0
-    return os.environ.get("RANK", "0") == "0"
+    return next(filter(None, map(os.environ.get, _RANK_NAMES)), "0") == "0"
 
 
 def info(message: str) -> None:

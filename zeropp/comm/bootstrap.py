@@ -3,20 +3,17 @@
 import os
 import socket
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
 import torch
 import torch.distributed as dist
 
 from zeropp import log
-from zeropp.errors import UsageError
-
-_LAUNCHER_NAMES = {
-    "RANK": "OMPI_COMM_WORLD_RANK",
-    "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
-    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
-}
+from zeropp.comm.discovery import discover
+from zeropp.comm.interfaces import choose_gloo_interface
+from zeropp.comm.roll_call import Roll, call_roll
+from zeropp.errors import RankError, UsageError
 
 
 def get_local_rank() -> int:
@@ -30,41 +27,6 @@ def local_device() -> torch.device:
     if "LOCAL_RANK" not in os.environ:  # no launcher says, so the script has chosen
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cuda", get_local_rank() % torch.cuda.device_count())
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return socket.gethostbyname(host).startswith("127.")
-    except OSError:  # gloo falls back to loopback for a name that does not resolve
-        return True
-
-
-def _choose_gloo_interface() -> None:
-    """gloo listens where the host's name points, which other nodes often cannot reach."""
-    size = os.environ.get("WORLD_SIZE")
-    one_host = os.environ.get("LOCAL_WORLD_SIZE", size) == size
-    one_host |= os.environ.get("MASTER_ADDR", "localhost").startswith(("localhost", "127."))
-    if one_host or "GLOO_SOCKET_IFNAME" in os.environ or not _is_loopback(socket.gethostname()):
-        return
-    routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
-    wanted = [name for name in os.environ.get("NCCL_SOCKET_IFNAME", "").split(",") if name]
-    chosen = [name for name, *_ in routes if name.startswith(tuple(w.lstrip("=") for w in wanted))]
-    chosen += [name for name, destination, *_ in routes if destination == "00000000"]
-    if chosen:
-        os.environ["GLOO_SOCKET_IFNAME"] = chosen[0]
-        log.info(f"This host's name points at loopback, so GLOO_SOCKET_IFNAME is now {chosen[0]}.")
-
-
-def _default_backend(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "gloo"
-    if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count():
-        log.warn_once(
-            "This node has more ranks than GPUs, which NCCL refuses, so data travels through "
-            "host memory over gloo. Start one rank a GPU for full speed."
-        )
-        return "gloo"
-    return "nccl"
 
 
 def init_distributed(
@@ -81,25 +43,79 @@ def init_distributed(
 ) -> None:
     """Join the launcher's process group, or make one of a single rank. Safe to call again."""
     if not dist.is_initialized() and auto_mpi_discovery:
-        for ours, theirs in _LAUNCHER_NAMES.items():
-            if theirs in os.environ:
-                os.environ.setdefault(ours, os.environ[theirs])
-    _choose_gloo_interface()
+        needs_master = init_method in (None, "env://") and dist_backend != "mpi"
+        discover(distributed_port, rank, world_size, needs_master)
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():
+        _choose_interface_unaided(dist.get_world_size())
         return
     if dist_init_required is False:
         raise UsageError(
             "dist_init_required is False, but torch.distributed is not initialised. "
             "Call torch.distributed.init_process_group first, or leave the argument out."
         )
-    backend = dist_backend or _default_backend(device)
-    if init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE", "1"))) == 1:
+    backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
+    if init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE") or 1)) == 1:
         dist.init_process_group(
             backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
         )
         return
+    if backend == "mpi":  # it finds the other ranks by itself
+        dist.init_process_group(backend, timeout=timeout)
+        return
     os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    dist.init_process_group(backend, init_method, timeout, world_size=world_size, rank=rank)
+    store, rank, size, roll = _meet(init_method or "env://", rank, world_size, device, timeout)
+    os.environ.setdefault("GROUP_RANK", str(roll.hosts.index(socket.gethostname())))
+    if roll.master:
+        choose_gloo_interface(roll.master)
+    elif len(roll.hosts) > 1:
+        _choose_interface_unaided(size)
+    if backend == "nccl" and roll.why_not_nccl:
+        backend = "gloo"
+        log.warn_once(
+            f"{roll.why_not_nccl}, which NCCL refuses, so data travels through host memory over "
+            "gloo. Start one rank a GPU for full speed."
+        )
+    store = dist.PrefixStore("default_pg", store)  # as torch does with a store of its own making
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _meet(
+    url: str, rank: int, size: int, device: torch.device, timeout: timedelta | None
+) -> tuple[dist.Store, int, int, Roll]:
+    """Wait for all ranks at the job's store. Returns it, this rank, their number and their roll."""
+    master, place = urlparse(url).hostname or "", url
+    if url == "env://":
+        needed = ["MASTER_ADDR"] + ["RANK"] * (rank < 0) + ["WORLD_SIZE"] * (size < 0)
+        if missing := [name for name in needed if not os.environ.get(name)]:
+            raise UsageError(
+                f"This is one of several ranks, but it has no {' and no '.join(missing)}. Start it "
+                "with zeropp launch, torchrun, srun or mpirun, or set RANK, WORLD_SIZE, LOCAL_RANK "
+                "and MASTER_ADDR (the address of rank 0's node) in each process."
+            )
+        master = os.environ["MASTER_ADDR"]
+        place = f"{master}:{os.environ['MASTER_PORT']}"
+    timeout = timeout or dist.default_pg_timeout
+    try:
+        store, rank, size = next(dist.rendezvous(url, rank, size, timeout=timeout))
+        store.set_timeout(timeout)
+        return store, rank, size, call_roll(store, rank, size, device, master)
+    except dist.DistError as error:
+        raise RankError(
+            f"The ranks could not meet at {place}: {str(error).splitlines()[0]}\nIf the port is in "
+            "use, set MASTER_PORT to a free one. Otherwise check that every rank has started, and "
+            "that MASTER_ADDR is an address of rank 0's node that the other nodes can reach."
+        ) from error
+
+
+def _choose_interface_unaided(size: int) -> None:
+    """Without word from the other ranks, the variables must show whether there are other nodes."""
+    master = os.environ.get("MASTER_ADDR", "")
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        several_nodes = int(os.environ["LOCAL_WORLD_SIZE"]) < size
+    else:
+        several_nodes = size > 1 and bool(master)
+    if several_nodes and not master.startswith(("localhost", "127.")):
+        choose_gloo_interface(master)

@@ -15,6 +15,8 @@ from accelerate.utils import DistributedType
 from accelerate.utils import deepspeed as accelerate_deepspeed
 
 from zeropp import log
+from zeropp.comm.bootstrap import init_distributed
+from zeropp.comm.discovery import discover
 from zeropp.config import read_config
 from zeropp.config.values import number_if_written_as_one
 from zeropp.errors import UsageError
@@ -40,6 +42,7 @@ def apply() -> None:
     _check_versions()
     wrap(accelerate_deepspeed.HfDeepSpeedConfig, "__init__", _read_as_zeropp_does)
     wrap(accelerate_deepspeed, "map_pytorch_optim_to_deepspeed", _map_only_alike)
+    wrap(PartialState, "__init__", _join_srun_or_mpirun)
     wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
     wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
     _refresh_imports()
@@ -96,6 +99,22 @@ def _map_only_alike(original: Any, optimizer: torch.optim.Optimizer) -> torch.op
         return optimizer
     mapped: torch.optim.Optimizer = original(optimizer)
     return mapped
+
+
+def _join_srun_or_mpirun(original: Any, self: Any, cpu: bool = False, **kwargs: Any) -> None:
+    """accelerate knows torchrun's variables only, and would take each task for the only one."""
+    if not (PartialState._shared_state or torch.distributed.is_initialized()):
+        init_method = kwargs.get("init_method")
+        if discover(needs_master=init_method in (None, "env://")):
+            init_distributed(
+                kwargs.get("backend") or ("gloo" if cpu else None),
+                auto_mpi_discovery=False,
+                timeout=kwargs.get("timeout"),
+                init_method=init_method,
+                rank=int(os.environ["RANK"]),
+                world_size=int(os.environ["WORLD_SIZE"]),
+            )
+    original(self, cpu, **kwargs)
 
 
 def _use_gloo_without_gpus(original: Any, self: Any, cpu: bool, *args: Any, **kwargs: Any) -> Any:

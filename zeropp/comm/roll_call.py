@@ -1,0 +1,71 @@
+"""What the ranks learn about each other through the store, before any backend is started."""
+
+import itertools
+import json
+import os
+import socket
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from zeropp import log
+from zeropp.comm.interfaces import is_own, resolve
+
+
+class _Answer(NamedTuple):
+    host: str
+    card: str | None
+    master: str | None  # the address at which this rank reaches the master, if it is elsewhere
+
+
+class Roll(NamedTuple):
+    """The same on every rank."""
+
+    hosts: list[str]  # in the order of their first ranks
+    why_not_nccl: str | None
+    master: str | None  # the master's address as other nodes know it; None if there are none
+
+
+def call_roll(store: dist.Store, rank: int, size: int, device: torch.device, master: str) -> Roll:
+    """Rank 0 reads every rank's answer and posts a summary, so the traffic is linear in ranks."""
+    store = dist.PrefixStore("zeropp/roll_call", store)
+    seen_at = None if is_own(master) else resolve(master)
+    store.set(str(rank), json.dumps(_Answer(socket.gethostname(), _card(device), seen_at)))
+    if rank == 0:
+        texts = store.multi_get([str(other) for other in range(size)])
+        store.set("roll", json.dumps(_summarize([_Answer(*json.loads(text)) for text in texts])))
+    return Roll(*json.loads(store.get("roll")))
+
+
+def _card(device: torch.device) -> str | None:
+    """A name for the GPU itself. Its index will not do: a rank that sees one card calls it 0."""
+    if device.type != "cuda":
+        return None
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
+    name = str(torch.cuda.get_device_properties(device).uuid)
+    if not name.strip("0-"):  # a runtime that gives no UUID: take the node's own number
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        name = visible.split(",")[device.index] if visible else str(device.index)
+    return f"GPU {name} of {host}"
+
+
+def _summarize(answers: list[_Answer]) -> Roll:
+    hosts = list(dict.fromkeys(answer.host for answer in answers))
+    if len(list(itertools.groupby(answer.host for answer in answers))) > len(hosts):
+        log.warn_once(
+            "The ranks of a node are not numbered one after another, so more bytes cross nodes "
+            "than need to. Fill one node after another, as `mpirun --map-by slot` does."
+        )
+    master = next((answer.master for answer in answers if answer.master), None)
+    return Roll(hosts, _why_not_nccl(answers), master)
+
+
+def _why_not_nccl(answers: list[_Answer]) -> str | None:
+    owners: dict[str, int] = {}
+    for rank, answer in enumerate(answers):
+        if answer.card is None:
+            return f"Rank {rank}, on {answer.host}, has no GPU"
+        if owners.setdefault(answer.card, rank) != rank:
+            return f"Ranks {owners[answer.card]} and {rank} share {answer.card}"
+    return None
