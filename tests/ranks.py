@@ -28,7 +28,8 @@ class Failure:
 
 
 class Ranks:
-    def __init__(self):
+    def __init__(self, **environment):
+        self._environment = environment  # variables to set in each rank before it starts CUDA
         self._workers = []
         self._folder = tempfile.TemporaryDirectory(prefix="zeropp-ranks-")
         self._group = None  # (size, rendezvous file) of the group that the workers are in
@@ -45,7 +46,9 @@ class Ranks:
         """The same, but a rank that raises or dies gives a `Failure`."""
         while len(self._workers) < size:
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(theirs,), daemon=False)
+            process = _context.Process(
+                target=_serve, args=(theirs, self._environment), daemon=False
+            )
             process.start()
             theirs.close()
             self._workers.append((process, ours))
@@ -86,7 +89,8 @@ class Ranks:
         self._workers, self._group = [], None
 
 
-def _serve(pipe):
+def _serve(pipe, environment):
+    os.environ.update(environment)
     torch.set_num_threads(1)
     joined = None
     while True:

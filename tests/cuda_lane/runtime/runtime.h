@@ -1,0 +1,56 @@
+// What the parts of the stand-in share. It is one library, preloaded in the place of the CUDA
+// runtime, the driver and NCCL. docs/gpu.md says what it does and does not prove.
+//
+// "Device" memory is host memory, and every call has done its work when it returns, so values are
+// always right. What a GPU could have reordered is found by bookkeeping: see Note [Vector clocks].
+//
+// torch still calls in while the process exits, so global containers are leaked, not destroyed.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <mutex>
+#include <string>
+
+namespace stand_in {
+
+// Guards the memory map, the clocks and the accesses in flight.
+inline std::recursive_mutex state_mutex;
+using Lock = std::lock_guard<std::recursive_mutex>;
+
+// ---- reports.cpp
+
+// Adds to one of the counters that stand_in/__init__.py describes.
+void count(const char* counter, long amount = 1);
+
+// Records something that would be wrong on a GPU, or that cannot be checked. It fails the run.
+void report_fault(const std::string& message);
+
+// ---- cards.cpp
+
+int current_card();
+
+// The machine's number for a card that this process knows as `card`, after CUDA_VISIBLE_DEVICES.
+int physical_card(int card);
+
+// ---- memory.cpp
+
+struct Residence {
+  cudaMemoryType type;  // device, host (which means pinned) or unregistered (pageable)
+  int card;
+};
+Residence residence_of(const void* pointer);
+
+// ---- order.cpp
+
+enum class Use { read, write };
+
+// Queues a use of memory on a stream, and reports the earlier uses that it races.
+void record_access(const void* pointer, size_t bytes, cudaStream_t stream, Use use,
+                   const char* what);
+
+// Blocks the host for the sake of a copy. torch usually synchronizes next, and that counts as one.
+void wait_for_copy(cudaStream_t stream);
+
+}  // namespace stand_in
