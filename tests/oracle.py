@@ -3,13 +3,17 @@
 A model for this has `batch(generator)`, which draws one micro-batch, and `forward` returns a loss.
 """
 
+import contextlib
 import copy
 import hashlib
+import os
 import random
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from ranks import Ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -249,6 +253,27 @@ class Portable(nn.Module):
 def portable_sgd(model):
     # Some builds fuse `a + alpha * b` into one rounding. With a power of two, that changes nothing.
     return torch.optim.SGD(model.parameters(), lr=2**-6, momentum=0.9, weight_decay=2**-7)
+
+
+def checkout():
+    return Path(zeropp.__file__).parents[1]
+
+
+@contextlib.contextmanager
+def ranks_of_this_checkout():
+    """For scripts that take another checkout's zeropp from PYTHONPATH.
+
+    Ranks are forked from a server that imports zeropp from the working directory if it can, so
+    they would otherwise run the code under test instead of the code to be recorded.
+    """
+    os.chdir(checkout())
+    ranks = Ranks()
+    try:
+        assert ranks.run(1, checkout) == [checkout()]
+        print(f"Recording the zeropp in {checkout()}")
+        yield ranks
+    finally:
+        ranks.stop()
 
 
 def digest(tensors):

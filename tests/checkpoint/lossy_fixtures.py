@@ -5,6 +5,8 @@ from pathlib import Path
 
 import oracle
 
+import zeropp
+
 FOLDER = Path(__file__).parent / "fixtures" / "zeropp-lossy"
 BEFORE, AFTER = range(3), range(3, 6)  # the steps on either side of the checkpoint
 
@@ -32,9 +34,10 @@ CASES = {  # the number of ranks, and the config
 }
 
 
-def start(name):
-    optimizer = oracle.adamw if "loco" in name else oracle.portable_sgd
-    return oracle.start(partial(oracle.Portable, columns=19), CASES[name][1], optimizer)
+def start(name, seed=0):
+    model = oracle.build(partial(oracle.Portable, columns=19), seed)
+    optimizer = (oracle.adamw if "loco" in name else oracle.portable_sgd)(model)
+    return zeropp.initialize(model=model, optimizer=optimizer, config=CASES[name][1])[0]
 
 
 def save_and_carry_on(name, folder):
@@ -48,7 +51,7 @@ def save_and_carry_on(name, folder):
 
 
 def resume(name):
-    engine = start(name)
+    engine = start(name, seed=7)  # so that frozen weights, too, can only come from the files
     oracle.advance(engine, [50])  # leaves errors and replicas that loading must replace
     engine.load_checkpoint(FOLDER / name)
     oracle.advance(engine, AFTER)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import oracle
 import torch
-from ranks import Ranks
 from staging import CPU, separate_host_memory
 
 import zeropp
@@ -220,15 +219,12 @@ def measure(ranks, run):
 
 
 def extend_record():
-    record, ranks = json.loads(RECORD.read_text()) if RECORD.exists() else {}, Ranks()
-    print(f"Recording {Path(zeropp.__file__).parent}")
-    try:
+    record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    with oracle.ranks_of_this_checkout() as ranks:
         lines = [
             f'"{run}": {json.dumps(record.get(str(run)) or measure(ranks, run))}'
             for run in ALL_RUNS
         ]
-    finally:
-        ranks.stop()
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
