@@ -18,7 +18,6 @@ from oracle import Stack, config, sgd
 from torch import nn
 
 import zeropp
-from zeropp.comm.world import current_world
 from zeropp.zero import GatheredParameters
 
 
@@ -114,10 +113,10 @@ def test_a_config_that_one_rank_refuses_stops_all(ranks):
     assert_all_say(ranks.attempt(2, one_bad_config), "gradient_cliping")
 
 
-def last_rank_goes_quiet(how, patience=None):
+def last_rank_goes_quiet(how):
     engine = oracle.start(Stack, config(3))
     oracle.advance(engine, range(1))
-    engine.set_timeout(patience or 1.5)
+    engine.set_timeout(1.5)
     if engine.global_rank == engine.world_size - 1:
         os.kill(os.getpid(), signal.SIGKILL) if how == "dies" else time.sleep(how)
     return oracle.advance(engine, range(1, 2))
@@ -131,12 +130,21 @@ def test_a_rank_dies_or_stalls(ranks, how):
         "stopped answering",
         "waiting to gather the weights",
         "rank 2: gone",
-        "timeout_seconds",
+        "timeout_seconds in the config (now 1.5)",
     )
 
 
-def test_a_longer_timeout_allows_a_pause(ranks):
-    assert len(ranks.run(2, last_rank_goes_quiet, 2, patience=60)[0]) == 1
+def pause_for_longer_than_the_config_allows():
+    oracle.start(Stack, config(3))  # first-time costs must not meet the short timeout
+    dist.barrier()
+    engine = oracle.start(Stack, config(3, zeropp={"timeout_seconds": 2}))
+    engine.set_timeout(60)
+    time.sleep(3 * engine.global_rank)
+    return oracle.advance(engine, range(1))
+
+
+def test_set_timeout_allows_a_pause_that_the_config_would_not(ranks):
+    assert len(ranks.run(2, pause_for_longer_than_the_config_allows)[0]) == 1
 
 
 def fail_once_then_train(stage, phase):
@@ -269,21 +277,20 @@ def test_misuse_is_refused_with_its_fix(ranks):
 
 def unequal_nodes():
     os.environ["GROUP_RANK"] = str(min(dist.get_rank(), 1))
-    return oracle.train_sharded(
-        Stack, config(3), sgd, 1
-    ), zeropp.comm.world.current_world().ranks_per_node
+    engine = oracle.start(Stack, config(3), sgd)
+    return (oracle.advance(engine, range(1)), oracle.weights(engine)), engine.stats()
 
 
 def test_nodes_of_unequal_size_work(ranks):
     ranks.stop()
     results = ranks.run(3, unequal_nodes)
     ranks.stop()
-    assert results[0][1] == 1
+    stats = results[0][1]  # each rank counts as a node of its own
+    assert stats["bytes_inside_node"] == 0 < stats["bytes_across_nodes"]
     oracle.assert_same([results[0][0]], oracle.train_plain(Stack, 3, config(3), sgd, 1))
 
 
 def resources():
-    current_world().lane.drain()  # a step leaves its last jobs running
     gc.collect()
     tensors = {t.untyped_storage()._cdata for t in gc.get_objects() if type(t) is torch.Tensor}
     counts = len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
@@ -296,8 +303,10 @@ def make_and_destroy(count):
         engine = oracle.start(partial(Stack, depth=1), config(2 + index % 2, zero=oracle.LOCO))
         oracle.advance(engine, range(1))
         engine.destroy()
+        if measured := index in (1, count - 1):
+            engine.empty_partition_cache()  # waits for the transfers that a step leaves running
         del engine
-        if index in (1, count - 1):
+        if measured:
             seen.append(resources())
     return seen
 

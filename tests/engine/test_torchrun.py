@@ -9,13 +9,13 @@ import pytest
 
 SCRIPT = """
 import os, sys
-import oracle, zeropp
+import oracle, torch, zeropp
 
 zeropp.init_distributed()
 engine = oracle.start(oracle.Stack, oracle.config(3, zero=oracle.LOCO))
 oracle.advance(engine, range(2))
 os.write(1, b"%d\\n" % os.getpid())
-engine._model.world.share("print", None)
+torch.distributed.barrier()
 
 def fail(*_):
     raise ValueError("planted in " + sys.argv[1])
