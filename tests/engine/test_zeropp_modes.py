@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import codec_model
 import oracle
 import pytest
 import torch
@@ -88,31 +89,46 @@ def train(make, settings, steps=2, between=None):
 
 
 def modes(ranks_per_node):
-    hpz = {"zero_hpz_partition_size": ranks_per_node}
-    all_of_zeropp = LOCO | hpz | {"zero_quantized_weights": True}
+    loco = LOCO | {"zeropp_loco_param": {"err_beta": 0.8, "reset_T": 2}}
+    qwz, frozen = {"zero_quantized_weights": True}, {"zero_quantized_nontrainable_weights": True}
+    all_of_zeropp = loco | qwz | {"zero_hpz_partition_size": ranks_per_node}
     offload = {"offload_optimizer": CPU, "offload_param": CPU}
+    fp32, bf16 = {}, {"bf16": {"enabled": True}}
     return [
-        (1, LOCO, {"intra_node_bits": "exact", "weight_delta_bits": 4}),
-        (2, LOCO | {"zero_quantized_weights": True}, {"intra_node_bits": 4}),
-        (3, PLAIN_4_BIT | {"zero_quantized_weights": True}, {}),
-        (3, all_of_zeropp, {"cross_node_every": "step"}),
-        (3, all_of_zeropp | offload, {"weight_delta_bits": 4, "cross_node_every": "step"}),
-        (3, LOCO, {"gradient_bits": 3, "weight_delta_bits": 3}),
-        (2, LOCO, {"gradient_bits": 2, "weight_delta_bits": 2}),
+        (1, loco, {"intra_node_bits": "exact", "weight_delta_bits": 4}, fp32),
+        (2, loco | qwz, {"intra_node_bits": 4}, bf16),
+        (3, PLAIN_4_BIT | qwz, {}, fp32),
+        (3, all_of_zeropp | frozen, {"cross_node_every": "step"}, bf16),
+        (3, all_of_zeropp | offload, {"weight_delta_bits": 4, "cross_node_every": "step"}, bf16),
+        (3, loco, {"gradient_bits": 3, "weight_delta_bits": 3}, fp32),
+        (2, loco, {"gradient_bits": 2, "weight_delta_bits": 2}, bf16),
+        (2, loco, {"gradient_bits": 8, "weight_delta_bits": 8}, fp32),
     ]
 
 
+def train_portable(settings, steps):
+    with separate_host_memory():
+        make = partial(oracle.Portable, recompute="plain")
+        engine = oracle.start(make, settings, oracle.portable_sgd)
+    oracle.advance(engine, range(steps))
+    with torch.no_grad():
+        engine(oracle.draw(engine, 99, 0))
+    trained = [name for name, param in engine.module.named_parameters() if param.requires_grad]
+    masters = oracle.weights(engine)
+    return {name: masters[name] for name in trained}, [each.cpu() for each in engine.module.seen]
+
+
 @pytest.mark.parametrize(("nodes", "per_node"), [(1, 4), (4, 1), (2, 2), (2, 3), (3, 2)])
-def test_every_mode_follows_exact_training_on_every_topology(ranks, nodes, per_node):
-    size, make = nodes * per_node, partial(Stack, recompute="plain")
-    expected = oracle.train_plain(make, size, config(0, 2), sgd, steps=2)[1]
-    for stage, zero, ours in modes(per_node):
-        zero = zero | {"stage3_param_persistence_threshold": 10_000}
-        settings = config(stage, 2, zero=zero, zeropp=ours | {"ranks_per_node": per_node})
-        results = ranks.run(size, train, make, settings)
-        bound = {4: 0.2, 3: 0.3, 2: 0.5}[ours.get("gradient_bits", 4)]
-        assert 1e-3 < distance(results[0][1], expected) < bound, settings
-        assert len({loss for _, _, loss, _ in results}) == 1, "ranks compute with different weights"
+def test_every_mode_matches_a_model_of_its_codecs_on_every_topology(ranks, nodes, per_node):
+    for stage, zero, ours, precision in modes(per_node):
+        ours = ours | {"ranks_per_node": per_node}
+        settings = config(stage, 2, zero=zero, zeropp=ours, **precision)
+        expected = codec_model.train(nodes, per_node, settings, steps=3)
+        for result in ranks.run(nodes * per_node, train_portable, settings, steps=3):
+            # NCCL may add exact terms in another order. One wrong code moves a weight far more.
+            torch.testing.assert_close(
+                result, expected, rtol=0, atol=2e-7, msg=f"{settings}\n".__add__
+            )
 
 
 @pytest.mark.parametrize(("per_node", "hpz"), [(2, 2), (4, 2), (2, 4)])
@@ -179,8 +195,9 @@ def frozen_in_8_bits(zero):
     with separate_host_memory():
         engine = oracle.start(make, config(3, zero=zero), sgd)
     norms = oracle.advance(engine, range(2))
-    frozen = [bucket for bucket in engine._model.buckets if not bucket.trainable]
-    return norms, oracle.weights(engine), sum(bucket.kept.nbytes for bucket in frozen)
+    trainable = oracle.start(partial(Stack, depth=0), config(3, zero=zero), sgd)
+    held = [each.stats()["memory"]["weights"] for each in (engine, trainable)]
+    return norms, oracle.weights(engine), held[0] - held[1]
 
 
 @pytest.mark.parametrize("zero", [{}, {"zero_hpz_partition_size": 2, "offload_param": CPU}])
