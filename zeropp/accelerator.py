@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from zeropp.comm.bootstrap import uses_gpu
+
 __all__ = ["get_accelerator"]
 
 
@@ -11,7 +13,7 @@ class _Accelerator:
     """`torch.cuda` or `torch.cpu`, with the methods that DeepSpeed adds to them."""
 
     def device_name(self, device_index: int | None = None) -> str:
-        if not torch.cuda.is_available():
+        if not uses_gpu():
             return "cpu"
         return "cuda" if device_index is None else f"cuda:{device_index}"
 
@@ -19,7 +21,7 @@ class _Accelerator:
         return self.device_name(self.current_device())
 
     def communication_backend_name(self) -> str:
-        return "nccl" if torch.cuda.is_available() else "gloo"
+        return "nccl" if uses_gpu() else "gloo"
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -33,7 +33,7 @@ def exported(variables, **arguments):
     with (
         mock.patch.dict(os.environ, variables | {"DS_ACCELERATOR": "cpu"}, clear=True),
         mock.patch("socket.getaddrinfo", look_up),
-        mock.patch("zeropp.comm.interfaces._source_for", return_value=None),
+        mock.patch("socket.socket.connect", side_effect=OSError("no route")),
         mock.patch.object(dist, "is_initialized", return_value=False),
         mock.patch.object(dist, "rendezvous", side_effect=ConnectingError),
         mock.patch.object(dist, "init_process_group") as start,

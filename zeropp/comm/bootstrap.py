@@ -20,9 +20,13 @@ def get_local_rank() -> int:
     return max(0, int(os.environ.get("LOCAL_RANK", "0")))
 
 
+def uses_gpu() -> bool:
+    return torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu"
+
+
 def local_device() -> torch.device:
     """`cuda:LOCAL_RANK` if there is a GPU; ranks share cards when there are too few."""
-    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
+    if not uses_gpu():
         return torch.device("cpu")
     if "LOCAL_RANK" not in os.environ:  # no launcher says, so the script has chosen
         return torch.device("cuda", torch.cuda.current_device())

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,14 +28,25 @@ class Roll(NamedTuple):
 
 
 def call_roll(store: dist.Store, rank: int, size: int, device: torch.device, master: str) -> Roll:
-    """Rank 0 reads every rank's answer and posts a summary, so the traffic is linear in ranks."""
+    """Rank 0 reads every rank's answer and replies with a summary, so no rank reads all of them.
+
+    What has been read is deleted: torchrun keeps its store when it restarts a job on other nodes.
+    """
     store = dist.PrefixStore("zeropp/roll_call", store)
     seen_at = None if is_own(master) else resolve(master)
-    store.set(str(rank), json.dumps(_Answer(socket.gethostname(), _card(device), seen_at)))
+    store.set(f"answer/{rank}", json.dumps(_Answer(socket.gethostname(), _card(device), seen_at)))
     if rank == 0:
-        texts = store.multi_get([str(other) for other in range(size)])
-        store.set("roll", json.dumps(_summarize([_Answer(*json.loads(text)) for text in texts])))
-    return Roll(*json.loads(store.get("roll")))
+        answers = [_Answer(*_take(store, f"answer/{other}")) for other in range(size)]
+        summary = json.dumps(_summarize(answers))
+        for other in range(size):
+            store.set(f"roll/{other}", summary)
+    return Roll(*_take(store, f"roll/{rank}"))
+
+
+def _take(store: dist.Store, key: str) -> Any:
+    value = json.loads(store.get(key))
+    store.delete_key(key)
+    return value
 
 
 def _card(device: torch.device) -> str | None:
