@@ -120,7 +120,7 @@ def test_a_job_ends_whole(tmp_path, target, sent, status, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--hostfile=hosts", __file__], "Run the command on each node"),
+        (["--launcher=slurm", __file__], "start the script with srun or mpirun itself"),
         (["--num_nodes=2", __file__], "need --master_addr"),
         (["--node_rank=1", __file__], "not one of --num_nodes 1"),
         (["--master_port=99999", __file__], "99999 is not a port"),

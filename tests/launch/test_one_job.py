@@ -3,13 +3,15 @@
 import json
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from two_hosts import output_of, slurm_task
+from two_hosts import ON_CPU, output_of, slurm_task
 
 TRAIN = Path(__file__).with_name("report_training.py")
-ON_CPU = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PYTHONPATH": Path(__file__).parents[2]}
+TRAINER = TRAIN.with_name("report_trainer.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 # Host, RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE and GROUP_RANK.
 TWO_AND_ONE = [["gpu08", 0, 3, 0, 2, 0], ["gpu08", 1, 3, 1, 2, 0], ["gpu09", 2, 3, 0, 1, 1]]
 
@@ -20,10 +22,8 @@ def reports(stdout):
 
 @pytest.fixture(scope="module")
 def under_torchrun(booted):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    flags = ["--local-addr=127.0.0.1", "--nproc-per-node=3"]
     one_task = slurm_task(0, 0, 0, "1(x2)", 2)  # torchrun under srun must stay torchrun
-    stdout, _ = booted.run("gpu08", *torchrun, *flags, TRAIN, env=ON_CPU | one_task)
+    stdout, _ = booted.run("gpu08", *TORCHRUN, "--nproc-per-node=3", TRAIN, env=ON_CPU | one_task)
     assert [report["place"][1:3] for report in reports(stdout)] == [[0, 3], [1, 3], [2, 3]]
     return [report["losses"] for report in reports(stdout)]
 
@@ -33,6 +33,8 @@ def check(stdout, places, losses):
     for report, expected in zip(reports(stdout), losses, strict=True):
         assert report["losses"] == pytest.approx(expected, rel=1e-5)
         assert report["interface"] == "cable"
+    gaps = [abs(a - b) for r, e in zip(reports(stdout), losses) for a, b in zip(r["losses"], e)]
+    print(f"largest difference from torchrun's losses: {max(gaps):.1e}")
 
 
 def test_srun_with_uneven_nodes_and_cyclic_placement(hosts, under_torchrun):
@@ -67,3 +69,37 @@ def test_mpirun_that_deals_ranks_round_the_nodes_is_told_so(sshd, hosts, under_t
     places = [["gpu08", 0, 3, 0, 2, 0], ["gpu09", 1, 3, 0, 1, 1], ["gpu08", 2, 3, 1, 2, 0]]
     check(stdout, places, under_torchrun)
     assert stderr.count("not numbered one after another") == 1
+
+
+def test_a_hostfile_whose_first_host_is_an_alias(sshd, hosts, under_torchrun, tmp_path):
+    (tmp_path / "hostfile").write_text("alias08 slots=2\ngpu09 slots=1\n")
+    launch = [sys.executable, "-m", "zeropp", "launch", "--hostfile", tmp_path / "hostfile"]
+    stdout, stderr = hosts.run("gpu08", *launch, TRAIN, env=ON_CPU)
+    check(stdout, TWO_AND_ONE, under_torchrun)
+    assert "3 ranks on 2 nodes, which meet at 10.0.0.1" in stderr
+
+
+ONE_EACH = [["gpu08", 0, 2, 0], ["gpu09", 1, 2, 0]]
+
+
+@pytest.fixture(scope="module")
+def trainer_under_torchrun(booted):
+    if not all(map(find_spec, ["accelerate", "transformers"])):
+        pytest.skip("needs accelerate and transformers")
+    stdout, _ = booted.run("gpu08", *TORCHRUN, "--nproc-per-node=2", TRAINER, env=ON_CPU)
+    assert [len(report["losses"]) for report in reports(stdout)] == [4, 4]
+    return [report["losses"] for report in reports(stdout)]
+
+
+def test_trainer_under_srun(hosts, trainer_under_torchrun):
+    tasks = [
+        hosts.start(host, sys.executable, TRAINER, env=ON_CPU | slurm_task(n, n, 0, "1(x2)", 2))
+        for n, host in enumerate(["gpu08", "gpu09"])
+    ]
+    check("".join(output_of(task)[0] for task in tasks), ONE_EACH, trainer_under_torchrun)
+
+
+def test_trainer_under_mpirun(sshd, hosts, trainer_under_torchrun):
+    command = mpirun("-n", "2", "-H", "gpu08,gpu09")
+    stdout, _ = hosts.run("gpu08", *command, sys.executable, TRAINER, env=ON_CPU)
+    check(stdout, ONE_EACH, trainer_under_torchrun)

@@ -17,6 +17,13 @@ import pytest
 
 ADDRESSES = {"gpu08": "10.0.0.1", "gpu09": "10.0.0.2"}
 SSHD = "/usr/sbin/sshd"
+ON_CPU = {
+    "DS_ACCELERATOR": "cpu",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": Path(__file__).parents[2],
+    # The hosts have a home of their own, where the ops would be built all over again.
+    "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache",
+} | {k: v for k, v in os.environ.items() if k in ("ZEROPP_CACHE_DIR", "TORCH_EXTENSIONS_DIR")}
 
 _BOOT = """
 hostname {name}
@@ -40,7 +47,8 @@ class Hosts:
 
     def start(self, host, *command, env=None, cwd=None, **options):
         """A process on `host`, whose `ssh` knows the throw-away key and no other."""
-        env = os.environ | {"PATH": f"{self.folder}:{os.environ['PATH']}"} | (env or {})
+        ours = {"PATH": f"{self.folder}:{os.environ['PATH']}", "HOME": self.folder}
+        env = os.environ | ours | (env or {})
         enter = ["nsenter", f"--target={self._holders[host].pid}", "--net", "--uts", "--mount"]
         process = subprocess.Popen(
             [*enter, f"--wd={cwd or self.folder}", *map(str, command)],
@@ -93,7 +101,7 @@ class Hosts:
         (folder / "ssh").chmod(0o755)
         (folder / "sshd_config").write_text(
             f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\nPidFile none\n"
-            f"StrictModes no\nPasswordAuthentication no\nSetEnv HOME={folder}\n"
+            f"StrictModes no\nPasswordAuthentication no\nPermitUserRC no\nSetEnv HOME={folder}\n"
         )
         for name in ADDRESSES:
             self.run(name, SSHD, "-f", folder / "sshd_config")

@@ -1,29 +1,27 @@
-"""`zeropp launch`: torchrun behind DeepSpeed's flags, with `deepspeed` meaning zeropp."""
+"""`zeropp launch`: DeepSpeed's flags, for this node's ranks or for a hostfile's nodes."""
 
 import argparse
-import logging
 import os
-import re
-import signal
 import sys
 
-import torch
-from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.rendezvous import RendezvousError
-
+from zeropp import log
+from zeropp.cli.launch_environment import variables_for_nodes
+from zeropp.cli.launch_hostfile import Node, limit, read_hostfile, select
+from zeropp.cli.launch_ranks import run_here
+from zeropp.cli.launch_ssh import address_of, run_on_nodes
+from zeropp.comm.interfaces import is_own
 from zeropp.errors import UsageError
-from zeropp.integrations import _enable_in_children
+
+_DEEPSPEED_HOSTFILE = "/job/hostfile"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     ranks = parser.add_mutually_exclusive_group().add_argument
-    ranks("--num_gpus", "--num_accelerators", type=int, help="ranks here (default: one a GPU)")
-    ranks("-i", "--include", metavar="localhost:0,1", help="use only these GPUs")
-    ranks("-e", "--exclude", metavar="localhost:2,3", help="use all GPUs but these")
-    add("--num_nodes", type=int, default=1, help="run this same command on each of them")
+    ranks("--num_gpus", "--num_accelerators", type=count, help="ranks a node (default: one a GPU)")
+    ranks("-i", "--include", metavar="HOST:0,1@HOST", help="use only these GPUs and nodes")
+    ranks("-e", "--exclude", metavar="HOST:2,3@HOST", help="use all GPUs and nodes but these")
+    add("--num_nodes", type=count, help="without a hostfile, run this same command on each of them")
     add("--node_rank", type=int, help="this node's number (default: any that is free)")
     add("--master_addr", help="the first node's address")
     add("--master_port", type=int, help="default: a free one on one node, else 29500")
@@ -31,81 +29,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind("--module", action="store_true", help="run the script as `python -m` does")
     kind("--no_python", action="store_true", help="the script is an executable")
     add("--no_local_rank", action="store_true", help="do not pass --local_rank=N to the script")
-    add("--no_ssh", action="store_true", help=argparse.SUPPRESS)
-    add("-H", "--hostfile", "--launcher", dest="remote", help=argparse.SUPPRESS)
+    add("--no_ssh", action="store_true", help="start only the hostfile's node number --node_rank")
+    add("-H", "--hostfile", help="start the nodes in this file of `HOST slots=GPUS` lines over ssh")
+    add("--launcher", default="ssh", type=str.lower, help=argparse.SUPPRESS)
     add("script")
     add("script_args", nargs=argparse.REMAINDER)
 
 
+def count(text: str) -> int | None:
+    """DeepSpeed writes -1 for "not given"."""
+    return None if int(text) == -1 else int(text)
+
+
 def run(args: argparse.Namespace) -> int:
-    if args.remote is not None:
+    if args.launcher not in ("ssh", "pdsh"):  # DeepSpeed's default, pdsh, is ssh in parallel
         raise UsageError(
-            "--hostfile and --launcher are not supported: zeropp starts no remote process. Run "
-            "the command on each node, with --num_nodes, --node_rank and --master_addr."
+            f"--launcher {args.launcher} is not supported. Leave it out to use ssh, or start the "
+            "script with srun or mpirun itself: see docs/clusters.md."
         )
-    if not (args.module or args.no_python or os.path.exists(args.script)):
-        raise UsageError(f"There is no script {args.script!r}. For a module, add --module.")
-    ranks = _choose_devices(args)
-    command = [f"--nproc-per-node={ranks}", *_rendezvous(args)]
-    command += ["--module"] * args.module + ["--no-python"] * args.no_python
-    # torchrun expands ${local_rank} in a script's arguments, and $$ to $.
-    command += ["--", args.script] + ["--local_rank=${local_rank}"] * (not args.no_local_rank)
-    command += [argument.replace("$", "$$") for argument in args.script_args]
-
-    _enable_in_children()
-    os.environ.update(LOCAL_SIZE=str(ranks), ZEROPP_LAUNCHER_PID=str(os.getpid()))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
-    logging.disable(logging.ERROR)  # torchrun would bury the rank's own traceback
-    try:
-        torchrun.run(torchrun.parse_args(command))
-    except SignalException as stop:
-        print(f"zeropp launch: stopped all ranks on {stop.sigval.name}.", file=sys.stderr)
-        return 128 + stop.sigval
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        code = failure.exitcode
-        how = f"exited with status {code}" if code > 0 else f"got {signal.Signals(-code).name}"
-        print(f"zeropp launch: rank {rank} {how}, so all were stopped.", file=sys.stderr)
-        return code if code > 0 else 128 - code
-    except (OSError, RendezvousError, torch.distributed.DistError) as error:
-        raise UsageError(f"The ranks could not be started: {error}") from error
-    return 0
-
-
-def _choose_devices(args: argparse.Namespace) -> int:
-    """The number of ranks on this node, with CUDA_VISIBLE_DEVICES narrowed to match."""
-    gpus = torch.cuda.device_count()
-    selection = args.include or args.exclude
-    if selection is None:
-        ranks: int = max(gpus, 1) if args.num_gpus in (None, -1) else args.num_gpus
-        if ranks < 1 or ranks > gpus > 0:
-            raise UsageError(f"--num_gpus is {ranks}, but this node has {gpus} GPUs.")
-        return ranks
-    if not re.fullmatch(r"localhost:\d+(,\d+)*", selection):
-        raise UsageError(f"{selection!r} does not name GPUs of this node, as localhost:0,1 does.")
-    named = sorted({int(slot) for slot in selection.removeprefix("localhost:").split(",")})
-    # As in DeepSpeed, these are the node's own numbers, whatever was visible before.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
-    rest = [slot for slot in visible.split(",") if slot and slot not in map(str, named)]
-    chosen = list(map(str, named)) if args.include else rest
-    if not chosen:
-        raise UsageError(f"--exclude {selection} leaves no GPU to run on.")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
-    return len(chosen)
-
-
-def _rendezvous(args: argparse.Namespace) -> list[str]:
-    nodes = 1 if args.num_nodes == -1 else args.num_nodes
-    if not 0 <= (args.node_rank or 0) < nodes:
-        raise UsageError(f"--node_rank {args.node_rank or 0} is not one of --num_nodes {nodes}.")
-    if nodes > 1 and not args.master_addr:
-        raise UsageError("Several nodes need --master_addr, the address of the first.")
     if not 0 <= (args.master_port or 0) < 2**16:
         raise UsageError(f"--master_port {args.master_port} is not a port: give 1 to 65535.")
-    address, port = args.master_addr or "127.0.0.1", args.master_port or 29500
-    if nodes == 1 and not args.master_port:
-        return ["--standalone", f"--local-addr={address}"]
-    if nodes > 1 and args.node_rank is None:
-        return [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint={address}:{port}"]
-    static = {"node-rank": args.node_rank or 0, "master-addr": address, "master-port": port}
-    return [f"--nnodes={nodes}", *(f"--{name}={value}" for name, value in static.items())]
+    if args.hostfile is not None:
+        return _run_hostfile(args)
+    if os.path.exists(_DEEPSPEED_HOSTFILE) and args.num_nodes is None:
+        log.warn(
+            f"Only this node is used. For the nodes that DeepSpeed would start by default, add "
+            f"--hostfile {_DEEPSPEED_HOSTFILE}."
+        )
+    return run_here(args)
+
+
+def _run_hostfile(args: argparse.Namespace) -> int:
+    nodes = read_hostfile(args.hostfile)
+    for flag, selection in (("--include", args.include), ("--exclude", args.exclude)):
+        if selection:
+            nodes = select(nodes, flag, selection)
+    nodes = limit(nodes, args.num_nodes, args.num_gpus)
+    variables = variables_for_nodes()
+    if args.no_ssh and args.node_rank not in range(len(nodes)):
+        raise UsageError(f"--no_ssh needs this node's --node_rank, from 0 to {len(nodes) - 1}.")
+    if not args.no_ssh and args.node_rank is not None:
+        raise UsageError(
+            "--hostfile starts every node, so --node_rank has no meaning. To start only this "
+            "node, add --no_ssh."
+        )
+    if args.no_ssh or (len(nodes) == 1 and is_own(nodes[0].host)):
+        command = _command_for(args.node_rank or 0, nodes, args.master_addr, args)
+        os.execve(command[0], command, os.environ | variables)
+    master = args.master_addr
+    if len(nodes) > 1:
+        master = master or address_of(nodes[0].host, nodes[1].host)
+        ranks = sum(node.ranks for node in nodes)
+        log.info(f"Starting {ranks} ranks on {len(nodes)} nodes, which meet at {master}.")
+    commands = {node.host: _command_for(i, nodes, master, args) for i, node in enumerate(nodes)}
+    return run_on_nodes(commands, variables)
+
+
+def _command_for(
+    number: int, nodes: list[Node], master: str | None, args: argparse.Namespace
+) -> list[str]:
+    """What a user would type on that node, having no hostfile."""
+    _, ranks, gpus = nodes[number]
+    flags = [f"--include=localhost:{','.join(map(str, gpus))}" if gpus else f"--num_gpus={ranks}"]
+    flags += [f"--num_nodes={len(nodes)}", f"--node_rank={number}"]
+    flags += [f"--master_addr={master}"] * bool(master)
+    flags += [f"--master_port={args.master_port}"] * bool(args.master_port)
+    flags += [f"--{name}" for name in ("module", "no_python", "no_local_rank") if vars(args)[name]]
+    return [sys.executable, "-m", "zeropp", "launch", *flags, args.script, *args.script_args]

@@ -30,6 +30,17 @@ def is_own(host: str) -> bool:
     return ipaddress.ip_address(address).is_loopback or _source_for(address) == address
 
 
+def address_seen_from(host: str, peer: str) -> str:
+    """An address of `host` to give to `peer`, which may not know the names that we know."""
+    address = resolve(host)
+    if address is None:
+        return host
+    if not ipaddress.ip_address(address).is_loopback:
+        return address
+    peer_address = resolve(peer)  # `host` is this one, so ask which address leads to the peer
+    return (peer_address and _source_for(peer_address)) or socket.gethostname()
+
+
 def _source_for(address: str) -> str | None:
     """The address from which this host would send to `address`."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
