@@ -151,13 +151,17 @@ def own_state(folder):
     assert client["rank"] == rank and torch.equal(client["rng"], rng)
     assert_same(dict(other.module.named_buffers()), dict(engine.module.named_buffers()))
     assert torch.equal(other.module.codes, engine.module.codes)
-    assert repr(other.module.notes) == repr(engine.module.notes)
+    assert other.module.notes.keys() == {"seen", "name"} and other.module.notes["name"] == "a"
+    assert_same(other.module.notes["seen"], torch.arange(3))
     assert other.load_checkpoint(folder, "first")[1] == {"epoch": 2}
     if rank == 0:
         main(["consolidate", str(folder), str(folder / "out"), "--format", "bin"])
         copy = Stateful()
         copy.load_state_dict(torch.load(folder / "out/pytorch_model.bin"), strict=True)
-        assert repr(copy.state_dict()) == repr(other.module.state_dict())
+        found, expected = copy.state_dict(), other.module.state_dict()
+        assert found.pop("_extra_state")["name"] == expected.pop("_extra_state")["name"]
+        assert_same(copy.notes["seen"], torch.arange(3))
+        assert_same(found, {name: tensor.cpu() for name, tensor in expected.items()})
 
 
 test_each_rank_gets_its_own_buffers_and_client_state = on_two_ranks(own_state)

@@ -65,7 +65,7 @@ def start_afresh():
 def arguments(output, config, kind=TrainingArguments, **changes):
     start_afresh()
     defaults = {
-        "use_cpu": True,
+        "use_cpu": not torch.cuda.is_available(),
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "num_train_epochs": 2,
@@ -100,12 +100,13 @@ def fine_tune(pretrained, output, config, prepare=None, resume=None, **changes):
     trainer.train(resume_from_checkpoint=resume)
     final_loss = trainer.evaluate()["eval_loss"]
     trainer.save_model()
+    probe = PROBE.to(args.device)
     with torch.no_grad():
-        logits = model(PROBE).logits
+        logits = model(probe).logits.cpu()
     return logged(trainer) | {
         "wrapper": type(trainer.model_wrapped).__module__.partition(".")[0],
         "born_sharded": born_sharded,
         "final_loss": final_loss,
         "logits": logits,
-        "generated": model.generate(input_ids=PROBE, max_new_tokens=4, pad_token_id=0).tolist(),
+        "generated": model.generate(input_ids=probe, max_new_tokens=4, pad_token_id=0).tolist(),
     }
