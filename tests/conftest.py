@@ -1,8 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from ranks import Ranks
+
+# No test uses the network. On CUDA, transformers would otherwise fetch kernels from its hub.
+os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from stand_in.library import library
 from stand_in.tensors import CPU, locate_faults, on_cpu, record_access
@@ -131,6 +132,8 @@ def _compute(op, name, args, kwargs):
         args = [args[0].float(), args[1], False]
     if name.endswith("softmax_backward_data") and args[3] != args[0].dtype:
         return op(*args[:3], args[0].dtype).to(args[3])
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
+        op = decomposition_table.get(op, op)  # torch's own definition by simpler operators
     return op(*args, **kwargs)
 
 
