@@ -97,8 +97,10 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
+  if (const cudaError_t status = session().status_of(card); status != cudaSuccess) return status;
   *properties = {};
   strcpy(properties->name, "stand-in H100");
+  memset(&properties->uuid, 1 + physical_card(card), sizeof properties->uuid);
   properties->major = kMajor;
   properties->minor = kMinor;
   properties->totalGlobalMem = kCardBytes;
@@ -106,7 +108,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
   properties->warpSize = 32;
   properties->maxThreadsPerBlock = 1024;
   properties->maxThreadsPerMultiProcessor = 2048;
-  return session().status_of(card);
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int card) {
