@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch._decomp import decomposition_table
 
 from stand_in.library import library
@@ -137,6 +138,13 @@ def _compute(op, name, args, kwargs):
     return op(*args, **kwargs)
 
 
+def _hidden_from_compile(kernel):
+    """torch.compile traces any Python that runs beneath it, and a real kernel has none."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return kernel
+
+
 def _twin(op):
     name, schema, tags = op.overloadpacket.__name__, op._schema.arguments, set(op.tags)
     written = {each.name for each in schema if each.alias_info and each.alias_info.is_write}
@@ -159,7 +167,7 @@ def _twin(op):
         locate_faults()
         return result
 
-    return run
+    return _hidden_from_compile(run)
 
 
 def _copy_twin():
@@ -177,7 +185,7 @@ def _copy_twin():
         locate_faults()
         return target
 
-    return run
+    return _hidden_from_compile(run)
 
 
 def install(_torch):
