@@ -17,6 +17,7 @@ engine, *_ = zeropp.initialize(model=model, optimizer=optimizer, config=config)
 
 losses = []
 for x in torch.randn(4, 4, 8, generator=torch.Generator().manual_seed(engine.global_rank)):
+    x = x.to(engine.device)
     loss = (engine(x) - x.sum(1, keepdim=True)).square().mean()
     engine.backward(loss)
     engine.step()
@@ -25,6 +26,7 @@ for x in torch.randn(4, 4, 8, generator=torch.Generator().manual_seed(engine.glo
 names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"]
 place = [socket.gethostname(), *(int(os.environ[name]) for name in names)]
 report = {"place": place, "interface": os.environ.get("GLOO_SOCKET_IFNAME"), "losses": losses}
+report["backend"] = torch.distributed.get_backend()
 os.write(1, json.dumps(report).encode() + b"\n")
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
