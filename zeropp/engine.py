@@ -1,4 +1,4 @@
-"""The engine: a conductor of forward, backward, step, save and load."""
+"""The engine: DeepSpeed's interface. It keeps counters, and leaves training to the runtime."""
 
 import contextlib
 import os
@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset
 
-from zeropp import checkpoint, log
-from zeropp.comm.world import LossScaling
+from zeropp import checkpoint, log, torch_private
 from zeropp.config import Config
 from zeropp.data import build_loader
 from zeropp.errors import UsageError
 from zeropp.getters import SettingGetters
-from zeropp.monitor import Monitor
-from zeropp.optim.progress import Progress
-from zeropp.optim.sharded import ShardedOptimizer
-from zeropp.sharding.model import ShardedModel
+from zeropp.monitor.monitor import Monitor
+from zeropp.optim.stepper import Stepper
+from zeropp.optimizer import ShardedOptimizer
+from zeropp.params.keeper import EngineKeeper
+from zeropp.training.accumulation import Accumulation
+from zeropp.training.progress import Progress
+from zeropp.training.runtime import Phase
 
 _Path = str | os.PathLike[str]
 _COUNTERS = frozenset(vars(Progress()))
@@ -31,31 +32,28 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def __init__(
         self,
-        model: ShardedModel,
-        optimizer: ShardedOptimizer | None,
+        keeper: EngineKeeper,
+        stepper: Stepper | None,
         lr_scheduler: Any,
         settings: Config,
         config: dict[str, Any],
     ) -> None:
         super().__init__()
-        self.module, self.optimizer, self.lr_scheduler = model.module, optimizer, lr_scheduler
-        self.config, self.training = config, model.module.training
-        self.device, self.local_rank = model.world.device, model.world.local_rank
-        self.global_rank, self.world_size = model.world.rank, model.world.size
+        runtime, world = keeper.runtime, keeper.mesh.world
+        self._keeper, self._runtime, self._stepper = keeper, runtime, stepper
+        self.module, self.lr_scheduler = runtime.model.module, lr_scheduler
+        self.config, self._settings, self.training = config, settings, self.module.training
+        self.device, self.local_rank = world.device, world.local_rank
+        self.global_rank, self.world_size = world.rank, world.size
         self.training_dataloader: DataLoader[Any] | None = None
-        self._model, self._settings = model, settings
-        self._progress = Progress()
-        self._monitor = Monitor(model, optimizer, settings)
-        self._accumulation_steps = settings.gradient_accumulation_steps
         self._micro_batch = settings.train_micro_batch_size_per_gpu
-        self._banked = 0  # micro-batches that `step` has counted towards the next update
-        self._backwards_counted = 0  # how many had run at the last `step` or `zero_grad`
+        # An engine for inference may share a training engine's runtime, and must not steer it.
+        self._accumulation = runtime.accumulation if stepper else Accumulation(settings)
+        self._progress = Progress()
+        self._monitor = Monitor(runtime.model, stepper, settings)
         self._step_applied = self._destroyed = False
-        self._boundary: bool | None = None
         self._pending_save: checkpoint.PendingSave | None = None
-        if optimizer is not None:
-            optimizer.on_step, optimizer.on_zero_grad = self.step, self.zero_grad
-            self._announce_boundary()
+        self.optimizer = ShardedOptimizer(self, runtime, stepper) if stepper else None
 
     def __getattr__(self, name: str) -> Any:
         if name in _COUNTERS:
@@ -83,7 +81,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings.fp16.enabled and self._settings.fp16.auto_cast:
-            args, kwargs = pytree.tree_map_only(Tensor, _to_half, (args, kwargs))
+            args, kwargs = torch_private.tree_map_only(Tensor, _to_half, (args, kwargs))
         dtype = self._settings.autocast_dtype
         autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
         with self._monitor.phase("forward"), autocast:
@@ -93,106 +91,85 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
         """Add the gradients of `loss` to this step's. Returns its share of the step's loss."""
-        optimizer, flow, world = self._trainer("backward"), self._model.flow, self._model.world
-        shares = self._accumulation_steps if scale_wrt_gas else 1
+        self._require_stepper("backward")
+        shares = self._accumulation.micro_batches if scale_wrt_gas else 1
         loss = loss / shares if shares > 1 else loss
-        self._monitor.after_backward(loss)
+        self._monitor.note_loss(loss)
         with self._monitor.phase("backward"):
-            if flow.in_backward:
-                self._model.end_backward()
-            flow.begin_backward()
-            scaled = loss if optimizer.loss_scale == 1 else loss.float() * optimizer.loss_scale
-            world.loss_scaling = LossScaling(optimizer.loss_scale / shares, scale_wrt_gas)
-            try:
-                scaled.backward(retain_graph=retain_graph)
-            finally:
-                world.loss_scaling = None
-            self._model.end_backward()
+            self._runtime.backward(loss, retain_graph, per_micro_batch=scale_wrt_gas)
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Count a micro-batch, and update the weights if it was the step's last."""
-        optimizer, progress = self._trainer("step"), self._progress
-        managed = self._settings.managed_gradient_accumulation
+        stepper = self._require_stepper("step")
         self._step_applied = False
-        if self._model.flow.in_backward:
-            self._model.end_backward()
-        elif self._model.flow.backwards == self._backwards_counted:
+        self._runtime.finish_open_backward()
+        if not self._accumulation.uncounted_backward:
             log.warn_once(
                 "step was called with no backward since the last one, and counts as a micro-batch "
                 "all the same. engine.step() is enough: optimizer.step() would be a second one."
             )
-        if self.is_gradient_accumulation_boundary() or not managed:
-            self._model.flow.boundary = True
-            with self._monitor.phase("step"):
-                optimizer.update(progress.global_steps + 1)
-            self._step_applied, self._banked = not optimizer.overflow, 0
-            progress.global_steps += 1
-            progress.global_samples += self.train_batch_size()
-            progress.skipped_steps += optimizer.overflow
-            if self._step_applied and self.lr_scheduler is not None:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
-            self._monitor.after_update(progress.global_steps, progress.global_samples)
+        if self._accumulation.update_is_due:
+            self._update(stepper, lr_kwargs or {})
         else:
-            self._banked += 1
-        progress.micro_steps += 1
-        self._backwards_counted = self._model.flow.backwards
-        self._announce_boundary()
+            self._accumulation.count()
+        self._progress.micro_steps += 1
+
+    def _update(self, stepper: Stepper, lr_kwargs: dict[str, Any]) -> None:
+        progress = self._progress
+        with self._monitor.phase("step"):
+            self._runtime.step(stepper, progress.global_steps + 1)
+        torch_private.mark_stepped(self.optimizer)
+        self._step_applied = not stepper.overflow
+        progress.global_steps += 1
+        progress.global_samples += self.train_batch_size()
+        progress.skipped_steps += stepper.overflow
+        if self._step_applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        self._monitor.after_update(progress.global_steps, progress.global_samples)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of a backward that no `step` followed, and those added to them."""
-        flow = self._model.flow
-        if self.optimizer is None or self._destroyed or self._model.retired:
+        if self._stepper is None or self._runtime.phase is Phase.CLOSED:
             return
-        if self._banked and flow.backwards == self._backwards_counted:
+        if self._accumulation.counted and not self._accumulation.uncounted_backward:
             # Scripts call this every micro-batch, which under DeepSpeed loses nothing.
             log.warn_once("zero_grad keeps the micro-batches that engine.step has accumulated.")
             return
-        self._model.discard_gradients()
+        self._runtime.discard_gradients()
         self._monitor.forget_losses()
-        self._banked, self._backwards_counted = 0, flow.backwards
-        self._announce_boundary()
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        if self._boundary is not None:
-            return self._boundary
-        managed = self._settings.managed_gradient_accumulation
-        return managed and self._banked + 1 >= self._accumulation_steps
+        return self._accumulation.at_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """From now on, say by hand whether the next `step` updates the weights."""
-        self._boundary = is_boundary
-        self._announce_boundary()
+        self._set_boundary(is_boundary)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backwards in here send only what the stage must. The update is the same."""
-        before, self._boundary = self._boundary, False
-        self._announce_boundary()
+        before = self._accumulation.manual_boundary
+        self._set_boundary(False)
         try:
             yield
         finally:
-            self._boundary = before
-            self._announce_boundary()
+            self._set_boundary(before)
 
-    def _announce_boundary(self) -> None:
-        flow = self._model.flow
-        if flow.in_backward:
-            self._model.end_backward()
-        flow.boundary = self.is_gradient_accumulation_boundary()
-        flow.micro_batch_share = 1 / self._accumulation_steps
-        flow.loss_scale = self.optimizer.loss_scale if self.optimizer else 1.0
+    def _set_boundary(self, is_boundary: bool | None) -> None:
+        self._runtime.finish_open_backward()
+        self._accumulation.manual_boundary = is_boundary
 
-    def _trainer(self, call: str) -> ShardedOptimizer:
-        if self._destroyed or self._model.retired:
+    def _require_stepper(self, call: str) -> Stepper:
+        if self._destroyed or self._runtime.phase is Phase.CLOSED:
             fate = "was destroyed" if self._destroyed else "gave its model to a newer engine"
             raise UsageError(f"This engine {fate}, so it cannot {call}.")
-        if self.optimizer is None:
+        if self._stepper is None:
             raise UsageError(
                 f"This engine has no optimizer, so it cannot {call}. Pass one to "
                 'zeropp.initialize, or add an "optimizer" block to the config.'
             )
-        return self.optimizer
+        return self._stepper
 
     # Checkpoints
 
@@ -247,7 +224,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             custom_load_fn=custom_load_fn,
         )
         if loaded[0] is not None:
-            self._banked = 0  # what was accumulated belongs to the old weights
+            self._accumulation.restart()  # what was accumulated belongs to the old weights
             self.zero_grad()
         return loaded
 
@@ -258,7 +235,9 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the working weights as one plain state dict. Every rank must call it."""
-        if self._model.policy.releases and not self.zero_gather_16bit_weights_on_model_save():
+        if not (
+            self._runtime.model.policy.resident or self.zero_gather_16bit_weights_on_model_save()
+        ):
             log.warn(
                 "save_16bit_model saved nothing: at stage 3 it needs "
                 '"stage3_gather_16bit_weights_on_model_save": true in zero_optimization.'
@@ -278,9 +257,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def _training_state(self) -> "checkpoint.TrainingState":
         self.wait_for_save()
-        optimizer = None if self._destroyed else self.optimizer
         return checkpoint.TrainingState(
-            self._model, optimizer, self.lr_scheduler, self._progress, self._settings
+            self._runtime, self._stepper, self.lr_scheduler, self._progress, self._settings
         )
 
     # Memory and lifetime
@@ -293,12 +271,11 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         """How long this rank waits for the others, from now on, before it raises."""
         if not seconds > 0:
             raise UsageError(f"The timeout must be a positive number of seconds, not {seconds}.")
-        self._model.world.control.timeout_seconds = min(seconds, 10**8)
+        self._keeper.mesh.control.timeout_seconds = min(seconds, 10**8)
 
     def empty_partition_cache(self) -> None:
         """Free gathered weights and communication buffers. Every rank must call it."""
-        self._model.settle()
-        self._model.world.pool.trim()
+        self._runtime.settled().mesh.world.pool.trim()
 
     def offload_states(
         self,
@@ -311,10 +288,19 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         if getattr(device, "value", device) != "cpu":
             raise UsageError(f'offload_states moves state to "cpu" only, not to {device!r}.')
         self.empty_partition_cache()
-        self._trainer("offload state").park(include, pin_memory)
+        stepper, model = self._require_stepper("offload state"), self._runtime.model
+        kinds = {  # under DeepSpeed's names
+            "optim_states": stepper.updater.stores(),
+            "hp_params": [bucket.master for bucket in model.buckets if bucket.has_own_master],
+            "lp_grads": [store for each in model.gradients for store in each.stores()],
+        }
+        names = [getattr(kind, "name", kind) for kind in include or kinds]
+        if staying := [name for name in names if name not in kinds]:
+            log.warn_once(f"offload_states leaves {staying} in place; it moves {list(kinds)}.")
+        self._runtime.park((store for name in names for store in kinds.get(name, [])), pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        self._model.parking.restore()
+        self._runtime.restore_parked()
 
     def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
         self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
@@ -323,12 +309,12 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         """Free gradients and optimizer state. The module keeps its weights and can still run."""
         if self._destroyed:
             return
-        self._destroyed = True
+        self._destroyed, self._stepper = True, None
         self.wait_for_save()
         self._monitor.close()
         if self.optimizer is not None:
+            self._keeper.stop_training()
             self.optimizer.close()
-            self._model.stop_training()
 
     # Batches and the last step
 
@@ -358,8 +344,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         unit = self._micro_batch * self.world_size
         if train_batch_size <= 0 or train_batch_size % unit:
             raise UsageError(f"train_batch_size must be a multiple of micro-batch × ranks, {unit}.")
-        self._accumulation_steps = train_batch_size // unit
-        self._announce_boundary()
+        self._runtime.finish_open_backward()
+        self._accumulation.micro_batches = train_batch_size // unit
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """Change the size of the micro-batches, keeping their number. Loaders stay as they are."""

@@ -1,22 +1,23 @@
 """The engine's settings, under the method names that DeepSpeed scripts ask for them by."""
 
 from zeropp.config import Config
+from zeropp.training.accumulation import Accumulation
 
 
 class SettingGetters:
     world_size: int
     _settings: Config
     _micro_batch: int
-    _accumulation_steps: int
+    _accumulation: Accumulation
 
     def train_batch_size(self) -> int:
-        return self._micro_batch * self._accumulation_steps * self.world_size
+        return self._micro_batch * self._accumulation.micro_batches * self.world_size
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._micro_batch
 
     def gradient_accumulation_steps(self) -> int:
-        return self._accumulation_steps
+        return self._accumulation.micro_batches
 
     def gradient_clipping(self) -> float:
         return self._settings.gradient_clipping
@@ -34,7 +35,7 @@ class SettingGetters:
         return self._settings.bf16.enabled
 
     def get_batch_info(self) -> tuple[int, int, int]:
-        return self.train_batch_size(), self._micro_batch, self._accumulation_steps
+        return self.train_batch_size(), self._micro_batch, self._accumulation.micro_batches
 
     def zero_optimization(self) -> bool:
         return self.zero_optimization_stage() >= 1

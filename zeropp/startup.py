@@ -8,18 +8,25 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from zeropp import log
+from zeropp import log, torch_private
 from zeropp.comm.bootstrap import init_distributed
+from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import World, current_world
 from zeropp.config import Config, ConfigSource, load_config, read_config
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import ConfigError, UsageError
 from zeropp.optim.factory import build_optimizer, check_optimizer
 from zeropp.optim.schedules import build_scheduler
-from zeropp.optim.sharded import ShardedOptimizer, group_indices
-from zeropp.sharding import adoption
-from zeropp.sharding.model import ShardedModel
-from zeropp.sharding.parameter import keeper_of
+from zeropp.optim.stepper import Stepper, group_indices
+from zeropp.optimizer import ShardedOptimizer
+from zeropp.params.keeper import EngineKeeper, make_keeper
+from zeropp.plan.layout import is_shardable
+from zeropp.plan.policy import choose_policy, hpz_size
+from zeropp.state.parameter import keeper_of
+from zeropp.training import adoption
+from zeropp.training.builder import shard_module
+from zeropp.training.preflight import load_kernels
+from zeropp.training.runtime import Runtime
 
 _MAY_DIFFER_BY_RANK = {"tensorboard", "csv_monitor", "wandb"}
 
@@ -53,20 +60,24 @@ def initialize(
     source = _config_source(args, config, config_params)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     world = current_world()
-    raw, settings = _agreed_settings(source, world)
+    raw, settings, hosts = _agreed_settings(source, world)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     if client is not None:
         _drop_empty_groups(client, lr_scheduler)
     groups = group_indices(client)
-    adoption.check_same(world, "model", adoption.describe_model(model, groups))
+    adoption.check_same(hosts, "model", adoption.describe_model(model, groups))
     adoption.check_model(model, set(groups))
-    sharded = None if client else _already_sharded(model)
-    sharded = sharded or ShardedModel(model, set(groups), settings, world)
-    trainer = ShardedOptimizer(client, sharded, settings) if client else None
+    keeper = None if client else _keeper_in_training(model)
+    keeper = keeper or _shard(model, set(groups), settings, hosts)
+    stepper = None
+    if client is not None:
+        sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
+        stepper = Stepper(client, sharded.buckets, sharded.mesh, sharded.policy, scaler, settings)
+        keeper.stepper = stepper
     scheduler = _scheduler(lr_scheduler, client, settings)
 
-    engine = DeepSpeedEngine(sharded, trainer, scheduler, settings, raw)
+    engine = DeepSpeedEngine(keeper, stepper, scheduler, settings, raw)
     if settings.compile.enabled:
         engine.compile(settings.compile.backend, settings.compile.kwargs)
     if settings.dump_state:
@@ -75,7 +86,7 @@ def initialize(
         engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     if getattr(args, "local_rank", 0) in (None, -1):  # torchrun sets only the environment
         args.local_rank = world.local_rank
-    return engine, trainer, engine.training_dataloader, scheduler
+    return engine, engine.optimizer, engine.training_dataloader, scheduler
 
 
 def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
@@ -89,22 +100,23 @@ def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
     return sources[0]
 
 
-def _agreed_settings(source: ConfigSource, world: World) -> tuple[dict[str, Any], Config]:
+def _agreed_settings(source: ConfigSource, world: World) -> tuple[dict[str, Any], Config, Mesh]:
+    """The config as given and as parsed, and a mesh that has its timeout."""
     what = "read the config in initialize"
     try:
         raw = read_config(source)
         settings = load_config(raw, world.size)
     except ConfigError as error:
-        world.share(what, str(error))
+        Mesh.of_hosts(world).all_gather_object(what, str(error))
         raise
-    for rank, refusal in enumerate(world.share(what, "")):
+    for rank, refusal in enumerate(Mesh.of_hosts(world).all_gather_object(what, "")):
         if refusal:
             raise ConfigError(f"Rank {rank} refused its config: {refusal}")
-    world.control.timeout_seconds = settings.zeropp.timeout_seconds
+    has_timeout = "timeout_seconds" in settings.zeropp.model_fields_set
+    hosts = Mesh.of_hosts(world, settings.zeropp.timeout_seconds if has_timeout else None)
     shared = settings.model_dump(exclude=_MAY_DIFFER_BY_RANK)
-    adoption.check_same(world, "config", list(_lines(shared)))
-    world.control.ranks_per_node = settings.zeropp.ranks_per_node or world.ranks_per_node
-    return raw, settings
+    adoption.check_same(hosts, "config", list(_lines(shared)))
+    return raw, settings, hosts
 
 
 def _lines(block: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -149,14 +161,33 @@ def _is_built(scheduler: Any) -> bool:
     return hasattr(scheduler, "step") and not isinstance(scheduler, type)
 
 
-def _already_sharded(model: nn.Module) -> ShardedModel | None:
+def _shard(
+    model: nn.Module, trained: set[nn.Parameter], settings: Config, hosts: Mesh
+) -> EngineKeeper:
+    # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
+    torch_private.self_check()
+    mesh = hosts.connect(settings.zeropp.ranks_per_node, hpz_size(settings))
+    policy = choose_policy(settings, mesh.hops, mesh.control.ranks_per_node, mesh.world.device)
+    load_kernels(mesh, policy, trains=bool(trained))
+
+    # This list also keeps earlier keepers alive until they have handed their values over.
+    earlier = list({keeper_of(param): None for param in model.parameters()})
+    for keeper in earlier:
+        if isinstance(keeper, EngineKeeper):
+            keeper.retire()
+    return make_keeper(Runtime(shard_module(model, trained, settings, mesh, policy), settings))
+
+
+def _keeper_in_training(model: nn.Module) -> EngineKeeper | None:
     """A second engine for inference shares the first one's shards, which may still be training."""
-    keepers = {keeper_of(param) for param in model.parameters() if adoption.is_shardable(param)}
+    keepers = {keeper_of(param) for param in model.parameters() if is_shardable(param)}
     keeper = keepers.pop() if len(keepers) == 1 else None
-    if isinstance(keeper, ShardedModel) and keeper.module is model and keeper.flow.sums:
-        log.info("This model is being trained by another engine, whose sharding stays in effect.")
-        return keeper
-    return None
+    if not isinstance(keeper, EngineKeeper):
+        return None
+    if keeper.runtime.model.module is not model or not keeper.runtime.model.gradients:
+        return None
+    log.info("This model is being trained by another engine, whose sharding stays in effect.")
+    return keeper
 
 
 def _scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any:

@@ -14,16 +14,16 @@ from step_contenders import CONTENDERS
 from step_crews import Crew, Rank, median, milliseconds, print_header, print_row
 
 from zeropp.comm.control import Control
-from zeropp.optim.sharded import ShardedOptimizer
-from zeropp.sharding.model import ShardedModel
-from zeropp.sharding.unit import Unit
+from zeropp.state.edits import VersionWatch
+from zeropp.training.publishers import ResidentPublisher
+from zeropp.training.runtime import Runtime
 
 # In this model all ranks do alike, so one rank's flag is everyone's.
 NO_CHECKS = [
-    (Control, "agree", lambda _self, _what, flag=False, among=None: flag),
-    (ShardedOptimizer, "_check_usage", lambda _self: None),
-    (ShardedModel, "_absorb_edits", lambda _self: None),
-    (Unit, "_read_versions", lambda _self: []),
+    (Control, "agree", lambda _self, _what, flag=False, inside_node=False: flag),
+    (Runtime, "_check_usage", lambda _self, _stepper: None),
+    (ResidentPublisher, "absorb_edits", lambda _self: None),
+    (VersionWatch, "_read_versions", lambda _self: []),
 ]
 
 

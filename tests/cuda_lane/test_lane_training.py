@@ -157,7 +157,6 @@ def step_on_a_gradient_of_40_000(settings):
     return engine.was_step_applied(), set(oracle.weights(engine)["weight"].tolist())
 
 
-@pytest.mark.xfail(strict=True, reason="NCCL sums fp16 gradients before they are divided")
 @pytest.mark.parametrize(("size", "stage"), [(2, 0), (2, 1), (2, 2), (2, 3), (4, 3)])
 def test_fp16_gradients_whose_mean_fits_do_not_overflow(ranks, size, stage):
     fp16 = {"enabled": True, "loss_scale": 1}

@@ -6,4 +6,4 @@ CPU = {"device": "cpu"}
 
 
 def separate_host_memory():
-    return mock.patch("zeropp.sharding.policy.has_own_memory", lambda device: True)
+    return mock.patch("zeropp.plan.policy.has_own_memory", lambda device: True)

@@ -9,12 +9,12 @@ from torch import nn
 from user_models import Routed, Tied
 
 from zeropp.comm.pool import Pool
-from zeropp.comm.topology import own_range, plan_hops
 from zeropp.config import load_config
 from zeropp.errors import ConfigError
 from zeropp.ops.quant import GROUP
-from zeropp.sharding.layout import Slot, cut_pieces, plan_layout
-from zeropp.sharding.planner import plan_units
+from zeropp.plan.layout import Slot, cut_pieces, plan_layout
+from zeropp.plan.topology import own_range, plan_hops
+from zeropp.plan.units import plan_units
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)
 

@@ -181,7 +181,7 @@ def run_out_of_memory_in_a_transfer(stage, after, ranks_failing):
     patience = {"timeout_seconds": 3 if len(ranks_failing) == 1 else 600}
     engine = oracle.start(Stack, config(stage, zeropp=patience), sgd)
     oracle.advance(engine, range(1))
-    pool, calls = engine._model.world.pool, itertools.count()
+    pool, calls = engine._runtime.model.mesh.world.pool, itertools.count()
 
     def take(*args, real=pool.take):
         if next(calls) == after and engine.global_rank in ranks_failing:

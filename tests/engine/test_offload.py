@@ -14,9 +14,9 @@ from zeropp.runtime.zero.utils import ZeRORuntimeException
 def train_offloaded(settings, optimizer):
     with separate_host_memory():
         engine = oracle.start(Stack, settings, optimizer)
-    policy, zero = engine._model.policy, settings["zero_optimization"]
-    assert policy.optimizer_place.remote == ("offload_optimizer" in zero)
-    assert policy.weights_place.remote == ("offload_param" in zero)
+    policy, zero = engine._runtime.model.policy, settings["zero_optimization"]
+    assert policy.optimizer_place.offloaded == ("offload_optimizer" in zero)
+    assert policy.weights_place.offloaded == ("offload_param" in zero)
     return oracle.advance(engine, range(3)), oracle.weights(engine)
 
 

@@ -1,7 +1,8 @@
 """The engine's waits, against a lane that runs each job as late as the waits allow.
 
 A side stream gives no promise beyond its events. Nor does this lane, and it fills every buffer
-that the pool takes back with NaN. Each wait is then removed in turn, and something must break.
+that the pool takes back with NaN. Each wait is then removed in turn, and that must change the
+numbers or let gradients pile up. A crash proves nothing, so it fails the test.
 """
 
 import ast
@@ -17,32 +18,51 @@ import pytest
 import torch
 from oracle import LOCO, Stack, config
 from staging import CPU, separate_host_memory
-from test_training import edit_in_place, edit_on_one_rank
 
 import zeropp
+from zeropp.checkpoint.local_state import local_state, restore_replicas
 from zeropp.comm import lane as lanes
-from zeropp.comm.pool import holders
+from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
+from zeropp.state.bucket import Weights
+from zeropp.state.gradients import Gradients
+from zeropp.torch_private import holders
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="real streams are tested instead")
 
+SOURCE = Path(zeropp.__file__).parent
+# `Mesh.wait` and `Mesh.drain` only pass a wait on. It belongs to whoever calls them.
+RELAYS = {"lane.drain", "mesh.wait", "mesh.drain"}
+
+
+def site_of(frame):
+    return f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"
+
 
 class HostileLane(lanes.Lane):
+    """A wait at the site `ignored` still returns the job's result, as a stream's ticket does.
+
+    To have that result the lane must run the job. So it fills the tensors in it with NaN, and
+    puts their values back only at the next wait that is not ignored.
+    """
+
     def __init__(self, pool, ignored):
         super().__init__()
         self.pool, self.ignored = pool, ignored
-        self.queue = deque()
+        self.queue, self.unready = deque(), []
+        self.most_reductions = 0
+        self.sites = set()
 
     def submit(self, job):
         result = []
-        self.queue.append((job, result))
-        reductions = sum("GradientFlow" in queued.__qualname__ for queued, _ in self.queue)
-        assert reductions <= 3, "whole gradients pile up"
+        self.queue.append((job, result, self.called_by(Gradients.reduce)))
+        reductions = sum(is_reduction for _, _, is_reduction in self.queue)
+        self.most_reductions = max(self.most_reductions, reductions)
 
         def ticket():
             while not result:
                 self.poison()
-                earlier, its_result = self.queue.popleft()
+                earlier, its_result, _ = self.queue.popleft()
                 its_result.append(self._execute(earlier))
                 del earlier
             self.poison()
@@ -50,12 +70,32 @@ class HostileLane(lanes.Lane):
 
         return ticket
 
+    @staticmethod
+    def called_by(function):
+        frame = sys._getframe()
+        while frame and frame.f_code is not function.__code__:
+            frame = frame.f_back
+        return frame is not None
+
     def wait(self, ticket):
         frame = sys._getframe(1)
-        while frame.f_code.co_filename == lanes.__file__:
+        while site_of(frame) in RELAYS:
             frame = frame.f_back
-        site = f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"
-        return None if site == self.ignored else super().wait(ticket)
+        site = site_of(frame)
+        self.sites.add(site)
+        if site != self.ignored:
+            while self.unready:
+                tensor, values = self.unready.pop()
+                tensor.data.copy_(values)
+            return super().wait(ticket)
+        if not result_is_used(frame):
+            return None
+        result = super().wait(ticket)
+        for tensor in result if isinstance(result, list) else [result]:
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                self.unready.append((tensor.data, tensor.clone()))
+                tensor.data.fill_(torch.nan)
+        return result
 
     def poison(self):
         for block in self.pool._blocks:
@@ -63,32 +103,75 @@ class HostileLane(lanes.Lane):
                 block.fill_(0xFF)
 
 
+def waits_in_the_source():
+    """Every function that waits on the lane, and whether it uses the job's result."""
+    found = {}
+    for path in SOURCE.rglob("*.py"):
+        for function in ast.walk(ast.parse(path.read_text())):
+            if isinstance(function, ast.FunctionDef):
+                calls = [node for node in ast.walk(function) if is_wait(node, path)]
+                bare = [node.value for node in ast.walk(function) if isinstance(node, ast.Expr)]
+                if calls:
+                    found[f"{path.stem}.{function.name}"] = any(c not in bare for c in calls)
+    return {site: used for site, used in found.items() if site not in RELAYS}
+
+
+def is_wait(node, path):
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute):
+        return False
+    owner = ast.unparse(node.func.value)
+    on_the_lane = owner.endswith(("mesh", "lane")) or (owner, path.stem) == ("self", "mesh")
+    return on_the_lane and node.func.attr in (Mesh.wait.__name__, Mesh.drain.__name__)
+
+
+WAITS = waits_in_the_source()
+
+
+def result_is_used(frame):
+    return WAITS[site_of(frame)]
+
+
+def edit_in_place(model):
+    with zeropp.zero.GatheredParameters(list(model.parameters())), torch.no_grad():
+        model.blocks[0].up.weight.mul_(0.5)
+
+
+def edit_on_one_rank(model):
+    with zeropp.zero.GatheredParameters(model.head.bias, modifier_rank=1), torch.no_grad():
+        if torch.distributed.get_rank() == 1:
+            model.head.bias.add_(1)
+
+
 def exercise(engine):
     """Everything that waits on the lane, each followed by something that shows a missed wait."""
-    model, seen = engine.module, []
+    model, runtime, seen = engine.module, engine._runtime, []
+
+    def look_at_working_weights():
+        current = [bucket for bucket in runtime.model.buckets if bucket.state is Weights.CURRENT]
+        seen.extend(bucket.working.read().clone() for bucket in current)
 
     def look():
         model.eval()
         with torch.no_grad():
             seen.append(engine(oracle.draw(model, 9, 0)))
-        seen.extend(bucket.kept.clone() for bucket in engine._model.buckets)
+        look_at_working_weights()
 
     seen.append(torch.tensor(oracle.advance(engine, range(2))))
     look()
     for step, edit in enumerate([edit_in_place, edit_on_one_rank], 2):
-        seen.append(torch.tensor(oracle.advance(engine, [step], between=edit)))
+        edit(model)
+        seen.append(torch.tensor(oracle.advance(engine, [step])))
         look()
     zeropp.utils.safe_set_full_fp32_param(model.head.bias, torch.ones(17))
-    seen.extend(bucket.kept.clone() for bucket in engine._model.buckets if not bucket.stale)
+    look_at_working_weights()
     oracle.advance(engine, [4])
-    engine._model.settle()
-    seen.extend(bucket.kept.clone() for bucket in engine._model.buckets)
-    state = engine._model.local_state()
-    for name in state:
+    runtime.settled()
+    look_at_working_weights()
+    for name, store in local_state(runtime.model).items():
         if name.endswith("replica"):
-            state[name].mul_(0.5)
-    engine._model.local_state_restored()
-    seen.extend(bucket.kept.clone() for bucket in engine._model.buckets)
+            store.write(store.read() * 0.5)
+    restore_replicas(runtime.model)
+    look_at_working_weights()
     return seen + list(oracle.weights(engine).values())
 
 
@@ -103,14 +186,19 @@ SETTINGS = [
 ]
 
 
+MOST_REDUCTIONS = 3  # two in flight, and the one that has just been queued
+
+
 def run(settings, hostile, ignored=None):
+    """What was seen, the most reductions ever queued, and the sites that waited."""
     world = current_world()
     lane = HostileLane(world.pool, ignored) if hostile else world.lane
     with mock.patch.object(world, "lane", lane), separate_host_memory():
         with torch.no_grad(), zeropp.zero.Init():
-            model = oracle.build(partial(Stack, recompute="plain"), world.rank)
+            model = oracle.build(partial(Stack, depth=5, recompute="plain"), world.rank)
         engine = zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=settings)[0]
-        return exercise(engine)
+        seen = exercise(engine)
+    return (seen, lane.most_reductions, lane.sites) if hostile else seen
 
 
 @pytest.fixture(scope="module")
@@ -118,34 +206,25 @@ def references(ranks):
     return [ranks.run(2, run, settings, False)[0] for settings in SETTINGS]
 
 
-def waits_in_the_source():
-    """Every function that waits on the lane, so that a new wait cannot go untested."""
-    found = set()
-    for path in Path(zeropp.__file__).parent.rglob("*.py"):
-        for function in ast.walk(ast.parse(path.read_text())):
-            source = ast.unparse(function) if isinstance(function, ast.FunctionDef) else ""
-            if any(f"lane.{call}(" in source for call in ("wait", "drain")):
-                found.add(f"{path.stem}.{function.name}")
-    return sorted(found)
-
-
 def test_the_latest_allowed_order_changes_no_bit(ranks, references):
+    sites, piles = set(), []
     for settings, expected in zip(SETTINGS, references):
-        torch.testing.assert_close(ranks.run(2, run, settings, True)[0], expected, rtol=0, atol=0)
+        seen, most_reductions, waited = ranks.run(2, run, settings, True)[0]
+        torch.testing.assert_close(seen, expected, rtol=0, atol=0)
+        sites |= waited
+        piles.append(most_reductions)
+    assert max(piles) == MOST_REDUCTIONS
+    assert sites == WAITS.keys(), "the search of the source and the run must find the same waits"
 
 
-def differs(settings, site, expected):
-    with contextlib.suppress(RecursionError, AssertionError):
-        torch.testing.assert_close(run(settings, True, site), expected, rtol=0, atol=0)
-        return False
-    return True
-
-
-@pytest.mark.parametrize("site", waits_in_the_source())
-def test_removing_a_wait_breaks_something(ranks, references, site):
+# `Mesh.any` returns a flag from the host, which no order of streams can change.
+@pytest.mark.parametrize("site", sorted(WAITS.keys() - {"mesh.any"}))
+def test_removing_a_wait_changes_the_result(ranks, references, site):
     for settings, expected in zip(SETTINGS, references):
-        if ranks.attempt(2, differs, settings, site, expected)[0]:
-            ranks.stop()
+        seen, most_reductions, _ = ranks.run(2, run, settings, True, site)[0]
+        ranks.stop()  # jobs may be left in the lane
+        same = len(seen) == len(expected) and all(map(torch.equal, seen, expected))
+        if most_reductions > MOST_REDUCTIONS or not same:
             return
     pytest.fail(f"nothing depends on the wait in {site}")
 

@@ -2,7 +2,6 @@
 
 import os
 from functools import partial
-from unittest import mock
 
 import oracle
 import pytest
@@ -10,9 +9,12 @@ import torch
 from oracle import Stack, adamw, check, config, sgd
 
 import zeropp
-from zeropp.comm.topology import Hop
-from zeropp.comm.transport import NcclTransport
+from zeropp.comm.links import NcclGroup, NcclLink
+from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
+from zeropp.plan.topology import Hop
+from zeropp.state.gradients import Sums
+from zeropp.training.unit import UnitState
 from zeropp.zero import ZeroParamStatus
 
 
@@ -33,12 +35,13 @@ def test_two_hops_match_pytorch(ranks, stage):
 def gathered_during_training(settings):
     engine = oracle.start(partial(Stack, depth=8), settings)
     blocks, counts, prefetched = engine.module.blocks, [], []
+    fetched = (UnitState.FETCHING, UnitState.FETCHED)
 
     def look(*_):
         counts.append(
             sum(block.up.weight.ds_status is ZeroParamStatus.AVAILABLE for block in blocks)
         )
-        prefetched.append(sum(unit._ticket is not None for unit in engine._model.units))
+        prefetched.append(sum(unit.state in fetched for unit in engine._runtime.model.units))
 
     def look_both_ways(module, args, output):
         look()
@@ -64,11 +67,11 @@ def test_stage_3_frees_weights_and_prefetches(ranks):
 
 def reductions_started_before_the_first_block(stage):
     engine = oracle.start(partial(Stack, depth=6), config(stage))
-    flow, seen = engine._model.flow, []
+    model, seen = engine._runtime.model, []
 
     def look(grad):
-        engine._model.world.lane.drain()
-        seen.append(sum(gradients.filled for gradients in flow.sums.values()))
+        model.mesh.drain()
+        seen.append(sum(Sums.TOTAL in gradients.state for gradients in model.gradients))
 
     engine.module.blocks[0].up.register_forward_hook(
         lambda *call: call[2].register_hook(look) and None
@@ -100,34 +103,18 @@ def test_one_rank_needs_no_launcher(ranks):
     oracle.assert_same(results, oracle.train_plain(Stack, 1, config(3)))
 
 
-def through_the_backends_collectives(settings):
-    """The calls that NCCL gets. gloo has them too, so their arguments and groups are checked."""
-    world = current_world()
-    with mock.patch.object(world, "transport", NcclTransport()):
-        return oracle.train_sharded(Stack, settings, sgd, steps=2)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests then use it themselves")
-@pytest.mark.parametrize("zero", [{}, oracle.LOCO | {"zero_quantized_weights": True}])
-def test_the_nccl_transport_moves_what_the_gloo_one_does(ranks, zero):
-    settings = config(3, zero=zero, zeropp={"ranks_per_node": 2})
-    expected = ranks.run(4, oracle.train_sharded, Stack, settings, sgd, 2)[0]
-    oracle.assert_same(ranks.run(4, through_the_backends_collectives, settings), expected)
-
-
 def call_each_collective_alone():
     """One GPU has no hops, so this is the only way for it to reach NCCL's collectives."""
-    world = current_world()
-    transport, hop = NcclTransport(), Hop(range(1), 0, crosses_nodes=False)
-    rows = torch.arange(8.0, device=world.device).view(1, 8)
+    mesh, hop = Mesh.of_hosts(current_world()), Hop(range(1), 0, crosses_nodes=False)
+    link = NcclLink(hop, mesh.control, mesh.world.pool, NcclGroup(hop))
+    values = torch.arange(8.0, device=mesh.world.device)
 
     def job():
-        transport.all_gather(hop, rows)
-        transport.all_to_all(hop, rows[:0], rows[:0].clone())
-        transport.broadcast(rows, 0)
-        return transport.scatter_terms(hop, rows, world.pool.take)[0]
+        link.all_gather(values)
+        link.broadcast(values, 0)
+        return link.reduce_scatter(values)[0]
 
-    return world.lane.run(job).tolist()
+    return mesh.run("test", job).tolist()
 
 
 def test_the_backend_accepts_each_collective_on_one_rank(ranks):

@@ -1,5 +1,7 @@
 """Building under `zero.Init`."""
 
+import gc
+import pickle
 import re
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import oracle
 import pytest
 import torch
 from oracle import Stack, config, sgd
+from staging import separate_host_memory
 from torch import nn
 
 import zeropp
@@ -108,3 +111,62 @@ def test_a_gigabyte_on_4_ranks_adds_under_450_mb_to_each(ranks):
     peaks = ranks.run(4, peak_of_building_a_gigabyte)
     print(f"peak MB added a rank: {peaks}")
     assert max(peaks) < 450
+
+
+class KeptInGarbage(nn.Module):
+    """Leaves a view of one weight, and a whole layer, in a cycle that only one rank collects."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 4)
+        cycle = [self.first.weight.data, nn.Linear(3, 3)]
+        cycle.append(cycle)
+        del cycle
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+            gc.collect()
+        self.rest = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def build_beside_garbage():
+    torch.manual_seed(0)
+    gc.disable()
+    try:
+        with Init():
+            model = KeptInGarbage()
+    finally:
+        gc.enable()
+    return oracle.weights(zeropp.initialize(model=model, config=config(3))[0])
+
+
+def test_the_garbage_collector_does_not_decide_the_order_of_collectives(ranks):
+    expected = dict(oracle.build(KeptInGarbage, 0).named_parameters())
+    for weights in ranks.run(2, build_beside_garbage):
+        torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+
+
+def edit_as_a_loader_does(model, rank):
+    torch.manual_seed(1)
+    block = model.blocks[0]
+    with GatheredParameters(block.parameters(), modifier_rank=1), torch.no_grad():
+        assert block.up.weight.shape == (29, 13)
+        if rank == 1:
+            nn.init.xavier_uniform_(block.up.weight)
+            block.up.bias.add_(pickle.loads(pickle.dumps(block.down.bias)).sum())
+            with pytest.raises(RuntimeError, match="must match"):
+                block.down.weight.copy_(torch.ones(2, 2))
+    return model
+
+
+def edit_values_that_wait_on_the_device():
+    torch.manual_seed(0)
+    with separate_host_memory():
+        with Init():
+            model = Stack()
+        edit_as_a_loader_does(model, torch.distributed.get_rank())
+    return oracle.weights(zeropp.initialize(model=model, config=config(3))[0])
+
+
+def test_a_modifier_sees_whole_parameters_that_it_has_not_fetched_yet(ranks):
+    expected = dict(edit_as_a_loader_does(oracle.build(Stack, 0), rank=1).named_parameters())
+    for weights in ranks.run(2, edit_values_that_wait_on_the_device):
+        torch.testing.assert_close(weights, expected, rtol=0, atol=0)

@@ -4,21 +4,16 @@ import atexit
 import logging
 import os
 import sys
-import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
 from zeropp.checkpoint.commit import Plan, carry_out
-from zeropp.comm.world import World
-from zeropp.errors import RankError
+from zeropp.comm.control import Control
+from zeropp.comm.mesh import Mesh
 from zeropp.log import logger
 
 # One thread, so that all ranks finish saves in one order. Python joins it before it exits.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="zeropp-save")
-_groups: "weakref.WeakKeyDictionary[World, Any]" = weakref.WeakKeyDictionary()
 _unawaited: "set[Future[None]]" = set()
 
 
@@ -47,24 +42,17 @@ class PendingSave:
                 raise error
 
 
-def start(plan: Plan, world: World) -> PendingSave:
+def start(plan: Plan, mesh: Mesh) -> PendingSave:
     """Collective. The ranks commit as soon as all have written, whatever training is doing."""
-    if world.size > 1 and world not in _groups:
-        timeout = timedelta(seconds=world.control.timeout_seconds)
-        _groups[world] = dist.new_group(backend="gloo", timeout=timeout)
-    return PendingSave(_thread.submit(_finish, plan, _groups.get(world)))
+    ours = mesh.control
+    control = Control(mesh.world.background_group, ours.ranks_per_node, ours.timeout_seconds)
+    return PendingSave(_thread.submit(_finish, plan, control))
 
 
-def _finish(plan: Plan, group: Any) -> None:
+def _finish(plan: Plan, control: Control) -> None:
     def share(what: str, value: Any) -> list[Any]:
-        if group is None:
-            return [value]
-        values = [None] * group.size()
-        try:
-            dist.all_gather_object(values, value, group=group)
-        except RuntimeError as error:
-            raise RankError(f"A rank stopped answering while waiting to {what}.") from error
-        return values
+        control.agree(what)
+        return control.all_gather_object(value)
 
     try:
         carry_out(plan, share)

@@ -1,7 +1,7 @@
 """Loads a checkpoint of any world size and stage: first every check, then every change."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ from zeropp import log
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
 from zeropp.checkpoint.folder import find, open_checkpoint
+from zeropp.checkpoint.local_state import local_signature, local_state, restore_replicas
 from zeropp.checkpoint.run import SavedRun
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored
 from zeropp.errors import CheckpointError
+from zeropp.state.store import Access
 
 
 def load(
@@ -30,12 +32,12 @@ def load(
     custom_load_fn: Callable[..., Any] | None = None,
 ) -> tuple[str | None, dict[str, Any] | None]:
     """Collective. Returns the tag's folder and the client state, or None twice if there is none."""
-    model, share = state.model, state.model.world.share
+    model, share = state.model, state.model.mesh.all_gather_object
     if not any(together(share, "load a checkpoint", lambda: find(Path(directory), tag))):
         log.warn(f"{directory} has no file 'latest' and no tag was given, so nothing was loaded.")
         return None, None
-    model.settle()
-    optimizer = load_optimizer and not module_only and state.optimizer is not None
+    state.runtime.settled()
+    optimizer = load_optimizer and not module_only and state.stepper is not None
     loader: _Loader
 
     def verify() -> str:
@@ -58,14 +60,14 @@ def load(
     if custom_load_fn is not None:
         weights = lazy_state_dict(loader.checkpoint, state.config.dtype or torch.float32)
         custom_load_fn(src=materialize(weights), dst=model.module)
-        model.settle()
+        state.runtime.settled()
 
     def finish() -> None:
         loader.load_rest(buffers=custom_load_fn is None)
         loader.run.restore(counters=not module_only)
 
     together(share, "finish loading a checkpoint", finish)
-    model.local_state_restored()
+    restore_replicas(model)
     return str(loader.checkpoint.folder), loader.client_state
 
 
@@ -82,7 +84,10 @@ class _Loader:
         self._slots = {s: self._found[n] for s, n in inventory.sharded.items() if n in self._found}
         self._moments = checkpoint.moments() if run.optimizer else {}
 
-        rank, same_ranks = self._model.world.rank, checkpoint.world_size == self._model.world.size
+        rank, same_ranks = (
+            self._model.mesh.world.rank,
+            checkpoint.world_size == self._model.mesh.world.size,
+        )
         own = checkpoint.section(f"local/{rank}/buffers/") if same_ranks else {}
         self._buffers = {
             name: own.get(theirs) or checkpoint.weight(theirs)
@@ -97,9 +102,9 @@ class _Loader:
 
     def _usable_local_state(self) -> dict[str, Stored]:
         checkpoint, model = self.checkpoint, self._model
-        saved = checkpoint.section(f"local/{model.world.rank}/engine/")
-        live = model.local_state()
-        if checkpoint.local_signature != model.local_signature:
+        saved = checkpoint.section(f"local/{model.mesh.world.rank}/engine/")
+        live = local_state(model)
+        if checkpoint.local_signature != local_signature(model):
             if self.run.optimizer and (saved or live):
                 log.info(
                     f"{checkpoint.folder} was saved with other ranks or settings, so LoCo's errors "
@@ -162,39 +167,44 @@ class _Loader:
     def load_weights(self) -> None:
         for bucket in self._model.buckets:
             if self._slots.keys() & {*bucket.slots}:
-                shard = bucket.shard()
-                for piece in bucket.pieces:
-                    if name := self._slots.get(piece.slot):
-                        _fill(piece.of_shard(shard), self.checkpoint.weight(name), piece.start)
-                bucket.assign(shard)
+                with bucket.assigning() as shard:
+                    for piece in bucket.pieces:
+                        if name := self._slots.get(piece.slot):
+                            _fill(piece.of_shard(shard), self.checkpoint.weight(name), piece.start)
 
     def load_rest(self, buffers: bool) -> None:
-        model, optimizer = self._model, self._state.optimizer
+        model, stepper = self._model, self._state.stepper
         if buffers:
             unsharded = {name: stored.whole() for name, stored in self._buffers.items()}
             model.module.load_state_dict(unsharded | self._extra_state, strict=False)
-        for gradients in model.flow.sums.values():
+        for gradients in model.gradients:
             gradients.reducer.forget_errors()
-        live = model.local_state()
+        live = local_state(model)
         for key, stored in self._local.items():
-            _fill(live[key].view(-1), stored, 0)
-        if optimizer is None or not self.run.optimizer:
+            with live[key].open(Access.WRITE) as target:
+                _fill(target.view(-1), stored, 0)
+        if stepper is None or not self.run.optimizer:
             return
-        for piece in (p for bucket in model.buckets if bucket.trainable for p in bucket.pieces):
+        for piece in stepper.pieces:
             name = self._slots.get(piece.slot, "")
             moments = self._moments.get(name, {})
             # Blanks, which take no memory, make the optimizer set aside the places to be filled.
             blanks = dict.fromkeys(moments, torch.zeros(1).expand(piece.length))
-            optimizer.import_state(piece, self.run.scalars.get(name, {}) | blanks)
-            places = optimizer.export_state(piece)
+            stepper.updater.write_state(piece, self.run.scalars.get(name, {}) | blanks)
             for key, stored in moments.items():
-                _fill(places[key], stored, piece.start)
+                for first, values in _chunks(stored, piece.start, piece.length):
+                    stepper.updater.write_elements(piece, key, first, values)
 
 
 def _fill(target: Tensor, stored: Stored, start: int) -> None:
-    for first in range(0, len(target), CHUNK):
-        part = target[first : first + CHUNK]
-        part.copy_(stored.read(start + first, len(part)))
+    for first, values in _chunks(stored, start, len(target)):
+        target[first : first + len(values)].copy_(values)
+
+
+def _chunks(stored: Stored, start: int, length: int) -> Iterator[tuple[int, Tensor]]:
+    """A range of `stored` in parts that bound the memory used, each with its place in the range."""
+    for first in range(0, length, CHUNK):
+        yield first, stored.read(start + first, min(CHUNK, length - first))
 
 
 def _some(items: list[str], most: int = 5) -> str:

@@ -6,7 +6,7 @@ from zeropp import log
 from zeropp.checkpoint.state import TrainingState
 from zeropp.checkpoint.stored import Checkpoint, reading
 from zeropp.errors import CheckpointError
-from zeropp.optim.sharded import ShardedOptimizer
+from zeropp.optim.stepper import Stepper
 
 # How a step is computed on this machine is not the checkpoint's to say.
 _NOT_RESTORED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -32,10 +32,10 @@ class SavedRun:
             self.scheduler = scheduler and scheduled and self._has("scheduler", self._scheduler)
             # The rates belong to the scheduler, if there is one.
             self._rates = self.scheduler if state.scheduler is not None else self.optimizer
-            if self.optimizer and state.optimizer:
+            if self.optimizer and state.stepper:
                 self.scalars = checkpoint.records["optimizer_scalars"]()
                 keys = {key for own in checkpoint.moments().values() for key in own}
-                self._check_kind(state.optimizer, keys)
+                self._check_kind(state.stepper, keys)
             if self.scheduler:
                 self._check_scheduler()
             self._pairs = self._pair_groups() if self.optimizer or self.scheduler else []
@@ -46,11 +46,12 @@ class SavedRun:
             return False
         return True
 
-    def _check_kind(self, live: ShardedOptimizer, saved_keys: set[str]) -> None:
+    def _check_kind(self, live: Stepper, saved_keys: set[str]) -> None:
         """Any two optimizers with the same state and the same numeric settings can trade places."""
-        numeric = {k for k, v in live.defaults.items() if type(v) in (int, float, tuple, list)}
-        if live.state_keys and saved_keys and saved_keys != {*live.state_keys}:
-            cause = f"it holds {sorted(saved_keys)}, not {sorted(live.state_keys)}"
+        defaults, keys = live.client.defaults, live.updater.state_keys
+        numeric = {k for k, v in defaults.items() if type(v) in (int, float, tuple, list)}
+        if keys and saved_keys and saved_keys != {*keys}:
+            cause = f"it holds {sorted(saved_keys)}, not {sorted(keys)}"
         elif self._groups and (lacking := numeric - self._groups[0].keys()):
             cause = f"it has no {sorted(lacking)}"
         else:
@@ -71,7 +72,7 @@ class SavedRun:
     def _pair_groups(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         saved, live = (
             self._groups,
-            self._state.optimizer.param_groups if self._state.optimizer else [],
+            self._state.stepper.client.param_groups if self._state.stepper else [],
         )
         if len(saved) != len(live):  # DeepSpeed drops empty groups
             saved, live = ([group for group in side if group["params"]] for side in (saved, live))
@@ -90,8 +91,8 @@ class SavedRun:
             for key in saved.keys() - _NOT_RESTORED:
                 if self._rates if key in _RATES else self.optimizer:
                     live[key] = saved[key]
-        if state.optimizer is not None and self.optimizer and self._scaler:
-            state.optimizer.scaler.load_state_dict(self._scaler)
+        if state.stepper is not None and self.optimizer and self._scaler:
+            state.stepper.scaler.load_state_dict(self._scaler)
         if counters:
             for key in vars(state.progress):
                 setattr(state.progress, key, self._progress.get(key, 0))

@@ -18,11 +18,13 @@ from zeropp.checkpoint import background, values
 from zeropp.checkpoint.background import PendingSave
 from zeropp.checkpoint.commit import Plan, Slice, carry_out, together
 from zeropp.checkpoint.folder import tag_folder
+from zeropp.checkpoint.local_state import local_signature, local_state
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, raw
 from zeropp.errors import CheckpointError
-from zeropp.sharding.bucket import Bucket
-from zeropp.sharding.layout import Piece
+from zeropp.optim.updaters import is_elementwise
+from zeropp.plan.layout import Piece
+from zeropp.state.bucket import Bucket
 
 _Record = tuple[bytes, list[Tensor]]
 
@@ -47,9 +49,9 @@ def save(
     asynchronous: bool = False,
 ) -> PendingSave:
     """Collective. Whatever cannot be saved is refused on every rank before a file is touched."""
-    model, world = state.model, state.model.world
-    world.any("save a checkpoint", False)  # so that a lone caller hears of saving, not settling
-    model.settle()
+    mesh, world = state.model.mesh, state.model.mesh.world
+    mesh.barrier("save a checkpoint")  # if only some ranks call, the error names this call
+    model = state.runtime.settled()
     inventory = Inventory(model, exclude_frozen)
     name = f"global_step{state.progress.global_steps}" if tag is None else str(tag)
     client: list[_Record] = []
@@ -61,9 +63,9 @@ def save(
         client.append(values.encode(dict(client_state or {}), "client_state"))
         return _offer(state, inventory, name)
 
-    offers = together(world.share, "prepare a checkpoint", offer)
+    offers = together(mesh.all_gather_object, "prepare a checkpoint", offer)
     _check_tags(state, [offer.tag for offer in offers])
-    if any(gradients.active for gradients in model.flow.sums.values()):
+    if any(gradients.active for gradients in model.gradients):
         log.warn(
             "Saving in the middle of gradient accumulation: the gradients summed since the last "
             "optimizer step are not saved, and a resumed run starts that step again."
@@ -71,7 +73,7 @@ def save(
 
     node_local = state.config.checkpoint.use_node_local_storage
     # The ranks that share a file system write one copy of whatever they all hold.
-    sharers = math.gcd(world.ranks_per_node, model.network.ranks_per_node)
+    sharers = math.gcd(world.ranks_per_node, mesh.control.ranks_per_node)
     sharers = sharers if node_local else world.size
     slices = [*_record(f"client/{world.rank}", client[0]), *_own(state, inventory, offers)]
     everyones = list(_common(inventory, offers)) if world.rank % sharers == 0 else []
@@ -87,7 +89,7 @@ def save(
             "world_size": world.size,
             "stage": state.config.zero_optimization.stage,
             "frozen_excluded": exclude_frozen,
-            "local_signature": model.local_signature,
+            "local_signature": local_signature(model),
             "kinds": inventory.kinds,
             "aliases": inventory.aliases,
         },
@@ -96,10 +98,10 @@ def save(
         save_latest=save_latest,
     )
     if not asynchronous:
-        carry_out(plan, world.share)
+        carry_out(plan, mesh.all_gather_object)
         return PendingSave()
-    together(world.share, "copy the state for a checkpoint", plan.copy_values)
-    return background.start(plan, world)
+    together(mesh.all_gather_object, "copy the state for a checkpoint", plan.copy_values)
+    return background.start(plan, mesh)
 
 
 def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
@@ -111,7 +113,7 @@ def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
         inventory.sharded[piece.slot]: {
             key: value.cpu() if isinstance(value, Tensor) else value
             for key, value in _optimizer_state(state, bucket, piece).items()
-            if not _is_elementwise(value)
+            if not is_elementwise(value)
         }
         for bucket in state.model.buckets
         for piece in bucket.pieces
@@ -119,7 +121,7 @@ def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
     }
     values.encode(scalars, "The optimizer's state")
     records = {}
-    if state.model.world.rank == 0:
+    if state.model.mesh.world.rank == 0:
         for key, record in {"run": _run(state), "extra_state": inventory.extra_state}.items():
             text, tensors = values.encode(record, key)
             records[key] = text, [tensor.detach().to("cpu", copy=True) for tensor in tensors]
@@ -132,11 +134,11 @@ def _run(state: TrainingState) -> dict[str, Any]:
         run["scheduler"] = state.scheduler.state_dict()
     elif state.scheduler is not None:
         log.warn_once("The scheduler has no state_dict(), so checkpoints do not hold its state.")
-    if state.optimizer is not None:
-        groups = state.optimizer.param_groups
+    if state.stepper is not None:
+        groups = state.stepper.client.param_groups
         run["optimizer"] = {
             "groups": [group | {"params": len(group["params"])} for group in groups],
-            "scaler": state.optimizer.scaler.state_dict(),
+            "scaler": state.stepper.scaler.state_dict(),
         }
     return run
 
@@ -152,11 +154,7 @@ def _check_tags(state: TrainingState, tags: list[str]) -> None:
 
 
 def _optimizer_state(state: TrainingState, bucket: Bucket, piece: Piece) -> dict[str, Any]:
-    return state.optimizer.export_state(piece) if state.optimizer and bucket.trainable else {}
-
-
-def _is_elementwise(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
+    return state.stepper.updater.read_state(piece) if state.stepper and bucket.trainable else {}
 
 
 def _shards(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
@@ -173,7 +171,7 @@ def _shards(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
                 place = tuple(piece.slot.shape), piece.start, piece.length
                 yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece))
                 for key, value in _optimizer_state(state, bucket, piece).items():
-                    if _is_elementwise(value):
+                    if is_elementwise(value):
                         yield from _cut(
                             f"optimizer/{key}/{name}", value.dtype, *place, value.detach
                         )
@@ -191,11 +189,11 @@ def _common(inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
 
 def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
     """What only this rank of this topology can use."""
-    prefix = f"local/{state.model.world.rank}"
+    prefix = f"local/{state.model.mesh.world.rank}"
     saved = {b.slots[0].name for b in state.model.buckets if inventory.sharded.keys() & {*b.slots}}
-    for key, tensor in state.model.local_state().items():
+    for key, store in local_state(state.model).items():
         if key.rpartition("/")[0] in saved:
-            yield from _whole(f"{prefix}/engine/{key}", tensor)
+            yield from _whole(f"{prefix}/engine/{key}", store.read())
     for name, tensor in inventory.unsharded.items():
         if len({offer.buffer_checksums.get(name) for offer in offers}) > 1:
             yield from _whole(f"{prefix}/buffers/{name}", tensor)

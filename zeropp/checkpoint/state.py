@@ -7,19 +7,25 @@ from torch import Tensor, nn
 
 from zeropp.checkpoint.stored import Kind
 from zeropp.config import Config
-from zeropp.optim.progress import Progress
-from zeropp.optim.sharded import ShardedOptimizer
-from zeropp.sharding.layout import Slot
-from zeropp.sharding.model import ShardedModel
+from zeropp.optim.stepper import Stepper
+from zeropp.plan.layout import Slot
+from zeropp.training.model import ShardedModel
+from zeropp.training.progress import Progress
+from zeropp.training.runtime import Runtime
 
 
 @dataclass
 class TrainingState:
-    model: ShardedModel
-    optimizer: ShardedOptimizer | None
+    runtime: Runtime
+    stepper: Stepper | None
     scheduler: Any
     progress: Progress
     config: Config
+
+    @property
+    def model(self) -> ShardedModel:
+        """Its values may be touched only after `runtime.settled()`."""
+        return self.runtime.model
 
 
 class Inventory:
@@ -46,7 +52,7 @@ class Inventory:
             home = None
             if isinstance(value, nn.Parameter):
                 home = model.homes.get(value)
-                trained = value.requires_grad or (home is not None and home[1].trainable)
+                trained = value.requires_grad or (home is not None and home.bucket.trainable)
                 kind = "trained" if trained else "frozen"
             if exclude_frozen and kind == "frozen":
                 continue
@@ -57,4 +63,4 @@ class Inventory:
             if home is None:
                 self.unsharded[name] = value.detach()
             else:
-                self.sharded[home[2]] = name
+                self.sharded[home.slot] = name

@@ -13,15 +13,15 @@ from zeropp.checkpoint.folder import replacing
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import Spec
 from zeropp.checkpoint.writers import write_safetensors, write_torch
-from zeropp.sharding.model import ShardedModel
+from zeropp.training.model import ShardedModel
 
 
 def gather_state_dict(
     state: TrainingState, *, exclude_frozen: bool = False
 ) -> dict[str, Any] | None:
     """Collective. Rank 0 gets the state dict, on the CPU; the others get None."""
-    inventory = _prepare(state.model, exclude_frozen, "gather the model's weights")
-    first = state.model.world.rank == 0
+    inventory = _prepare(state, exclude_frozen, "gather the model's weights")
+    first = state.model.mesh.world.rank == 0
     gathered = _gather(state.model, inventory)
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if first}
     return _state_dict(inventory, tensors) if first else None
@@ -32,15 +32,15 @@ def save_weights(
 ) -> None:
     """Collective. Rank 0 writes one file: safetensors if it is so named, else `torch.save`'s."""
     model, path = state.model, Path(path)
-    inventory = _prepare(model, exclude_frozen, "save the model's weights")
+    inventory = _prepare(state, exclude_frozen, "save the model's weights")
     specs = {name: Spec(t.dtype, tuple(t.shape)) for name, t in inventory.unsharded.items()}
     for slot, name in inventory.sharded.items():
-        specs[name] = Spec(model.homes[slot.param][1].dtype, tuple(slot.shape))
+        specs[name] = Spec(model.homes[slot.param].bucket.dtype, tuple(slot.shape))
     gathered = _gather(model, inventory)
 
     def write() -> None:
         try:
-            if model.world.rank == 0:
+            if model.mesh.world.rank == 0:
                 whole = _state_dict(inventory, specs)
                 contents = ((specs[name], [tensor]) for name, tensor in gathered)
                 with replacing(path) as file:
@@ -52,21 +52,20 @@ def save_weights(
             for _ in gathered:  # every rank takes part to the end, also if the disk is full
                 pass
 
-    together(model.world.share, "finish saving the model's weights", write)
+    together(model.mesh.all_gather_object, "finish saving the model's weights", write)
 
 
-def _prepare(model: ShardedModel, exclude_frozen: bool, what: str) -> Inventory:
-    model.world.any(what, False)
-    model.settle()
-    return Inventory(model, exclude_frozen)
+def _prepare(state: TrainingState, exclude_frozen: bool, what: str) -> Inventory:
+    state.model.mesh.barrier(what)  # if only some ranks call, the error names this call
+    return Inventory(state.runtime.settled(), exclude_frozen)
 
 
 def _gather(model: ShardedModel, inventory: Inventory) -> Iterator[tuple[str, Tensor]]:
     yield from inventory.unsharded.items()
     for bucket in model.buckets:
         if slots := [slot for slot in bucket.slots if slot in inventory.sharded]:
-            flat = bucket.read()
-            yield from ((inventory.sharded[slot], slot.view(flat)) for slot in slots)
+            whole = bucket.read()
+            yield from ((inventory.sharded[slot], slot.view(whole)) for slot in slots)
 
 
 def _state_dict(inventory: Inventory, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from zeropp import torch_private
 from zeropp.checkpoint.stored import DTYPE_NAMES, Spec, raw
 
 Contents = Iterable[tuple[Spec, Iterable[Tensor]]]  # each tensor once, in chunks, in any order
@@ -103,7 +104,7 @@ class _Pickler(pickle.Pickler):
         strides = torch.empty(value.shape, device="meta").stride()
         hooks: Any = collections.OrderedDict()
         args = (_Reference(storage), 0, value.shape, strides, False, hooks, value.dtype)
-        return torch._utils._rebuild_tensor_v3, args
+        return torch_private.rebuild_tensor, args
 
     def persistent_id(self, value: Any) -> Any:
         return tuple(value) if isinstance(value, _Reference) else None

@@ -4,26 +4,32 @@ Note [Agree first]
 Every collective follows `agree`, which compares a hash of what each rank means to do. A mismatch
 is then an error on every rank that says what each wanted, rather than a hang, an abort inside
 the backend, or two buffers of one size swapped unnoticed.
+
+Note [Few sockets]
+Everything here is point to point, in rounds that double the ranks heard from: first around the
+node, then around the ranks of one local index. So a rank talks to about 2 log2(ranks) others,
+and gloo, which is told to connect lazily, opens no socket to the rest.
 """
 
 import contextlib
 import hashlib
 import os
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zeropp.comm.lane import Lane
+from zeropp.comm.report import report_ranks
 from zeropp.errors import RankError
 
-DEFAULT_TIMEOUT_SECONDS = 600.0
-_REPORT_SECONDS = 2.0
-_AGREE_TAG, _DATA_TAG = 1, 2
+Value = TypeVar("Value")
+
+_AGREE_TAG, _DATA_TAG, _OBJECT_TAG = 1, 2, 3
+_LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
 _DISAGREE = (
     "Ranks disagree on what to do next:\n{}\nEvery rank must make the same calls in the same "
@@ -36,6 +42,35 @@ _SILENT = (
     "rank must make (saving, loading, gathering, or a forward at stage 3). If it is only slow, "
     "raise zeropp.timeout_seconds in the config (now {:g}), or call engine.set_timeout."
 )
+_UNCONNECTED = (
+    "The ranks could not connect to each other. Check that all of them reach zeropp.initialize, "
+    "and set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+)
+
+
+def new_host_group(timeout_seconds: float) -> Any:
+    """A gloo group of all ranks, in which two ranks connect when they first talk. Collective."""
+    if dist.get_world_size() == 1:
+        return None
+    try:
+        with _connecting_lazily(), _new_threads_wait_their_turn():
+            return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+    except RuntimeError as error:
+        raise RankError(_UNCONNECTED) from error
+
+
+@contextlib.contextmanager
+def _connecting_lazily() -> Iterator[None]:
+    """torch takes this option only from the environment. The user's groups keep their own."""
+    before = os.environ.get(_LAZY_CONNECTIONS)
+    os.environ[_LAZY_CONNECTIONS] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_LAZY_CONNECTIONS]
+        else:
+            os.environ[_LAZY_CONNECTIONS] = before
 
 
 @contextlib.contextmanager
@@ -58,58 +93,68 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 
 class Control:
-    """Point-to-point messages between hosts, over a gloo group of our own."""
+    """Messages between hosts. Each mesh has its own, and so its own timeout."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, group: Any, ranks_per_node: int, timeout_seconds: float) -> None:
+        self._group, self.timeout_seconds = group, timeout_seconds
+        self.ranks_per_node = ranks_per_node
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
-        self.ranks_per_node = self.size
+        local_rank = self.rank % ranks_per_node
+        self._node = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)
+        self._rounds_in_node = _doubling_rounds(self._node, self.rank)
+        same_local_rank = range(local_rank, self.size, ranks_per_node)
+        self._rounds = self._rounds_in_node + _doubling_rounds(same_local_rank, self.rank)
+        # For the report, if an exchange fails: what was last agreed on, and by which ranks.
         self._doing, self._involved = "start", range(self.size)
-        if self.size > 1:
-            try:
-                with _new_threads_wait_their_turn():
-                    self.group = dist.new_group(backend="gloo")
-            except RuntimeError as error:
-                raise RankError(
-                    "The ranks could not connect to each other. Check that all of them reach "
-                    "zeropp.initialize, and set GLOO_SOCKET_IFNAME to the network interface "
-                    "that joins the nodes."
-                ) from error
-            store = dist.distributed_c10d._get_default_store()
-            self._reports = dist.PrefixStore(f"zeropp/{self.group.group_name}", store)
 
-    def agree(self, what: str, flag: bool = False, among: int | None = None) -> bool:
-        """Check that the ranks are all about to `what`; returns whether any of them set `flag`.
+    def connect(self, others: Iterable[int] = ()) -> None:
+        """Open the sockets to this rank's partners, and to `others`, which must name it too.
 
-        If `what` involves only `among` neighbours inside a node, other nodes are not asked.
+        gloo would open them at first use, but while it connects it keeps to the group's timeout
+        rather than ours, and a fault in the network should show before training starts.
         """
-        if self._lane.mishaps:  # a job that failed on some ranks only has left them out of step
-            what += f", after {self._lane.mishaps} failed transfers"
-        inner = self.ranks_per_node
-        first = self.rank - self.rank % inner
-        circles = [range(first, first + inner), range(self.rank % inner, self.size, inner)]
-        self._doing, self._involved = what, range(self.size)
-        if among is not None and inner % among == 0:
-            circles, self._involved = circles[:1], circles[0]
+        peers = sorted({*others, *(rank for partners in self._rounds for rank in partners)})
+        greeting = torch.zeros(1, device="cpu")
+        try:
+            self._transfer(
+                [(peer, greeting) for peer in peers],
+                [(peer, torch.empty_like(greeting)) for peer in peers],
+                _DATA_TAG,
+            )
+        except RuntimeError as error:
+            raise RankError(_UNCONNECTED) from error
+
+    def agree(self, what: str, flag: bool = False, inside_node: bool = False) -> bool:
+        """Check that the ranks are all about to `what`; returns whether any of them set `flag`."""
+        self._doing, self._involved = what, self._node if inside_node else range(self.size)
         digest = int.from_bytes(hashlib.blake2b(what.encode(), digest_size=7).digest(), "little")
+        # Taking maxima yields the largest digest and the smallest, which are equal if all are.
         known = [digest, -digest, int(flag)]
-        for circle in circles:
-            known = self._maxima(known, circle)
+        for to, source in self._rounds_in_node if inside_node else self._rounds:
+            said = torch.tensor(known, device="cpu")
+            heard = torch.empty_like(said)
+            self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
+            known = list(map(max, known, heard.tolist()))
         if known[0] != -known[1]:
             raise RankError(_DISAGREE.format(self._report()))
         return bool(known[2])
 
-    def _maxima(self, known: list[int], circle: range) -> list[int]:
-        place, distance = circle.index(self.rank), 1
-        while distance < len(circle):  # each round doubles the ranks heard from
-            said = torch.tensor(known, device="cpu")
-            heard = torch.empty_like(said)
-            to, source = circle[(place + distance) % len(circle)], circle[place - distance]
-            self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
-            known = list(map(max, known, heard.tolist()))
-            distance *= 2
-        return known
+    def all_reduce_object(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
+        """Merge every rank's `value`. Some arrive twice, so `merge` must be a union, not a sum."""
+        for to, source in self._rounds:
+            said = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+            size = torch.empty(1, dtype=torch.int64, device="cpu")
+            self.exchange([(to, torch.full_like(size, len(said)))], [(source, size)], _OBJECT_TAG)
+            heard = bytearray(int(size))
+            landing = torch.frombuffer(heard, dtype=torch.uint8)
+            self.exchange([(to, said)], [(source, landing)], _OBJECT_TAG)
+            value = merge(value, pickle.loads(heard))
+        return value
+
+    def all_gather_object(self, value: Value) -> list[Value]:
+        """Every rank's `value`, by rank."""
+        by_rank = self.all_reduce_object({self.rank: value}, lambda ours, theirs: theirs | ours)
+        return [by_rank[rank] for rank in range(self.size)]
 
     def exchange(
         self,
@@ -119,34 +164,24 @@ class Control:
     ) -> None:
         """Send and receive host tensors in place, each paired with its rank."""
         try:
-            pending = [self.group.recv([tensor], rank, tag) for rank, tensor in receives]
-            pending += [self.group.send([tensor], rank, tag) for rank, tensor in sends]
-            for work in pending:
-                work.wait(timedelta(seconds=self.timeout_seconds))
+            self._transfer(sends, receives, tag)
         except RuntimeError as error:
             raise RankError(_SILENT.format(self._report(), self.timeout_seconds)) from error
 
+    def _transfer(
+        self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]], tag: int
+    ) -> None:
+        pending = [self._group.recv([tensor], rank, tag) for rank, tensor in receives]
+        pending += [self._group.send([tensor], rank, tag) for rank, tensor in sends]
+        for work in pending:
+            work.wait(timedelta(seconds=self.timeout_seconds))
+
     def _report(self) -> str:
-        """What each rank was waiting for. It goes through the store: the group may be broken."""
-        doing = {self.rank: self._doing}
-        with contextlib.suppress(RuntimeError):  # the store can die with the rank that hosts it
-            self._reports.set(str(self.rank), self._doing)
-            deadline = time.monotonic() + _REPORT_SECONDS
-            while len(doing) < len(self._involved) and time.monotonic() < deadline:
-                time.sleep(0.02)
-                for rank in set(self._involved) - set(doing):
-                    if self._reports.check([str(rank)]):
-                        doing[rank] = self._reports.get(str(rank)).decode()
-            time.sleep(0.2)  # lets the others read before the store's host exits
-        ranks_by_state = defaultdict(list)
-        for rank in self._involved:
-            state = (
-                f"waiting to {doing[rank]}" if rank in doing else "gone, or not in a zeropp call"
-            )
-            ranks_by_state[state].append(rank)
-        return "\n".join(f"  {_name(ranks)}: {state}" for state, ranks in ranks_by_state.items())
+        return report_ranks(self._group.group_name, self.rank, self._doing, self._involved)
 
 
-def _name(ranks: list[int], most: int = 8) -> str:
-    rest = f" and {len(ranks) - most} more" if len(ranks) > most else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:most]))}{rest}"
+def _doubling_rounds(circle: range, rank: int) -> list[tuple[int, int]]:
+    """To whom `rank` sends, and from whom it receives, until it has heard from the whole circle."""
+    place = circle.index(rank)
+    distances = [2**power for power in range((len(circle) - 1).bit_length())]
+    return [(circle[(place + far) % len(circle)], circle[place - far]) for far in distances]

@@ -30,8 +30,8 @@ _EXIT_GRACE_SECONDS = 2
 
 class Lane(ABC):
     def __init__(self) -> None:
-        self.failure: RankError | None = None
-        self.mishaps = 0  # jobs that raised anything else, such as for want of memory
+        self.failure: RankError | None = None  # once set, no further job runs
+        self.failed_jobs = 0  # those that raised anything else, such as for want of memory
         self.wait_seconds = 0.0
         self._unreported: Exception | None = None
 
@@ -48,12 +48,9 @@ class Lane(ABC):
             raise error
         return result
 
-    def run(self, job: Job) -> Any:
-        return self.wait(self.submit(job))
-
     def drain(self, *, host: bool = False) -> None:
         """Order compute, and with `host` this thread too, after every job so far."""
-        self.run(lambda: None)
+        self.wait(self.submit(lambda: None))
 
     def close(self) -> None:  # noqa: B027 (only a thread needs closing)
         """Give back what the lane holds of the process."""
@@ -67,7 +64,7 @@ class Lane(ABC):
         except RankError as error:
             self.failure = error
         except BaseException as error:
-            self.mishaps += 1
+            self.failed_jobs += 1
             if not isinstance(error, Exception):
                 raise
             self._unreported = self._unreported or error

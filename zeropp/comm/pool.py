@@ -1,20 +1,11 @@
-"""Short-lived buffers. On CPU a fresh large one costs page faults every time, so they recur."""
+"""Short-lived buffers. On CPU a fresh large one costs page faults every time, so we reuse them."""
 
 import threading
 
 import torch
 from torch import Tensor
 
-
-def storage_id(tensor: Tensor) -> int:
-    """The same for all views of one buffer."""
-    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
-
-
-def holders(tensor: Tensor) -> int:
-    """How many tensors share this one's memory, itself included."""
-    storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+from zeropp.torch_private import holders
 
 
 class Pool:
@@ -42,7 +33,9 @@ class Pool:
         fitting = [block for block in near if len(block) >= size]
         if fitting:
             return min(fitting, key=len)
-        if near:  # outgrown: replacing it keeps the pool as small as its peak use
+        # A free block that is a little too small is replaced rather than kept beside the new one,
+        # so the pool stays as small as its peak use.
+        if near:
             self._blocks = [block for block in self._blocks if block is not near[0]]
             near.clear()
         self._blocks.append(torch.empty(size, dtype=torch.uint8, device=self.device))

@@ -1,23 +1,26 @@
-"""What all engines of a process share: the device, the lane and the links to the other ranks."""
+"""What all engines of a process share: the device, the lane and the connections to other ranks.
 
+These are resources, not settings. Whatever an engine's config decides is in its own `Mesh`.
+"""
+
+import functools
 import itertools
 import math
 import os
 import socket
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from zeropp import log
+from zeropp import log, torch_private
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
-from zeropp.comm.control import Control
+from zeropp.comm.control import Control, new_host_group
 from zeropp.comm.lane import make_lane
+from zeropp.comm.links import GlooLink, Link, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
-from zeropp.comm.transport import make_transport
+from zeropp.plan.topology import Hop
 
-Value = TypeVar("Value")
+_DEFAULT_TIMEOUT_SECONDS = 600.0
 
 
 class LossScaling(NamedTuple):
@@ -37,55 +40,35 @@ class World:
         self.device = local_device()
         self.pool = Pool(self.device)
         self.lane = make_lane(self.device)
-        self.control = Control(self.lane)
-        self.transport = make_transport(self.control, self.device)
         self.loss_scaling: LossScaling | None = None  # set while an engine runs a backward
+        self.default_timeout_seconds = max(_DEFAULT_TIMEOUT_SECONDS, _timeout_set_by_user())
+        self.host_group = new_host_group(self._connection_timeout_seconds)
+        self._uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
+        self._nccl_groups: dict[range, NcclGroup] = {}
         self.ranks_per_node = self._count_ranks_per_node()
 
-    def share(self, what: str, value: Value) -> list[Value]:
-        """Every rank's small `value`, by rank. `what` completes "waiting to ..." in errors."""
+    @functools.cached_property
+    def background_group(self) -> Any:
+        """A second host group, for a thread that talks while training does. Collective."""
+        return new_host_group(self._connection_timeout_seconds)
 
-        def job() -> list[Any]:
-            self.control.agree(what)
-            values: list[Any] = [value] * self.size
-            if self.size > 1:
-                dist.all_gather_object(values, value, group=self.control.group)
-            return values
+    def link(self, hop: Hop, control: Control) -> Link:
+        """The link that suits this job's backend. Collective."""
+        if not self._uses_nccl:
+            return GlooLink(hop, control, self.pool)
+        if hop.ranks not in self._nccl_groups:
+            self._nccl_groups[hop.ranks] = NcclGroup(hop)
+        return NcclLink(hop, control, self.pool, self._nccl_groups[hop.ranks])
 
-        values: list[Value] = self.lane.run(job)
-        return values
-
-    def any(self, what: str, flag: bool) -> bool:
-        return bool(self.lane.run(lambda: self.control.agree(what, flag)))
-
-    def sum(self, what: str, values: list[float]) -> list[float]:
-        totals = torch.tensor(values, dtype=torch.float64, device="cpu")
-
-        def job() -> None:
-            self.control.agree(what)
-            dist.all_reduce(totals, group=self.control.group)
-
-        if self.size > 1:
-            self.lane.run(job)
-        return totals.tolist()
-
-    def broadcast(self, what: str, tensor: Tensor, source: int = 0) -> None:
-        """Overwrite `tensor`, of any dtype, layout and device, with that of rank `source`."""
-        if self.size == 1:
-            return
-        staged = tensor.detach().to(self.device).contiguous()
-
-        def job() -> None:
-            self.control.agree(f"{what} ({staged.numel()} values from rank {source})")
-            if staged.numel():
-                self.transport.broadcast(staged.view(-1).view(torch.uint8), source)
-
-        self.lane.run(job)
-        if staged.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(staged)
+    @property
+    def _connection_timeout_seconds(self) -> float:
+        """Ranks may reach `initialize` far apart, such as after loading a model."""
+        return max(self.default_timeout_seconds, dist.default_pg_timeout.total_seconds())
 
     def _count_ranks_per_node(self) -> int:
-        nodes = self.share("start", (socket.gethostname(), os.environ.get("GROUP_RANK")))
+        control = Control(self.host_group, self.size, self._connection_timeout_seconds)
+        control.connect()
+        nodes = control.all_gather_object((socket.gethostname(), os.environ.get("GROUP_RANK")))
         sizes = [len(list(ranks)) for _, ranks in itertools.groupby(nodes)]
         common = math.gcd(*sizes)
         if len(set(sizes)) > 1:
@@ -94,6 +77,16 @@ class World:
                 "node. Results are the same, but more bytes cross nodes than with equal ones."
             )
         return common
+
+
+def _timeout_set_by_user() -> float:
+    """The timeout given to `init_distributed` or to torch, or 0 if it is torch's own default."""
+    group = dist.group.WORLD
+    defaults = {None, dist.default_pg_timeout, dist.constants.default_pg_nccl_timeout}
+    timeouts = [torch_private.group_timeout(group, d) for d in torch_private.group_devices(group)]
+    return max(
+        (each.total_seconds() for each in timeouts if each and each not in defaults), default=0
+    )
 
 
 _world: World | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import zeropp
-from zeropp import log
+from zeropp import log, torch_private
 from zeropp.config import read_config
 
 
@@ -47,7 +47,7 @@ def _clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu")
             clones[view] = tensor.detach().to(device, copy=True)
         return clones[view]
 
-    return torch.utils._pytree.tree_map_only(torch.Tensor, clone, item)
+    return torch_private.tree_map_only(torch.Tensor, clone, item)
 
 
 _EXTRAS: dict[str, dict[str, Any]] = {

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from zeropp.errors import UsageError
 from zeropp.integrations.patches import wrap
-from zeropp.sharding.parameter import is_absent, is_released
+from zeropp.state.parameter import is_absent, is_released
 
 
 def apply() -> None:

@@ -14,17 +14,21 @@ class Op(NamedTuple):
     cpu: OpBuilder
     cuda: OpBuilder
 
+    def load(self, device: torch.device) -> Any:
+        """The build that serves `device`, which is compiled now if it has not been."""
+        if device.type not in ("cpu", "cuda"):
+            raise UsageError(f"zeropp's kernels run on the CPU and on CUDA, not on {device}.")
+        return (self.cpu if device.type == "cpu" else self.cuda).load()
+
     def call(self, name: str, device: torch.device, *args: Any, threads: int | None = None) -> None:
         """Runs a function of the op now, or on CUDA queues it on the device's current stream."""
         threads = torch.get_num_threads() if threads is None else threads
+        function = getattr(self.load(device), name)
         if device.type == "cpu":
-            getattr(self.cpu.load(), name)((threads, -1, 0), *args)
-        elif device.type == "cuda":
-            with torch.cuda.device(device):
-                stream = torch.cuda.current_stream().cuda_stream
-                getattr(self.cuda.load(), name)((threads, device.index, stream), *args)
+            function((threads, -1, 0), *args)
         else:
-            raise UsageError(f"zeropp's kernels run on the CPU and on CUDA, not on {device}.")
+            with torch.cuda.device(device):
+                function((threads, device.index, torch.cuda.current_stream().cuda_stream), *args)
 
 
 def export(tensor: Tensor | None) -> Any:

@@ -8,12 +8,12 @@ from zeropp.errors import UsageError
 from zeropp.op_builder import PartitionGatherBuilder, PartitionGatherCudaBuilder
 from zeropp.ops.native import Op, export
 
-_OP = Op(PartitionGatherBuilder(), PartitionGatherCudaBuilder())
+OP = Op(PartitionGatherBuilder(), PartitionGatherCudaBuilder())
 
 
 def instruction_set() -> str:
     """What the CPU kernels run: "avx512", "avx2" or "portable". ZEROPP_ISA forces one."""
-    return str(_OP.cpu.load().instruction_set())
+    return str(OP.cpu.load().instruction_set())
 
 
 def pack(
@@ -26,7 +26,7 @@ def pack(
 ) -> None:
     """Writes or adds scale * tensors to out, at ascending offsets. Writing zeroes the gaps."""
     sources = [export(tensor) for tensor in tensors]
-    _OP.call("copy", out.device, sources, list(offsets), export(out), scale, add, not add)
+    OP.call("copy", out.device, sources, list(offsets), export(out), scale, add, not add)
 
 
 def reassemble(pieces: Sequence[Tensor], offsets: Sequence[int], out: Tensor) -> None:
@@ -35,19 +35,19 @@ def reassemble(pieces: Sequence[Tensor], offsets: Sequence[int], out: Tensor) ->
         raise UsageError(f"There are {len(pieces)} pieces but {len(offsets)} offsets.")
     ascending = sorted(range(len(pieces)), key=offsets.__getitem__)
     sources = [export(pieces[index]) for index in ascending]
-    _OP.call("copy", out.device, sources, sorted(offsets), export(out), 1.0, False, False)
+    OP.call("copy", out.device, sources, sorted(offsets), export(out), 1.0, False, False)
 
 
 def encode(values: Tensor, out: Tensor, bits: int, *, base: Tensor | None = None) -> None:
     """Writes one message: of values, or of the difference that takes a replica towards them."""
-    _OP.call("encode", values.device, export(values), export(out), bits, export(base))
+    OP.call("encode", values.device, export(values), export(out), bits, export(base))
 
 
 def decode(messages: Tensor, out: Tensor, bits: int, *, add: bool = False) -> None:
     """Writes or adds the values of each row of messages to its equal part of out."""
-    _OP.call("decode", out.device, export(messages), export(out), bits, add)
+    OP.call("decode", out.device, export(messages), export(out), bits, add)
 
 
 def fingerprint(values: Tensor, out: Tensor) -> None:
     """Writes an int32 hash of each group, which depends on every value and on its position."""
-    _OP.call("fingerprint", values.device, export(values), export(out))
+    OP.call("fingerprint", values.device, export(values), export(out))

@@ -10,7 +10,7 @@ from zeropp.ops.native import Op, export
 
 GROUP = 128
 
-_OP = Op(LocoQuantBuilder(), LocoQuantCudaBuilder())
+OP = Op(LocoQuantBuilder(), LocoQuantCudaBuilder())
 
 
 def message_bytes(numel: int, bits: int) -> int:
@@ -51,7 +51,7 @@ def quantize(
     """Cuts values + received into equal chunks, and encodes chunk `order[i]` as row i of out."""
     loco = feedback and (export(feedback.error), feedback.beta, feedback.gain)
     arguments = export(values), export(out), bits, chunks, export(order), _rows(received), loco
-    _OP.call("quantize", values.device, *arguments)
+    OP.call("quantize", values.device, *arguments)
 
 
 def accumulate(
@@ -65,7 +65,7 @@ def accumulate(
 ) -> None:
     """Writes or adds scale * (values + received), from `start` on, to out, which may be just it."""
     arguments = export(values), export(out), _rows(received), start, scale, add
-    _OP.call("accumulate", values.device, *arguments)
+    OP.call("accumulate", values.device, *arguments)
 
 
 def _rows(received: Received | None) -> tuple[Any, int | None] | None:

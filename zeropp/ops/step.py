@@ -14,7 +14,7 @@ from zeropp.ops.native import Op, export
 
 Group = dict[str, Any]
 
-_OP = Op(CPUAdamBuilder(), FusedAdamBuilder())
+OP = Op(CPUAdamBuilder(), FusedAdamBuilder())
 # Enough to fill a GPU, and few enough that torch sums them on one thread, in one order.
 _MOST_PARTIAL_SUMS = 16384
 _LEAST_PER_PARTIAL_SUM = 1024
@@ -141,7 +141,7 @@ def step_buffers(
                 known[group, step] = rule.coefficients(groups[group], step)
             ranges.append((index, offset, length, known[group, step]))
     device = buffers[0].weights.device
-    _OP.call("step", device, rule.formula, tensors, ranges, grad_scale, threads=threads)
+    OP.call("step", device, rule.formula, tensors, ranges, grad_scale, threads=threads)
 
 
 def fused_step(
@@ -170,5 +170,5 @@ def add_squared_norm(values: Tensor, total: Tensor, *, threads: int | None = Non
     partials = total.new_empty(
         min(values.numel() // _LEAST_PER_PARTIAL_SUM + 1, _MOST_PARTIAL_SUMS)
     )
-    _OP.call("squared_norm", values.device, export(values), export(partials), threads=threads)
+    OP.call("squared_norm", values.device, export(values), export(partials), threads=threads)
     total += partials.sum()

@@ -2,7 +2,7 @@
 
 from zeropp.data import RepeatingLoader
 from zeropp.log import logger
-from zeropp.optim.access import (
+from zeropp.params.access import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
     safe_get_full_optimizer_state,
@@ -16,7 +16,7 @@ from zeropp.optim.access import (
     safe_set_local_grad,
     safe_set_local_optimizer_state,
 )
-from zeropp.sharding.planner import set_z3_leaf_modules
+from zeropp.plan.units import set_z3_leaf_modules
 
 __all__ = [
     "RepeatingLoader",

@@ -1,0 +1,40 @@
+"""State that only the same ranks with the same settings can use: LoCo's errors and replicas."""
+
+import hashlib
+
+from zeropp.state.store import Store
+from zeropp.training.model import ShardedModel
+
+
+def local_state(model: ShardedModel) -> dict[str, Store]:
+    """This rank's, each under the name of its bucket's first parameter."""
+    return {
+        f"{bucket.slots[0].name}/{key}": store
+        for bucket in model.buckets
+        for key, store in bucket.local_state().items()
+    }
+
+
+def local_signature(model: ShardedModel) -> str:
+    """Two models can use each other's local state if this is equal.
+
+    It is part of the checkpoint format: if the text that is hashed changed, saved errors and
+    replicas would be taken for another layout's and dropped.
+    """
+    policy = model.policy
+    hops = [(hop.size, hop.crosses_nodes) for hop in policy.hops]
+    weights = (policy.working_depth, policy.publishing.bits, policy.publishing.delta)
+    buckets = [(b.slots[0].name, b.numel, str(b.dtype), b.trainable) for b in model.buckets]
+    shapes = {key: store.shape for key, store in local_state(model).items()}
+    return hashlib.sha256(repr((hops, weights, buckets, shapes)).encode()).hexdigest()
+
+
+def restore_replicas(model: ShardedModel) -> None:
+    """Once every rank has loaded its own share of them. Collective."""
+
+    def job() -> None:
+        for bucket in model.buckets:
+            bucket.restore_replica_now()
+
+    model.mesh.submit("restore the replicas of the weights", job)
+    model.mesh.drain(host=True)

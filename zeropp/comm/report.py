@@ -1,0 +1,54 @@
+"""Finding out what every rank was waiting for, once an exchange between them has failed.
+
+The group may be broken by then, so the ranks compare notes through the job's store. They all
+append to one key, which costs the store one request for each rank and look, not one for each pair.
+"""
+
+import contextlib
+import json
+import threading
+import time
+from collections import defaultdict
+from typing import Any
+
+import torch.distributed as dist
+
+from zeropp import torch_private
+
+_PATIENCE_SECONDS = 2.0
+_PAUSE_SECONDS = 0.1
+_LINGER_SECONDS = 0.3  # lets the others read before the rank that hosts the store exits
+
+
+def report_ranks(group_name: str, rank: int, doing: str, involved: range) -> str:
+    """A line for each thing that some of the `involved` ranks were doing."""
+    notes = {rank: doing}
+    # If the store's host is frozen a request blocks for minutes, so a thread makes them.
+    asking = threading.Thread(
+        target=_compare_notes, args=(group_name, notes, involved), name="zeropp-report", daemon=True
+    )
+    asking.start()
+    asking.join(2 * _PATIENCE_SECONDS)
+
+    ranks_by_state = defaultdict(list)
+    for each in involved:
+        state = f"waiting to {notes[each]}" if each in notes else "gone, or not in a zeropp call"
+        ranks_by_state[state].append(each)
+    return "\n".join(f"  {_name(ranks)}: {state}" for state, ranks in ranks_by_state.items())
+
+
+def _compare_notes(group_name: str, notes: dict[int, str], involved: range) -> None:
+    """Post `notes`, and add those of the other ranks to it."""
+    with contextlib.suppress(RuntimeError):  # the store can die with the rank that hosts it
+        store: Any = dist.PrefixStore(f"zeropp/{group_name}", torch_private.default_store())
+        store.append("doing", "".join(f"{json.dumps(note)}\n" for note in notes.items()))
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while notes.keys() & involved != set(involved) and time.monotonic() < deadline:
+            time.sleep(_PAUSE_SECONDS)
+            notes.update(map(json.loads, store.get("doing").splitlines()))
+        time.sleep(_LINGER_SECONDS)
+
+
+def _name(ranks: list[int], most: int = 8) -> str:
+    rest = f" and {len(ranks) - most} more" if len(ranks) > most else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:most]))}{rest}"

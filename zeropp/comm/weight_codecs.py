@@ -1,0 +1,64 @@
+"""How weights are all-gathered: exactly, quantized, or as quantized changes to a replica.
+
+Weights are encoded once, by their owner, and the message crosses every hop as it is. The owner
+decodes its own message like everyone else, so all ranks end with the same bits. Only lane jobs
+call `all_gather`.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.mesh import Mesh
+from zeropp.ops import partition
+from zeropp.ops.quant import message_bytes
+from zeropp.plan.policy import Encoding
+
+
+class WeightCodec(ABC):
+    reads_output = False  # whether `out` must hold the values of the last all-gather
+
+    @abstractmethod
+    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> None:
+        """Fill `out`, on the device, from every rank's `own` part, which may be on the host."""
+
+
+class ExactWeights(WeightCodec):
+    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> None:
+        place = mesh.own_part(out)
+        if place.data_ptr() != own.data_ptr():
+            place.copy_(own, non_blocking=True)
+        mesh.all_gather(out)
+
+
+class QuantizedWeights(WeightCodec):
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+
+    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> None:
+        size = message_bytes(own.numel(), self._bits)
+        messages = mesh.world.pool.take(mesh.shards * size, torch.uint8)
+        base = mesh.own_part(out) if self.reads_output else None
+        own = own.to(out.device, non_blocking=True)
+        partition.encode(own, mesh.own_part(messages), self._bits, base=base)
+        mesh.all_gather(messages)
+        partition.decode(messages.view(mesh.shards, -1), out, self._bits, add=self.reads_output)
+
+
+class WeightDeltas(QuantizedWeights):
+    """`out` is a replica, and only its distance from `own` travels.
+
+    What a message loses stays in that distance, so the next message makes up for it.
+    """
+
+    reads_output = True
+
+
+EXACT_WEIGHTS = ExactWeights()
+
+
+def make_weight_codec(encoding: Encoding) -> WeightCodec:
+    if encoding.bits is None:
+        return EXACT_WEIGHTS
+    return WeightDeltas(encoding.bits) if encoding.delta else QuantizedWeights(encoding.bits)

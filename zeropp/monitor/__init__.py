@@ -1,0 +1,1 @@
+"""What an engine reports of itself, and where that is written."""

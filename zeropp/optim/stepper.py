@@ -1,0 +1,160 @@
+"""One update: the gradient's norm, the choice to clip or to skip, and the updater's work."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zeropp import log, torch_private
+from zeropp.comm.mesh import Mesh
+from zeropp.config import Config
+from zeropp.errors import UsageError
+from zeropp.ops.step import add_squared_norm
+from zeropp.optim.scaler import LossScaler
+from zeropp.optim.updaters import Groups, make_updater
+from zeropp.plan.layout import Piece, Slot
+from zeropp.plan.policy import Policy
+from zeropp.state.bucket import Bucket
+from zeropp.state.gradients import Sums
+
+
+def group_indices(optimizer: Optimizer | None) -> Groups:
+    groups = enumerate(optimizer.param_groups if optimizer else [])
+    return {p: index for index, group in groups for p in group["params"] if p.requires_grad}
+
+
+class Survey(NamedTuple):
+    """What all ranks know before a step."""
+
+    norm: float  # of the gradient, without the loss scale
+    active: set[Slot]  # those that got a gradient on any rank
+    edited: set[Bucket]  # those whose weights any rank found edited since the last step
+
+
+class _Report(NamedTuple):
+    """What some ranks know before a step."""
+
+    squared_norms: dict[int, float]  # by rank
+    flags: int  # one byte for each slot, and then for each bucket
+
+    def merge(self, other: "_Report") -> "_Report":
+        return _Report(self.squared_norms | other.squared_norms, self.flags | other.flags)
+
+
+class Stepper:
+    """The optimizer's side of an engine. Its state is freed with it, while the weights live on."""
+
+    def __init__(
+        self,
+        client: Optimizer,
+        buckets: list[Bucket],
+        mesh: Mesh,
+        policy: Policy,
+        scaler: LossScaler,
+        config: Config,
+    ) -> None:
+        self.client, self.scaler = client, scaler
+        self._mesh, self._policy, self._config = mesh, policy, config
+        self._sums = {bucket: bucket.gradients for bucket in buckets if bucket.gradients}
+        self.pieces: list[Piece] = [piece for bucket in self._sums for piece in bucket.pieces]
+        self.overflow = False  # whether the last step was skipped
+        self.grad_norm: float | None = None
+
+        listed = [param for group in client.param_groups for param in group["params"]]
+        self._listed, self._frozen = len(listed), [p for p in listed if not p.requires_grad]
+        self.updater = make_updater(
+            client, list(self._sums), group_indices(client), policy.optimizer_place, mesh.world
+        )
+        self._take_over_state()
+
+    def _take_over_state(self) -> None:
+        """Carry on from whatever state the client has, and free its whole copy."""
+        for piece in self.pieces:
+            if state := self.client.state.get(piece.slot.param):
+                cut = {
+                    key: piece.of_whole(value)
+                    for key, value in state.items()
+                    if isinstance(value, Tensor) and value.shape == piece.slot.shape
+                    if key != "step"  # which would pass for element-wise state of a scalar
+                }
+                self.updater.write_state(piece, state | cut)
+        self.client.state.clear()
+
+    def check_usage(self) -> None:
+        """Refuse a step that would ignore something that the script has done."""
+        for gradients in self._sums.values():
+            if slot := gradients.find_foreign_grad():
+                raise UsageError(
+                    f"{slot.name} has a .grad that the step would ignore. Set gradients with "
+                    "zeropp.utils.safe_set_full_grad. If the model was moved or cast since "
+                    "zeropp.initialize, even there and back, initialize it again."
+                )
+        regrouped = self._listed != sum(len(group["params"]) for group in self.client.param_groups)
+        if regrouped or any(param.requires_grad for param in self._frozen):
+            raise UsageError(
+                "A parameter was unfrozen or added to the optimizer after zeropp.initialize, so "
+                "it has no optimizer state. Initialize while it is trainable (you may freeze it "
+                "straight afterwards), or initialize again."
+            )
+
+    def survey(self) -> Survey:
+        """The step's one exchange between ranks. It sets `grad_norm` and `overflow`."""
+        sums, world = self._sums, self._mesh.world
+        total = torch.zeros(1, dtype=torch.float64, device=self._policy.optimizer_place.device)
+        for gradients in sums.values():
+            if Sums.TOTAL in gradients.state:
+                add_squared_norm(gradients.total.read(), total, threads=self.updater.threads)
+        flags = [slot in each.active for bucket, each in sums.items() for slot in bucket.slots]
+        flags += [bucket.edited for bucket in sums]
+
+        copies = self._mesh.split(self._policy.shard_depth)[1].shards  # of each shard
+        own = _Report({world.rank: total.item() / copies}, int.from_bytes(flags, "little"))
+        report = self._mesh.all_reduce_object("step the optimizer", own, _Report.merge)
+
+        # Every rank adds in the same order, so that all of them clip by the same factor.
+        squared_norm = sum(report.squared_norms[rank] for rank in range(world.size))
+        self.grad_norm = math.sqrt(squared_norm) / self.scaler.cur_scale
+        self.overflow = not math.isfinite(squared_norm)
+        slots = [slot for bucket in sums for slot in bucket.slots]
+        raised = report.flags.to_bytes(len(flags), "little")
+        active = set(itertools.compress(slots, raised))
+        return Survey(self.grad_norm, active, set(itertools.compress(sums, raised[len(slots) :])))
+
+    def update(self, survey: Survey) -> Iterator[Bucket]:
+        """Step the masters by the clipped gradient, and yield each bucket as it is done."""
+        limit = self._config.gradient_clipping
+        clip = min(1.0, limit / (survey.norm + 1e-6)) if limit else 1.0
+        sums = {bucket: each for bucket, each in self._sums.items() if Sums.TOTAL in each.state}
+        return self.updater.update(sums, survey.active, clip / self.scaler.cur_scale)
+
+    def finish(self, number: int) -> None:
+        """After update `number`, applied or skipped: adjust the loss scale, and LoCo's errors."""
+        torch_private.mark_stepped(self.client)
+        old_scale = self.scaler.cur_scale
+        try:
+            self.scaler.update(self.overflow)
+        finally:
+            self._age_errors(number, self.scaler.cur_scale / old_scale)
+        if self.overflow:
+            scale = self.scaler.cur_scale
+            rescaled = f" The loss scale is now {scale:g}." if self.scaler.dynamic else ""
+            log.warn(f"Step {number} was skipped: a gradient is Inf or NaN.{rescaled}")
+
+    def _age_errors(self, number: int, rescale: float) -> None:
+        loco = self._config.zero_optimization.zeropp_loco_param
+        if loco is None:
+            return
+        for gradients in self._sums.values():
+            gradients.reducer.rescale_errors(rescale)
+            # The finite part of an overflowing gradient can be huge, and so can its error.
+            if self.overflow or number % loco.reset_T == 0:
+                gradients.reducer.forget_errors()
+
+    def close(self) -> None:
+        """Free the optimizer's state."""
+        del self.updater
+        self._sums = {}

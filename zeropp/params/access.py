@@ -1,0 +1,163 @@
+"""Reading and writing one parameter's master, gradient or optimizer state, at any stage.
+
+The `full` functions are collective and take whole tensors; the `local` ones take this rank's
+piece, which may be empty.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from zeropp.errors import UsageError
+from zeropp.optim.updaters import is_elementwise
+from zeropp.params.keeper import EngineKeeper
+from zeropp.state.gradients import Gradients, Sums
+from zeropp.state.parameter import keeper_of
+from zeropp.state.store import Access
+
+
+class _Handle:
+    """One parameter of an engine, with nothing in flight."""
+
+    def __init__(self, param: nn.Parameter, keeper: EngineKeeper, collective: bool) -> None:
+        self.model = keeper.runtime.settled(collective=collective)
+        self.stepper, self.loss_scale = keeper.stepper, keeper.runtime.scaler.cur_scale
+        _, self.bucket, self.slot = self.model.homes[param]
+        self.piece = self.bucket.piece_of(self.slot)
+
+    def weights(self) -> Tensor:
+        return self.piece.of_shard(self.bucket.shard())
+
+    def summed_gradients(self) -> Gradients | None:
+        gradients = self.bucket.gradients
+        return gradients if gradients and Sums.TOTAL in gradients.state else None
+
+    def state(self, key: str) -> Tensor | None:
+        if self.stepper is None or not self.bucket.trainable:
+            return None
+        if not self.piece.length:  # an empty piece has an empty part of whatever state there is
+            return self.weights()
+        value = self.stepper.updater.read_state(self.piece).get(key)
+        return value if is_elementwise(value) else None
+
+    def join(self, local: Tensor | None) -> Tensor | None:
+        """The whole tensor of which each rank has a `local` piece, or None if any has none."""
+        if self.model.mesh.any(f"read {self.slot.name}", local is None):
+            return None
+        assert local is not None
+        shard = torch.zeros_like(self.bucket.shard(), dtype=torch.float32)
+        self.piece.of_shard(shard).copy_(local)
+        return self.slot.view(self.bucket.unshard(shard, torch.float32)).clone()
+
+    def cut(self, value: Tensor, whole: bool) -> Tensor:
+        """This rank's piece of `value`."""
+        expected = self.slot.numel if whole else self.piece.length
+        if value.numel() != expected:
+            raise UsageError(f"{self.slot.name} needs {expected} values, not {value.numel()}.")
+        return self.piece.of_whole(value.detach()) if whole else value.detach().reshape(-1)
+
+
+def _get(
+    param: nn.Parameter, whole: bool, select: Callable[[_Handle], Tensor | None]
+) -> Tensor | None:
+    keeper = keeper_of(param)
+    if not isinstance(keeper, EngineKeeper):
+        return None
+    handle = _Handle(param, keeper, collective=whole)
+    local = select(handle)
+    return handle.join(local) if whole else local
+
+
+def _handle(param: nn.Parameter, collective: bool) -> _Handle:
+    keeper = keeper_of(param)
+    if not isinstance(keeper, EngineKeeper):
+        raise UsageError("This parameter belongs to no engine. Call zeropp.initialize first.")
+    return _Handle(param, keeper, collective)
+
+
+def _unscaled_grad(handle: _Handle) -> Tensor | None:
+    gradients = handle.summed_gradients()
+    if gradients is None:
+        return None
+    return handle.piece.of_shard(gradients.total.read()).float() / handle.loss_scale
+
+
+def _set_weights(param: nn.Parameter, value: Tensor, whole: bool) -> None:
+    handle = _handle(param, collective=True)
+    with handle.bucket.assigning() as shard:
+        handle.piece.of_shard(shard).copy_(handle.cut(value, whole))
+
+
+def _set_grad(param: nn.Parameter, value: Tensor, whole: bool) -> None:
+    handle = _handle(param, collective=whole)
+    gradients = handle.summed_gradients()
+    if gradients is None:
+        raise UsageError(
+            f"{handle.slot.name} has no gradient now. Set it between the step's last "
+            "engine.backward and engine.step."
+        )
+    with gradients.total.open(Access.UPDATE) as total:
+        handle.piece.of_shard(total).copy_(handle.cut(value, whole).float() * handle.loss_scale)
+    gradients.active.add(handle.slot)
+
+
+def _set_state(param: nn.Parameter, value: Tensor, key: str, whole: bool) -> None:
+    handle = _handle(param, collective=False)
+    if handle.stepper is None or handle.state(key) is None:
+        raise UsageError(f"The optimizer has no element-wise state {key!r} for {handle.slot.name}.")
+    values = handle.cut(value, whole)
+    if handle.piece.length:
+        handle.stepper.updater.write_elements(handle.piece, key, 0, values)
+
+
+def safe_get_full_fp32_param(param: nn.Parameter) -> Tensor | None:
+    return _get(param, True, _Handle.weights)
+
+
+def safe_get_local_fp32_param(param: nn.Parameter) -> Tensor | None:
+    return _get(param, False, lambda handle: handle.weights().to(torch.float32, copy=True))
+
+
+def safe_get_full_grad(param: nn.Parameter) -> Tensor | None:
+    """The gradient averaged over ranks, between the step's last backward and the step."""
+    return _get(param, True, _unscaled_grad)
+
+
+def safe_get_local_grad(param: nn.Parameter) -> Tensor | None:
+    return _get(param, False, _unscaled_grad)
+
+
+def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
+    return _get(param, True, lambda handle: handle.state(optim_state_key))
+
+
+def safe_get_local_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
+    return _get(param, False, lambda handle: handle.state(optim_state_key))
+
+
+def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
+    _set_weights(param, value, whole=True)
+
+
+def safe_set_local_fp32_param(param: nn.Parameter, value: Tensor) -> None:
+    """Collective, since other ranks hold copies of this piece."""
+    _set_weights(param, value, whole=False)
+
+
+def safe_set_full_grad(param: nn.Parameter, value: Tensor) -> None:
+    _set_grad(param, value, whole=True)
+
+
+def safe_set_local_grad(param: nn.Parameter, value: Tensor) -> None:
+    _set_grad(param, value, whole=False)
+
+
+def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:
+    _set_state(param, value, optim_state_key, whole=True)
+
+
+def safe_set_local_optimizer_state(
+    param: nn.Parameter, value: Tensor, optim_state_key: str
+) -> None:
+    _set_state(param, value, optim_state_key, whole=False)

@@ -1,0 +1,117 @@
+"""`zero.Init`: building a model that no rank could hold whole."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from zeropp.config import read_config
+from zeropp.errors import UsageError
+from zeropp.params.init_keeper import InitKeeper
+from zeropp.plan.layout import is_shardable
+from zeropp.state import parameter
+from zeropp.training.adoption import cast_buffers
+
+# Blocks nest, and a model may be built in one and resized in another, so all share one keeper.
+_keeper = InitKeeper()
+
+
+class Init(contextlib.ContextDecorator):
+    """Shard the parameters of the modules built inside a `with` block, or those of `module`.
+
+    The values are those that rank 0 would get from a plain build. Every rank must build alike.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        *,
+        data_parallel_group: Any = None,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mem_efficient_linear: bool = True,
+        mpu: Any = None,
+    ) -> None:
+        if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
+            raise UsageError("zeropp shards over all ranks: leave out data_parallel_group and mpu.")
+        if remote_device == "nvme":
+            raise UsageError('zeropp does not offload to NVMe. Use remote_device="cpu".')
+        source = config_dict_or_path or config
+        settings = read_config(source) if source is not None and enabled else {}
+        zero = settings.get("zero_optimization")
+        offload = (zero.get("offload_param") if isinstance(zero, dict) else None) or {}
+        self._on_host = "cpu" in (remote_device, str(offload.get("device")).lower())
+        self._dtype = dtype or _dtype_of(settings)
+        self._enabled = enabled
+        self._hooks: list[Any] = []
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        if module is not None and enabled:
+            with self:
+                self._on_module(module, "", module)
+
+    def __enter__(self) -> "Init":
+        if self._enabled:
+            device = _keeper.mesh.world.device
+            self._place = torch.device("cpu") if self._on_host else device
+            _keeper.open_blocks += 1
+            if _keeper.open_blocks == 1:
+                self._hooks = [
+                    module_hooks.register_module_parameter_registration_hook(self._on_parameter),
+                    module_hooks.register_module_module_registration_hook(self._on_module),
+                ]
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if not self._enabled:
+            return
+        _keeper.open_blocks -= 1
+        if _keeper.open_blocks:
+            return
+        for hook in self._hooks:
+            hook.remove()
+        if error_type is None:
+            _keeper.shard_all()
+            if self._dtype is not None:
+                self._cast(self._dtype)
+
+    def _cast(self, dtype: torch.dtype) -> None:
+        """Only now, so that initialisers draw the numbers that a plain build would."""
+        modules = list(self._modules)
+        params = [
+            p
+            for m in modules
+            for p in m.parameters(recurse=False)
+            if parameter.keeper_of(p) is _keeper
+        ]
+        cast_buffers(modules, params, dtype)
+        for param in params:
+            _keeper.cast(param, dtype)
+
+    def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        self._modules.add(module)
+        if param is None or parameter.keeper_of(param) is not None:
+            return
+        if is_shardable(param) and not param.is_meta and not nn.parameter.is_lazy(param):
+            _keeper.admit(param, f"{type(module).__name__}.{name}", module, self._place)
+
+    def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """Catch the modules that were copied or built earlier, which register nothing."""
+        self._modules.add(parent)
+        for module in child.modules() if child is not None else ():
+            self._modules.add(module)
+            for param_name, param in module.named_parameters(recurse=False):
+                self._on_parameter(module, param_name, param)
+
+
+def _dtype_of(settings: dict[str, Any]) -> torch.dtype | None:
+    blocks = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+    enabled = (name for name in blocks if (settings.get(name) or {}).get("enabled") is True)
+    return blocks.get(next(enabled, ""))

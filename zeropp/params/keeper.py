@@ -1,0 +1,137 @@
+"""The keeper of an engine's parameters: it answers for them when a script reaches for one.
+
+It also ties a runtime to its module, by hooks, for as long as the engine keeps the parameters.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from zeropp.optim.stepper import Stepper
+from zeropp.params.gathered import pin_for_modifier
+from zeropp.state import parameter
+from zeropp.state.bucket import Bucket
+from zeropp.training.hooks import hook_gradients, hook_units
+from zeropp.training.runtime import Runtime
+from zeropp.training.unit import Unit
+
+
+class EngineKeeper:
+    """A `parameter.Keeper` for stages 0 to 2, where parameters are always whole."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.mesh, self._homes = runtime, runtime.model.mesh, runtime.model.homes
+        self._stepper: Callable[[], Stepper | None] = lambda: None
+        self._handing_over: tuple[Bucket, Tensor] | None = None
+        self._hooks: list[RemovableHandle] = hook_gradients(runtime)
+        for param in self._homes:
+            parameter.set_keeper(param, self)
+
+    @property
+    def stepper(self) -> Stepper | None:
+        """Held weakly: a model may outlive its engine, and the optimizer's state should not."""
+        return self._stepper()
+
+    @stepper.setter
+    def stepper(self, stepper: Stepper | None) -> None:
+        self._stepper = (lambda: None) if stepper is None else weakref.ref(stepper)
+
+    def stop_training(self) -> None:
+        """From now on, gradients go to `param.grad` as in plain PyTorch."""
+        self.stepper = None
+        self.runtime.stop_training()
+        self._unhook()
+
+    def retire(self) -> None:
+        """Stop serving the module, whose parameters a new engine is taking over. Collective."""
+        self.runtime.close()
+        self._unhook()
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.runtime.model.gradient_nodes.clear()
+
+    def in_use(self, param: nn.Parameter) -> bool:
+        return True
+
+    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+        return param
+
+    def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
+        fill(self.lend(param, [param]))  # its bucket has other parameters, so is needed anyway
+
+    def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+        """They are whole already."""
+
+    def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+        if modifier_rank is not None:
+            for slot in sorted((self._homes[param].slot for param in params), key=lambda s: s.name):
+                self.mesh.broadcast(f"share {slot.name}", slot.param, modifier_rank)
+
+    def local_values(self, param: nn.Parameter) -> Tensor:
+        _, bucket, slot = self._homes[param]
+        return bucket.piece_of(slot).of_shard(bucket.shard())
+
+    def hand_over(self, param: nn.Parameter) -> Tensor:
+        _, bucket, slot = self._homes[param]
+        # A bucket's parameters are mostly asked for in a row, so the last one joined is kept.
+        if self._handing_over is None or self._handing_over[0] is not bucket:
+            self._handing_over = bucket, bucket.unshard(bucket.shard(), torch.float32)
+        return slot.view(self._handing_over[1])
+
+
+class GatheringKeeper(EngineKeeper):
+    """The keeper at stage 3. The module's hooks keep it alive, as it has the module's weights."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._loading = False  # whether `load_state_dict` is running, which compares shapes
+
+        def before_load(*_: Any) -> None:
+            self._loading = True
+
+        def after_load(*_: Any) -> None:
+            self._loading = False
+
+        self._hooks += hook_units(runtime)
+        self._hooks.append(runtime.model.module.register_load_state_dict_pre_hook(before_load))
+        self._hooks.append(runtime.model.module.register_load_state_dict_post_hook(after_load))
+
+    def stop_training(self) -> None:
+        """The hooks stay: forward needs them, and a released parameter cannot take a gradient."""
+        self.stepper = None
+        self.runtime.stop_training()
+
+    def in_use(self, param: nn.Parameter) -> bool:
+        return self.runtime.schedule.running or self._loading
+
+    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+        if not self.runtime.schedule.running and pin_for_modifier(param):
+            return param
+        return self.runtime.lend(self._homes[param])
+
+    def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+        for unit in self._units_of(params):
+            self.runtime.pin(unit)
+
+    def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+        if not self.runtime.schedule.running:
+            for unit in self._units_of(params):
+                self.runtime.unpin(unit, modifier_rank)
+        elif modifier_rank is not None:
+            # Inside a forward the units were only borrowed, and the schedule will release them.
+            # A new version makes each look for edits then.
+            super().unpin(params, modifier_rank)
+            torch.autograd.graph.increment_version(params)
+
+    def _units_of(self, params: list[nn.Parameter]) -> list[Unit]:
+        return list({self._homes[param].unit: None for param in params})
+
+
+def make_keeper(runtime: Runtime) -> EngineKeeper:
+    return EngineKeeper(runtime) if runtime.model.policy.resident else GatheringKeeper(runtime)

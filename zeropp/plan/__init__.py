@@ -1,0 +1,1 @@
+"""Pure planning: shapes and settings go in, and records of who holds and sends what come out."""

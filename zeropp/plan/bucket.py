@@ -1,0 +1,181 @@
+"""The plan of a bucket: every buffer that a rank keeps for it, and every byte that it sends.
+
+The engine allocates exactly what a plan lists, and `zeropp estimate` adds the same plans up.
+
+Note [Three copies]
+A bucket is a flat buffer of parameters of one dtype, and its weights exist in up to three forms.
+- The *master* is this rank's shard in fp32, which the optimizer updates.
+- The *working* weights are in the model's dtype, and last between uses. A rank has all of them
+  below stage 3, its part of a node's *replica* with hpZ or deltas, and otherwise its shard.
+- The *whole* buffer is what the parameters are views of. Below stage 3 that is the working
+  weights themselves; at stage 3 it exists only while the bucket's unit runs.
+*Publishing* carries masters into the working weights, and *gathering* carries those into a whole
+buffer. Where two forms would hold equal values, the plan makes them share memory.
+"""
+
+import dataclasses
+import enum
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from zeropp.ops.quant import message_bytes
+from zeropp.plan.layout import full_shape, plan_layout
+from zeropp.plan.policy import EXACT, Encoding, Place, Policy
+from zeropp.plan.topology import fan_out
+
+_ERROR_BITS = 8
+
+
+class Buffer(NamedTuple):
+    numel: int
+    dtype: torch.dtype
+    place: Place
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+class Alias(enum.Enum):
+    """In place of a buffer of its own, a copy may use the memory of another."""
+
+    WORKING_SHARD = "this rank's shard of the working weights"
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """What a bucket needs beyond its working weights if it is trained."""
+
+    master: Buffer | Alias
+    step_copy: Buffer | Alias | None  # where the step also writes its result in the working dtype
+    optimizer_state: Buffer  # one of these for each element-wise state, such as Adam's moments
+    total: Buffer  # the gradient, summed over ranks and micro-batches
+    partial: Buffer | None  # the gradient part of the way there; made when first needed
+    errors: dict[int, Buffer]  # LoCo's, by the depth of the hop: one message for each peer
+    wire_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    policy: Policy
+    params: tuple[nn.Parameter, ...]
+    offsets: tuple[int, ...]
+    numel: int  # with padding
+    dtype: torch.dtype
+    working: Buffer
+    stored: Encoding  # of `working`
+    publishing: Encoding
+    training: TrainingPlan | None
+
+    def memory(self, optimizer_states: int, accumulates: bool) -> list[tuple[str, Buffer]]:
+        """The lasting buffers, each with its kind as `engine.stats` names them."""
+        listed: list[tuple[str, Buffer | Alias | None]] = [("weights", self.working)]
+        if training := self.training:
+            listed += [("masters", training.master), ("masters", training.step_copy)]
+            listed += [("optimizer", training.optimizer_state)] * optimizer_states
+            listed += [("gradients", training.total)]
+            listed += [("gradients", training.partial)] * accumulates
+            listed += [("errors", error) for error in training.errors.values()]
+        return [(kind, buffer) for kind, buffer in listed if isinstance(buffer, Buffer)]
+
+    def traffic(self, gathers: int, micro_batches: int) -> Counter[int]:
+        """The bytes that a rank sends in one step, by the depth of the hop."""
+        policy, sent = self.policy, Counter[int]()
+
+        def send(depth: int, encoding: Encoding, dtype: torch.dtype, times: int = 1) -> None:
+            message = encoding.nbytes(policy.part(self.numel, depth + 1), dtype)
+            sent[depth] += times * (policy.hops[depth].size - 1) * message
+
+        gathering = policy.gathering if self.stored == EXACT else self.stored
+        for depth in range(policy.working_depth):
+            send(depth, gathering, self.dtype, gathers)
+        if self.training is None:
+            return sent
+        for depth in range(policy.working_depth, policy.shard_depth):
+            send(depth, self.publishing, self.dtype)
+        for depth, encoding in enumerate(policy.reducing):
+            times = micro_batches if depth < policy.partial_depth else 1
+            send(depth, encoding, self.training.wire_dtype, times)
+            if depth >= policy.shard_depth:  # nothing is sharded here, so the sum comes back
+                send(depth, EXACT, self.training.wire_dtype)
+        return sent
+
+
+def plan_buckets(
+    params: Iterable[nn.Parameter], is_trained: Callable[[nn.Parameter], bool], policy: Policy
+) -> list[BucketPlan]:
+    """One bucket for each dtype among the trained parameters, and among the frozen ones."""
+    kinds = defaultdict(list)
+    for param in params:
+        kinds[policy.dtype or param.dtype, is_trained(param)].append(param)
+    return [_plan_bucket(alike, *kind, policy) for kind, alike in kinds.items()]
+
+
+def _plan_bucket(
+    params: list[nn.Parameter], dtype: torch.dtype, trained: bool, policy: Policy
+) -> BucketPlan:
+    sizes = [full_shape(param).numel() for param in params]
+    offsets, numel = plan_layout(sizes, fan_out(policy.hops))
+    stored = EXACT if trained else policy.frozen
+    working = Buffer(policy.part(numel, policy.working_depth), dtype, policy.weights_place)
+    if stored != EXACT:  # one message for each shard, so that a shard can be replaced alone
+        shard = policy.part(numel, policy.shard_depth)
+        size = working.numel // shard * stored.nbytes(shard, dtype)
+        working = Buffer(size, torch.uint8, policy.weights_place)
+    return BucketPlan(
+        policy=policy,
+        params=tuple(params),
+        offsets=tuple(offsets),
+        numel=numel,
+        dtype=dtype,
+        working=working,
+        stored=stored,
+        publishing=policy.publishing if trained else EXACT,
+        training=_plan_training(numel, dtype, policy) if trained else None,
+    )
+
+
+def _plan_training(numel: int, dtype: torch.dtype, policy: Policy) -> TrainingPlan:
+    shard, place = policy.part(numel, policy.shard_depth), policy.optimizer_place
+    on_device = Place(policy.device)
+    # Page-locked memory is scarce, so it is kept for the buffers that cross to the device.
+    pageable = dataclasses.replace(place, page_locked=False)
+
+    exact = policy.publishing == EXACT
+    beside_working = place.offloaded == policy.weights_place.offloaded
+    master: Buffer | Alias = Buffer(shard, torch.float32, pageable)
+    step_copy: Buffer | Alias | None = None
+    if exact and beside_working and dtype == torch.float32:
+        master = Alias.WORKING_SHARD
+    elif exact and beside_working:
+        step_copy = Alias.WORKING_SHARD
+    elif exact and place.offloaded and dtype != torch.float32:
+        step_copy = Buffer(shard, dtype, place)  # half as many bytes to copy to the device
+    else:
+        master = Buffer(shard, torch.float32, place)  # publishing reads the master itself
+
+    partial = None
+    if policy.partial_depth < len(policy.hops):
+        size = policy.part(numel, policy.partial_depth)
+        partial = Buffer(size, policy.accumulation_dtype, on_device)
+
+    errors = {}
+    for depth, (hop, encoding) in enumerate(zip(policy.hops, policy.reducing, strict=True)):
+        if encoding.beta is not None:
+            message = message_bytes(policy.part(numel, depth + 1), _ERROR_BITS)
+            errors[depth] = Buffer((hop.size - 1) * message, torch.uint8, on_device)
+
+    return TrainingPlan(
+        master=master,
+        step_copy=step_copy,
+        optimizer_state=Buffer(shard, torch.float32, pageable),
+        total=Buffer(shard, policy.accumulation_dtype, place),
+        partial=partial,
+        errors=errors,
+        wire_dtype=policy.wire_dtype or dtype,
+    )

@@ -1,0 +1,86 @@
+"""Where each parameter lies in a flat buffer, and which pieces of them a shard holds."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zeropp import torch_private
+from zeropp.ops.quant import GROUP
+
+_SHARDABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_shardable(param: Tensor) -> bool:
+    """Others, such as the integer weights of a quantized model, stay whole like buffers."""
+    return param.dtype in _SHARDABLE and not hasattr(param, "quant_state")
+
+
+def full_shape(param: Tensor) -> torch.Size:
+    """A parameter's real shape. While it is sharded it is empty, and carries `ds_shape`."""
+    with torch_private.plain_tensor_behaviour():
+        shape = param.shape
+    return shape if shape.numel() else vars(param).get("ds_shape", shape)
+
+
+class Layout(NamedTuple):
+    offsets: list[int]
+    numel: int
+
+
+def plan_layout(sizes: Sequence[int], world_size: int) -> Layout:
+    """Start each tensor on a quantization group, and pad to equal shards of whole groups.
+
+    Then any number of ranks divides the buffer, no group's scale is shared by two tensors, and
+    an all-gather of the shards yields the buffer with no copying afterwards.
+    """
+    *offsets, end = itertools.accumulate((_round_up(size, GROUP) for size in sizes), initial=0)
+    return Layout(offsets, _round_up(max(end, 1), GROUP * world_size))
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter's place in a flat buffer."""
+
+    name: str
+    param: nn.Parameter
+    shape: torch.Size
+    offset: int
+
+    def __post_init__(self) -> None:
+        self.numel = self.shape.numel()
+        self._strides = torch.empty(self.shape, device="meta").stride()
+
+    def view(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self._strides, self.offset)
+
+
+class Piece(NamedTuple):
+    """The part of one parameter that lies in this rank's shard."""
+
+    slot: Slot
+    start: int  # within the flattened parameter
+    offset: int  # within the shard
+    length: int
+
+    def of_shard(self, shard: Tensor) -> Tensor:
+        return shard[self.offset : self.offset + self.length]
+
+    def of_whole(self, whole: Tensor) -> Tensor:
+        return whole.reshape(-1)[self.start : self.start + self.length]
+
+
+def cut_pieces(slots: Sequence[Slot], shard: range) -> list[Piece]:
+    pieces = []
+    for slot in slots:
+        start, stop = max(slot.offset, shard.start), min(slot.offset + slot.numel, shard.stop)
+        if start < stop:
+            pieces.append(Piece(slot, start - slot.offset, start - shard.start, stop - start))
+    return pieces

@@ -1,0 +1,152 @@
+"""What a config means: how far each kind of data is sharded, where it lives and how it travels.
+
+Depths count hops (Note [Hops]): depth 0 is the whole buffer, and the full chain a rank's shard.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from zeropp.config import Config
+from zeropp.ops.quant import message_bytes
+from zeropp.plan.topology import Hops, depth_within, fan_out
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a lasting buffer lives. An `offloaded` one must be copied to the device for use."""
+
+    device: torch.device
+    offloaded: bool = False
+    page_locked: bool = False  # torch's "pinned" memory, which a GPU can copy asynchronously
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """Whether offloading from `device` means copying."""
+    return device.type != "cpu"
+
+
+def choose_place(device: torch.device, offload: str, pin_memory: bool) -> Place:
+    if offload == "none" or not has_own_memory(device):
+        return Place(device)
+    return Place(torch.device("cpu"), True, page_locked=pin_memory and device.type == "cuda")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How values cross a hop: as they are, or quantized to `bits`. A codec carries it out."""
+
+    bits: int | None = None
+    delta: bool = False  # weights only: send the distance from the replica to the master
+    beta: float | None = None  # gradients only: LoCo's decay of the error that it feeds back
+
+    def nbytes(self, numel: int, dtype: torch.dtype) -> int:
+        return numel * dtype.itemsize if self.bits is None else message_bytes(numel, self.bits)
+
+
+EXACT = Encoding()
+
+
+@dataclass(frozen=True)
+class Policy:
+    hops: Hops
+    device: torch.device
+    stage: int
+
+    shard_depth: int  # of masters, optimizer state and summed gradients
+    working_depth: int  # of the working weights between uses
+    partial_depth: int  # how far gradients travel before the step's last micro-batch
+
+    publishing: Encoding  # from the masters to the working weights, once a step
+    gathering: Encoding  # from the working weights to the parameters, at each use
+    reducing: tuple[Encoding, ...]  # of gradients, for each hop
+    frozen: Encoding  # how weights that are not trained are stored
+
+    weights_place: Place
+    optimizer_place: Place
+
+    dtype: torch.dtype | None  # of the working weights; None leaves each parameter its own
+    wire_dtype: torch.dtype | None  # of exact gradients in transit; None means the weights'
+    accumulation_dtype: torch.dtype
+    # A gradient is multiplied by the first before it is sent, and the sum by the second.
+    scale_before_sum: float
+    scale_after_sum: float
+
+    @property
+    def resident(self) -> bool:
+        """Whether the parameters stay whole, or are gathered at each use."""
+        return self.stage < 3
+
+    def part(self, numel: int, depth: int) -> int:
+        """How many of a buffer's `numel` elements one rank has at `depth`."""
+        return numel // fan_out(self.hops[:depth])
+
+
+def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch.device) -> Policy:
+    zero, delta_bits = config.zero_optimization, config.zeropp.weight_delta_bits
+    inside_node = depth_within(hops, ranks_per_node)
+    shard_depth = len(hops) if zero.stage else 0
+
+    if zero.stage < 3:
+        working_depth = 0
+    elif zero.zero_hpz_partition_size > 1:
+        working_depth = depth_within(hops, zero.zero_hpz_partition_size)
+    else:
+        working_depth = inside_node if delta_bits else shard_depth
+
+    if zero.stage < 2:
+        partial_depth = 0
+    else:
+        partial_depth = inside_node if config.zeropp.cross_node_every == "step" else shard_depth
+
+    # Weights are quantized once: on the way into a replica if there is one, else at each use.
+    has_replica = working_depth < shard_depth
+    weights = Encoding(8) if zero.zero_quantized_weights and hops else EXACT
+    into_replica = Encoding(delta_bits, delta=True) if delta_bits else weights
+    quantize_frozen = zero.stage == 3 and zero.zero_quantized_nontrainable_weights
+
+    divisor = fan_out(hops) if config.gradient_allreduce_op == "mean" else 1
+    early_divisor = divisor if config.prescale_gradients else config.gradient_predivide_factor
+    scale_before_sum = 1 / early_divisor if hops else 1.0
+
+    offload_weights, offload_optimizer = zero.offload_param, zero.offload_optimizer
+    return Policy(
+        hops=hops,
+        device=device,
+        stage=zero.stage,
+        shard_depth=shard_depth,
+        working_depth=working_depth,
+        partial_depth=partial_depth,
+        publishing=into_replica if has_replica else EXACT,
+        gathering=EXACT if has_replica else weights,
+        reducing=_gradient_encodings(config, hops),
+        frozen=Encoding(8) if quantize_frozen else EXACT,
+        weights_place=choose_place(device, offload_weights.device, offload_weights.pin_memory),
+        optimizer_place=choose_place(
+            device, offload_optimizer.device, offload_optimizer.pin_memory
+        ),
+        dtype=config.dtype,
+        wire_dtype=config.communication_dtype,
+        accumulation_dtype=config.accumulation_dtype,
+        scale_before_sum=scale_before_sum,
+        scale_after_sum=1 / (divisor * scale_before_sum),
+    )
+
+
+def hpz_size(config: Config) -> int:
+    """The size of the groups that each hold a replica of the weights; 1 for none."""
+    zero = config.zero_optimization
+    return zero.zero_hpz_partition_size if zero.stage == 3 else 1
+
+
+def _gradient_encodings(config: Config, hops: Hops) -> tuple[Encoding, ...]:
+    """The slowest hops present take the fewest bits, and only those keep an error."""
+    zero = config.zero_optimization
+    if not zero.zero_quantized_gradients:
+        return (EXACT,) * len(hops)
+    beta = zero.zeropp_loco_param.err_beta if zero.zeropp_loco_param else None
+    slow = Encoding(config.zeropp.gradient_bits, beta=beta)
+    choices = {"exact": EXACT, 8: Encoding(8), 4: Encoding(4, beta=beta)}
+    fast = choices[config.zeropp.intra_node_bits]
+    several_nodes = any(hop.crosses_nodes for hop in hops)
+    return tuple(fast if several_nodes and not hop.crosses_nodes else slow for hop in hops)

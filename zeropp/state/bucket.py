@@ -1,0 +1,293 @@
+"""A flat buffer of weights of one dtype, and this rank's lasting copies of it.
+
+Note [Three copies], in `plan/bucket.py`, names the copies. Their values change in three ways
+only: by a step, by `assigning`, or by an edit that a watch found and `absorb` takes in.
+"""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.mesh import Mesh
+from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
+from zeropp.ops import partition
+from zeropp.ops.quant import GROUP
+from zeropp.plan.bucket import Alias, BucketPlan, Buffer
+from zeropp.plan.layout import Piece, Slot, cut_pieces
+from zeropp.plan.policy import EXACT
+from zeropp.plan.topology import own_range
+from zeropp.state import parameter
+from zeropp.state.edits import Watch
+from zeropp.state.gradients import Gradients
+from zeropp.state.store import Access, Store
+
+
+class Weights(enum.Enum):
+    CURRENT = enum.auto()  # the working weights follow from the masters, or a queued job sees to it
+    UNPUBLISHED = enum.auto()  # a step has changed the masters, and nothing is queued yet
+
+
+class Bucket:
+    def __init__(
+        self, name: str, plan: BucketPlan, slots: list[Slot], initial: Tensor, mesh: Mesh
+    ) -> None:
+        """`initial` is the whole buffer, at the precision that the parameters came in."""
+        self.name, self.plan, self.slots, self._mesh = name, plan, slots, mesh
+        self.numel, self.dtype, self.trainable = plan.numel, plan.dtype, plan.training is not None
+        # The masters are cut among `_sharding`. Publishing undoes the outer cuts once a step,
+        # and gathering undoes the inner ones at each use.
+        self._sharding, _ = mesh.split(plan.policy.shard_depth)
+        self.gathering, self._publishing = self._sharding.split(plan.policy.working_depth)
+        self._gather_codec = make_weight_codec(plan.policy.gathering)
+        self._publish_codec = make_weight_codec(plan.publishing)
+        self.pieces = cut_pieces(slots, own_range(self.numel, self._sharding.hops))
+
+        self.state = Weights.CURRENT
+        self.generation = 0  # counts steps and assignments, so that backward can notice one
+        self.edited = False  # whether this rank took an edit into its master since the last step
+        self.whole: Tensor | None = None  # what the parameters are views of, while they are
+        self._empty = torch.empty(0, dtype=self.dtype, device=mesh.world.device)
+
+        self.working = Store.zeros(plan.working)
+        self._working_shard = self.working.part(self._publishing.hops)
+        self._write_working(self.gathering.own_part(initial))
+
+        # A frozen bucket has no master apart from its working weights.
+        self.master, self.step_copy = self._working_shard, None
+        self.gradients: Gradients | None = None
+        self.watch: Watch | None = None
+        if training := plan.training:
+            shard = self._sharding.own_part(initial)
+            self.master = self._make_copy(training.master, shard)
+            if training.step_copy is not None:
+                self.step_copy = self._make_copy(training.step_copy, shard)
+            self.gradients = Gradients(name, plan, slots, mesh)
+            if plan.policy.resident and self.has_own_master:
+                self.watch = Watch(self._working_shard.resident())
+
+    def _make_copy(self, planned: Buffer | Alias, shard: Tensor) -> Store:
+        if planned is Alias.WORKING_SHARD:
+            return self._working_shard
+        store = Store.zeros(planned)
+        store.write(shard)
+        return store
+
+    def _write_working(self, values: Tensor) -> None:
+        self.working.write(values)
+
+    @property
+    def has_own_master(self) -> bool:
+        return self.master is not self._working_shard
+
+    def master_stores(self) -> list[Store]:
+        """The master and the step's copy, where they take memory of their own."""
+        stores = filter(None, (self.master, self.step_copy))
+        return [store for store in stores if store is not self._working_shard]
+
+    @property
+    def publishes_to_peers(self) -> bool:
+        return bool(self._publishing.links)
+
+    def shard(self) -> Tensor:
+        """This rank's most precise values. To change them, use `assigning`."""
+        return self.master.read()
+
+    def piece_of(self, slot: Slot) -> Piece:
+        """This rank's part of a parameter, which may be empty."""
+        return next((piece for piece in self.pieces if piece.slot is slot), Piece(slot, 0, 0, 0))
+
+    # What the parameters show
+
+    def bind(self, whole: Tensor) -> None:
+        self.whole = whole
+        for slot in self.slots:
+            parameter.bind(slot.param, slot.view(whole))
+
+    def release(self) -> None:
+        self.whole = None
+        for slot in self.slots:
+            parameter.release(slot.param, self._empty)
+
+    # From the masters to the parameters
+
+    def publish(self, exact: bool = False) -> None:
+        """Queue the job that brings the working weights up to date. Collective."""
+
+        def job() -> None:
+            with torch.profiler.record_function("zeropp::publish"):
+                publish_now([self], exact)
+
+        self.state = Weights.CURRENT
+        if self.publishes_to_peers:
+            self._publishing.submit(f"share the updated weights of {self.name}", job)
+        else:
+            self._publishing.submit_local(job)
+
+    def _publish_now(self, exact: bool) -> None:
+        codec = EXACT_WEIGHTS if exact else self._publish_codec
+        own = (self.step_copy or self.master).read()
+        access = Access.UPDATE if codec.reads_output else Access.WRITE
+        if self.publishes_to_peers:
+            opened = self.working.open_on_device(access, self._mesh.world.pool)
+        else:  # nothing crosses a link, so offloaded weights need not visit the device
+            opened = self.working.open(access)
+        with opened as working:
+            codec.all_gather(self._publishing, own, working)
+        self._restart_watch()
+
+    def gather_now(self) -> Tensor:
+        """Inside a job: the whole buffer, from every rank's working weights."""
+        if not self.gathering.links and not self.working.offloaded:
+            return self.working.resident()
+        whole = self._mesh.world.pool.take(self.numel, self.dtype)
+        self._gather_codec.all_gather(self.gathering, self.working.read(), whole)
+        return whole
+
+    # Reading and changing weights from outside the training loop
+
+    def read(self) -> Tensor:
+        """The whole buffer, rounded from the masters whatever the codecs. Collective."""
+        return self.unshard(self.shard(), self.dtype)
+
+    def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
+        """Join every rank's `shard` of anything that is laid out like the weights. Collective."""
+
+        def job() -> Tensor:
+            whole = torch.empty(self.numel, dtype=dtype, device=self._mesh.world.device)
+            EXACT_WEIGHTS.all_gather(self._sharding, shard, whole)
+            return whole
+
+        return self._mesh.run(f"read the parameters of {self.name}", job)
+
+    @contextlib.contextmanager
+    def assigning(self) -> Iterator[Tensor]:
+        """This rank's shard to write to. Afterwards every working copy follows. Collective."""
+        with self._open_shard() as shard:
+            yield shard
+        self.state = Weights.CURRENT
+        self.generation += 1
+        self._mesh.submit(f"set the parameters of {self.name}", lambda: self._publish_now(True))
+        self._mesh.drain(host=True)
+
+    @contextlib.contextmanager
+    def _open_shard(self) -> Iterator[Tensor]:
+        with self.master.open(Access.UPDATE) as master:
+            yield master
+            if self.step_copy is not None:
+                self.step_copy.write(master)
+
+    def absorb(self, whole: Tensor, changed: Tensor) -> None:
+        """Take the groups flagged in `changed` from `whole`, which every rank edited alike."""
+        self._absorb_into_master(self._sharding.own_part(whole), self._sharding.own_part(changed))
+        rows = self.gathering.own_part(changed)
+        values = self.gathering.own_part(whole).view(-1, GROUP)[rows]
+        with self.working.open(Access.UPDATE) as working:
+            working.view(-1, GROUP)[rows.to(working.device)] = values.to(working.device)
+
+    def absorb_watched(self, changed: Tensor) -> None:
+        """Take in what `watch` found in this rank's shard of the resident weights."""
+        self._absorb_into_master(self._working_shard.read(), changed)
+        self.edited = True
+        self._restart_watch()
+
+    def _absorb_into_master(self, values: Tensor, changed: Tensor) -> None:
+        # Masters keep their extra precision wherever they still round to the working value.
+        with self._open_shard() as shard:
+            old = shard.view(-1, GROUP)
+            new = values.to(old.device).view(-1, GROUP)
+            edited = changed.to(old.device)[:, None] & (old.to(self.dtype) != new)
+            old.copy_(torch.where(edited, new, old))
+
+    def _restart_watch(self) -> None:
+        """The engine has just written the working weights itself, which is no edit."""
+        if self.watch is not None:
+            self.watch.restart()
+
+    # Checkpoints
+
+    def local_state(self) -> dict[str, Store]:
+        """This rank's share of what the masters alone cannot rebuild, by its name there."""
+        state = self._local_weights()
+        if self.gradients is not None:
+            state |= {key: Store(t) for key, t in self.gradients.reducer.local_state().items()}
+        return state
+
+    def _local_weights(self) -> dict[str, Store]:
+        return {} if self.plan.publishing == EXACT else {"replica": self._working_shard}
+
+    def restore_replica_now(self) -> None:
+        """Inside a job, once each rank has loaded its `local_state`: join their shares."""
+        if self._local_weights():
+            self._complete_working()
+
+    def _complete_working(self) -> None:
+        with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
+            self._publishing.all_gather(working)
+        self._restart_watch()
+
+
+def publish_now(buckets: list[Bucket], exact: bool = False) -> None:
+    """Inside a job. The buckets that an error keeps from being published are due again."""
+    for index, bucket in enumerate(buckets):
+        try:
+            bucket._publish_now(exact)
+        except BaseException:
+            for unpublished in buckets[index:]:
+                unpublished.state = Weights.UNPUBLISHED
+            raise
+
+
+class QuantizedBucket(Bucket):
+    """Frozen weights at stage 3, stored and sent as one quantized message for each shard."""
+
+    @property
+    def _bits(self) -> int:
+        assert self.plan.stored.bits is not None
+        return self.plan.stored.bits
+
+    def _write_working(self, values: Tensor) -> None:
+        shards = values.view(self._publishing.shards, -1)
+        messages = values.new_empty(self.working.numel, dtype=torch.uint8)
+        for shard, message in zip(shards, messages.view(len(shards), -1), strict=True):
+            partition.encode(shard, message, self._bits)
+        self.working.write(messages)
+
+    def shard(self) -> Tensor:
+        message = self._working_shard.read()
+        values = message.new_empty(self.numel // self._sharding.shards, dtype=self.dtype)
+        partition.decode(message[None], values, self._bits)
+        return values
+
+    def gather_now(self) -> Tensor:
+        take = self._mesh.world.pool.take
+        messages = take(self.working.numel * self.gathering.shards, torch.uint8)
+        EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
+        whole = take(self.numel, self.dtype)
+        partition.decode(messages.view(self._sharding.shards, -1), whole, self._bits)
+        return whole
+
+    def _publish_now(self, exact: bool) -> None:
+        self._complete_working()
+
+    @contextlib.contextmanager
+    def _open_shard(self) -> Iterator[Tensor]:
+        shard = self.shard()
+        yield shard
+        with self._working_shard.open(Access.WRITE) as message:
+            partition.encode(shard, message, self._bits)
+
+    def absorb(self, whole: Tensor, changed: Tensor) -> None:
+        self._write_working(self.gathering.own_part(whole))
+
+    def _local_weights(self) -> dict[str, Store]:
+        return {"codes": self._working_shard}
+
+
+def make_bucket(
+    name: str, plan: BucketPlan, slots: list[Slot], initial: Tensor, mesh: Mesh
+) -> Bucket:
+    kind = Bucket if plan.stored == EXACT else QuantizedBucket
+    return kind(name, plan, slots, initial, mesh)

@@ -1,0 +1,171 @@
+"""One bucket's gradients, on their way from autograd to the shard that the optimizer reads.
+
+A gradient stops at up to three places. It has `arrived` when autograd has made it on this rank.
+Before the step's last micro-batch it may wait in `partial`, summed over the first hops only. It
+ends in `total`, averaged over all ranks.
+"""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from zeropp import torch_private
+from zeropp.comm.gradient_codecs import Terms, headroom
+from zeropp.comm.lane import Ticket
+from zeropp.comm.mesh import Mesh
+from zeropp.comm.reducer import Reducer
+from zeropp.ops import partition, quant
+from zeropp.plan.bucket import BucketPlan
+from zeropp.plan.layout import Slot
+from zeropp.state.store import Access, Store
+
+
+class Sums(enum.Flag):
+    """Which buffers hold something. The others are stale, and are overwritten, not zeroed."""
+
+    EMPTY = 0
+    PARTIAL = enum.auto()
+    TOTAL = enum.auto()
+
+
+class Gradients:
+    def __init__(self, name: str, plan: BucketPlan, slots: list[Slot], mesh: Mesh) -> None:
+        assert plan.training is not None
+        self._name, self._numel, self._slots, self._mesh = name, plan.numel, slots, mesh
+        self._policy, self._plan = plan.policy, plan.training
+        self._partial_mesh, _ = mesh.split(plan.policy.partial_depth)
+        self.reducer = Reducer(mesh, plan.policy.reducing, plan.training)
+
+        self.arrived: dict[Slot, Tensor] = {}
+        self.active: set[Slot] = set()  # those that got a gradient on this rank since the step
+        self.partial: Store | None = None
+        self.total = Store.zeros(plan.training.total)
+        self.state = Sums.EMPTY  # lane jobs change it, so read it only after waiting for them
+
+        # At stage 0 the total is whole, so it can be each `param.grad`, as scripts expect.
+        self._shown = (
+            plan.policy.stage == 0 and not self.total.offloaded and self.total.dtype == plan.dtype
+        )
+
+    def add(self, slot: Slot, grad: Tensor) -> None:
+        grad = (grad.to_dense() if grad.is_sparse else grad).detach().contiguous()
+        earlier = self.arrived.get(slot)
+        self.arrived[slot] = grad if earlier is None else earlier + grad
+        self.active.add(slot)
+
+    @property
+    def all_arrived(self) -> bool:
+        return len(self.arrived) == len(self._slots)
+
+    def stores(self) -> list[Store]:
+        return [self.total, self.partial] if self.partial else [self.total]
+
+    def show(self) -> None:
+        if self._shown and Sums.TOTAL in self.state:
+            for slot in self._slots:
+                slot.param.grad = slot.view(self.total.resident())
+
+    def find_foreign_grad(self) -> Slot | None:
+        """A parameter whose `.grad` did not come from `show`, and so would be ignored."""
+        with torch_private.plain_tensor_behaviour():
+            grads = [(slot, grad) for slot in self._slots if (grad := slot.param.grad) is not None]
+        ours = torch_private.storage_id(self.total.resident()) if self._shown else None
+        return next((slot for slot, grad in grads if torch_private.storage_id(grad) != ours), None)
+
+    def clear(self) -> None:
+        for slot in self._slots if self._shown else ():
+            slot.param.grad = None
+        self.arrived, self.active, self.state = {}, set(), Sums.EMPTY
+
+    def reduce(self, scale: float, boundary: bool) -> Ticket:
+        """Queue the job that takes what has arrived to `partial`, or at a `boundary` to `total`."""
+        fresh = _Fresh(self.arrived, self._slots, scale * self._policy.scale_before_sum)
+        self.arrived = {}
+        what = f"reduce the gradients of {self._name}"
+
+        def has_work() -> bool:
+            return bool(fresh.grads) or Sums.PARTIAL in self.state
+
+        def to_total() -> None:
+            with torch.profiler.record_function("zeropp::reduce"):
+                if Sums.PARTIAL in self.state:
+                    self._add_to_partial(fresh)
+                    self._move_partial_to_total()
+                else:
+                    self._add_to_total(fresh, depth=0)
+
+        def to_partial() -> None:
+            with torch.profiler.record_function("zeropp::reduce"):
+                self._add_to_partial(fresh)
+
+        if boundary or self._plan.partial is None:
+            return self._mesh.submit_if_any(what, has_work, to_total)
+        if self._partial_mesh.links:
+            what += " inside the node"
+            return self._partial_mesh.submit_if_any(what, lambda: bool(fresh.grads), to_partial)
+        # Nothing is sent, so ranks need not even run the same number of these micro-batches.
+        return self._mesh.submit_local(lambda: to_partial() if fresh.grads else None)
+
+    # Inside the job
+
+    def _add_to_partial(self, fresh: "_Fresh") -> None:
+        if self.partial is None:
+            assert self._plan.partial is not None
+            self.partial = Store.zeros(self._plan.partial)
+        depths, add = range(self._policy.partial_depth), Sums.PARTIAL in self.state
+        scale = 1 / headroom(self.partial.dtype, self._partial_mesh.shards)
+        with self.partial.open(Access.UPDATE) as partial:
+            self._carry(fresh, depths, partial, scale, add)
+        self.state |= Sums.PARTIAL
+
+    def _move_partial_to_total(self) -> None:
+        assert self.partial is not None
+        ranks = self._partial_mesh.shards
+        terms = Terms(self.partial.read(), None, ranks, headroom(self.partial.dtype, ranks))
+        self._add_to_total(terms, self._policy.partial_depth)
+        self.state &= ~Sums.PARTIAL
+
+    def _add_to_total(self, source: "_Fresh | Terms", depth: int) -> None:
+        mesh, scale = self._mesh, self._policy.scale_after_sum
+        depths, add = range(depth, len(mesh.links)), Sums.TOTAL in self.state
+        # An offloaded total is added to on the device, so that the host never waits in backward.
+        access = Access.UPDATE if add else Access.WRITE
+        with self.total.open_on_device(access, mesh.world.pool) as total:
+            if self._policy.shard_depth == len(mesh.links):
+                self._carry(source, depths, total, scale, add)
+            else:  # every rank steps everything, so this is an all-reduce
+                whole = mesh.world.pool.take(self._numel, self._plan.wire_dtype)
+                self._carry(source, depths, mesh.own_part(whole), scale, add=False)
+                mesh.all_gather(whole)
+                quant.accumulate(whole, total, add=add)
+        self.state |= Sums.TOTAL
+
+    def _carry(
+        self, source: "_Fresh | Terms", depths: range, out: Tensor, scale: float, add: bool
+    ) -> None:
+        """Sum `source` over the hops at `depths`; write `scale` times that to `out`, or add it."""
+        if isinstance(source, _Fresh):
+            if not depths:  # there is no sum, so `scale` is 1
+                source.pack(out, add)
+                return
+            packed = self._mesh.world.pool.take(self._numel, self._plan.wire_dtype)
+            source = Terms(source.pack(packed, add=False))
+        self.reducer.reduce(source, depths).add_up(out, scale, add)
+
+
+class _Fresh:
+    """Autograd's gradients, to be written in the flat layout wherever they are needed first."""
+
+    def __init__(self, grads: dict[Slot, Tensor], slots: list[Slot], scale: float) -> None:
+        self.grads, self._slots, self._scale = grads, slots, scale
+
+    def pack(self, out: Tensor, add: bool) -> Tensor:
+        slots = [slot for slot in self._slots if slot in self.grads]
+        tensors, offsets = [self.grads[slot] for slot in slots], [slot.offset for slot in slots]
+        partition.pack(tensors, offsets, out, scale=self._scale, add=add)
+        # On CPU they have been read by now, and can be freed before the slow exchange. On a stream
+        # the kernel is only queued, so they must live as long as the job's ticket.
+        if out.device.type == "cpu":
+            self.grads.clear()
+        return out

@@ -1,0 +1,195 @@
+"""Every use of torch that its public API does not cover.
+
+Any release of torch may change these. `self_check` tries the ones that training depends on, so
+such a change is an error in `initialize` rather than a wrong gradient later.
+"""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils import _pytree
+
+from zeropp.errors import ZeroppError
+
+# Nested containers of tensors
+
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+tree_map_only = _pytree.tree_map_only
+
+# Tensors and their memory
+
+plain_tensor_behaviour = torch._C.DisableTorchFunctionSubclass  # skips `__torch_function__`
+rebuild_tensor = torch._utils._rebuild_tensor_v3  # the function that `torch.save` names in a file
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that is the same for all views of one buffer."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def holders(tensor: Tensor) -> int:
+    """How many tensors share this one's memory, itself included."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def version(tensor: Tensor) -> int:
+    """How many in-place operations autograd has seen on this tensor."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+# Autograd
+
+
+def autograd_is_running() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def inside_autograd_node() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
+def call_when_graph_ends(callback: Callable[[], None]) -> None:
+    """Call from a backward hook; `callback` runs after the last node of that backward."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def use_count(tensor: Tensor) -> int:
+    """How many owners in C++ the tensor has. Compare it with `sole_use_count`."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
+
+
+@functools.cache
+def sole_use_count() -> int:
+    """The `use_count` that a node's pre-hook sees of a gradient that only autograd holds."""
+    counts = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones(1, device="cpu", requires_grad=True)
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node.register_prehook(lambda grads: counts.append(use_count(grads[0])))
+        (2 * leaf).sum().backward()
+    return counts[0]
+
+
+def current_saved_tensor_hooks() -> Any:
+    """The pack and unpack functions that autograd would use now, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+class SavedTensorHooks:
+    """Like `saved_tensors_hooks`, but it can be opened and closed by two different functions."""
+
+    def __init__(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+        torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+    def remove(self) -> None:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
+# Modules and optimizers
+
+
+def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live tables of the module's own parameters and of its children."""
+    return module._parameters, module._modules
+
+
+def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
+    return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+def drop_step_pre_hooks(optimizer: Optimizer) -> None:
+    optimizer._optimizer_step_pre_hooks = OrderedDict()
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Schedulers warn if they are stepped before their optimizer, which they tell by this."""
+    optimizer._opt_called = True
+
+
+# Process groups
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def group_timeout(group: Any, device: torch.device) -> timedelta | None:
+    """None for a backend that has no such option, such as MPI."""
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", None)
+
+
+def group_devices(group: Any) -> list[torch.device]:
+    return list(group._device_types)
+
+
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
+    if hasattr(group, "set_timeout"):  # public in recent versions of torch
+        group.set_timeout(timeout)
+    else:
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+@functools.cache
+def self_check() -> None:
+    """Raise unless this version of torch answers the calls above as the engine expects."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            wrong = [name for name, holds in _observe().items() if not holds]
+    except (AttributeError, TypeError) as error:
+        wrong = [str(error)]
+    if wrong:
+        raise ZeroppError(
+            f"torch {torch.__version__} has changed internals that zeropp relies on "
+            f"({'; '.join(wrong)}). Install a version of torch that docs/install.md lists."
+        )
+
+
+def _observe() -> dict[str, bool]:
+    buffer = torch.zeros(4, device="cpu")
+    alone, view = holders(buffer), buffer[1:]
+    view.add_(1)
+    found = {
+        "storages": has_storage(view) and storage_id(view) == storage_id(buffer),
+        "counts of views": (alone, holders(buffer)) == (1, 2),
+        "versions": version(buffer) == 1 and view_base(view) is buffer,
+    }
+
+    events: list[str] = []
+
+    def pack(tensor: Tensor) -> Tensor:
+        events.append("saved")
+        return tensor.detach()
+
+    def on_gradient(_: Tensor) -> None:
+        if autograd_is_running() and inside_autograd_node():
+            call_when_graph_ends(lambda: events.append("ended"))
+
+    leaf = torch.ones(1, device="cpu", requires_grad=True)
+    leaf.register_hook(on_gradient)
+    hooks = SavedTensorHooks(pack, lambda tensor: tensor)
+    try:
+        found["hooks on saved tensors"] = current_saved_tensor_hooks()[0] is pack
+        loss = leaf.sin().sum()
+    finally:
+        hooks.remove()
+    loss.backward()
+    return found | {"autograd's callbacks": events == ["saved", "ended"] and sole_use_count() > 0}

@@ -1,0 +1,1 @@
+"""Driving a sharded model through forward, backward and step. Start with `runtime`."""

@@ -1,0 +1,126 @@
+"""Taking in a user's model: checking it, and starting every rank from rank 0's values."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zeropp import log
+from zeropp.comm.mesh import Mesh
+from zeropp.errors import RankError, UsageError
+from zeropp.plan.layout import Slot, full_shape, is_shardable
+from zeropp.state.parameter import is_released, keeper_of
+
+
+def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
+    owners: dict[int, str] = {}
+    for name, param in module.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise UsageError(f"{name} is lazy and has no shape yet. Run one forward first.")
+        if param.is_meta:
+            raise UsageError(
+                f"{name} is on the meta device and has no values. To build a model too large "
+                "for one rank, build it under zeropp.zero.Init."
+            )
+        if param in trained and not is_shardable(param):
+            raise UsageError(
+                f"{name} is {param.dtype}, and zeropp trains float32, bfloat16 and float16. "
+                "Cast it, or freeze it."
+            )
+        if not is_released(param) and param.numel():
+            if param.dim() > 3 and not param.is_contiguous():
+                log.warn_once(
+                    "Sharded weights are contiguous, so channels_last is dropped from them. Keep "
+                    "it on the inputs, which is enough for convolutions to use that layout."
+                )
+            other = owners.setdefault(param.data_ptr(), name)
+            if other != name and param in trained:
+                raise UsageError(
+                    f"{name} and {other} are two parameters over the same memory, which sharding "
+                    "would pull apart. Tie them by assigning one Parameter to both names."
+                )
+    if strangers := len(trained - set(module.parameters())):
+        raise UsageError(
+            f"The optimizer has {strangers} parameters that are not in the model. Make them "
+            "attributes of the model, and build the optimizer after the model's last change."
+        )
+    idle = [name for name, p in module.named_parameters() if p.requires_grad and p not in trained]
+    if trained and idle:
+        log.warn(
+            f"{len(idle)} parameters ({idle[0]}, ...) require gradients but are not in the "
+            "optimizer, so they count as frozen. Add them to it, or call requires_grad_(False)."
+        )
+
+
+def describe_model(module: nn.Module, groups: Mapping[Any, int]) -> list[str]:
+    def role(tensor: Tensor) -> str:
+        return f"optimizer group {groups[tensor]}" if tensor in groups else "not trained"
+
+    def shape(tensor: Tensor) -> object:
+        return "lazy" if nn.parameter.is_lazy(tensor) else tuple(full_shape(tensor))
+
+    return [
+        f"{name}: {shape(tensor)} {tensor.dtype}, {role(tensor)}"
+        for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers())
+    ]
+
+
+def digest(lines: list[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def check_same(mesh: Mesh, subject: str, lines: list[str]) -> None:
+    """Raise on every rank, naming the first difference, unless all ranks have the same lines."""
+    what = f"compare the {subject}s in initialize"
+    digests = mesh.all_gather_object(what, digest(lines))
+    other = next((rank for rank, each in enumerate(digests) if each != digests[0]), None)
+    if other is None:
+        return
+    shared = mesh.all_gather_object(what, lines if mesh.world.rank in (0, other) else [])
+    pairs = itertools.zip_longest(shared[0], shared[other], fillvalue="nothing more")
+    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+    raise RankError(
+        f"Ranks were given different {subject}s. The first difference:\n  rank 0: {ours}\n"
+        f"  rank {other}: {theirs}\nPass the same {subject} to zeropp.initialize on every rank."
+    )
+
+
+def cast_buffers(
+    modules: Iterable[nn.Module], params: Iterable[Tensor], dtype: torch.dtype
+) -> None:
+    """Cast as `model.to(dtype)` does, unless the model is in `dtype` and so chose its buffers'."""
+    if all(param.dtype != dtype for param in params):
+        for module in modules:
+            for buffer in module.buffers(recurse=False):
+                if buffer.is_floating_point():
+                    buffer.data = buffer.data.to(dtype)
+
+
+def replicate_unsharded(module: nn.Module, mesh: Mesh) -> None:
+    """Move buffers and unshardable parameters to the device, with rank 0's values."""
+    params = [(name, p) for name, p in module.named_parameters() if not is_shardable(p)]
+    for name, tensor in itertools.chain(module.named_buffers(), params):
+        if tensor.device != mesh.world.device:
+            tensor.data = tensor.data.to(mesh.world.device)
+        if not tensor.is_sparse:
+            mesh.broadcast(f"share {name}", tensor)
+
+
+def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:
+    """Rank 0's values in the flat layout, at the precision that they came in."""
+    dtypes = {slot.param.dtype for slot in slots}
+    precise = len(dtypes) > 1 or any(keeper_of(slot.param) for slot in slots)
+    whole = torch.zeros(
+        numel, dtype=torch.float32 if precise else dtypes.pop(), device=mesh.world.device
+    )
+    for slot in slots:
+        keeper = keeper_of(slot.param)
+        if keeper is not None:  # every rank must take part in this
+            slot.view(whole).copy_(keeper.hand_over(slot.param))
+        elif mesh.world.rank == 0:  # the others' values would cross the bus for nothing
+            slot.view(whole).copy_(slot.param.data)
+    mesh.broadcast(f"share the initial weights of {name}", whole)
+    return whole

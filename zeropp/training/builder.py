@@ -1,0 +1,83 @@
+"""Sharding a module in place: planning its units and buckets, and moving its weights into them."""
+
+import torch
+from torch import nn
+from torch.autograd.graph import Node
+
+from zeropp.comm.mesh import Mesh
+from zeropp.config import Config
+from zeropp.plan.bucket import BucketPlan, plan_buckets
+from zeropp.plan.layout import Slot, full_shape, is_shardable
+from zeropp.plan.policy import Policy
+from zeropp.plan.units import UnitPlan, plan_units
+from zeropp.state import parameter
+from zeropp.state.bucket import Bucket, make_bucket
+from zeropp.training import adoption
+from zeropp.training.model import ShardedModel
+from zeropp.training.unit import Unit
+
+
+def shard_module(
+    module: nn.Module, trained: set[nn.Parameter], config: Config, mesh: Mesh, policy: Policy
+) -> ShardedModel:
+    """Collective. One bucket is whole at a time, so the model need never fit on a rank."""
+    if config.dtype is not None:
+        adoption.cast_buffers(module.modules(), module.parameters(), config.dtype)
+    adoption.replicate_unsharded(module, mesh)
+
+    names = {param: name for name, param in module.named_parameters()}
+    units: dict[UnitPlan, Unit] = {}
+    gradient_nodes: dict[Slot, Node] = {}
+    for plan in plan_units(module, config):
+        buckets = []
+        for planned in plan_buckets(
+            filter(is_shardable, plan.params), trained.__contains__, policy
+        ):
+            buckets.append(_fill_bucket(plan.name, planned, names, mesh))
+            gradient_nodes |= _gradient_nodes(buckets[-1])
+            _mark_parameters(buckets[-1])
+        ancestors = [units[ancestor] for ancestor in plan.lineage[1:]]
+        units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, mesh)
+    entries = {unit: plan.entries for plan, unit in units.items()}
+    return ShardedModel(module, mesh, policy, entries, gradient_nodes)
+
+
+def _fill_bucket(name: str, plan: BucketPlan, names: dict[nn.Parameter, str], mesh: Mesh) -> Bucket:
+    """A bucket with rank 0's values, and the parameters bound to it."""
+    slots = [
+        Slot(names[param], param, full_shape(param), offset)
+        for param, offset in zip(plan.params, plan.offsets, strict=True)
+    ]
+    initial = adoption.initial_values(name, slots, plan.numel, mesh)
+    bucket = make_bucket(name, plan, slots, initial, mesh)
+    bucket.bind(bucket.working.resident() if plan.policy.resident else initial.to(plan.dtype))
+    return bucket
+
+
+def _gradient_nodes(bucket: Bucket) -> dict[Slot, Node]:
+    """The nodes from which we take gradients, before autograd can put them in `param.grad`.
+
+    A node remembers the shape that its parameter had when it was made. So they are made now,
+    while the parameters are whole, and kept. A parameter that requires a gradient but is not
+    trained needs one only if it will be released, since it could not take its gradient then.
+    """
+    if not bucket.trainable and bucket.plan.policy.resident:
+        return {}
+    with torch.inference_mode(False), torch.enable_grad():
+        return {
+            slot: torch.autograd.graph.get_gradient_edge(slot.param).node
+            for slot in bucket.slots
+            if slot.param.requires_grad
+        }
+
+
+def _mark_parameters(bucket: Bucket) -> None:
+    for slot in bucket.slots:
+        slot.param.grad = None
+    if bucket.plan.policy.resident:
+        for slot in bucket.slots:
+            parameter.unmark(slot.param)
+    else:
+        for slot in bucket.slots:
+            parameter.mark_sharded(slot.param, slot.shape)
+        bucket.release()

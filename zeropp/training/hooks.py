@@ -1,0 +1,75 @@
+"""The hooks through which torch tells the runtime what is happening to the model."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from zeropp import torch_private
+from zeropp.training.runtime import Runtime
+from zeropp.training.saved_tensors import hook_saved_tensors
+from zeropp.training.unit import Unit
+
+
+def hook_gradients(runtime: Runtime) -> list[RemovableHandle]:
+    """Take each gradient from autograd before it is fitted to its parameter, which may be empty."""
+    model = runtime.model
+    # The garbage collector cannot see through autograd's nodes, so a hook that held the runtime
+    # or a parameter would keep the whole model alive for ever.
+    runtime_ref, sole_use_count = weakref.ref(runtime), torch_private.sole_use_count()
+    return [
+        node.register_prehook(
+            functools.partial(_take_gradient, runtime_ref, weakref.ref(slot), sole_use_count)
+        )
+        for slot, node in model.gradient_nodes.items()
+    ]
+
+
+def _take_gradient(
+    runtime_ref: weakref.ref[Runtime], slot_ref: Any, sole_use_count: int, grads: tuple[Any, ...]
+) -> tuple[None] | None:
+    runtime, slot = runtime_ref(), slot_ref()
+    if runtime is None or slot is None or grads[0] is None:
+        return None
+    # If anyone else holds the gradient, they may change it in place before it is reduced.
+    shared = torch_private.use_count(grads[0]) > sole_use_count
+    runtime.receive_gradient(
+        runtime.model.homes[slot.param], grads[0].clone() if shared else grads[0]
+    )
+    return (None,)
+
+
+def hook_units(runtime: Runtime) -> list[RemovableHandle]:
+    """At stage 3: gather each unit around the calls of its modules."""
+    return [
+        handle
+        for unit, modules in runtime.model.entries.items()
+        for module in modules
+        for handle in _hook_module(runtime, module, unit)
+    ]
+
+
+def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[RemovableHandle]:
+    # These are plain functions, which a deep copy of the model shares rather than copies. So they
+    # check that the module that is called is ours.
+    @torch.compiler.disable
+    def enter(called: nn.Module, args: Any, kwargs: Any) -> None:
+        if called is not module:
+            return
+        call = runtime.enter_module(module, unit)
+        if torch.is_grad_enabled():
+            inputs = [*args, *kwargs.values()]
+            call.in_graph = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+            call.hooks = hook_saved_tensors(runtime, call)
+
+    @torch.compiler.disable
+    def leave(called: nn.Module, args: Any, output: Any) -> None:
+        runtime.leave_module(called)
+
+    return [
+        module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
+        module.register_forward_hook(leave, always_call=True),
+    ]

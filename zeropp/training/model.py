@@ -1,0 +1,71 @@
+"""A model after sharding: its units and buckets, and where each parameter has gone.
+
+This is a record, with no phase of its own. `Runtime` drives it.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.autograd.graph import Node
+
+from zeropp import torch_private
+from zeropp.comm.mesh import Mesh
+from zeropp.errors import UsageError
+from zeropp.plan.layout import Slot
+from zeropp.plan.policy import Policy
+from zeropp.state.bucket import Bucket
+from zeropp.state.gradients import Gradients
+from zeropp.training.unit import Unit
+
+
+class Home(NamedTuple):
+    unit: Unit
+    bucket: Bucket
+    slot: Slot
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        module: nn.Module,
+        mesh: Mesh,
+        policy: Policy,
+        entries: dict[Unit, list[nn.Module]],
+        gradient_nodes: dict[Slot, Node],
+    ) -> None:
+        self.module, self.mesh, self.policy = module, mesh, policy
+        self.entries = entries  # for each unit, the modules whose call needs its weights
+        self.gradient_nodes = gradient_nodes  # where autograd delivers each parameter's gradient
+        self.units = list(entries)
+        self.buckets = [bucket for unit in self.units for bucket in unit.buckets]
+        self.homes = {
+            slot.param: Home(unit, bucket, slot)
+            for unit in self.units
+            for bucket in unit.buckets
+            for slot in bucket.slots
+        }
+        # Each live table of parameters or children, beside a copy of how it is now.
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            (table, dict(table))
+            for each in module.modules()
+            for table in torch_private.registries(each)
+        ]
+
+    @property
+    def gradients(self) -> list[Gradients]:
+        """Those of the buckets that are being trained."""
+        return [bucket.gradients for bucket in self.buckets if bucket.gradients]
+
+    def check_unchanged(self) -> None:
+        """Refuse to train a model that is no longer the one that was sharded."""
+        if all(
+            len(now) == len(then) and all(now.get(key) is value for key, value in then.items())
+            for now, then in self._tables
+        ):
+            return
+        for name, param in self.module.named_parameters():
+            if param not in self.homes and param.requires_grad:
+                raise UsageError(
+                    f"{name} was added or replaced after zeropp.initialize, so it would never be "
+                    "trained. Change the model first, or initialize it again with a new optimizer."
+                )

@@ -1,0 +1,51 @@
+"""Guessing which units come next, from the path that the last forward or backward took."""
+
+import enum
+from collections import Counter
+from typing import NamedTuple
+
+from zeropp.training.unit import Unit
+
+_MOST_UNITS_AHEAD = 2
+
+
+class Direction(enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+class Stop(NamedTuple):
+    direction: Direction
+    unit: Unit
+    visit: int  # a unit that is called twice has a different successor each time
+
+
+class Path:
+    """The stops of the current pass, and for each stop the one that followed it last time."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget  # how many elements may be gathered ahead
+        self.current: Stop | None = None
+        self._visits: Counter[tuple[Direction, Unit]] = Counter()
+        self._successors: dict[Stop, Stop] = {}
+
+    def restart(self) -> None:
+        self.current = None
+        self._visits.clear()
+
+    def arrive(self, direction: Direction, unit: Unit) -> list[Unit]:
+        """Note a stop at `unit`. Returns the units worth prefetching from there."""
+        self._visits[direction, unit] += 1
+        stop = Stop(direction, unit, self._visits[direction, unit])
+        if self.current is not None and self.current.direction is direction:
+            self._successors[self.current] = stop
+        self.current = stop
+
+        ahead: list[Unit] = []
+        left = self._budget
+        while left > 0 and len(ahead) < _MOST_UNITS_AHEAD and stop in self._successors:
+            stop = self._successors[stop]
+            left -= stop.unit.numel
+            if left >= 0 or not ahead:  # the very next unit is fetched however large it is
+                ahead.append(stop.unit)
+        return ahead

@@ -1,0 +1,297 @@
+"""The one object that knows which phase of training a sharded model is in, and changes it.
+
+Note [Control runs one way]
+Three things call the runtime: the engine, for what a script asks; the hooks, for what torch does
+to the model; and the keeper, for what a script does to a parameter. The runtime calls the
+schedule, the reductions, the loans and the publisher. None of those knows that it exists.
+
+Note [A backward ends late]
+`engine.backward` marks both ends of a backward, but gradients may also come from a plain
+`loss.backward()` or through another engine's loss, and any backward may be interrupted. So the
+first gradient can open the BACKWARD phase, and whatever comes next closes it, by
+`finish_open_backward`. That reduces the same buckets on every rank, wherever each of them stopped.
+"""
+
+import enum
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from zeropp import torch_private
+from zeropp.comm.world import LossScaling
+from zeropp.config import Config
+from zeropp.errors import UsageError
+from zeropp.optim.scaler import LossScaler
+from zeropp.optim.stepper import Stepper
+from zeropp.state.bucket import Bucket
+from zeropp.state.store import Store
+from zeropp.training.accumulation import Accumulation
+from zeropp.training.loans import Loans
+from zeropp.training.model import Home, ShardedModel
+from zeropp.training.publishers import make_publisher
+from zeropp.training.reductions import Reductions
+from zeropp.training.schedule import Call, Schedule, Trace
+from zeropp.training.unit import Unit
+
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()  # seen at stage 3 only: below it a forward needs nothing from us
+    BACKWARD = enum.auto()  # recomputed forwards included
+    STEP = enum.auto()
+    CLOSED = enum.auto()  # a newer engine has taken the module over
+
+
+class Runtime:
+    def __init__(self, model: ShardedModel, config: Config) -> None:
+        self.model, self.phase = model, Phase.IDLE
+        self.accumulation, self.scaler = Accumulation(config), LossScaler(config)
+        self._reductions = Reductions(model, self.accumulation)
+        prefetch_budget = config.zero_optimization.prefetch_bucket_size
+        self.schedule = Schedule(model.units, self._reductions, prefetch_budget)
+        self._loans = Loans(model.mesh)
+        self._publisher = make_publisher(model)
+        self._parked: list[Store] = []
+        self._needs_end_callback = False  # whether autograd is yet to be asked to report the end
+        self._saw_unscaled_backward = False  # since the last step
+
+    # Forward, at stage 3
+
+    def enter_module(self, module: nn.Module, unit: Unit) -> Call:
+        if not self.schedule.running:
+            self._prepare_forward()
+            self.phase = Phase.FORWARD
+        return self.schedule.enter(module, unit)
+
+    def _prepare_forward(self) -> None:
+        self.finish_open_backward()
+        self.restore_parked()
+        if (
+            self.schedule.is_retracing
+        ):  # after `torch.autograd.grad`, which makes no gradient of ours
+            self.schedule.finish_retracing()
+        self._loans.take_back()
+
+    def leave_module(self, module: nn.Module) -> None:
+        stack = self.schedule.stack
+        if stack and stack[-1].module is module:  # not if an earlier hook kept it from entering
+            try:
+                self.schedule.leave()
+            finally:
+                if self.phase is Phase.FORWARD and not stack:
+                    self.phase = Phase.IDLE
+
+    # Backward
+
+    def backward(self, loss: Tensor, retain_graph: bool, per_micro_batch: bool) -> None:
+        """`loss` has been divided by the number of micro-batches, if `per_micro_batch`."""
+        self.finish_open_backward()
+        self._begin_backward(scale=1.0)
+        world, scale = self.model.mesh.world, self.scaler.cur_scale
+        shares = self.accumulation.micro_batches if per_micro_batch else 1
+        scaled = loss if scale == 1 else loss.float() * scale
+        world.loss_scaling = LossScaling(scale / shares, per_micro_batch)
+        try:
+            scaled.backward(retain_graph=retain_graph)
+        finally:
+            world.loss_scaling = None
+        self._close_calls()
+        self._finish_backward()
+
+    def receive_gradient(self, home: Home, grad: Tensor) -> None:
+        gradients = home.bucket.gradients
+        if gradients is None:  # nothing trains this parameter
+            return
+        if self.phase is not Phase.BACKWARD:
+            self._join_backward()
+        if self._needs_end_callback:
+            self._needs_end_callback = False
+            torch_private.call_when_graph_ends(self._graph_ended)
+        self._reductions.receive(gradients, home.slot, grad)
+
+    def retrace(self, trace: Trace, index: int) -> None:
+        self.schedule.retrace(trace, index)
+
+    def whole_weights(self, bucket: Bucket) -> Tensor:
+        return self.schedule.whole_weights(bucket)
+
+    def _begin_backward(self, scale: float) -> None:
+        self.restore_parked()
+        self.phase, self._needs_end_callback = Phase.BACKWARD, False
+        self.accumulation.uncounted_backward = True
+        self._reductions.begin(scale)
+
+    def _join_backward(self) -> None:
+        """Gradients are coming from `loss.backward()`, or from another engine's backward.
+
+        They are rescaled to what this engine's own backward would have made of the same loss.
+        """
+        applied = self.model.mesh.world.loss_scaling
+        self._saw_unscaled_backward |= applied is None
+        factor, per_micro_batch = applied or (1.0, True)
+        share = 1 / self.accumulation.micro_batches if per_micro_batch else 1.0
+        self._begin_backward(self.scaler.cur_scale * share / factor)
+        self._needs_end_callback = True
+
+    def _graph_ended(self) -> None:
+        # Reentrant recompute runs graphs of its own, inside a node of the one that matters. After
+        # one of those, the next gradient asks again.
+        self._needs_end_callback = torch_private.inside_autograd_node()
+        if not self._needs_end_callback:
+            self._finish_backward()
+
+    def finish_open_backward(self) -> None:
+        """See Note [A backward ends late]. Call it before changing the `accumulation`."""
+        if self.phase is Phase.BACKWARD:
+            self._close_calls()
+            self._finish_backward()
+
+    def _close_calls(self) -> None:
+        """An interrupt such as Ctrl-C skips the hooks that end the calls of a forward."""
+        while self.schedule.stack:
+            self.leave_module(self.schedule.stack[-1].module)
+
+    def _finish_backward(self) -> None:
+        in_backward = self.phase is Phase.BACKWARD
+        if in_backward or self.schedule.is_retracing:
+            self.schedule.finish_retracing()
+        if in_backward:
+            self.phase = Phase.FORWARD if self.schedule.stack else Phase.IDLE
+        boundary = self.accumulation.at_boundary or self.phase is Phase.STEP
+        if in_backward or (boundary and self._reductions.left_partial):
+            self._reductions.finish(boundary)
+
+    def discard_gradients(self) -> None:
+        if self.phase is Phase.BACKWARD or self.schedule.running:
+            self._close_calls()
+            self._finish_backward()
+        self._clear_gradients()
+        self.accumulation.restart()
+        if self._publisher.overdue:
+            self.settled()
+
+    def _clear_gradients(self) -> None:
+        self._reductions.clear()
+        self._saw_unscaled_backward = False
+
+    # The step
+
+    def step(self, stepper: Stepper, number: int) -> None:
+        """Apply the summed gradients as update `number`, or skip it if any is not finite."""
+        self._check_open()
+        self.finish_open_backward()
+        self._close_calls()
+        self.phase = Phase.STEP
+        try:
+            self.settled()
+            self._check_usage(stepper)
+            self._update(stepper, number)
+        finally:
+            self.phase = Phase.IDLE
+        self.accumulation.restart()
+
+    def _update(self, stepper: Stepper, number: int) -> None:
+        survey = stepper.survey()
+        try:
+            if not stepper.overflow:
+                self._publisher.follow_step(stepper.update(survey), survey)
+        finally:
+            self._clear_gradients()
+        stepper.finish(number)
+
+    def _check_usage(self, stepper: Stepper) -> None:
+        if pinned := next(iter(self._loans.pins), None):
+            raise UsageError(
+                f"The parameters of {pinned.name} are inside GatheredParameters, where an update "
+                "would not reach them. Leave the `with` block first."
+            )
+        self.model.check_unchanged()
+        if self._saw_unscaled_backward and self.scaler.cur_scale != 1:
+            raise UsageError(
+                "loss.backward() skips the loss scaling that fp16 needs. "
+                "Call engine.backward(loss) instead."
+            )
+        stepper.check_usage()
+
+    # Between the phases
+
+    def settled(self, *, collective: bool = True) -> ShardedModel:
+        """The model with nothing in flight, so that its stores may be read and written.
+
+        Whatever works on the state from outside, such as a checkpoint, comes through here. If it
+        is not `collective`, only this rank's shards and gradients are safe: a backward may still
+        be open, and a replica out of date.
+        """
+        self.restore_parked()
+        if collective:
+            self._check_open()
+            self._close_calls()
+            self._finish_backward()
+            self._loans.take_back()
+            self.schedule.release_all()
+            self._publisher.publish_rest()
+        self.model.mesh.drain(host=True)
+        self._loans.absorb_edits()
+        if collective:
+            self._publisher.absorb_edits()
+        return self.model
+
+    def lend(self, home: Home) -> Tensor:
+        """The tensor for an operation to use in place of a released parameter."""
+        if self.schedule.running:
+            self.schedule.borrow(home.unit)
+            return home.slot.param
+        self._set_aside(home.unit)
+        return self._loans.lend(home.bucket, home.slot)
+
+    def pin(self, unit: Unit) -> None:
+        if self.schedule.running:
+            self.schedule.borrow(unit)
+        else:
+            self._set_aside(unit)
+            self._loans.pin(unit)
+
+    def unpin(self, unit: Unit, modifier_rank: int | None) -> None:
+        """End a `pin` that was made outside forward and backward."""
+        self.schedule.release(unit)
+        self._loans.unpin(unit, modifier_rank)
+
+    def _set_aside(self, unit: Unit) -> None:
+        """The user is about to get the unit's weights, and a prefetched copy would miss edits."""
+        self.restore_parked()
+        self.schedule.release(unit)
+
+    def park(self, stores: Iterable[Store], page_locked: bool) -> None:
+        """Move `stores` to the host until anything next needs the engine's state."""
+        for store in stores:
+            self._parked.append(store)
+            store.park(page_locked)
+
+    def restore_parked(self) -> None:
+        while self._parked:
+            self._parked[-1].restore()
+            self._parked.pop()
+
+    # The end
+
+    def stop_training(self) -> None:
+        """Free the gradients, and drop those that come. Other ranks may be dead by now."""
+        self.restore_parked()
+        self._clear_gradients()
+        for bucket in self.model.buckets:
+            bucket.gradients = None
+        self._reductions = self.schedule.reductions = Reductions(self.model, self.accumulation)
+        self.model.mesh.world.pool.trim()
+        if self.phase is Phase.BACKWARD:
+            self.phase = Phase.IDLE
+
+    def close(self) -> None:
+        """Bring the weights up to date for the engine that takes them over. Collective."""
+        if self.phase is not Phase.CLOSED:
+            self.settled()
+            self.stop_training()
+            self.phase = Phase.CLOSED
+
+    def _check_open(self) -> None:
+        if self.phase is Phase.CLOSED:
+            raise UsageError("This engine's model now belongs to a newer engine. Use that one.")

@@ -1,0 +1,117 @@
+"""What autograd keeps of a stage-3 forward.
+
+Note [Saved weights]
+A weight that autograd saves is replaced by its address in the bucket, so the graph holds no
+gathered memory and a unit is released by dropping a reference. Unpacking any saved tensor tells
+the schedule how far backward has come. Outputs are never inspected, so they may be of any type.
+A view that escapes all this keeps its buffer alive: that costs memory, and is never wrong.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeropp import torch_private
+from zeropp.errors import UsageError
+from zeropp.state.bucket import Bucket
+from zeropp.state.parameter import is_released
+from zeropp.training.runtime import Runtime
+from zeropp.training.schedule import Call
+
+
+class _View(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_View":
+        return _View(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+class _Address(NamedTuple):
+    bucket: Bucket
+    generation: int
+    view: _View
+    cast: tuple[torch.dtype, _View] | None  # if what was saved is a view of the weight's cast
+
+
+def _cast_from(tensor: Tensor) -> Tensor | None:
+    """The parameter of which `tensor` is an untouched cast, as autocast makes."""
+    base = torch_private.view_base(tensor)
+    node = base.grad_fn
+    if node is None or torch_private.version(base) or node.name() != "ToCopyBackward0":
+        return None
+    param = getattr(node.next_functions[0][0], "variable", None)
+    if param is None or is_released(param):
+        return None
+    same_layout = (param.device, param.stride()) == (base.device, base.stride())
+    return param if same_layout and tensor.dtype == base.dtype != param.dtype else None
+
+
+def hook_saved_tensors(runtime: Runtime, call: Call) -> torch_private.SavedTensorHooks:
+    saver = _Saver(runtime, call)
+    return torch_private.SavedTensorHooks(saver.pack, saver.unpack)
+
+
+class _Saver:
+    """The saved-tensor hooks of one call of a unit. Hooks that were there before still run."""
+
+    def __init__(self, runtime: Runtime, call: Call) -> None:
+        self._runtime, self._schedule, self._call = runtime, runtime.schedule, call
+        # Hooks from outside are those of the user, or of activation checkpointing. Those of an
+        # enclosing call of this model are skipped, as they would only do our work again.
+        self._outer: Any = torch_private.current_saved_tensor_hooks()
+        enclosing = getattr(self._outer[0], "__self__", None) if self._outer else None
+        if isinstance(enclosing, _Saver) and enclosing._runtime is runtime:
+            self._outer = enclosing._outer
+
+    def pack(self, tensor: Tensor) -> tuple[int, Any]:
+        """What to keep of `tensor`, and how many calls had returned when it was saved."""
+        self._call.in_graph = True
+        saved = self._save(tensor)
+        # A unit stays gathered until the next one starts, so its weights can be read just after
+        # it has returned. Backward will need the unit for that, so we date the read before then.
+        lingering = isinstance(saved, _Address) and not self._schedule.in_use(saved.bucket)
+        return max(0, len(self._call.trace.calls) - lingering), saved
+
+    def _save(self, tensor: Tensor) -> Any:
+        if is_released(tensor):  # a custom Function saves a weight that it has not read
+            tensor = tensor.detach()
+        if type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_storage(tensor):
+            original = _cast_from(tensor)
+            weight = tensor if original is None else original
+            bucket = self._schedule.bucket_of(weight)
+            if bucket is not None and bucket.dtype == weight.dtype:
+                cast = None if original is None else (tensor.dtype, _View.of(tensor))
+                return _Address(bucket, bucket.generation, _View.of(weight), cast)
+        return (
+            self._outer[0](tensor)
+            if self._outer
+            else (tensor.detach(), torch_private.version(tensor))
+        )
+
+    def unpack(self, packed: tuple[int, Any]) -> Tensor:
+        returned, saved = packed
+        self._runtime.retrace(self._call.trace, returned)
+        if isinstance(saved, _Address):
+            if saved.generation != saved.bucket.generation:
+                raise UsageError(
+                    f"The weights of {saved.bucket.name} changed between a forward and its "
+                    "backward. Run backward before engine.step, or run the forward again."
+                )
+            weight = self._runtime.whole_weights(saved.bucket).as_strided(*saved.view)
+            return weight.to(saved.cast[0]).as_strided(*saved.cast[1]) if saved.cast else weight
+        if self._outer:
+            unpacked: Tensor = self._outer[1](saved)
+            return unpacked
+        tensor: Tensor = saved[0]
+        version = torch_private.version(tensor)
+        if version != saved[1]:  # autograd leaves this check to whoever hooks in
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
+                f"version {version}; expected version {saved[1]} instead."
+            )
+        return tensor

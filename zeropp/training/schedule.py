@@ -1,0 +1,238 @@
+"""Stage 3: when units are gathered, prefetched, released and reduced.
+
+Note [One path for all ranks]
+The schedule only ever *moves* to a unit: it gathers that one and the next ones seen last time,
+and releases the rest. Forward moves as modules are called. Backward retraces those calls in
+reverse, and passes through every one even where this rank's graph skips it. So ranks that call
+the same units issue the same collectives, however they branch inside them. A unit that a call
+*borrows*, by reading its weights from outside, stays gathered from the read to the call's end,
+and in backward over the same stretch: whether autograd asks for it can differ between ranks.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from zeropp import log
+from zeropp.state.bucket import Bucket
+from zeropp.torch_private import SavedTensorHooks, autograd_is_running, storage_id
+from zeropp.training.prefetch import Direction, Path
+from zeropp.training.reductions import Reductions
+from zeropp.training.unit import Unit, UnitState
+
+_MOST_BORROWED_QUIETLY = 4
+
+
+@dataclass(eq=False)
+class Trace:
+    """The calls of one outermost forward that its backward must retrace.
+
+    Its autograd graph keeps it alive, so several forwards may await their backwards at once.
+    """
+
+    recomputed: bool  # whether it ran inside a backward, as activation checkpointing does
+    # The units of each call, in the order that the calls returned.
+    calls: list[list[Unit]] = field(default_factory=list)
+    number: int = field(default_factory=itertools.count().__next__)  # larger for later forwards
+
+
+@dataclass(eq=False)
+class Call:
+    """A call of one of a unit's modules that has not returned yet."""
+
+    module: nn.Module
+    units: list[Unit]  # its own, then those that it borrowed; none if its unit was running already
+    trace: Trace
+    hooks: SavedTensorHooks | None = None  # if autograd is recording
+    in_graph: bool = False  # whether it saved a tensor, or took one that requires a gradient
+
+
+class Schedule:
+    def __init__(self, units: list[Unit], reductions: Reductions, prefetch_budget: int) -> None:
+        self.reductions = reductions
+        self._unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
+        self._path = Path(prefetch_budget)
+        self.stack: list[Call] = []
+        self._live: dict[Unit, None] = {}  # those not released, in the same order on every rank
+        self._buckets_by_storage: dict[int, Bucket] = {}  # of the bound units
+        self._cursors: dict[Trace, int] = {}  # the earliest call that backward has reached in each
+        self._retracing: Trace | None = None
+        self._borrowed: list[Unit] = []  # by the call that backward has reached
+
+    @property
+    def running(self) -> bool:
+        """Whether the model's forward, or any backward, is under way on this thread."""
+        return bool(self.stack) or autograd_is_running()
+
+    # Forward
+
+    def enter(self, module: nn.Module, unit: Unit) -> Call:
+        in_backward = autograd_is_running()
+        if not self.running:
+            self._restart_path()
+        trace = self.stack[-1].trace if self.stack else Trace(recomputed=in_backward)
+        inside_itself = any(call.units[:1] == [unit] for call in self.stack)
+        call = Call(module, [] if inside_itself else [unit], trace)
+        self.stack.append(call)
+        if call.units:
+            self._move_to(call.units, Direction.BACKWARD if in_backward else Direction.FORWARD)
+        return call
+
+    def leave(self) -> None:
+        call = self.stack.pop()
+        traced = self._trace(call)
+        if call.units and not traced and self.stack and self.stack[-1].hooks is not None:
+            # Backward will not stop at this call. So if the caller goes on to read its weights,
+            # that must count as borrowing, which it does only if they are unbound.
+            in_use = self._units_in_use()
+            for unit in self._live:
+                if unit not in in_use:
+                    unit.unbind()
+        if self.running:
+            return
+        if call.trace.calls:  # what is still gathered is what backward needs first
+            self._buckets_by_storage.clear()
+            for unit in self._live:
+                unit.unbind()
+        else:
+            self.release_all()
+
+    def _trace(self, call: Call) -> bool:
+        """Note a call that has returned for backward, if gradients may pass through it."""
+        if call.hooks is None:
+            return False
+        call.hooks.remove()
+        if self.stack:
+            self.stack[-1].in_graph |= call.in_graph
+        traced = call.in_graph or any(unit.trainable for unit in call.units)
+        if call.units and traced:
+            borrowed = [unit for outer in self.stack for unit in outer.units[1:]]
+            call.trace.calls.append([*call.units, *borrowed])
+        return traced
+
+    def borrow(self, unit: Unit) -> None:
+        """Gather a unit whose weights are read from outside it, for the rest of this call."""
+        call = next((call for call in reversed(self.stack) if call.units), None)
+        if call is not None and unit not in call.units:
+            call.units.append(unit)
+            if len(call.units) == _MOST_BORROWED_QUIETLY + 2:
+                log.warn_once(
+                    f"{type(call.module).__name__} reads the weights of many units ({unit.name}, "
+                    "...) without calling them, so they all stay gathered until it returns. To "
+                    "save that memory, call those modules rather than their methods or children."
+                )
+        self._fetch(unit, "")
+        self._bind(unit)
+
+    def bucket_of(self, tensor: Tensor) -> Bucket | None:
+        """The bound bucket of whose whole weights `tensor` is a view."""
+        return self._buckets_by_storage.get(storage_id(tensor))
+
+    def in_use(self, bucket: Bucket) -> bool:
+        """Whether an open call owns it or has borrowed it."""
+        return self._unit_of[bucket] in self._units_in_use()
+
+    def _units_in_use(self) -> set[Unit]:
+        return {unit for call in self.stack for unit in call.units}
+
+    # Backward
+
+    def retrace(self, trace: Trace, index: int) -> None:
+        """Autograd wants a tensor that was saved when only `index` of the calls had returned.
+
+        So it has finished with all later calls, and is inside the call at `index` or before it.
+        """
+        if trace is not self._retracing:  # it has also finished with every later forward
+            self._retracing = trace
+            for later in [other for other in self._cursors if other.number > trace.number]:
+                self._walk_back(later, 0)
+        self._walk_back(trace, index)
+
+    def _walk_back(self, trace: Trace, index: int) -> None:
+        self._cursors.setdefault(trace, len(trace.calls))
+        for position in reversed(range(index, self._cursors[trace])):
+            self._cursors[trace] = position
+            if not trace.recomputed:
+                self._borrowed = trace.calls[position][1:]
+            self._move_to(trace.calls[position], Direction.BACKWARD)
+
+    def whole_weights(self, bucket: Bucket) -> Tensor:
+        if bucket.whole is None:
+            self.borrow(self._unit_of[bucket])
+        assert bucket.whole is not None
+        return bucket.whole
+
+    @property
+    def is_retracing(self) -> bool:
+        return bool(self._cursors)
+
+    def finish_retracing(self) -> None:
+        """Pass through the calls that autograd has not reached, then reduce and release all."""
+        for trace in list(self._cursors):
+            self._walk_back(trace, 0)
+        self._cursors, self._retracing = {}, None
+        self._reduce(list(self._live))
+        self.release_all()
+
+    # Moving
+
+    def _move_to(self, units: list[Unit], direction: Direction) -> None:
+        unit = units[0]
+        if self._is_at(unit, direction) and all(
+            each.state is UnitState.BOUND or not each.buckets for each in units
+        ):
+            return
+        ahead = self._path.arrive(direction, unit)
+        needed = {*units, *ahead, *unit.ancestors, *self._borrowed, *self._units_in_use()}
+        finished = [each for each in self._live if each not in needed]
+        for each in finished:
+            self.release(each)
+        for each in units:
+            self._fetch(each, f" for {direction.value}")
+        for each in ahead:
+            self._fetch(each, f", ahead of the {direction.value} of {unit.name}")
+        if direction is Direction.BACKWARD:  # after the gathers, which compute will need sooner
+            self._reduce(finished)
+        for each in units:
+            self._bind(each)
+
+    def _is_at(self, unit: Unit, direction: Direction) -> bool:
+        """In backward an enclosing unit comes up between its children, which is no move."""
+        stop = self._path.current
+        if stop is None or stop.direction is not direction:
+            return False
+        return unit is stop.unit or (
+            direction is Direction.BACKWARD and unit in stop.unit.ancestors
+        )
+
+    def _restart_path(self) -> None:
+        self._path.restart()
+        self._borrowed = []
+
+    def _reduce(self, units: list[Unit]) -> None:
+        self.reductions.reduce(bucket for unit in units for bucket in unit.buckets)
+
+    def _fetch(self, unit: Unit, occasion: str) -> None:
+        unit.fetch(occasion)
+        self._live[unit] = None
+
+    def _bind(self, unit: Unit) -> None:
+        unit.bind()
+        for bucket in unit.buckets:
+            assert bucket.whole is not None
+            self._buckets_by_storage[storage_id(bucket.whole)] = bucket
+
+    def release(self, unit: Unit) -> None:
+        self._live.pop(unit, None)
+        self._buckets_by_storage = {
+            storage: bucket
+            for storage, bucket in self._buckets_by_storage.items()
+            if self._unit_of[bucket] is not unit
+        }
+        unit.release()
+
+    def release_all(self) -> None:
+        for unit in list(self._live):
+            self.release(unit)
+        self._restart_path()
