@@ -12,11 +12,19 @@ from zeropp import log
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
 from zeropp.checkpoint.folder import find, open_checkpoint
-from zeropp.checkpoint.local_state import local_signature, local_state, restore_replicas
+from zeropp.checkpoint.local_state import (
+    intact_buckets,
+    local_signature,
+    local_state,
+    restore_replicas,
+)
+from zeropp.checkpoint.optimizer_state import on_device, read_unsliced
 from zeropp.checkpoint.run import SavedRun
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored
 from zeropp.errors import CheckpointError
+from zeropp.optim.updaters import State
+from zeropp.plan.layout import Piece
 from zeropp.state.store import Access
 
 
@@ -83,6 +91,7 @@ class _Loader:
                 self._found.setdefault(inventory.aliases.get(name, name), theirs)
         self._slots = {s: self._found[n] for s, n in inventory.sharded.items() if n in self._found}
         self._moments = checkpoint.moments() if run.optimizer else {}
+        self._unsliced: dict[Piece, State] = {}
 
         rank, same_ranks = (
             self._model.mesh.world.rank,
@@ -103,23 +112,21 @@ class _Loader:
     def _usable_local_state(self) -> dict[str, Stored]:
         checkpoint, model = self.checkpoint, self._model
         saved = checkpoint.section(f"local/{model.mesh.world.rank}/engine/")
-        live = local_state(model)
         if checkpoint.local_signature != local_signature(model):
-            if self.run.optimizer and (saved or live):
+            if self.run.optimizer and (saved or local_state(model.buckets)):
                 log.info(
                     f"{checkpoint.folder} was saved with other ranks or settings, so LoCo's errors "
                     "restart from zero and quantized copies are made afresh from the weights."
                 )
             return {}
-        wanted = {
-            bucket.slots[0].name
-            for bucket in model.buckets
-            if self._slots.keys() >= {*bucket.slots}
-            and (self.run.optimizer or not bucket.trainable)
-        }
-        usable = {
-            key: saved[key] for key in live.keys() & saved if key.rpartition("/")[0] in wanted
-        }
+        intact = intact_buckets(model, self._slots)
+        wanted = [bucket for bucket in intact if self.run.optimizer or not bucket.trainable]
+        live = local_state(wanted)
+        if live.keys() - local_state(wanted, errors=False).keys() - saved.keys():
+            log.info(
+                f"{checkpoint.folder} was saved without LoCo's errors: they restart from zero."
+            )
+        usable = {key: saved[key] for key in live.keys() & saved}
         for key, stored in usable.items():
             if (stored.dtype, stored.shape) != (live[key].dtype, live[key].shape):
                 raise CheckpointError(f"{stored.name} in {checkpoint.folder} has the wrong shape.")
@@ -163,6 +170,9 @@ class _Loader:
                         stored.verify(piece.start, piece.length)
         for stored in [*self._buffers.values(), *self._local.values()]:
             stored.verify(0, stored.numel)
+        if self.run.optimizer and (stepper := self._state.stepper):
+            names = {p: self._slots[p.slot] for p in stepper.pieces if p.slot in self._slots}
+            self._unsliced = read_unsliced(self.checkpoint, names)
 
     def load_weights(self) -> None:
         for bucket in self._model.buckets:
@@ -179,7 +189,7 @@ class _Loader:
             model.module.load_state_dict(unsharded | self._extra_state, strict=False)
         for gradients in model.gradients:
             gradients.reducer.forget_errors()
-        live = local_state(model)
+        live = local_state(model.buckets)
         for key, stored in self._local.items():
             with live[key].open(Access.WRITE) as target:
                 _fill(target.view(-1), stored, 0)
@@ -190,7 +200,9 @@ class _Loader:
             moments = self._moments.get(name, {})
             # Blanks, which take no memory, make the optimizer set aside the places to be filled.
             blanks = dict.fromkeys(moments, torch.zeros(1).expand(piece.length))
-            stepper.updater.write_state(piece, self.run.scalars.get(name, {}) | blanks)
+            device = model.homes[piece.slot.param].bucket.master.read().device
+            unsliced = on_device(self._unsliced.get(piece, {}), device)
+            stepper.updater.write_state(piece, unsliced | blanks)
             for key, stored in moments.items():
                 for first, values in _chunks(stored, piece.start, piece.length):
                     stepper.updater.write_elements(piece, key, first, values)

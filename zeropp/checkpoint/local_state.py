@@ -1,18 +1,36 @@
 """State that only the same ranks with the same settings can use: LoCo's errors and replicas."""
 
 import hashlib
+from collections.abc import Container, Iterable
 
+from zeropp.plan.layout import Slot
+from zeropp.state.bucket import Bucket
 from zeropp.state.store import Store
 from zeropp.training.model import ShardedModel
 
 
-def local_state(model: ShardedModel) -> dict[str, Store]:
+def local_state(buckets: Iterable[Bucket], *, errors: bool = True) -> dict[str, Store]:
     """This rank's, each under the name of its bucket's first parameter."""
-    return {
-        f"{bucket.slots[0].name}/{key}": store
+    found = {}
+    for bucket in buckets:
+        left_out = bucket.gradients.reducer.local_state() if bucket.gradients and not errors else {}
+        for key, store in bucket.local_state().items():
+            if key not in left_out:
+                found[f"{bucket.slots[0].name}/{key}"] = store
+    return found
+
+
+def intact_buckets(model: ShardedModel, slots: Container[Slot]) -> list[Bucket]:
+    """Those made only of `slots` that are still where `initialize` found them.
+
+    A replica or the 8-bit codes of any other would bring back the values of a replaced module.
+    """
+    live = dict(model.module.named_parameters(remove_duplicate=False))
+    return [
+        bucket
         for bucket in model.buckets
-        for key, store in bucket.local_state().items()
-    }
+        if all(slot in slots and live.get(slot.name) is slot.param for slot in bucket.slots)
+    ]
 
 
 def local_signature(model: ShardedModel) -> str:
@@ -25,7 +43,7 @@ def local_signature(model: ShardedModel) -> str:
     hops = [(hop.size, hop.crosses_nodes) for hop in policy.hops]
     weights = (policy.working_depth, policy.publishing.bits, policy.publishing.delta)
     buckets = [(b.slots[0].name, b.numel, str(b.dtype), b.trainable) for b in model.buckets]
-    shapes = {key: store.shape for key, store in local_state(model).items()}
+    shapes = {key: store.shape for key, store in local_state(model.buckets).items()}
     return hashlib.sha256(repr((hops, weights, buckets, shapes)).encode()).hexdigest()
 
 

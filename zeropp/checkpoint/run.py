@@ -20,7 +20,6 @@ class SavedRun:
         self, checkpoint: Checkpoint, state: TrainingState, optimizer: bool, scheduler: bool
     ) -> None:
         self._state, self._folder = state, checkpoint.folder
-        self.scalars: dict[str, dict[str, Any]] = {}
         with reading(checkpoint.folder):
             run = checkpoint.records["run"]()
             self._progress = {key: int(value) for key, value in run["progress"].items()}
@@ -33,7 +32,6 @@ class SavedRun:
             # The rates belong to the scheduler, if there is one.
             self._rates = self.scheduler if state.scheduler is not None else self.optimizer
             if self.optimizer and state.stepper:
-                self.scalars = checkpoint.records["optimizer_scalars"]()
                 keys = {key for own in checkpoint.moments().values() for key in own}
                 self._check_kind(state.stepper, keys)
             if self.scheduler:

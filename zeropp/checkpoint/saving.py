@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from zeropp import log
-from zeropp.checkpoint import background, values
+from zeropp.checkpoint import background, optimizer_state, values
 from zeropp.checkpoint.background import PendingSave
 from zeropp.checkpoint.commit import Plan, Slice, carry_out, together
 from zeropp.checkpoint.folder import tag_folder
-from zeropp.checkpoint.local_state import local_signature, local_state
+from zeropp.checkpoint.local_state import intact_buckets, local_signature, local_state
+from zeropp.checkpoint.optimizer_state import Outline, Sorted
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, raw
 from zeropp.errors import CheckpointError
-from zeropp.optim.updaters import is_elementwise
+from zeropp.optim.updaters import State
 from zeropp.plan.layout import Piece
 from zeropp.state.bucket import Bucket
 
@@ -34,7 +35,8 @@ class _Offer(NamedTuple):
 
     tag: str
     buffer_checksums: dict[str, int]
-    optimizer_scalars: dict[str, dict[str, Any]]
+    optimizer_outlines: dict[str, dict[Any, Outline]]
+    optimizer_scalars: dict[str, State]  # of the parameters whose first piece this rank has
     records: dict[str, _Record]  # from rank 0
 
 
@@ -76,8 +78,9 @@ def save(
     sharers = math.gcd(world.ranks_per_node, mesh.control.ranks_per_node)
     sharers = sharers if node_local else world.size
     slices = [*_record(f"client/{world.rank}", client[0]), *_own(state, inventory, offers)]
-    everyones = list(_common(inventory, offers)) if world.rank % sharers == 0 else []
-    shards = list(_shards(state, inventory))
+    keys = optimizer_state.sort_keys(offer.optimizer_outlines for offer in offers)
+    everyones = list(_common(inventory, offers, keys)) if world.rank % sharers == 0 else []
+    shards = list(_shards(state, inventory, keys))
     if state.config.zero_optimization.stage == 0:
         shards = shards[world.rank % sharers :: sharers]
     plan = Plan(
@@ -105,27 +108,27 @@ def save(
 
 
 def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
+    inventory.check_readable()
     checksums = {}
     for name, tensor in inventory.unsharded.items():
         values.check_tensor(tensor, name)
         checksums[name] = zlib.crc32(raw(tensor))
-    scalars = {
-        inventory.sharded[piece.slot]: {
-            key: value.cpu() if isinstance(value, Tensor) else value
-            for key, value in _optimizer_state(state, bucket, piece).items()
-            if not is_elementwise(value)
-        }
-        for bucket in state.model.buckets
-        for piece in bucket.pieces
-        if piece.start == 0 and bucket.trainable
-    }
-    values.encode(scalars, "The optimizer's state")
+    outlines, scalars = {}, {}
+    for bucket, piece, name in _pieces(state, inventory):
+        own = _optimizer_state(state, bucket, piece)
+        outlines[name] = optimizer_state.outline(own, piece, name)
+        if piece.start == 0:
+            scalars[name] = {
+                key: values.copy_to_host(own[key])
+                for key, outline in outlines[name].items()
+                if outline.digest
+            }
     records = {}
     if state.model.mesh.world.rank == 0:
         for key, record in {"run": _run(state), "extra_state": inventory.extra_state}.items():
             text, tensors = values.encode(record, key)
             records[key] = text, [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    return _Offer(tag, checksums, scalars, records)
+    return _Offer(tag, checksums, outlines, scalars, records)
 
 
 def _run(state: TrainingState) -> dict[str, Any]:
@@ -153,36 +156,49 @@ def _check_tags(state: TrainingState, tags: list[str]) -> None:
             log.warn(f"{message} All of them use rank 0's.")
 
 
-def _optimizer_state(state: TrainingState, bucket: Bucket, piece: Piece) -> dict[str, Any]:
+def _optimizer_state(state: TrainingState, bucket: Bucket, piece: Piece) -> State:
     return state.stepper.updater.read_state(piece) if state.stepper and bucket.trainable else {}
 
 
-def _shards(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
+def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket, Piece, str]]:
+    for bucket in state.model.buckets:
+        for piece in bucket.pieces:
+            if name := inventory.sharded.get(piece.slot):
+                yield bucket, piece, name
+
+
+def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]) -> Iterator[Slice]:
     # Weights that are held in 8 bits are decoded as they are written, one bucket at a time.
     shard_of = functools.lru_cache(maxsize=1)(lambda bucket: bucket.shard())
 
     def weights(bucket: Bucket, piece: Piece) -> Callable[[], Tensor]:
         return lambda: piece.of_shard(shard_of(bucket))
 
-    for bucket in state.model.buckets:
+    for bucket, piece, name in _pieces(state, inventory):
         dtype = torch.float32 if bucket.trainable else bucket.dtype
-        for piece in bucket.pieces:
-            if name := inventory.sharded.get(piece.slot):
-                place = tuple(piece.slot.shape), piece.start, piece.length
-                yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece))
-                for key, value in _optimizer_state(state, bucket, piece).items():
-                    if is_elementwise(value):
-                        yield from _cut(
-                            f"optimizer/{key}/{name}", value.dtype, *place, value.detach
-                        )
+        place = tuple(piece.slot.shape), piece.start, piece.length
+        yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece))
+        own = _optimizer_state(state, bucket, piece)
+        for key in keys[name].elementwise:
+            yield from _cut(f"optimizer/{key}/{name}", own[key].dtype, *place, own[key].detach)
+        if keys[name].uneven:
+            uneven = {key: own[key] for key in keys[name].uneven if key in own}
+            yield from _record(optimizer_state.record_of(piece, name), values.encode(uneven, name))
 
 
-def _common(inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
+def _common(inventory: Inventory, offers: list[_Offer], keys: dict[str, Sorted]) -> Iterator[Slice]:
     empty = {name: torch.empty(s.shape) for s, name in inventory.sharded.items() if not s.numel}
     for name, tensor in (inventory.unsharded | empty).items():
         yield from _whole(f"weights/{name}", tensor)
-    scalars = {name: own for offer in offers for name, own in offer.optimizer_scalars.items()}
+    scalars = {
+        name: {key: own[key] for key in keys[name].scalars}
+        for offer in offers
+        for name, own in offer.optimizer_scalars.items()
+        if own
+    }
     records = offers[0].records | {"optimizer_scalars": values.encode(scalars, "")}
+    if uneven := {name: own.uneven for name, own in keys.items() if own.uneven}:
+        records[optimizer_state.UNEVEN] = values.encode(uneven, "")
     for name, record in records.items():
         yield from _record(name, record)
 
@@ -190,10 +206,9 @@ def _common(inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
 def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
     """What only this rank of this topology can use."""
     prefix = f"local/{state.model.mesh.world.rank}"
-    saved = {b.slots[0].name for b in state.model.buckets if inventory.sharded.keys() & {*b.slots}}
-    for key, store in local_state(state.model).items():
-        if key.rpartition("/")[0] in saved:
-            yield from _whole(f"{prefix}/engine/{key}", store.read())
+    buckets = intact_buckets(state.model, inventory.sharded)
+    for key, store in local_state(buckets, errors=state.config.zeropp.save_loco_errors).items():
+        yield from _whole(f"{prefix}/engine/{key}", store.read())
     for name, tensor in inventory.unsharded.items():
         if len({offer.buffer_checksums.get(name) for offer in offers}) > 1:
             yield from _whole(f"{prefix}/buffers/{name}", tensor)

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from zeropp.checkpoint.stored import Kind
 from zeropp.config import Config
+from zeropp.errors import CheckpointError
 from zeropp.optim.stepper import Stepper
 from zeropp.plan.layout import Slot
+from zeropp.state.parameter import is_absent
 from zeropp.training.model import ShardedModel
 from zeropp.training.progress import Progress
 from zeropp.training.runtime import Runtime
@@ -40,9 +42,10 @@ class Inventory:
 
         entries = model.module.state_dict(keep_vars=True)
         listed = {id(value) for value in entries.values()}
-        for _, _, slot in model.homes.values():  # a state dict hook can hide a parameter
-            if id(slot.param) not in listed:
-                entries[slot.name] = slot.param
+        # The module as it is now: a script may have replaced or removed parts since `initialize`.
+        for name, param in model.module.named_parameters():
+            if param in model.homes and id(param) not in listed:  # hidden by a state dict hook
+                entries[name] = param
         first_names: dict[int, str] = {}
         for name, value in entries.items():
             if not isinstance(value, Tensor):
@@ -64,3 +67,11 @@ class Inventory:
                 self.unsharded[name] = value.detach()
             else:
                 self.sharded[home.slot] = name
+
+    def check_readable(self) -> None:
+        if foreign := [name for name, tensor in self.unsharded.items() if is_absent(tensor)]:
+            raise CheckpointError(
+                f"{foreign[0]} was put into the model after zeropp.initialize, and its values are "
+                "sharded by zero.Init or by another engine, so it would be saved empty. Keep it "
+                "outside the model, or put a copy.deepcopy of it there."
+            )

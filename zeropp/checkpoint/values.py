@@ -123,6 +123,12 @@ def encode(root: Any, name: str) -> tuple[bytes, list[Tensor]]:
     return json.dumps(visit(root, name, 0), separators=(",", ":")).encode(), tensors
 
 
+def copy_to_host(value: Any) -> Any:
+    """A copy that shares nothing with `value`, and that any rank can unpickle."""
+    text, tensors = encode(value, "A value")
+    return decode(text, lambda index: tensors[index].detach().to("cpu", copy=True))
+
+
 def decode(text: bytes, tensor: Callable[[int], Tensor]) -> Any:
     def visit(value: Any, depth: int) -> Any:
         if type(value) in SCALARS:

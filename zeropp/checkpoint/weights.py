@@ -57,7 +57,9 @@ def save_weights(
 
 def _prepare(state: TrainingState, exclude_frozen: bool, what: str) -> Inventory:
     state.model.mesh.barrier(what)  # if only some ranks call, the error names this call
-    return Inventory(state.runtime.settled(), exclude_frozen)
+    inventory = Inventory(state.runtime.settled(), exclude_frozen)
+    inventory.check_readable()
+    return inventory
 
 
 def _gather(model: ShardedModel, inventory: Inventory) -> Iterator[tuple[str, Tensor]]:
