@@ -18,6 +18,7 @@ from zeropp.getters import SettingGetters
 from zeropp.monitor.monitor import Monitor
 from zeropp.optim.stepper import Stepper
 from zeropp.optimizer import ShardedOptimizer
+from zeropp.params.grad_attribute import watch_grad_attribute
 from zeropp.params.keeper import EngineKeeper
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.progress import Progress
@@ -54,6 +55,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._step_applied = self._destroyed = False
         self._pending_save: checkpoint.PendingSave | None = None
         self.optimizer = ShardedOptimizer(self, runtime, stepper) if stepper else None
+        if stepper:
+            watch_grad_attribute(runtime)
 
     def __getattr__(self, name: str) -> Any:
         if name in _COUNTERS:
@@ -129,7 +132,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._monitor.after_update(progress.global_steps, progress.global_samples)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients of a backward that no `step` followed, and those added to them."""
+        """Drop the gradients of a backward that no `step` followed. See Note [Stray gradients]."""
         if self._stepper is None or self._runtime.phase is Phase.CLOSED:
             return
         if self._accumulation.counted and not self._accumulation.uncounted_backward:
@@ -137,7 +140,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             log.warn_once("zero_grad keeps the micro-batches that engine.step has accumulated.")
             return
         self._runtime.discard_gradients()
-        self._monitor.forget_losses()
+        if not self._accumulation.counted:
+            self._monitor.forget_losses()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         return self._accumulation.at_boundary

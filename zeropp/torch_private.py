@@ -58,6 +58,15 @@ def view_base(tensor: Tensor) -> Tensor:
 # Autograd
 
 
+# `tensor.grad` as torch defines it, whatever a subclass has put in its place.
+get_grad: Callable[[Tensor], Tensor | None] = vars(torch._C.TensorBase)["grad"].__get__
+set_grad: Callable[[Tensor, Tensor | None], None] = vars(torch._C.TensorBase)["grad"].__set__
+
+
+def has_post_accumulate_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
 def autograd_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -63,6 +63,8 @@ class Stepper:
         self.pieces: list[Piece] = [piece for bucket in self._sums for piece in bucket.pieces]
         self.overflow = False  # whether the last step was skipped
         self.grad_norm: float | None = None
+        unchecked = config.bf16.enabled and not config.bf16.check_grad_overflow
+        self._skips_overflow = scaler.dynamic or not unchecked
 
         listed = [param for group in client.param_groups for param in group["params"]]
         self._listed, self._frozen = len(listed), [p for p in listed if not p.requires_grad]
@@ -93,6 +95,12 @@ class Stepper:
                     "zeropp.utils.safe_set_full_grad. If the model was moved or cast since "
                     "zeropp.initialize, even there and back, initialize it again."
                 )
+            if gradients.find_hooked():
+                log.warn_once(
+                    "Hooks from register_post_accumulate_grad_hook do not see or change a "
+                    "gradient, since the engine takes it before it is accumulated. Use "
+                    "param.register_hook, or safe_set_full_grad before the step."
+                )
         regrouped = self._listed != sum(len(group["params"]) for group in self.client.param_groups)
         if regrouped or any(param.requires_grad for param in self._frozen):
             raise UsageError(
@@ -118,7 +126,7 @@ class Stepper:
         # Every rank adds in the same order, so that all of them clip by the same factor.
         squared_norm = sum(report.squared_norms[rank] for rank in range(world.size))
         self.grad_norm = math.sqrt(squared_norm) / self.scaler.cur_scale
-        self.overflow = not math.isfinite(squared_norm)
+        self.overflow = self._skips_overflow and not math.isfinite(squared_norm)
         slots = [slot for bucket in sums for slot in bucket.slots]
         raised = report.flags.to_bytes(len(flags), "little")
         active = set(itertools.compress(slots, raised))
@@ -127,7 +135,7 @@ class Stepper:
     def update(self, survey: Survey) -> Iterator[Bucket]:
         """Step the masters by the clipped gradient, and yield each bucket as it is done."""
         limit = self._config.gradient_clipping
-        clip = min(1.0, limit / (survey.norm + 1e-6)) if limit else 1.0
+        clip = min(limit / (survey.norm + 1e-6), 1.0) if limit else 1.0
         sums = {bucket: each for bucket, each in self._sums.items() if Sums.TOTAL in each.state}
         return self.updater.update(sums, survey.active, clip / self.scaler.cur_scale)
 
@@ -148,10 +156,11 @@ class Stepper:
         loco = self._config.zero_optimization.zeropp_loco_param
         if loco is None:
             return
+        finite = math.isfinite(self.grad_norm or 0.0)
         for gradients in self._sums.values():
             gradients.reducer.rescale_errors(rescale)
             # The finite part of an overflowing gradient can be huge, and so can its error.
-            if self.overflow or number % loco.reset_T == 0:
+            if not finite or number % loco.reset_T == 0:
                 gradients.reducer.forget_errors()
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ ends in `total`, averaged over all ranks.
 """
 
 import enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from zeropp.comm.reducer import Reducer
 from zeropp.ops import partition, quant
 from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.layout import Slot
+from zeropp.plan.topology import own_range
 from zeropp.state.store import Access, Store
 
 
@@ -27,6 +29,14 @@ class Sums(enum.Flag):
     EMPTY = 0
     PARTIAL = enum.auto()
     TOTAL = enum.auto()
+
+
+class _Mark(NamedTuple):
+    """The sums as they were between two backwards."""
+
+    state: Sums
+    active: set[Slot]
+    copies: dict[Store, Tensor]  # filled and read by lane jobs
 
 
 class Gradients:
@@ -42,6 +52,7 @@ class Gradients:
         self.partial: Store | None = None
         self.total = Store.zeros(plan.training.total)
         self.state = Sums.EMPTY  # lane jobs change it, so read it only after waiting for them
+        self._mark: _Mark | None = None
 
         # At stage 0 the total is whole, so it can be each `param.grad`, as scripts expect.
         self._shown = (
@@ -49,6 +60,9 @@ class Gradients:
         )
 
     def add(self, slot: Slot, grad: Tensor) -> None:
+        with torch_private.plain_tensor_behaviour():
+            if not slot.param.requires_grad:  # frozen since the forward, which autograd honours too
+                return
         grad = (grad.to_dense() if grad.is_sparse else grad).detach().contiguous()
         earlier = self.arrived.get(slot)
         self.arrived[slot] = grad if earlier is None else earlier + grad
@@ -64,19 +78,74 @@ class Gradients:
     def show(self) -> None:
         if self._shown and Sums.TOTAL in self.state:
             for slot in self._slots:
-                slot.param.grad = slot.view(self.total.resident())
+                torch_private.set_grad(slot.param, slot.view(self.total.resident()))
+
+    def _hide(self) -> None:
+        for slot in self._slots if self._shown else ():
+            torch_private.set_grad(slot.param, None)
 
     def find_foreign_grad(self) -> Slot | None:
         """A parameter whose `.grad` did not come from `show`, and so would be ignored."""
         with torch_private.plain_tensor_behaviour():
-            grads = [(slot, grad) for slot in self._slots if (grad := slot.param.grad) is not None]
+            found = ((slot, torch_private.get_grad(slot.param)) for slot in self._slots)
+            grads = [(slot, grad) for slot, grad in found if grad is not None]
         ours = torch_private.storage_id(self.total.resident()) if self._shown else None
         return next((slot for slot, grad in grads if torch_private.storage_id(grad) != ours), None)
 
+    def find_hooked(self) -> Slot | None:
+        """A parameter with a hook that waits for its `.grad` to be accumulated."""
+        with torch_private.plain_tensor_behaviour():
+            hooked = torch_private.has_post_accumulate_hooks
+            return next((slot for slot in self._slots if hooked(slot.param)), None)
+
     def clear(self) -> None:
-        for slot in self._slots if self._shown else ():
-            slot.param.grad = None
-        self.arrived, self.active, self.state = {}, set(), Sums.EMPTY
+        self._hide()
+        self.arrived, self.active, self.state, self._mark = {}, set(), Sums.EMPTY, None
+
+    def drop(self, slot: Slot) -> None:
+        """Forget one parameter's gradient, of which each rank must drop its own part."""
+        self.arrived.pop(slot, None)
+        self.active.discard(slot)
+
+        def zero(store: Store | None, depth: int) -> None:
+            if store is not None:
+                start = slot.offset - own_range(self._numel, self._mesh.hops[:depth]).start
+                store.zero(start, start + slot.numel, self._mesh.world.device)
+
+        def job() -> None:
+            zero(self.partial, self._policy.partial_depth)
+            zero(self.total, self._policy.shard_depth)
+
+        self._mesh.submit_local(job)
+
+    def mark(self) -> None:
+        """Between backwards: copy the sums, so that `rewind` can undo those that follow."""
+        mark = self._mark = _Mark(self.state, set(self.active), {})
+        held = {Sums.PARTIAL: self.partial, Sums.TOTAL: self.total}
+
+        def job() -> None:
+            for kind, store in held.items():
+                if store is not None and kind in mark.state:
+                    with store.open_on_device(Access.READ, self._mesh.world.pool) as values:
+                        mark.copies[store] = values.clone()
+
+        self._mesh.submit_local(job)
+
+    def rewind(self) -> None:
+        assert self._mark is not None
+        state, active, copies = self._mark
+        self.clear()
+        self.state, self.active = state, active
+
+        def job() -> None:
+            for store, copy in copies.items():
+                with store.open_on_device(Access.WRITE, self._mesh.world.pool) as values:
+                    values.copy_(copy)
+
+        self._mesh.submit_local(job)
+
+    def unmark(self) -> None:
+        self._mark = None
 
     def reduce(self, scale: float, boundary: bool) -> Ticket:
         """Queue the job that takes what has arrived to `partial`, or at a `boundary` to `total`."""

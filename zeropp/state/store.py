@@ -74,6 +74,14 @@ class Store:
         if Access.WRITE in access:
             self._tensor.copy_(staged, non_blocking=True)
 
+    def zero(self, start: int, stop: int, device: torch.device) -> None:
+        """Inside a lane job: zero what lies of this range in the buffer, after all earlier jobs."""
+        part = self._tensor[max(start, 0) : max(stop, 0)]
+        if self.offloaded:  # the host would not wait for the copies that are queued
+            part.copy_(torch.zeros_like(part, device=device), non_blocking=True)
+        else:
+            part.zero_()
+
     def park(self, page_locked: bool) -> None:
         """Move to the host until `restore`, to make room for something such as generation.
 

@@ -1,6 +1,17 @@
-"""Counting micro-batches, to know which backward is the last of its step."""
+"""Counting micro-batches, to know which backward is the last of its step.
 
+Note [Stray gradients]
+In a GAN the generator's loss leaves gradients in the discriminator too, and the script drops them
+with `zero_grad`. The micro-batches that the discriminator has counted must survive that, or it
+would never reach an update. But when such gradients arrive, nothing says whether `zero_grad` or
+`step` will follow. So the sums are copied first. The copy costs memory, and is made only if the
+gradients are likely to be stray: the engine had its last counted micro-batch from its own
+`backward`, or the script has dropped such gradients before.
+"""
+
+from zeropp import log
 from zeropp.config import Config
+from zeropp.state.gradients import Gradients
 
 
 class Accumulation:
@@ -10,6 +21,10 @@ class Accumulation:
         self.uncounted_backward = False  # whether one has begun since it last counted
         self.manual_boundary: bool | None = None  # the script's own word, which overrides the count
         self._managed = config.managed_gradient_accumulation
+        self._own_backward = False  # whether `engine.backward` is among the uncounted ones
+        self._counted_own = False  # whether it was among those counted last
+        self._drops_strays = False
+        self._marked: list[Gradients] = []
 
     @property
     def at_boundary(self) -> bool:
@@ -23,8 +38,46 @@ class Accumulation:
         """A script that counts for itself calls `engine.step` only when it wants an update."""
         return self.at_boundary or not self._managed
 
+    def begin_backward(self, sums: list[Gradients], own: bool) -> None:
+        """It is `own` if it was asked of this engine. See Note [Stray gradients]."""
+        expects_strays = self._counted_own or self._drops_strays
+        if own:
+            self._unmark()
+        elif self.counted and not self.uncounted_backward and expects_strays:
+            self._marked = sums
+            for gradients in sums:
+                gradients.mark()
+        self._own_backward |= own
+        self.uncounted_backward = True
+
+    def drop_strays(self) -> bool:
+        """For `zero_grad`: go back to the counted micro-batches, or say that they must go too."""
+        if self._marked:
+            for gradients in self._marked:
+                gradients.rewind()
+            self._set_count(self.counted)
+            return True
+        if self.counted:
+            self._drops_strays |= not self._own_backward
+            log.warn_once(
+                "zero_grad after a backward that no step followed has also dropped the "
+                "micro-batches that were counted before it, so the step starts again. To keep "
+                "them, freeze the model during that backward."
+            )
+        return False
+
     def count(self) -> None:
-        self.counted, self.uncounted_backward = self.counted + 1, False
+        self._counted_own = self._own_backward
+        self._set_count(self.counted + 1)
 
     def restart(self) -> None:
-        self.counted, self.uncounted_backward = 0, False
+        self._set_count(0)
+
+    def _set_count(self, counted: int) -> None:
+        self.counted, self.uncounted_backward, self._own_backward = counted, False, False
+        self._unmark()
+
+    def _unmark(self) -> None:
+        for gradients in self._marked:
+            gradients.unmark()
+        self._marked = []

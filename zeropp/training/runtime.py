@@ -86,7 +86,7 @@ class Runtime:
     def backward(self, loss: Tensor, retain_graph: bool, per_micro_batch: bool) -> None:
         """`loss` has been divided by the number of micro-batches, if `per_micro_batch`."""
         self.finish_open_backward()
-        self._begin_backward(scale=1.0)
+        self._begin_backward(scale=1.0, own=True)
         world, scale = self.model.mesh.world, self.scaler.cur_scale
         shares = self.accumulation.micro_batches if per_micro_batch else 1
         scaled = loss if scale == 1 else loss.float() * scale
@@ -115,10 +115,10 @@ class Runtime:
     def whole_weights(self, bucket: Bucket) -> Tensor:
         return self.schedule.whole_weights(bucket)
 
-    def _begin_backward(self, scale: float) -> None:
+    def _begin_backward(self, scale: float, own: bool) -> None:
         self.restore_parked()
         self.phase, self._needs_end_callback = Phase.BACKWARD, False
-        self.accumulation.uncounted_backward = True
+        self.accumulation.begin_backward(self.model.gradients, own)
         self._reductions.begin(scale)
 
     def _join_backward(self) -> None:
@@ -130,7 +130,7 @@ class Runtime:
         self._saw_unscaled_backward |= applied is None
         factor, per_micro_batch = applied or (1.0, True)
         share = 1 / self.accumulation.micro_batches if per_micro_batch else 1.0
-        self._begin_backward(self.scaler.cur_scale * share / factor)
+        self._begin_backward(self.scaler.cur_scale * share / factor, own=False)
         self._needs_end_callback = True
 
     def _graph_ended(self) -> None:
@@ -165,8 +165,13 @@ class Runtime:
         if self.phase is Phase.BACKWARD or self.schedule.running:
             self._close_calls()
             self._finish_backward()
-        self._clear_gradients()
-        self.accumulation.restart()
+        if self.accumulation.counted:
+            self.restore_parked()
+        if self.accumulation.drop_strays():
+            self._reductions.left_partial = True
+        else:
+            self._clear_gradients()
+            self.accumulation.restart()
         if self._publisher.overdue:
             self.settled()
 
@@ -278,6 +283,7 @@ class Runtime:
         """Free the gradients, and drop those that come. Other ranks may be dead by now."""
         self.restore_parked()
         self._clear_gradients()
+        self.accumulation.restart()
         for bucket in self.model.buckets:
             bucket.gradients = None
         self._reductions = self.schedule.reductions = Reductions(self.model, self.accumulation)
