@@ -12,6 +12,7 @@ from zeropp.errors import UsageError
 from zeropp.plan.bucket import BucketPlan, plan_buckets
 from zeropp.plan.layout import full_shape
 from zeropp.plan.policy import choose_policy, hpz_size
+from zeropp.plan.precision import Precision
 from zeropp.plan.topology import plan_hops
 from zeropp.plan.units import plan_units
 
@@ -54,6 +55,7 @@ def estimate(
     hops = plan_hops(0, ranks, ranks_per_node, hpz_size(config))
     policy = choose_policy(config, hops, ranks_per_node, torch.device(device))
     units = plan_units(model, config)
+    precision = Precision(model, config.dtype, config.data_types)
 
     memory = dict.fromkeys(("weights", "masters", "gradients", "optimizer", "errors"), 0)
     offloaded, in_use = 0, []
@@ -61,7 +63,9 @@ def estimate(
     for unit in units:
         # The last unit, and those around it, stay gathered from forward into backward.
         gathers = micro_batches * (1 if unit in units[-1].lineage else 2)
-        plans = plan_buckets(unit.params, lambda param: param.requires_grad, policy)
+        plans = plan_buckets(
+            unit.params, lambda param: param.requires_grad, precision.keeps, policy
+        )
         for plan in plans:
             sent += plan.traffic(gathers, micro_batches)
             for kind, buffer in plan.memory(_ADAM_STATES, accumulates=micro_batches > 1):

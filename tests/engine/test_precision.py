@@ -11,6 +11,9 @@ from ranks import Log
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from zeropp.config import load_config
+from zeropp.estimate import estimate
+
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
 WIDE = {"communication_data_type": "fp32"}
 
@@ -87,6 +90,121 @@ def buffer_dtype(model_dtype):
 def test_buffers_are_cast_with_the_model_but_a_bf16_model_keeps_its_own(ranks):
     assert ranks.run(2, buffer_dtype, torch.float32)[0] == torch.bfloat16
     assert ranks.run(2, buffer_dtype, torch.bfloat16)[0] == torch.float32
+
+
+TABLE = torch.linspace(1, 1.01, 13)  # bf16 has two values in this range
+
+
+class Routed(Stack):
+    """Its head computes in fp32. Like a transformers model, it says so in a list."""
+
+    _keep_in_fp32_modules_strict = ("head", "blocks.*.table")
+    _keep_in_fp32_modules = ("norm.bias",)
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].register_buffer("table", TABLE.clone())
+        self.register_buffer("mix", torch.diag(TABLE))
+        self.register_buffer("mask", torch.tensor([0, -math.inf, math.nan]))
+        self.register_buffer("graph", torch.eye(2).to_sparse(), persistent=False)
+
+    def forward(self, tokens):
+        hidden = self.run(self.embed(tokens) @ self.mix) * self.blocks[0].table
+        return self.loss(self.head(hidden.to(self.head.weight.dtype)), tokens)
+
+
+def in_fp32(settings, under_init):
+    """The names of the tensors in fp32, and what was said."""
+    with Log() as log:
+        with oracle.zeropp.zero.Init(config_dict_or_path=settings, enabled=under_init):
+            model = Routed()
+        oracle.zeropp.initialize(model=model, config=settings)
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    kept = {name for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+    assert "blocks.0.table" not in kept or torch.equal(model.blocks[0].table.cpu(), TABLE)
+    return kept, log.text
+
+
+LISTED = {"head.weight", "head.bias", "blocks.0.table"}
+
+
+@pytest.mark.parametrize("under_init", [False, True])
+@pytest.mark.parametrize(
+    ("block", "data_types", "kept", "rounded"),
+    [
+        ("bf16", {"keep_in_fp32_modules": "auto"}, LISTED, "mix"),
+        ("fp16", {}, LISTED | {f"blocks.{i}.norm.bias" for i in range(3)}, "mix"),
+        ("bf16", {"keep_in_fp32_modules": []}, set(), "mix, blocks.0.table"),
+        (
+            "bf16",
+            {"keep_in_fp32_modules": ["mix", "e*d.w"]},
+            {"mix", "embed.weight", "head.weight"},
+            "blocks.0.table",
+        ),
+        ("bf16", {"buffer_dtype": "fp32"}, LISTED | {"mix", "mask", "graph"}, None),
+        ("bf16", {"buffer_dtype": "bf16"}, LISTED, None),
+    ],
+)
+def test_what_stays_in_fp32(ranks, under_init, block, data_types, kept, rounded):
+    settings = config(3, data_types=data_types, **{block: {"enabled": True}})
+    found, said = ranks.run(2, in_fp32, settings, under_init)[0]
+    assert found == kept
+    if rounded:
+        assert f"these buffers: {rounded}. " in said and "data_types.keep_in_fp32_modules" in said
+    assert said.count("\n") == bool(rounded)
+
+
+def test_a_pattern_that_names_nothing_is_reported(ranks):
+    settings = config(2, bf16={"enabled": True}, data_types={"keep_in_fp32_modules": ["h.ad"]})
+    assert "has 'h.ad', which is in the name of no" in ranks.run(2, in_fp32, settings, False)[0][1]
+
+
+class CastByHand(Routed):
+    """For the oracle, which calls `to` on a copy."""
+
+    def to(self, target):
+        exact = {tensor: tensor.data for tensor in [*self.head.parameters()]}
+        super().to(target)
+        if isinstance(target, torch.dtype):
+            self.blocks[0].table = TABLE.to(self.mix.device)
+            for tensor, values in exact.items():
+                tensor.data = values
+        return self
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_parameters_in_fp32_train_beside_bf16_ones(ranks, stage):
+    settings = config(stage, bf16={"enabled": True}, **WIDE)
+    expected = oracle.train_plain(CastByHand, 2, settings, sgd, steps=1, dtype=torch.bfloat16)
+    oracle.assert_same(ranks.run(2, oracle.train_sharded, Routed, settings, sgd, 1), expected)
+
+
+def head_as_forward_sees_it(settings):
+    model, seen = oracle.build(Routed, 0), {}
+    model.head.bias.requires_grad_(False)
+    plan = estimate(model, load_config(settings, 2), nodes=1, ranks_per_node=2)
+    engine = oracle.zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=settings)[
+        0
+    ]
+    oracle.advance(engine, range(2))
+    memory, masters = engine.stats()["memory"], oracle.weights(engine)
+    assert plan.memory == {kind: memory[kind] for kind in plan.memory}
+    model.head.register_forward_hook(
+        lambda head, *_: seen.update(
+            {n: p.detach().cpu().clone() for n, p in head.named_parameters()}
+        )
+    )
+    with torch.no_grad():
+        engine(oracle.draw(engine, 0, 0))
+    return seen, {"weight": masters["head.weight"], "bias": oracle.build(Routed, 0).head.bias.data}
+
+
+@pytest.mark.parametrize("ours", [{}, {"weight_delta_bits": 2, "ranks_per_node": 1}])
+def test_weights_in_fp32_are_never_quantized_and_the_estimate_counts_them(ranks, ours):
+    zero = {"zero_quantized_weights": True, "zero_quantized_nontrainable_weights": True}
+    settings = config(3, zero=zero, bf16={"enabled": True}, zeropp=ours)
+    for seen, exact in ranks.run(2, head_as_forward_sees_it, settings):
+        torch.testing.assert_close(seen, exact, rtol=0, atol=0)
 
 
 def overflow_on_one_rank(settings, bad_steps, steps):

@@ -103,6 +103,9 @@ HINTS: dict[str, Hint] = {
     ZERO + "offload_optimizer.ratio": Hint("the whole optimizer is offloaded", Real, (1,)),
 }
 
+# Here "auto" is a value, and nothing that Trainer or accelerate would fill in.
+KEEP_IN_FP32 = "data_types.keep_in_fp32_modules"
+
 # TRL writes these, dots and all, at the top level, where DeepSpeed ignores them too.
 STRAY = {
     ZERO + "reduce_bucket_size",

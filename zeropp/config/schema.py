@@ -57,6 +57,12 @@ class Autocast(Block):
 
 class DataTypes(Block):
     grad_accum_dtype: Dtype = "fp32"
+    buffer_dtype: Dtype | None = None
+    keep_in_fp32_modules: tuple[Annotated[str, Field(min_length=1)], ...] | Literal["auto"] = "auto"
+
+    @property
+    def buffers(self) -> torch.dtype | None:
+        return None if self.buffer_dtype is None else _DTYPES[self.buffer_dtype]
 
 
 class Checkpoint(Block):

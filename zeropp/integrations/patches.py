@@ -87,6 +87,9 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
     zero = config.get("zero_optimization")
     if isinstance(zero, dict) and "stage" in zero:
         zero["stage"] = number_if_written_as_one(zero["stage"])
+    data_types = config.get("data_types")
+    if isinstance(data_types, dict) and data_types.get("keep_in_fp32_modules") == "auto":
+        del data_types["keep_in_fp32_modules"]  # accelerate refuses an "auto" that it cannot fill
     original(self, config)
 
 

@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from zeropp.config import read_config
+from zeropp.config import load_config, read_config
 from zeropp.errors import UsageError
 from zeropp.params.init_keeper import InitKeeper
 from zeropp.plan.layout import is_shardable
+from zeropp.plan.precision import Precision
 from zeropp.state import parameter
-from zeropp.training.adoption import cast_buffers
+from zeropp.training.adoption import cast_buffers, default_for_buffers
 
 # Blocks nest, and a model may be built in one and resized in another, so all share one keeper.
 _keeper = InitKeeper()
@@ -50,6 +51,8 @@ class Init(contextlib.ContextDecorator):
         offload = (zero.get("offload_param") if isinstance(zero, dict) else None) or {}
         self._on_host = "cpu" in (remote_device, str(offload.get("device")).lower())
         self._dtype = dtype or _dtype_of(settings)
+        data_types = {"data_types": settings.get("data_types")}
+        self._data_types = load_config(data_types, 1, allow_auto=True).data_types
         self._enabled = enabled
         self._hooks: list[Any] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -79,21 +82,29 @@ class Init(contextlib.ContextDecorator):
             hook.remove()
         if error_type is None:
             _keeper.shard_all()
-            if self._dtype is not None:
-                self._cast(self._dtype)
+            self._cast()
 
-    def _cast(self, dtype: torch.dtype) -> None:
+    def _cast(self) -> None:
         """Only now, so that initialisers draw the numbers that a plain build would."""
-        modules = list(self._modules)
-        params = [
+        modules = set(self._modules)
+        params = {
             p
             for m in modules
             for p in m.parameters(recurse=False)
             if parameter.keeper_of(p) is _keeper
-        ]
-        cast_buffers(modules, params, dtype)
+        }
+        buffers = {buffer for module in modules for buffer in module.buffers(recurse=False)}
+        default = default_for_buffers(params, self._dtype)
+        # `from_pretrained` builds in 16 bits by torch's default dtype. The tensors that need fp32
+        # must have it before they are loaded, even if the config's precision is still "auto".
+        narrow = {self._dtype or torch.get_default_dtype()} & {torch.bfloat16, torch.float16}
+        dtypes = dict.fromkeys(params, self._dtype)
+        for root in modules - {child for module in modules for child in module.children()}:
+            precision = Precision(root, next(iter(narrow), None), self._data_types)
+            cast_buffers((b for b in root.named_buffers() if b[1] in buffers), precision, default)
+            dtypes |= {p: torch.float32 for p in root.parameters() if precision.keeps(p)}
         for param in params:
-            _keeper.cast(param, dtype)
+            _keeper.cast(param, dtypes[param] or param.dtype)
 
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         self._modules.add(module)

@@ -107,13 +107,25 @@ class BucketPlan:
 
 
 def plan_buckets(
-    params: Iterable[nn.Parameter], is_trained: Callable[[nn.Parameter], bool], policy: Policy
+    params: Iterable[nn.Parameter],
+    is_trained: Callable[[nn.Parameter], bool],
+    stays_fp32: Callable[[nn.Parameter], bool],
+    policy: Policy,
 ) -> list[BucketPlan]:
     """One bucket for each dtype among the trained parameters, and among the frozen ones."""
+    # Weights that cannot bear 16 bits cannot bear 8 either.
+    precise = dataclasses.replace(
+        policy, dtype=torch.float32, publishing=EXACT, gathering=EXACT, frozen=EXACT
+    )
     kinds = defaultdict(list)
     for param in params:
-        kinds[policy.dtype or param.dtype, is_trained(param)].append(param)
-    return [_plan_bucket(alike, *kind, policy) for kind, alike in kinds.items()]
+        kept = stays_fp32(param)
+        dtype = torch.float32 if kept else policy.dtype or param.dtype
+        kinds[dtype, is_trained(param), kept].append(param)
+    return [
+        _plan_bucket(alike, dtype, trained, precise if kept else policy)
+        for (dtype, trained, kept), alike in kinds.items()
+    ]
 
 
 def _plan_bucket(

@@ -1,6 +1,7 @@
 """Where each parameter lies in a flat buffer, and which pieces of them a shard holds."""
 
 import itertools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,14 @@ _SHARDABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 def is_shardable(param: Tensor) -> bool:
     """Others, such as the integer weights of a quantized model, stay whole like buffers."""
-    return param.dtype in _SHARDABLE and not hasattr(param, "quant_state")
+    plain = not (hasattr(param, "quant_state") or is_distributed(param))
+    return plain and param.dtype in _SHARDABLE
+
+
+def is_distributed(param: Tensor) -> bool:
+    """Whether it is a DTensor. Their module is slow to import, and without it there are none."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(param, getattr(module, "DTensor", ()))
 
 
 def full_shape(param: Tensor) -> torch.Size:

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from zeropp import log
 from zeropp.comm.mesh import Mesh
+from zeropp.config import Config
+from zeropp.config.keys import KEEP_IN_FP32
 from zeropp.errors import RankError, UsageError
-from zeropp.plan.layout import Slot, full_shape, is_shardable
+from zeropp.plan.layout import Slot, full_shape, is_distributed, is_shardable
+from zeropp.plan.precision import Precision, matching
 from zeropp.state.parameter import is_released, keeper_of
 
 
@@ -20,6 +23,12 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
     for name, param in module.named_parameters():
         if nn.parameter.is_lazy(param):
             raise UsageError(f"{name} is lazy and has no shape yet. Run one forward first.")
+        if is_distributed(param):
+            raise UsageError(
+                f"{name} is a DTensor, so FSDP or tensor parallelism has sharded it already, and "
+                "zeropp shards only whole parameters. Leave out fully_shard, parallelize_module "
+                "and tp_plan, or replace it by nn.Parameter(param.full_tensor())."
+            )
         if param.is_meta:
             raise UsageError(
                 f"{name} is on the meta device and has no values. To build a model too large "
@@ -88,15 +97,50 @@ def check_same(mesh: Mesh, subject: str, lines: list[str]) -> None:
     )
 
 
+def check_patterns(module: nn.Module, config: Config) -> None:
+    patterns = config.data_types.keep_in_fp32_modules
+    for pattern in () if patterns == "auto" else patterns:
+        if next(matching(module, pattern), None) is None:
+            log.warn(
+                f"{KEEP_IN_FP32} has {pattern!r}, which is in the name of no floating-point "
+                "parameter or buffer. Use a part of a name from model.state_dict()."
+            )
+
+
+def default_for_buffers(params: Iterable[Tensor], dtype: torch.dtype | None) -> torch.dtype | None:
+    """Rule 3 of Note [What stays in fp32]."""
+    return dtype if all(param.dtype != dtype for param in params) else None
+
+
 def cast_buffers(
-    modules: Iterable[nn.Module], params: Iterable[Tensor], dtype: torch.dtype
+    buffers: Iterable[tuple[str, Tensor]], precision: Precision, default: torch.dtype | None
 ) -> None:
-    """Cast as `model.to(dtype)` does, unless the model is in `dtype` and so chose its buffers'."""
-    if all(param.dtype != dtype for param in params):
-        for module in modules:
-            for buffer in module.buffers(recurse=False):
-                if buffer.is_floating_point():
-                    buffer.data = buffer.data.to(dtype)
+    """Warns of values that change by a cast which neither the config nor the model asked for."""
+    rounded = []
+    for name, buffer in buffers:
+        chosen = precision.chosen_for(buffer)
+        dtype = chosen or default
+        if dtype not in (None, buffer.dtype) and buffer.is_floating_point():
+            cast = buffer.data.to(dtype)
+            if chosen is None and _differ(buffer, cast):
+                rounded.append(name)
+            buffer.data = cast
+    if rounded:
+        names = ", ".join(rounded[:5]) + f" and {len(rounded) - 5} more" * (len(rounded) > 5)
+        log.warn_once(
+            f"Casting the model to {default} changes the values of these buffers: {names}. To keep "
+            f"one in fp32, list it or its module in {KEEP_IN_FP32}. To choose for all of them, set "
+            "data_types.buffer_dtype. Under zero.Init, give that config to Init too."
+        )
+
+
+def _differ(exact: Tensor, cast: Tensor) -> bool:
+    if exact.is_meta:
+        return False
+    if exact.layout != torch.strided:
+        exact = exact.to_sparse_coo().coalesce().values()
+        cast = exact.to(cast.dtype)
+    return bool(((exact != cast.to(exact.dtype)) & ~exact.isnan()).any())
 
 
 def replicate_unsharded(module: nn.Module, mesh: Mesh) -> None:

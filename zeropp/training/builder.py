@@ -9,6 +9,7 @@ from zeropp.config import Config
 from zeropp.plan.bucket import BucketPlan, plan_buckets
 from zeropp.plan.layout import Slot, full_shape, is_shardable
 from zeropp.plan.policy import Policy
+from zeropp.plan.precision import Precision
 from zeropp.plan.units import UnitPlan, plan_units
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket, make_bucket
@@ -21,8 +22,10 @@ def shard_module(
     module: nn.Module, trained: set[nn.Parameter], config: Config, mesh: Mesh, policy: Policy
 ) -> ShardedModel:
     """Collective. One bucket is whole at a time, so the model need never fit on a rank."""
-    if config.dtype is not None:
-        adoption.cast_buffers(module.modules(), module.parameters(), config.dtype)
+    precision = Precision(module, config.dtype, config.data_types)
+    adoption.check_patterns(module, config)
+    default = adoption.default_for_buffers(module.parameters(), config.dtype)
+    adoption.cast_buffers(module.named_buffers(), precision, default)
     adoption.replicate_unsharded(module, mesh)
 
     names = {param: name for name, param in module.named_parameters()}
@@ -31,7 +34,7 @@ def shard_module(
     for plan in plan_units(module, config):
         buckets = []
         for planned in plan_buckets(
-            filter(is_shardable, plan.params), trained.__contains__, policy
+            filter(is_shardable, plan.params), trained.__contains__, precision.keeps, policy
         ):
             buckets.append(_fill_bucket(plan.name, planned, names, mesh))
             gradient_nodes |= _gradient_nodes(buckets[-1])

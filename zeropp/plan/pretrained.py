@@ -1,0 +1,84 @@
+"""The dtypes that transformers' `from_pretrained` gives a model in 16 bits.
+
+It builds the model with that as torch's default dtype, so a tensor made with an explicit dtype
+keeps it. Then it widens the tensors named in two lists. A model in fp32 no longer shows which
+dtypes were explicit, so we build it once more on the meta device, which takes no memory.
+"""
+
+import contextlib
+import copy
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# What PEFT, torch.compile and activation checkpointing put into the names of a built model.
+_WRAPPERS = re.compile(
+    r"\b(base_layer|original_module|modules_to_save\.\w+|_orig_mod|_checkpoint_wrapped_module)\."
+)
+
+
+def own_names(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers, under the names that they had when the model was built."""
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        yield _WRAPPERS.sub("", name), tensor
+
+
+def listed_for_fp32(module: nn.Module, dtype: torch.dtype) -> re.Pattern[str] | None:
+    """Finds the names that the module's own lists keep in fp32 when the rest is in `dtype`."""
+    lists = {
+        torch.bfloat16: ["_keep_in_fp32_modules_strict"],
+        torch.float16: ["_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"],
+    }
+    patterns = [each for name in lists.get(dtype, []) for each in getattr(module, name, None) or ()]
+    return re.compile("|".join(patterns).replace("*", ".*")) if patterns else None
+
+
+def built_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
+    """For the tensors of each transformers model in `model`, their dtypes if built in `dtype`."""
+    library = sys.modules.get("transformers.modeling_utils")
+    # While this flag is set a model is half built, by transformers or by `_build_again`.
+    if library is None or getattr(library, "_is_ds_init_called", False):
+        return {}
+    twin = None
+    if isinstance(model, library.PreTrainedModel):
+        # A subclass may need more than a config. Then the models inside it still count, and a
+        # cast that changes any other buffer gets its warning.
+        with contextlib.suppress(Exception):
+            twin = _build_again(model, dtype, library)
+    built = {name: tensor.dtype for name, tensor in own_names(twin)} if twin else {}
+    found = {t: built[name] for name, t in own_names(model) if name in built} if built else {}
+    if not found or any(buffer not in found for buffer in model.buffers()):
+        for child in model.children():
+            if any(t not in found for t in itertools.chain(child.buffers(), child.parameters())):
+                found = built_dtypes(child, dtype) | found
+    return found
+
+
+def _build_again(model: Any, dtype: torch.dtype, library: Any) -> nn.Module:
+    config = copy.deepcopy(model.config)
+    config._attn_implementation = "eager"  # others may look for a GPU or fetch a kernel
+    _set_dtype(config, dtype)
+    initialization = sys.modules.get("transformers.initialization")
+    on_meta = getattr(initialization, "meta_device_safe_creation_ops", contextlib.nullcontext)
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        # The second keeps inner models from entering `zero.Init`.
+        with torch.random.fork_rng([]), library.set_zero3_state(), torch.device("meta"), on_meta():
+            twin: nn.Module = type(model)(config)
+    finally:
+        torch.set_default_dtype(default)
+    return twin
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    """Inner models are built in the dtype that their own configs name."""
+    config.dtype = dtype
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            _set_dtype(inner, dtype)
