@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zeropp import log
+
 # What PEFT, torch.compile and activation checkpointing put into the names of a built model.
 _WRAPPERS = re.compile(
     r"\b(base_layer|original_module|modules_to_save\.\w+|_orig_mod|_checkpoint_wrapped_module)\."
@@ -46,12 +48,17 @@ def built_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dty
         return {}
     twin = None
     if isinstance(model, library.PreTrainedModel):
-        # A subclass may need more than a config. Then the models inside it still count, and a
-        # cast that changes any other buffer gets its warning.
-        with contextlib.suppress(Exception):
+        try:
             twin = _build_again(model, dtype, library)
+        except Exception as error:  # a subclass may need more than a config
+            log.warn_once(
+                f"{type(model).__name__} cannot be built from its config on the meta device "
+                f"({error}), so only the transformers models inside it get from_pretrained's "
+                "dtypes. List any other tensor that needs fp32 in data_types.keep_in_fp32_modules."
+            )
     built = {name: tensor.dtype for name, tensor in own_names(twin)} if twin else {}
     found = {t: built[name] for name, t in own_names(model) if name in built} if built else {}
+    # Look further in, unless all that is new since the build is parameters, such as adapters.
     if not found or any(buffer not in found for buffer in model.buffers()):
         for child in model.children():
             if any(t not in found for t in itertools.chain(child.buffers(), child.parameters())):
