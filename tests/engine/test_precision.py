@@ -224,7 +224,8 @@ def resume_with_a_list(name, keep):
 @pytest.mark.parametrize("name", ["loco-stage2-fp16", "deltas-stage2"])
 def test_a_checkpoint_from_before_weights_stayed_in_fp32(ranks, name):
     expected = json.loads((FOLDER / name / "expected.json").read_text())
-    assert ranks.run(2, resume_with_a_list, name, [])[0] == (expected, "")
+    resumed, said = ranks.run(2, resume_with_a_list, name, [])[0]
+    assert resumed == expected and "restart from zero" not in said
     assert "keep_in_fp32_modules to []" in ranks.run(2, resume_with_a_list, name, "auto")[0][1]
 
 

@@ -66,7 +66,8 @@ def load(
     if custom_load_fn is None or optimizer:
         loader.load_weights()
     if custom_load_fn is not None:
-        weights = lazy_state_dict(loader.checkpoint, state.config.dtype or torch.float32)
+        dtype = None if _keeps_fp32_weights(state) else state.config.dtype
+        weights = lazy_state_dict(loader.checkpoint, dtype or torch.float32)
         custom_load_fn(src=materialize(weights), dst=model.module)
         state.runtime.settled()
 
@@ -77,6 +78,11 @@ def load(
     together(share, "finish loading a checkpoint", finish)
     restore_replicas(model)
     return str(loader.checkpoint.folder), loader.client_state
+
+
+def _keeps_fp32_weights(state: TrainingState) -> bool:
+    dtype = state.config.dtype
+    return dtype is not None and any(bucket.dtype != dtype for bucket in state.model.buckets)
 
 
 class _Loader:
@@ -118,6 +124,11 @@ class _Loader:
                     f"{checkpoint.folder} was saved with other ranks or settings, so LoCo's errors "
                     "restart from zero and quantized copies are made afresh from the weights."
                 )
+                if _keeps_fp32_weights(self._state):
+                    log.info(
+                        "If that run kept no weights in fp32, set "
+                        "data_types.keep_in_fp32_modules to [] to resume it with both."
+                    )
             return {}
         intact = intact_buckets(model, self._slots)
         wanted = [bucket for bucket in intact if self.run.optimizer or not bucket.trainable]
