@@ -115,6 +115,19 @@ def damage_record(folder, tree, rng):
     entry.update(shape=[len(text)], pieces=[[0, len(text), index, len(data), zlib.crc32(text)]])
 
 
+def damage_index(folder, tree, rng):
+    """Rewrites a rank's index in its place, and repairs the checksum."""
+    entry = rng.choice([e for key, e in tree["tensors"].items() if key.startswith("indexes/")])
+    _, length, index, offset, _ = piece = entry["pieces"][0]
+    with (folder / tree["files"][index]["name"]).open("r+b") as file:
+        file.seek(offset)
+        damage_tree(contents := json.loads(file.read(length)), rng)
+        text = json.dumps(contents, separators=(",", ":")).encode().ljust(length)[:length]
+        file.seek(offset)
+        file.write(text)
+    piece[4] = zlib.crc32(text)
+
+
 def damage_ours(folder, rng):
     path = folder / "manifest.json"
     tree, action = read_manifest(path), rng.randrange(8)
@@ -123,6 +136,9 @@ def damage_ours(folder, rng):
         path.write_bytes(damage_bytes(path.read_bytes(), rng))
     elif action == 1:
         sign(path, damage_bytes(json.dumps(tree).encode()[1:], rng))
+    elif action < 4 and "indexes/0" in tree["tensors"]:
+        damage_index(folder, tree, rng)
+        write_manifest(path, tree)
     elif action < 5:
         damage_record(folder, tree, rng)
         write_manifest(path, tree)
@@ -161,7 +177,8 @@ def try_one(kind, seed, scratch, engine):
     """Returns how many of the four uses accepted the checkpoint."""
     rng, run = random.Random(seed), scratch / "run"
     shutil.rmtree(run, ignore_errors=True)
-    shutil.copytree(rng.choice(sorted((FIXTURES / kind).iterdir())), run)
+    format_2 = [FIXTURES / "zeropp-lossy/loco-deltas-format2"] * (kind == "zeropp")
+    shutil.copytree(rng.choice(sorted((FIXTURES / kind).iterdir()) + format_2), run)
     (damage_ours if kind == "zeropp" else damage_deepspeeds)(run / "global_step3", rng)
     uses = [
         lambda: inspect.run(argparse.Namespace(checkpoint=run, tag=None, tensors=True)),

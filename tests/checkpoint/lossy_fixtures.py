@@ -1,9 +1,11 @@
 """The runs behind fixtures/zeropp-lossy, whose checkpoints hold errors, replicas or codes."""
 
+import contextlib
 from functools import partial
 from pathlib import Path
 
 import oracle
+from saved_runs import in_format_2
 
 import zeropp
 
@@ -31,6 +33,7 @@ CASES = {  # the number of ranks, and the config
     "loco-deltas-stage2-2x2": _case(2, 2, 2, oracle.LOCO, _DELTAS | {"intra_node_bits": 4}, {}),
     "loco-deltas-stage3-2x2": _case(2, 2, 3, oracle.LOCO, _DELTAS, _BF16),
     "zeropp-stage3-2x2": _case(2, 2, 3, _ZEROPP, {}, _BF16),
+    "loco-deltas-format2": _case(2, 1, 3, oracle.LOCO, _DELTAS, _BF16),
 }
 
 
@@ -44,7 +47,8 @@ def save_and_carry_on(name, folder):
     """Returns the hashes of a run that was never stopped."""
     engine = start(name)
     oracle.advance(engine, BEFORE)
-    engine.save_checkpoint(folder)
+    with in_format_2() if "format2" in name else contextlib.nullcontext():
+        engine.save_checkpoint(folder)
     unbroken = start(name)
     oracle.advance(unbroken, [*BEFORE, *AFTER])
     return oracle.digest_weights(unbroken)

@@ -1,6 +1,7 @@
 """What the checkpoint tests run on real ranks."""
 
 import os
+from unittest import mock
 
 import tiny
 import torch
@@ -19,6 +20,11 @@ def start(config, seed=0, model=None, **arguments):
     if "optimizer" in config and not arguments:
         arguments = {"model_parameters": tiny.groups(model)}
     return zeropp.initialize(model=model, config=config, **arguments)[0]
+
+
+def in_format_2():
+    """Inside this context a small checkpoint is written as a large one is."""
+    return mock.patch("zeropp.checkpoint.data_file.MAX_LOCAL_PIECES", 0)
 
 
 def weights(engine):

@@ -1,4 +1,4 @@
-"""The first release's checkpoints resume with LoCo's errors, replicas and 8-bit frozen weights."""
+"""Checkpoints of every format resume with LoCo's errors, replicas and 8-bit frozen weights."""
 
 import json
 

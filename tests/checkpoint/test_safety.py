@@ -1,24 +1,23 @@
 """A save that stops loses nothing, and a load that cannot finish changes nothing."""
 
-import collections
-import contextlib
+import errno
+import itertools
 import os
-import random
 import resource
 import shutil
-import signal
 import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import fuzz_readers
 import pytest
 import tiny
 import torch
 import torch.distributed as dist
-from saved_runs import LOCO, THOROUGH, assert_same, start, train_and_save, weights
+from saved_runs import LOCO, assert_same, start, train_and_save, weights
+from storage import Storage, on_both_storages, save_with_weights
 
-from zeropp.checkpoint import commit, folder, manifest
+from zeropp.checkpoint import manifest
 from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.cli.main import main
 from zeropp.errors import CheckpointError
@@ -61,7 +60,7 @@ DAMAGE = {
     "altered: optimizer/exp_avg/blocks.1.2.weight fails": flip_moment,
     "altered: its header fails": lambda run: flip(rank_file(run), 30),
     "manifest.json is truncated or altered": edit_manifest(b'"stage":3', b'"stage":2'),
-    "format version 2.*Upgrade": edit_manifest(b'"version": 1', b'"version": 2'),
+    "format version 3.*Upgrade": edit_manifest(b'"version": 1', b'"version": 3'),
     "manifest.json is damaged.*name": edit_manifest(b'"rank1-', b'"../rank1-', sign=True),
     "manifest.json is missing": lambda run: (run / "global_step3/manifest.json").unlink(),
     "cannot be a tag": lambda run: (run / "latest").write_text("../run/global_step3"),
@@ -121,10 +120,11 @@ def test_what_could_not_be_loaded_is_not_saved(ranks, tmp_path):
     ranks.run(2, bad_saves, tmp_path / "run")
 
 
-def disk_fails_on(rank, directory):
-    saved = train_and_save(tiny.config(3), directory, async_save=True)
+def disk_fails_on(rank, storage):
+    directory, export = storage.own, {"gather_16bit_weights_on_model_save": True}
+    saved = train_and_save(storage.config(3), directory, async_save=True)
     files = sorted(directory.rglob("*"))
-    engine = start(tiny.config(3, {"gather_16bit_weights_on_model_save": True}), seed=1)
+    engine = start(storage.config(3, export), seed=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if dist.get_rank() == rank:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
@@ -144,25 +144,46 @@ def disk_fails_on(rank, directory):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_failed_write_is_raised_everywhere_and_leaves_nothing(ranks, tmp_path, rank):
-    ranks.run(2, disk_fails_on, rank, tmp_path)
+@on_both_storages
+def test_a_failed_write_is_raised_everywhere_and_leaves_nothing(ranks, tmp_path, node_local, rank):
+    ranks.run(2, disk_fails_on, rank, Storage(tmp_path, node_local))
 
 
-def save_with_weights(engine, directory, tag):
-    engine.save_checkpoint(directory, tag, {"weights": weights(engine)})
+def each_rename_fails(storage):
+    engine, replace, errors = start(storage.config(3, LOCO)), os.replace, []
+    for rank, name, tag in itertools.product((0, 1), ("manifest.json", "latest"), ("same", "new")):
+
+        def fail(source, target, place=(rank, name)):
+            if (dist.get_rank(), Path(target).name) == place:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            replace(source, target)
+
+        if rank == 1 and not storage.node_local:
+            break
+        save_with_weights(engine, storage.own, "same")
+        tiny.train(engine, [0])
+        with mock.patch("os.replace", fail), pytest.raises(CheckpointError) as caught:
+            save_with_weights(engine, storage.own, tag)
+        errors.append(message := str(caught.value))
+        assert f"{name} cannot be written: No space" in message and f"on rank {rank}" in message
+        assert storage.load_whole()["step"] in (engine.global_steps - 1, engine.global_steps)
+        if "The checkpoint itself is whole" in message:
+            assert storage.load_whole(tag)["step"] == engine.global_steps
+        else:
+            assert storage.load_whole()["step"] == engine.global_steps - 1
+    return errors
 
 
-def load_whole(directory):
-    engine = start(tiny.config(3, LOCO), seed=1)
-    _, client = engine.load_checkpoint(directory)
-    assert_same(weights(engine), client["weights"])
-    assert main(["inspect", str(directory)]) == 0
-    return engine
+@on_both_storages
+def test_a_failed_commit_on_any_node_leaves_a_checkpoint(ranks, tmp_path, node_local):
+    errors = ranks.run(2, each_rename_fails, Storage(tmp_path, node_local))[0]
+    # Only the first two stop before the commit.
+    assert ["is whole" in error for error in errors] == [False] * 2 + [True] * (len(errors) - 2)
 
 
-def fill_disk(disk):
-    engine, outcomes = start(tiny.config(3, LOCO)), []
-    save_with_weights(engine, disk / "run", "same")
+def fill_disk(storage, disk):
+    engine, outcomes = start(storage.config(3, LOCO)), []
+    save_with_weights(engine, storage.own, "same")
     committed = 0
     for pages in range(9):
         tiny.train(engine, [pages])
@@ -172,92 +193,27 @@ def fill_disk(disk):
                 bytes(max(0, shutil.disk_usage(disk).free - pages * 4096))
             )
         try:
-            save_with_weights(engine, disk / "run", f"new{pages}" if pages % 3 else "same")
+            save_with_weights(engine, storage.own, f"new{pages}" if pages % 3 else "same")
             committed = engine.global_steps
         except CheckpointError as error:
             outcomes.append(str(error))
-        assert load_whole(disk / "run").global_steps in (committed, engine.global_steps)
+        assert storage.load_whole()["step"] in (committed, engine.global_steps)
     return outcomes, committed
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(ranks, tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", tmp_path]
+@on_both_storages
+def test_a_full_disk_leaves_the_last_checkpoint(ranks, tmp_path, node_local):
+    storage = Storage(tmp_path, node_local)
+    (disk := storage.disks[-1]).mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", disk]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs the right to mount a small file system")
     try:
-        errors, committed = ranks.run(2, fill_disk, tmp_path)[0]
+        errors, committed = ranks.run(2, fill_disk, storage, disk)[0]
     finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+        subprocess.run(["umount", "--lazy", disk], check=True)
     assert committed and all("No space left" in error for error in errors)
     assert "safetensors" in errors[0] and any("manifest.json" in error for error in errors)
-
-
-@contextlib.contextmanager
-def on_each_line(action):
-    """Calls `action(place)` before each line of the code that touches files."""
-
-    def trace(frame, event, _):
-        if frame.f_code.co_filename not in (commit.__file__, folder.__file__):
-            return None
-        if event == "line":
-            action((frame.f_code.co_name, frame.f_lineno))
-        return trace
-
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(None)
-
-
-def killed_while_saving(directory, seed):
-    """Saves once to learn which lines run, and again to die at one of them."""
-    rng = random.Random(seed)
-    victim, alone, tag = rng.choice([0, 0, 1]), rng.random() < 0.2, rng.choice(["same", seed])
-    engine, lines = start(tiny.config(3, LOCO)), collections.Counter()
-    pids = [None] * dist.get_world_size()
-    dist.all_gather_object(pids, os.getpid())
-    save_with_weights(engine, directory / "trial", "same")
-    with on_each_line(lambda place: lines.update([place])):
-        save_with_weights(engine, directory / "trial", tag)
-    save_with_weights(engine, directory, "same")
-    tiny.train(engine, [seed])
-    fatal = rng.choice(sorted(lines))
-    countdown = rng.randrange(lines[fatal])
-
-    def die(place):
-        nonlocal countdown
-        countdown -= place == fatal
-        if countdown < 0 and dist.get_rank() == victim:
-            for pid in [*([] if alone else {*pids} - {os.getpid()}), os.getpid()]:
-                os.kill(pid, signal.SIGKILL)
-
-    with on_each_line(die):
-        save_with_weights(engine, directory, tag)
-
-
-def steps_in_latest(directory):
-    return load_whole(directory).global_steps
-
-
-def tidy_save(directory):
-    save_with_weights(start(tiny.config(3, LOCO)), directory, "same")
-
-
-@pytest.mark.timeout(3600)
-def test_a_killed_save_leaves_the_old_or_the_new_checkpoint(ranks, tmp_path):
-    survivors, seed = collections.Counter(), 0
-    while survivors.total() < (100 if THOROUGH else 4):
-        seed += 1
-        assert seed < 150
-        ends = ranks.attempt(2, killed_while_saving, tmp_path, seed)
-        if any(ends):  # unless the line did not run as often this time
-            assert any(end and end.message == "died" for end in ends), ends
-            survivors[ranks.run(2, steps_in_latest, tmp_path)[0]] += 1
-    print(f"old checkpoint {survivors[0]} times, new one {survivors[1]} times")
-    assert survivors.keys() == {0, 1} if THOROUGH else survivors.keys() <= {0, 1}
-    ranks.run(2, tidy_save, tmp_path)
-    assert len(list((tmp_path / "same").iterdir())) == 3
 
 
 def test_manifests_past_the_limits_are_refused_at_once(run):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ranks import Log
 from safetensors.torch import load_file, save_file
 from saved_runs import BF16, LOCO, assert_same, start, train_and_save, weights, widened
+from storage import Storage, on_both_storages
 from torch import nn
 
 import zeropp
@@ -188,6 +189,38 @@ def node_local(folder):
 
 
 test_node_local_storage = on_two_ranks(node_local)
+
+
+def differing_buffers(storage):
+    rank, engine = dist.get_rank(), start(storage.config(0))
+    engine.module.shift = torch.full((rank + 1,), float(rank), device=engine.device)
+    engine.module.serial.fill_(rank)
+    engine.save_checkpoint(storage.own, "a", {"epoch": 2} if rank == 0 else None)
+    engine.module.shift += 5
+    assert engine.load_checkpoint(storage.own)[1] == {"epoch": 2}
+    assert engine.module.shift.tolist() == [rank] * (rank + 1) and engine.module.serial == rank
+    # At stage 0 each node's disk has a whole model, and it must be the same one.
+    exported = get_fp32_state_dict_from_zero_checkpoint(storage.own)
+    assert exported["shift"].tolist() == [0] and exported["serial"] == 0
+    engine.save_checkpoint(storage.own, "b")
+    with pytest.raises(CheckpointError, match="Ranks see different checkpoints"):
+        engine.load_checkpoint(storage.own, "ab"[rank])
+
+
+@on_both_storages
+def test_each_rank_resumes_with_its_buffers_and_rank_0s_are_exported(ranks, tmp_path, node_local):
+    ranks.run(2, differing_buffers, Storage(tmp_path, node_local))
+
+
+def local_on_one_disk(folder):
+    config = Storage(folder, node_local=True).config(3)
+    for steps in (1, 2):
+        saved = train_and_save(config, folder, steps, tag="same")
+    assert len(list((folder / "same").iterdir())) == 3
+    assert_same(get_fp32_state_dict_from_zero_checkpoint(folder), saved)
+
+
+test_node_local_storage_may_be_shared_after_all = on_two_ranks(local_on_one_disk)
 
 
 def messages(folder):

@@ -4,17 +4,22 @@ import atexit
 import logging
 import os
 import sys
+import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from zeropp.checkpoint.commit import Plan, carry_out
 from zeropp.comm.control import Control
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.world import World
+from zeropp.errors import RankError
 from zeropp.log import logger
 
 # One thread, so that all ranks finish saves in one order. Python joins it before it exits.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="zeropp-save")
 _unawaited: "set[Future[None]]" = set()
+_connected: "weakref.WeakSet[World]" = weakref.WeakSet()
 
 
 @atexit.register
@@ -44,9 +49,41 @@ class PendingSave:
 
 def start(plan: Plan, mesh: Mesh) -> PendingSave:
     """Collective. The ranks commit as soon as all have written, whatever training is doing."""
-    ours = mesh.control
-    control = Control(mesh.world.background_group, ours.ranks_per_node, ours.timeout_seconds)
-    return PendingSave(_thread.submit(_finish, plan, control))
+    world, timeout_seconds = mesh.world, mesh.control.timeout_seconds
+    if world not in _connected:
+        _connect(world, timeout_seconds)
+        _connected.add(world)
+    return PendingSave(_thread.submit(_finish, plan, _control(world, timeout_seconds)))
+
+
+def _control(world: World, timeout_seconds: float) -> Control:
+    # By the world's nodes, not an engine's, so that all saves use the same sockets.
+    return Control(world.background_group, world.ranks_per_node, timeout_seconds)
+
+
+def _connect(world: World, timeout_seconds: float) -> None:
+    """Opens every socket that saves will use, while the script and the job's store are still there.
+
+    gloo and the store keep to their own, longer timeouts, so a daemon thread does the waiting.
+    """
+    outcome: Future[None] = Future()
+
+    def connect() -> None:
+        try:
+            _control(world, timeout_seconds).connect()
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=connect, name="zeropp-connect", daemon=True)
+    thread.start()
+    thread.join(timeout_seconds)
+    if (cause := outcome.exception() if outcome.done() else TimeoutError()) is not None:
+        raise RankError(
+            "A rank stopped answering while the ranks connected for an asynchronous save, and "
+            "nothing was written. Either it died (see its log), or it is slow: then raise "
+            f"zeropp.timeout_seconds in the config (now {timeout_seconds:g})."
+        ) from cause
 
 
 def _finish(plan: Plan, control: Control) -> None:
@@ -60,4 +97,4 @@ def _finish(plan: Plan, control: Control) -> None:
         logger.error(f"Saving {plan.folder} in the background failed: {error}")
         raise
     finally:
-        plan.slices.clear()
+        plan.data.forget_values()

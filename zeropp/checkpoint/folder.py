@@ -61,9 +61,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that appears under `path` whole, or not at all."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+def replacing(path: Path, *, durable: bool = True, mark: str = "") -> Iterator[BinaryIO]:
+    """A file that appears under `path` whole, or not at all. `mark` is in its name till then."""
+    partial = path.with_name(f".{path.name}.{mark}{secrets.token_hex(4)}.partial")
     with writing(path):
         make_folder(path.parent)
         try:
@@ -76,17 +76,17 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         finally:
             partial.unlink(missing_ok=True)
         if durable:
-            _sync(path.parent)
+            sync(path.parent)
 
 
 def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+        sync(folder.parent)
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     with contextlib.suppress(OSError):  # some network and FUSE file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,5 +1,6 @@
 """Loads a checkpoint of any world size and stage: first every check, then every change."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from zeropp import log
+from zeropp.checkpoint import manifest
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
-from zeropp.checkpoint.folder import find, open_checkpoint
+from zeropp.checkpoint.folder import find, open_checkpoint, tag_folder
 from zeropp.checkpoint.local_state import (
     intact_buckets,
     local_signature,
@@ -21,7 +23,7 @@ from zeropp.checkpoint.local_state import (
 from zeropp.checkpoint.optimizer_state import on_device, read_unsliced
 from zeropp.checkpoint.run import SavedRun
 from zeropp.checkpoint.state import Inventory, TrainingState
-from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored
+from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
 from zeropp.plan.layout import Piece
@@ -47,22 +49,28 @@ def load(
     state.runtime.settled()
     optimizer = load_optimizer and not module_only and state.stepper is not None
     loader: _Loader
+    open_it = _choose(state, Path(directory), tag)
 
-    def verify() -> str:
+    def verify() -> tuple[str, bool]:
         nonlocal loader
-        checkpoint = open_checkpoint(directory, tag)
+        checkpoint = open_it()
         run = SavedRun(checkpoint, state, optimizer, load_scheduler and not module_only)
         loader = _Loader(checkpoint, state, run)
         loader.compare(strict, custom=custom_load_fn is not None)
-        loader.verify()
-        return f"{checkpoint.folder.name} ({checkpoint.identity})"
+        loader.verify(all_weights=custom_load_fn is not None)
+        return f"{checkpoint.folder.name} ({checkpoint.identity})", bool(loader.client_state)
 
-    seen = together(share, "verify a checkpoint", verify)
+    seen, have_client_state = zip(*together(share, "verify a checkpoint", verify))
     if len(set(seen)) > 1:
         raise CheckpointError(
             f"Ranks see different checkpoints: {list(dict.fromkeys(seen))[:8]}. "
             "Give them all a tag that was saved whole on every node."
         )
+    client_state = loader.client_state
+    if not all(have_client_state):  # rank 0's file may be on another node's disk
+        offered = client_state if model.mesh.world.rank == 0 else None
+        of_rank_0 = share("share the client state", offered)[0]
+        client_state = client_state or of_rank_0 or {}
     if custom_load_fn is None or optimizer:
         loader.load_weights()
     if custom_load_fn is not None:
@@ -77,7 +85,26 @@ def load(
 
     together(share, "finish loading a checkpoint", finish)
     restore_replicas(model)
-    return str(loader.checkpoint.folder), loader.client_state
+    return str(loader.checkpoint.folder), client_state
+
+
+def _choose(state: TrainingState, directory: Path, tag: object) -> Callable[[], Checkpoint]:
+    """Collective. Every node follows rank 0's manifest: see Note [One commit] in `commit.py`."""
+    mesh = state.model.mesh
+
+    def read_manifest() -> tuple[Path, bytes] | None:
+        folder = find(directory, tag) if mesh.world.rank == 0 else None
+        if folder is None or not (folder / manifest.NAME).is_file():
+            return None
+        return folder.relative_to(directory), manifest.read_text(folder)
+
+    if state.config.checkpoint.use_node_local_storage and (
+        chosen := together(mesh.all_gather_object, "choose a checkpoint", read_manifest)[0]
+    ):
+        folder, text = directory / chosen[0], chosen[1]
+        if tag is None or folder == tag_folder(directory, str(tag)):
+            return functools.partial(manifest.read, folder, text)
+    return functools.partial(open_checkpoint, directory, tag)
 
 
 def _keeps_fp32_weights(state: TrainingState) -> bool:
@@ -99,27 +126,26 @@ class _Loader:
         self._moments = checkpoint.moments() if run.optimizer else {}
         self._unsliced: dict[Piece, State] = {}
 
-        rank, same_ranks = (
-            self._model.mesh.world.rank,
-            checkpoint.world_size == self._model.mesh.world.size,
-        )
-        own = checkpoint.section(f"local/{rank}/buffers/") if same_ranks else {}
+        rank = self._model.mesh.world.rank
+        same_ranks = checkpoint.world_size == self._model.mesh.world.size
+        local = checkpoint.local(rank) if same_ranks else {}
+        own = within(local, "buffers/")
         self._buffers = {
             name: own.get(theirs) or checkpoint.weight(theirs)
             for name, theirs in self._found.items()
             if name in inventory.unsharded
         }
-        self._local = self._usable_local_state()
-        own_record = checkpoint.records.get(f"client/{rank}") if same_ranks else None
+        self._local = self._usable_local_state(within(local, "engine/"))
+        own_record = checkpoint.records.get(f"client/{rank}") if same_ranks or rank == 0 else None
         self.client_state = own_record() if own_record else {}
-        if not self.client_state and checkpoint.files[0].exists():
-            self.client_state = checkpoint.records["client/0"]()
 
-    def _usable_local_state(self) -> dict[str, Stored]:
+    def _usable_local_state(self, saved: dict[str, Stored]) -> dict[str, Stored]:
         checkpoint, model = self.checkpoint, self._model
-        saved = checkpoint.section(f"local/{model.mesh.world.rank}/engine/")
         if checkpoint.local_signature != local_signature(model):
-            if self.run.optimizer and (saved or local_state(model.buckets)):
+            any_saved = checkpoint.indexes or any(
+                "/engine/" in k for k in checkpoint.section("local/")
+            )
+            if self.run.optimizer and (any_saved or local_state(model.buckets)):
                 log.info(
                     f"{checkpoint.folder} was saved with other ranks or settings, so LoCo's errors "
                     "restart from zero and quantized copies are made afresh from the weights."
@@ -147,10 +173,11 @@ class _Loader:
         checkpoint, inventory = self.checkpoint, self._inventory
         shapes = {name: slot.shape for slot, name in inventory.sharded.items()}
         shapes |= {n: t.shape for n, t in inventory.unsharded.items() if "_extra_state" not in n}
+        stored = {name: checkpoint.weight(theirs) for name, theirs in self._found.items()}
         resized = [
-            f"{name} is {list(shapes[name])} here and {list(saved)} there"
-            for name, theirs in self._found.items()
-            if (saved := checkpoint.weight(theirs).shape) != shapes.get(name, saved)
+            f"{name} is {list(shapes[name])} here and {list(saved.shape)} there"
+            for name, saved in (stored | self._buffers).items()
+            if saved.shape != shapes.get(name, saved.shape)
         ]
         if resized and (self.run.optimizer or not custom):
             raise CheckpointError(f"{checkpoint.folder} is of another model: {_some(resized)}.")
@@ -171,8 +198,10 @@ class _Loader:
         message += " It was saved without frozen parameters." * checkpoint.frozen_excluded
         raise CheckpointError(f"{message} To load the rest, pass load_module_strict=False.")
 
-    def verify(self) -> None:
+    def verify(self, all_weights: bool) -> None:
         """Checks every byte that this rank is going to read."""
+        for stored in self.checkpoint.section("weights/").values() if all_weights else ():
+            stored.verify(0, stored.numel)
         for bucket in self._model.buckets:
             for piece in bucket.pieces:
                 if name := self._slots.get(piece.slot):

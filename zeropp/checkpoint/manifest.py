@@ -1,10 +1,12 @@
 """Our format's manifest: what it says, and the checks between its text and a `Checkpoint`."""
 
 import functools
+import itertools
 import re
 import zlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,14 +25,20 @@ from zeropp.checkpoint.stored import (
 from zeropp.errors import CheckpointError
 
 NAME = "manifest.json"
-VERSION = 1
+VERSIONS = (1, 2)
+INDEXES = "indexes/"  # format 2 is format 1 with tensors under this prefix
 MAX_BYTES = 256 << 20
+TOO_LARGE = (
+    "Listing this checkpoint's tensors would take {:,} bytes, over the limit of {:,}, so nothing "
+    "was written. Save fewer tensors, in client_state above all."
+)
 DATA_FILE = r"rank\d+-[0-9a-f]{16}\.safetensors"
 # Every version starts with this line; the checksum covers all that follows it.
 _HEAD = b'{"format": "zeropp", "version": %d, "crc32": %d,\n'
 _HEAD_PATTERN = re.compile(re.escape(_HEAD).replace(b"%d", rb"(\d{1,10})"))
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Row = tuple[str, str, tuple[int, ...], int, int, int]  # key, dtype, shape, start, length, offset
 
 
 class _Model(BaseModel):
@@ -50,6 +58,17 @@ class Entry(_Model):
     pieces: list[tuple[Count, Count, Count, Count, Count]]  # start, length, file, offset, crc32
 
 
+class _Index(_Model):
+    tensors: dict[str, Entry]
+
+
+class Listing(NamedTuple):
+    """What the manifest says of one data file, but for the checksums of its pieces."""
+
+    file: File
+    rows: list[Row]
+
+
 class Manifest(_Model):
     world_size: Count
     stage: Count
@@ -60,16 +79,48 @@ class Manifest(_Model):
     files: list[File]
     tensors: dict[str, Entry]
 
+    @property
+    def version(self) -> int:
+        """The oldest that can express it, so that older releases read all that they can."""
+        return 2 if any(key.startswith(INDEXES) for key in self.tensors) else 1
+
     def text(self) -> bytes:
         body = self.model_dump_json().encode()[1:] + b"\n"
         if len(body) > MAX_BYTES - 100:
-            raise CheckpointError(f"The manifest would be over its limit of {MAX_BYTES} bytes.")
-        return _HEAD % (VERSION, zlib.crc32(body)) + body
+            raise CheckpointError(TOO_LARGE.format(len(body) + 100, MAX_BYTES))
+        return _HEAD % (self.version, zlib.crc32(body)) + body
 
 
-def read(folder: Path) -> Checkpoint:
+def assemble(
+    description: dict[str, Any], listings: list[Listing], checksums: list[list[int]] | None
+) -> Manifest:
+    """Without `checksums`, a draft that is no shorter than the manifest will be."""
+    tensors: dict[str, Entry] = {}
+    for rank, listing in enumerate(listings):
+        _add_rows(tensors, rank, listing.rows, checksums[rank] if checksums else None)
+    return Manifest(**description, files=[listing.file for listing in listings], tensors=tensors)
+
+
+def index_text(rank: int, rows: Iterable[Row], checksums: list[int] | None) -> bytes:
+    tensors: dict[str, Entry] = {}
+    _add_rows(tensors, rank, rows, checksums)
+    return _Index(tensors=tensors).model_dump_json().encode()
+
+
+def _add_rows(
+    tensors: dict[str, Entry], rank: int, rows: Iterable[Row], checksums: list[int] | None
+) -> None:
+    crcs = checksums or itertools.repeat(0xFFFFFFFF)
+    for (key, dtype, shape, start, length, offset), crc in zip(rows, crcs):
+        if key not in tensors:
+            tensors[key] = Entry(dtype=dtype, shape=[*shape], pieces=[])
+        tensors[key].pieces.append((start, length, rank, offset, crc))
+
+
+def read(folder: Path, text: bytes | None = None) -> Checkpoint:
+    """`text` stands in for the folder's own manifest."""
     with reading(folder / NAME):
-        return interpret(_parse(folder / NAME), folder)
+        return interpret(parse(folder, text), folder)
 
 
 def interpret(manifest: Manifest, folder: Path) -> Checkpoint:
@@ -77,8 +128,28 @@ def interpret(manifest: Manifest, folder: Path) -> Checkpoint:
         Extent(folder / file.name, 0, file.header_size, file.header_crc32, file.size)
         for file in manifest.files
     ]
-    _check_sizes(manifest)
-    tensors = {key: _stored(key, entry, headers) for key, entry in manifest.tensors.items()}
+    indexed = [int(key[len(INDEXES) :]) for key in manifest.tensors if key.startswith(INDEXES)]
+    if not all(0 <= rank < len(headers) for rank in indexed):
+        raise ValueError("an index belongs to no file")
+    used = _bytes_used(manifest.tensors, headers)
+    unlisted = [header.file_size - header.size - size for header, size in zip(headers, used)]
+    # Pieces fill their files, so nothing read from them can be larger than they are.
+    if min(unlisted) < 0 or not {rank for rank, size in enumerate(unlisted) if size} <= {*indexed}:
+        raise ValueError("the pieces do not add up to the files")
+    present = functools.cache(lambda file: headers[file].path.exists())
+    tensors = {key: _stored(key, e, headers, present) for key, e in manifest.tensors.items()}
+
+    def read_index(rank: int) -> dict[str, Stored]:
+        with reading(headers[rank].path):
+            index = tensors[f"{INDEXES}{rank}"]
+            if index.nbytes > MAX_BYTES:
+                raise ValueError(f"its index is over the limit of {MAX_BYTES} bytes")
+            entries = _Index.model_validate_json(bytes(raw(index.whole()))).tensors
+            used = _bytes_used(entries, headers)
+            if not used[rank] == sum(used) == unlisted[rank]:
+                raise ValueError("the pieces of its index do not add up to the file")
+            return {key: _stored(key, e, headers, present) for key, e in entries.items()}
+
     records = {
         key[len("records/") : -len("/json")]: functools.partial(_record, folder, tensors, key)
         for key in tensors
@@ -88,7 +159,7 @@ def interpret(manifest: Manifest, folder: Path) -> Checkpoint:
         raise ValueError("a record is missing")
     return Checkpoint(
         folder=folder,
-        origin=f"zeropp, format {VERSION}",
+        origin=f"zeropp, format {manifest.version}",
         identity=manifest.files[0].name,
         world_size=manifest.world_size,
         stage=manifest.stage,
@@ -99,57 +170,84 @@ def interpret(manifest: Manifest, folder: Path) -> Checkpoint:
         records=dict(records),
         local_signature=manifest.local_signature,
         files=[header.path for header in headers],
+        indexes={rank: functools.partial(read_index, rank) for rank in indexed},
     )
 
 
-def _parse(path: Path) -> Manifest:
-    if path.stat().st_size > MAX_BYTES:
-        raise CheckpointError(f"{path} is over the limit of {MAX_BYTES} bytes for a manifest.")
-    text = path.read_bytes()
+def read_text(folder: Path) -> bytes:
+    path = folder / NAME
+    with reading(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise CheckpointError(f"{path} is over the limit of {MAX_BYTES} bytes for a manifest.")
+        return path.read_bytes()
+
+
+def parse(folder: Path, text: bytes | None = None) -> Manifest:
+    path, text = folder / NAME, read_text(folder) if text is None else text
     head = _HEAD_PATTERN.match(text)
     if not head:
         raise CheckpointError(f"{path} is altered, or is not a zeropp manifest.")
-    if (version := int(head[1])) != VERSION:
+    if (version := int(head[1])) not in VERSIONS:
         raise CheckpointError(
-            f"{path} has format version {version}, and this release reads version {VERSION}. "
-            "Upgrade zeropp."
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{max(VERSIONS)}. Upgrade zeropp."
         )
-    if zlib.crc32(text[head.end() :]) != int(head[2]):
+    if zlib.crc32(memoryview(text)[head.end() :]) != int(head[2]):
         raise CheckpointError(f"{path} is truncated or altered: it fails its checksum.")
-    return Manifest.model_validate_json(text)
+    with reading(path):
+        return Manifest.model_validate_json(text)
 
 
-def _check_sizes(manifest: Manifest) -> None:
-    """Pieces fill their files, so nothing read from them can be larger than they are."""
-    used = [file.header_size for file in manifest.files]
-    for key, entry in manifest.tensors.items():
+def _bytes_used(entries: dict[str, Entry], headers: list[Extent]) -> list[int]:
+    """Of each file."""
+    used = [0] * len(headers)
+    for key, entry in entries.items():
+        itemsize = DTYPES[entry.dtype].itemsize
         for _, length, file, offset, _ in entry.pieces:
-            size = length * DTYPES[entry.dtype].itemsize
-            used[file] += size
-            if offset + size > manifest.files[file].size:
+            used[file] += length * itemsize
+            if offset + length * itemsize > headers[file].file_size:
                 raise ValueError(f"{key} lies outside its file")
-    if used != [file.size for file in manifest.files]:
-        raise ValueError("the pieces do not add up to the files")
+    return used
 
 
-def _stored(key: str, entry: Entry, headers: list[Extent]) -> Stored:
-    stored = Stored(DTYPES[entry.dtype], checked_shape(entry.shape), key, [])
+class _Pieces(Sequence[Piece]):
+    """Makes a piece when it is first asked for, since a rank reads few of all ranks' pieces."""
+
+    def __init__(self, rows: list[Any], itemsize: int, headers: list[Extent]) -> None:
+        self._rows, self._itemsize, self._headers = rows, itemsize, headers
+        self._made: dict[int, Piece] = {}  # an extent remembers that it was verified
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        start, length, file, offset, crc = self._rows[index]
+        if start not in self._made:
+            header, size = self._headers[file], length * self._itemsize
+            extent = Extent(header.path, offset, size, crc, header.file_size, header)
+            self._made[start] = Piece(start, length, offset, extent)
+        return self._made[start]
+
+
+def _stored(
+    key: str, entry: Entry, headers: list[Extent], present: Callable[[int], bool]
+) -> Stored:
+    rows: list[tuple[int, ...]] = []
     covered = 0
-    for start, length, file, offset, crc in sorted(entry.pieces):
-        header = headers[file]
-        size = length * stored.dtype.itemsize
-        piece = Piece(
-            start, length, offset, Extent(header.path, offset, size, crc, header.file_size, header)
-        )
-        if stored.pieces and stored.pieces[-1][:2] == piece[:2]:
+    for row in sorted(entry.pieces):
+        if row[0] == covered:
+            rows += [row] if row[1] else []
+            covered += row[1]
+        elif rows and rows[-1][:2] == row[:2]:
             # With node-local storage each node has its own copy of what is not sharded.
-            if not stored.pieces[-1].extent.path.exists():
-                stored.pieces[-1] = piece
-        elif start == covered:
-            stored.pieces.append(piece)
-            covered += length
+            if not present(rows[-1][2]):
+                rows[-1] = row
         else:
             raise ValueError(f"the pieces of {key} overlap or leave a gap")
+    dtype = DTYPES[entry.dtype]
+    stored = Stored(dtype, checked_shape(entry.shape), key, _Pieces(rows, dtype.itemsize, headers))
     if covered != stored.numel:
         raise ValueError(f"the pieces of {key} do not match its shape")
     return stored

@@ -16,7 +16,8 @@ from torch import Tensor
 from zeropp import log
 from zeropp.checkpoint import background, optimizer_state, values
 from zeropp.checkpoint.background import PendingSave
-from zeropp.checkpoint.commit import Plan, Slice, carry_out, together
+from zeropp.checkpoint.commit import Plan, carry_out, together
+from zeropp.checkpoint.data_file import DataFile, Slice
 from zeropp.checkpoint.folder import tag_folder
 from zeropp.checkpoint.local_state import intact_buckets, local_signature, local_state
 from zeropp.checkpoint.optimizer_state import Outline, Sorted
@@ -34,6 +35,7 @@ class _Offer(NamedTuple):
     """What the other ranks must know of one rank before any of them writes."""
 
     tag: str
+    save_id: str  # rank 0's is used
     buffer_checksums: dict[str, int]
     optimizer_outlines: dict[str, dict[Any, Outline]]
     optimizer_scalars: dict[str, State]  # of the parameters whose first piece this rank has
@@ -79,15 +81,17 @@ def save(
     sharers = sharers if node_local else world.size
     slices = [*_record(f"client/{world.rank}", client[0]), *_own(state, inventory, offers)]
     keys = optimizer_state.sort_keys(offer.optimizer_outlines for offer in offers)
-    everyones = list(_common(inventory, offers, keys)) if world.rank % sharers == 0 else []
+    first_on_disk = world.rank % sharers == 0
+    unsharded = _rank_0s(state, inventory, offers) if sharers < world.size else inventory.unsharded
+    everyones = list(_common(inventory, unsharded, offers, keys)) if first_on_disk else []
     shards = list(_shards(state, inventory, keys))
     if state.config.zero_optimization.stage == 0:
         shards = shards[world.rank % sharers :: sharers]
     plan = Plan(
         directory=Path(directory).absolute(),
         tag=offers[0].tag,
-        file_name=f"rank{world.rank}-{secrets.token_hex(8)}.safetensors",
-        slices=shards + everyones + slices,
+        save_id=offers[0].save_id,
+        data=DataFile(offers[0].save_id, world.rank, world.size, shards + everyones + slices),
         description={
             "world_size": world.size,
             "stage": state.config.zero_optimization.stage,
@@ -96,14 +100,14 @@ def save(
             "kinds": inventory.kinds,
             "aliases": inventory.aliases,
         },
-        commits=world.rank % sharers == 0,
+        first_on_disk=first_on_disk,
         node_local=node_local,
         save_latest=save_latest,
     )
     if not asynchronous:
         carry_out(plan, mesh.all_gather_object)
         return PendingSave()
-    together(mesh.all_gather_object, "copy the state for a checkpoint", plan.copy_values)
+    together(mesh.all_gather_object, "copy the state for a checkpoint", plan.data.copy_values)
     return background.start(plan, mesh)
 
 
@@ -128,7 +132,7 @@ def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
         for key, record in {"run": _run(state), "extra_state": inventory.extra_state}.items():
             text, tensors = values.encode(record, key)
             records[key] = text, [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    return _Offer(tag, checksums, outlines, scalars, records)
+    return _Offer(tag, secrets.token_hex(8), checksums, outlines, scalars, records)
 
 
 def _run(state: TrainingState) -> dict[str, Any]:
@@ -186,9 +190,27 @@ def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted])
             yield from _record(optimizer_state.record_of(piece, name), values.encode(uneven, name))
 
 
-def _common(inventory: Inventory, offers: list[_Offer], keys: dict[str, Sorted]) -> Iterator[Slice]:
+def _differs(name: str, offers: list[_Offer]) -> bool:
+    return len({offer.buffer_checksums.get(name) for offer in offers}) > 1
+
+
+def _rank_0s(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> dict[str, Tensor]:
+    """Collective. Rank 0's unsharded tensors, so that every node's copy of them is the same."""
+    mesh, own, names = state.model.mesh, inventory.unsharded, offers[0].buffer_checksums
+    sent = [name for name in names if _differs(name, offers)] if mesh.world.rank == 0 else []
+    copies = {name: own[name].to("cpu", copy=True) for name in sent}
+    received = mesh.all_gather_object("share the buffers for a checkpoint", copies)[0]
+    return {name: received[name] if name in received else own[name] for name in names}
+
+
+def _common(
+    inventory: Inventory,
+    unsharded: dict[str, Tensor],
+    offers: list[_Offer],
+    keys: dict[str, Sorted],
+) -> Iterator[Slice]:
     empty = {name: torch.empty(s.shape) for s, name in inventory.sharded.items() if not s.numel}
-    for name, tensor in (inventory.unsharded | empty).items():
+    for name, tensor in (unsharded | empty).items():
         yield from _whole(f"weights/{name}", tensor)
     scalars = {
         name: {key: own[key] for key in keys[name].scalars}
@@ -210,7 +232,7 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
     for key, store in local_state(buckets, errors=state.config.zeropp.save_loco_errors).items():
         yield from _whole(f"{prefix}/engine/{key}", store.read())
     for name, tensor in inventory.unsharded.items():
-        if len({offer.buffer_checksums.get(name) for offer in offers}) > 1:
+        if _differs(name, offers):
             yield from _whole(f"{prefix}/buffers/{name}", tensor)
 
 

@@ -4,8 +4,8 @@ import bisect
 import contextlib
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -124,7 +124,7 @@ class Stored(Spec):
     """A tensor on disk. No byte of it is returned before its checksum has been verified."""
 
     name: str
-    pieces: list[Piece]  # in order, covering every element once
+    pieces: Sequence[Piece]  # in order, covering every element once
 
     def cut(self, start: int, length: int) -> Iterator[Piece]:
         """The pieces of a range of elements, trimmed to it and counted from its start."""
@@ -161,6 +161,11 @@ class Stored(Spec):
         return self.read(0, self.numel).view(self.shape)
 
 
+def within(tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
+    found = tensors.items()
+    return {key.removeprefix(prefix): value for key, value in found if key.startswith(prefix)}
+
+
 @dataclass
 class Checkpoint:
     """`tensors` has "weights/NAME", "optimizer/KEY/NAME" and what docs/checkpoints.md lists."""
@@ -177,13 +182,19 @@ class Checkpoint:
     records: dict[str, Callable[[], dict[str, Any]]]  # small state, read on demand
     files: list[Path]
     local_signature: str | None = None  # which ranks and settings can use "local/"
+    # By rank, the tensors under "local/" that only its own file lists, read on demand.
+    indexes: dict[int, Callable[[], dict[str, Stored]]] = field(default_factory=dict)
 
     def weight(self, name: str) -> Stored:
         return self.tensors[f"weights/{self.aliases.get(name, name)}"]
 
     def section(self, prefix: str) -> dict[str, Stored]:
-        found = self.tensors.items()
-        return {key.removeprefix(prefix): value for key, value in found if key.startswith(prefix)}
+        return within(self.tensors, prefix)
+
+    def local(self, rank: int) -> dict[str, Stored]:
+        """What only `rank` can use, without the prefix "local/RANK/"."""
+        indexed = self.indexes.get(rank, dict)()
+        return within(self.tensors | indexed, f"local/{rank}/")
 
     def moments(self) -> dict[str, dict[str, Stored]]:
         """Element-wise optimizer state, by parameter name and then by torch's key."""

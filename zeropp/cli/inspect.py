@@ -27,12 +27,15 @@ def run(args: argparse.Namespace) -> int:
             for w in [checkpoint.weight(name)]
         ]
         print_table(rows + [[a, "tied to", b, ""] for a, b in checkpoint.aliases.items()])
-    total = sum(stored.nbytes for stored in checkpoint.tensors.values())
+    # The tensors in ranks' own indexes are too many to hold at once.
+    sections = [lambda: checkpoint.tensors, *checkpoint.indexes.values()]
+    total = sum(stored.nbytes for section in sections for stored in section().values())
     bar = tqdm(desc="Verifying", total=total, unit="B", unit_scale=True, leave=False, disable=None)
     with bar:
-        for stored in checkpoint.tensors.values():
-            stored.verify(0, stored.numel)
-            bar.update(stored.nbytes)
+        for section in sections:
+            for stored in section().values():
+                stored.verify(0, stored.numel)
+                bar.update(stored.nbytes)
     for record in checkpoint.records.values():
         record()
     print(f"\nVerified {total:,} bytes in {len(checkpoint.files)} files.")
@@ -46,7 +49,8 @@ def _summary(checkpoint: Checkpoint) -> list[list[str]]:
 
     run = checkpoint.records["run"]()
     keys = sorted({key for states in checkpoint.moments().values() for key in states})
-    local = checkpoint.section("local/")
+    sections = [lambda: checkpoint.section("local/"), *checkpoint.indexes.values()]
+    local_bytes = sum(stored.nbytes for section in sections for stored in section().values())
     return [
         ["Folder", str(checkpoint.folder)],
         ["Written by", checkpoint.origin],
@@ -58,6 +62,6 @@ def _summary(checkpoint: Checkpoint) -> list[list[str]]:
         ["Tied", ", ".join(f"{a} = {b}" for a, b in checkpoint.aliases.items()) or "none"],
         ["Optimizer state", ", ".join(keys) or "none"],
         ["Scheduler", "none" if run.get("scheduler") is None else "saved"],
-        ["For these ranks only", f"{sum(stored.nbytes for stored in local.values()):,} bytes"],
+        ["For these ranks only", f"{local_bytes:,} bytes"],
         ["Client state", ", ".join(map(str, checkpoint.records["client/0"]())) or "none"],
     ]
