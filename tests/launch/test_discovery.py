@@ -6,6 +6,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from ranks import Log
 from two_hosts import slurm_task
@@ -134,11 +135,40 @@ def test_what_stays_one_rank(variables, arguments, is_told):
     assert ("put srun before the command" in log.text) == is_told
 
 
+@pytest.mark.parametrize(
+    ("variables", "arguments", "cards", "chosen", "expected"),
+    [
+        (slurm_task(3, 0, 3, "4", 4) | {"WORLD_SIZE": "1"}, {}, 4, 0, 3),
+        (open_mpi(1, 2, 1, 2), {"auto_mpi_discovery": False}, 4, 0, 1),
+        (open_mpi(1, 2, 1, 2), {"auto_mpi_discovery": False}, 4, 2, 2),
+        (slurm_task(3, 0, 3, "4", 4) | {"WORLD_SIZE": "1"}, {}, 1, 0, 0),
+    ],
+)
+def test_the_tasks_of_a_sweep_get_a_gpu_each(variables, arguments, cards, chosen, expected):
+    set_devices = [chosen]
+    gpus = {
+        "is_available": lambda: True,
+        "device_count": lambda: cards,
+        "current_device": lambda: set_devices[-1],
+        "set_device": lambda device: set_devices.append(device.index),
+    }
+    with (
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch.multiple(torch.cuda, **gpus),
+        mock.patch.object(dist, "is_initialized", return_value=False),
+        mock.patch.object(dist, "init_process_group"),
+    ):
+        zeropp.init_distributed(**arguments)
+        assert set_devices[-1] == zeropp.comm.get_local_rank() == expected
+
+
 def test_what_the_user_has_set_stays():
     task = slurm_task(1, 1, 0, "2(x2)", 4)
     assert place(task | {"WORLD_SIZE": "4"}) == [2, 4, 0, 2]
     assert place(task | {"WORLD_SIZE": "4", "RANK": "1"}) == [1, 4, 0, 2]
     assert place(task, rank=1, world_size=4) == [1, 4, 0, 2]
+    by_hand = {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "here"}
+    assert exported(task | by_hand)["RANK"] == "3"
     assert exported(task | {"MASTER_ADDR": "here"})["MASTER_ADDR"] == "here"
     assert "LOCAL_RANK" not in exported(task, init_method="file:///x", rank=9, world_size=32)
 
@@ -157,6 +187,11 @@ def test_what_the_user_has_set_stays():
         (slurm_task("", 1, 0, "1(x2)", 2), "SLURM_PROCID is not set"),
         ({"PMI_RANK": "1", "PMI_SIZE": "2"}, "does not say which tasks share a node"),
         ({"RANK": "1", "WORLD_SIZE": "2"}, "has no MASTER_ADDR"),
+        (open_mpi(1, 2, 1, 2) | {"RANK": "0"}, "RANK is 0, but this is task 1 of mpirun"),
+        (
+            slurm_task(1, 0, 1, "2", 2) | {"RANK": "0", "WORLD_SIZE": "2"},
+            "RANK is 0, but this is task 1 of srun.*Unset RANK",
+        ),
     ],
 )
 def test_what_cannot_be_worked_out_is_named(variables, message):

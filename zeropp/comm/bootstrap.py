@@ -10,14 +10,16 @@ import torch
 import torch.distributed as dist
 
 from zeropp import log
-from zeropp.comm.discovery import discover
+from zeropp.comm.discovery import discover, task_on_node
 from zeropp.comm.interfaces import choose_gloo_interface
 from zeropp.comm.roll_call import Roll, call_roll
 from zeropp.errors import RankError, UsageError
 
 
 def get_local_rank() -> int:
-    return max(0, int(os.environ.get("LOCAL_RANK", "0")))
+    if "LOCAL_RANK" not in os.environ:  # scripts use it as the number of their GPU
+        return local_device().index or 0
+    return max(0, int(os.environ["LOCAL_RANK"]))
 
 
 def uses_gpu() -> bool:
@@ -28,9 +30,11 @@ def local_device() -> torch.device:
     """`cuda:LOCAL_RANK` if there is a GPU; ranks share cards when there are too few."""
     if not uses_gpu():
         return torch.device("cpu")
-    if "LOCAL_RANK" not in os.environ:  # no launcher says, so the script has chosen
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cuda", get_local_rank() % torch.cuda.device_count())
+    if "LOCAL_RANK" in os.environ:
+        index = get_local_rank()
+    else:  # the script may have chosen; if not, the tasks of a sweep must not all take GPU 0
+        index = torch.cuda.current_device() or task_on_node()
+    return torch.device("cuda", index % torch.cuda.device_count())
 
 
 def init_distributed(
@@ -109,8 +113,9 @@ def _meet(
     except dist.DistError as error:
         raise RankError(
             f"The ranks could not meet at {place}: {str(error).splitlines()[0]}\nIf the port is in "
-            "use, set MASTER_PORT to a free one. Otherwise check that every rank has started, and "
-            "that MASTER_ADDR is an address of rank 0's node that the other nodes can reach."
+            "use, set MASTER_PORT to a free one. Otherwise check that every rank has started, with "
+            "a RANK of its own, and that MASTER_ADDR is an address of rank 0's node that the other "
+            "nodes can reach."
         ) from error
 
 

@@ -1,5 +1,6 @@
 """Turning the variables that srun and mpirun set into those that torchrun sets."""
 
+import multiprocessing
 import os
 import re
 import zlib
@@ -56,7 +57,17 @@ def discover(
             f"WORLD_SIZE is {world_size}, but {task.launcher} started {task.size} tasks. Start "
             "one task for each GPU and unset WORLD_SIZE, or run torchrun in each task."
         )
-    if rank not in (-1, task.number, task.rank) or world_size not in (-1, task.size):
+    if rank not in (-1, task.number, task.rank):
+        # A whole set of variables may be the user's own numbering. Part of one is left over.
+        no_master = needs_master and not os.environ.get("MASTER_ADDR")
+        if task.size > 1 and (world_size < 0 or (world_size == task.size and no_master)):
+            raise UsageError(
+                f"RANK is {rank}, but this is task {task.number} of {task.launcher}. A RANK that "
+                "was exported before the tasks started is the same in all of them. Unset RANK, or "
+                "set RANK, WORLD_SIZE and MASTER_ADDR inside each task."
+            )
+        return False
+    if world_size not in (-1, task.size):
         return False
 
     found = {
@@ -79,6 +90,14 @@ def discover(
         place = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
         log.info(f"The {task.size} tasks of {task.launcher} meet at {place}, as one job.")
     return True
+
+
+def task_on_node() -> int:
+    """This task's number on its node, by srun or mpirun, also if the tasks form no job; else 0."""
+    if multiprocessing.parent_process():  # a task that starts its own ranks also places them
+        return 0
+    names = [*(names[2] for names in _MPI_NAMES), "SLURM_LOCALID"]
+    return next((_number(name) for name in names if os.environ.get(name)), 0)
 
 
 def _number(name: str, default: int | None = None) -> int:
