@@ -42,7 +42,8 @@ def test_suites_run_on_the_card(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "cards", "verdict"), [([], "", "FAILED"), (["--seconds", "1"], "0", "OUT OF TIME")]
+    ("options", "cards", "verdict"),
+    [([], "", "no GPU found"), (["--seconds", "1"], "0", "OUT OF TIME")],
 )
 def test_no_gpu_or_no_time_is_a_failure(tmp_path, options, cards, verdict):
     status, summary, _ = run_part("smoke", tmp_path, *options, cards=cards)

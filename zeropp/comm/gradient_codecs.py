@@ -38,7 +38,7 @@ def headroom(dtype: torch.dtype, ranks: int) -> float:
     """What the sum of `ranks` gradients is divided by before it is rounded to `dtype`.
 
     fp16 ends at 65,504, so a sum can overflow where the mean would not. Dividing by a power of
-    two changes no digit.
+    two is exact, unless the result is below 2⁻¹⁴, where fp16 has fewer digits.
     """
     return float(1 << (ranks - 1).bit_length()) if dtype == torch.float16 else 1.0
 

@@ -144,7 +144,9 @@ class InitKeeper:
             self._gather(param)
             self._whole.pop(record, None)
             record.pins += 1
-            # With a modifier, the other ranks usually never look, and it may only overwrite.
+            # On a GPU, showing a parameter that was built on the host copies it over the bus. In
+            # a block with a modifier, as when loading, the other ranks seldom read it and the
+            # modifier often only overwrites it. So there it stays released until it is first read.
             crosses_bus = param.is_cpu and policy.has_own_memory(self.mesh.world.device)
             if modifier_rank is None or not crosses_bus:
                 self._show(param)
