@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -244,19 +244,18 @@ class _Loader:
             unsliced = on_device(self._unsliced.get(piece, {}), device)
             stepper.updater.write_state(piece, unsliced | blanks)
             for key, stored in moments.items():
-                for first, values in _chunks(stored, piece.start, piece.length):
-                    stepper.updater.write_elements(piece, key, first, values)
+                write = functools.partial(stepper.updater.write_elements, piece, key)
+                _stream(stored, piece.start, piece.length, write)
 
 
 def _fill(target: Tensor, stored: Stored, start: int) -> None:
-    for first, values in _chunks(stored, start, len(target)):
-        target[first : first + len(values)].copy_(values)
+    _stream(stored, start, len(target), lambda at, part: target[at : at + len(part)].copy_(part))
 
 
-def _chunks(stored: Stored, start: int, length: int) -> Iterator[tuple[int, Tensor]]:
-    """A range of `stored` in parts that bound the memory used, each with its place in the range."""
+def _stream(stored: Stored, start: int, length: int, write: Callable[[int, Tensor], Any]) -> None:
+    """Hands over a range of `stored`, with one part in memory at a time, and that part's place."""
     for first in range(0, length, CHUNK):
-        yield first, stored.read(start + first, min(CHUNK, length - first))
+        write(first, stored.read(start + first, min(CHUNK, length - first)))
 
 
 def _some(items: list[str], most: int = 5) -> str:
