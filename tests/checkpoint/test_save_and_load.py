@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from ranks import Log
 from safetensors.torch import load_file, save_file
-from saved_runs import BF16, LOCO, assert_same, start, train_and_save, weights, widened
+from saved_runs import BF16, LOCO, assert_same, resume, start, train_and_save, weights, widened
 from storage import Storage, on_both_storages
 from torch import nn
 
@@ -210,6 +210,22 @@ def differing_buffers(storage):
 @on_both_storages
 def test_each_rank_resumes_with_its_buffers_and_rank_0s_are_exported(ranks, tmp_path, node_local):
     ranks.run(2, differing_buffers, Storage(tmp_path, node_local))
+
+
+def two_nodes_of_two(folder):
+    own = folder / f"node{dist.get_rank() // 2}"
+    settings = {"zeropp": {"ranks_per_node": 2}, "checkpoint": {"use_node_local_storage": True}}
+    for stage in range(4):
+        config = tiny.config(stage, LOCO if stage else {}, **settings)
+        saving = start(config)
+        tiny.train(saving, range(3))
+        saving.save_checkpoint(own)
+        assert len(list((own / "global_step3").iterdir())) == 3
+        assert_same(resume(config, own), (tiny.train(saving, range(3, 9)), weights(saving)))
+
+
+def test_nodes_of_several_ranks_resume_from_their_own_disks(ranks, tmp_path):
+    ranks.run(4, two_nodes_of_two, tmp_path)
 
 
 def local_on_one_disk(folder):

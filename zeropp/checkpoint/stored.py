@@ -42,7 +42,7 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError as error:
         raise CheckpointError(
             f"{error.filename} is missing. If the checkpoint was saved to node-local storage, "
-            "copy every node's files into one folder."
+            "copy every node's files into one folder, the first node's last."
         ) from None
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error}") from error
