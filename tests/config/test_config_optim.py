@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from ranks import Log
 
 from zeropp.config import load_config
 from zeropp.config.params import OPTIMIZERS, SCHEDULERS
@@ -96,6 +97,63 @@ def test_each_group_has_its_own_rate():
     schedule = schedules.WarmupLR(optimizer, [0, 1], warmup_num_steps=2, warmup_type="linear")
     schedule.step(1)
     assert schedule.get_last_lr() == [0.5, 1.5]
+
+
+REQUIRED = {
+    "WarmupLR": {"warmup_num_steps": 3},
+    "WarmupDecayLR": WARMUP,
+    "WarmupCosineLR": WARMUP,
+    "OneCycle": CYCLE | {"cycle_first_step_size": 2},
+    "LRRangeTest": RANGE,
+}
+
+
+def arguments_named(*endings):
+    return [
+        (name, key) for name in REQUIRED for key in SCHEDULERS[name].kinds if key.endswith(endings)
+    ]
+
+
+def rates_and_betas(name, params, groups):
+    """Of each update, for each group."""
+    named = config_of(scheduler={"type": name, "params": REQUIRED[name] | params}).scheduler
+    optimizer = torch.optim.Adam([{"params": weights()} for _ in range(groups)], 0.5)
+    schedule, seen = schedules.build_scheduler(name, named.params, optimizer), []
+    for _ in range(12):
+        seen.append([(group["lr"], group["betas"]) for group in optimizer.param_groups])
+        schedule.step()
+    return list(zip(*seen))
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), arguments_named("min_lr", "max_lr", "_mom", "warmup_min_ratio")
+)
+def test_a_list_gives_each_group_the_curve_of_its_own_value(name, key):
+    alone = [rates_and_betas(name, {key: value}, 1)[0] for value in (0.25, 0.75)]
+    assert rates_and_betas(name, {key: [0.25, 0.75]}, 2) == alone and alone[0] != alone[1]
+    with pytest.raises(ConfigError, match=f"{key} has 2 values, but the optimizer has 3"):
+        rates_and_betas(name, {key: [0.25, 0.75]}, 3)
+
+
+@pytest.mark.parametrize("size", [-1, 0])
+@pytest.mark.parametrize(("name", "key"), arguments_named("_steps", "_size", "_count"))
+def test_a_size_gives_a_curve_or_is_refused_by_name(name, key, size):
+    if size == 0 and key not in ("cycle_first_step_size", "lr_range_test_step_size"):
+        assert all(0 <= rate <= 1 for rate, _ in rates_and_betas(name, {key: size}, 1)[0])
+        return
+    with pytest.raises(ConfigError, match=f"{key} is {size}, but"):
+        schedule_of(name, REQUIRED[name] | {key: size})
+    with pytest.raises(ConfigError, match=f"{key} is {size}, but"):
+        getattr(schedules, name)(torch.optim.Adam(weights()), **REQUIRED[name] | {key: size})
+
+
+def test_one_cycle_says_which_arguments_do_nothing():
+    optimizer = torch.optim.SGD(weights(), momentum=0.5)
+    with Log() as log:
+        schedule = schedules.OneCycle(torch.optim.Adam(weights()), **CYCLE)
+        assert schedule.get_mom() == [(0.9, 0.999)] and not log.text
+        assert schedules.OneCycle(optimizer, **CYCLE, decay_lr_rate=1).get_mom() is None
+    assert "until decay_step_size is set" in log.text and "momentum alone" in log.text
 
 
 @pytest.mark.parametrize("name", schedules.VALID_LR_SCHEDULES)

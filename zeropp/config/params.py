@@ -33,6 +33,7 @@ def _of_torch(cls: type) -> Signature:
 
 
 _RATES = Real | list[Real]  # one for all optimizer groups, or one each
+_MOMENTA = Fraction | list[Fraction]
 _STEP = {"lr": Real, "weight_decay": Real}
 _LION = {**_STEP, "betas": tuple[Fraction, Fraction]}
 _ADAM = {
@@ -69,14 +70,14 @@ SCHEDULERS = {
     "WarmupLR": Signature(_WARMUP_RATES),
     "WarmupDecayLR": Signature({**_WARMUP_RATES, "total_num_steps": Size}, ("total_num_steps",)),
     "WarmupCosineLR": Signature(
-        {**_WARMUP, "total_num_steps": Size, "warmup_min_ratio": Real, "cos_min_ratio": Real},
+        {**_WARMUP, "total_num_steps": Size, "warmup_min_ratio": _RATES, "cos_min_ratio": Real},
         ("total_num_steps",),
     ),
     "OneCycle": Signature(
         {
             **_RESUME,
-            "cycle_min_lr": Real,
-            "cycle_max_lr": Real,
+            "cycle_min_lr": _RATES,
+            "cycle_max_lr": _RATES,
             "decay_lr_rate": Real,
             "cycle_first_step_size": Positive,
             "cycle_second_step_size": Count,
@@ -84,8 +85,8 @@ SCHEDULERS = {
             "cycle_second_stair_count": Count,
             "decay_step_size": Count,
             "cycle_momentum": Flag,
-            "cycle_min_mom": Fraction,
-            "cycle_max_mom": Fraction,
+            "cycle_min_mom": _MOMENTA,
+            "cycle_max_mom": _MOMENTA,
             "decay_mom_rate": Real,
         },
         ("cycle_min_lr", "cycle_max_lr"),

@@ -1,12 +1,13 @@
 """DeepSpeed's learning-rate schedules, with its arguments and its curves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from zeropp import log
 from zeropp.errors import ConfigError
 
 Rates = float | Sequence[float]
@@ -58,6 +59,12 @@ def _per_group(optimizer: Optimizer, name: str, rates: Rates | None) -> list[flo
     return list(rates)
 
 
+def _require_at_least(lowest: int, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if size < lowest:
+            raise ConfigError(f"{name} is {size}, but it should be at least {lowest}.")
+
+
 class WarmupLR(_Schedule):
     """Rise from `warmup_min_lr` to `warmup_max_lr`, and stay there."""
 
@@ -72,6 +79,7 @@ class WarmupLR(_Schedule):
     ) -> None:
         if warmup_type not in ("log", "linear"):
             raise ConfigError(f'warmup_type is {warmup_type!r}. Use "log" or "linear".')
+        _require_at_least(0, warmup_num_steps=warmup_num_steps)
         self.min_lrs = _per_group(optimizer, "warmup_min_lr", warmup_min_lr)
         self.max_lrs = _per_group(optimizer, "warmup_max_lr", warmup_max_lr)
         self.warmup_num_steps = max(2, warmup_num_steps)
@@ -107,6 +115,7 @@ class WarmupDecayLR(WarmupLR):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
+        _require_at_least(0, total_num_steps=total_num_steps)
         self.total_num_steps = total_num_steps
         super().__init__(
             optimizer,
@@ -131,22 +140,29 @@ class WarmupCosineLR(WarmupLR):
         self,
         optimizer: Optimizer,
         total_num_steps: int,
-        warmup_min_ratio: float = 0.0,
+        warmup_min_ratio: Rates = 0.0,
         warmup_num_steps: int = 1000,
         cos_min_ratio: float = 1e-4,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
+        _require_at_least(0, total_num_steps=total_num_steps)
         self.total_num_steps = total_num_steps
         self.warmup_min_ratio = warmup_min_ratio
         self.cos_min_ratio = cos_min_ratio
         super().__init__(optimizer, 0.0, None, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _height(self, i: int) -> float:
+    def get_lr(self) -> list[float]:
+        starts = _per_group(self.optimizer, "warmup_min_ratio", self.warmup_min_ratio)
+        return [high * self._ratio(start) for high, start in zip(self.max_lrs, starts, strict=True)]
+
+    def _ratio(self, start: float) -> float:
+        """The part of its highest rate that a group has now, if its warm-up began at `start`."""
+        i = self.last_batch_iteration
         if i < 0:
             return 0.0
         if i < self.warmup_num_steps:
-            return self.warmup_min_ratio + (1 - self.warmup_min_ratio) * super()._height(i)
+            return start + (1 - start) * self._height(i)
         span = max(1, self.total_num_steps - self.warmup_num_steps)
         progress = min(1.0, (i - self.warmup_num_steps + 1) / span)
         wave = (1 + math.cos(math.pi * progress)) / 2
@@ -165,6 +181,7 @@ class LRRangeTest(_Schedule):
         lr_range_test_staircase: bool = False,
         last_batch_iteration: int = -1,
     ) -> None:
+        _require_at_least(1, lr_range_test_step_size=lr_range_test_step_size)
         self.min_lrs = _per_group(optimizer, "lr_range_test_min_lr", lr_range_test_min_lr)
         self.step_size = lr_range_test_step_size
         self.step_rate = lr_range_test_step_rate
@@ -184,8 +201,8 @@ class OneCycle(_Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
-        cycle_min_lr: float,
-        cycle_max_lr: float,
+        cycle_min_lr: Rates,
+        cycle_max_lr: Rates,
         decay_lr_rate: float = 0.0,
         cycle_first_step_size: int = 2000,
         cycle_second_step_size: int | None = None,
@@ -193,8 +210,8 @@ class OneCycle(_Schedule):
         cycle_second_stair_count: int | None = None,
         decay_step_size: int = 0,
         cycle_momentum: bool = True,
-        cycle_min_mom: float = 0.8,
-        cycle_max_mom: float = 0.9,
+        cycle_min_mom: Rates = 0.8,
+        cycle_max_mom: Rates = 0.9,
         decay_mom_rate: float = 0.0,
         last_batch_iteration: int = -1,
     ) -> None:
@@ -202,12 +219,28 @@ class OneCycle(_Schedule):
             cycle_second_step_size = cycle_first_step_size
         if cycle_second_stair_count is None:
             cycle_second_stair_count = cycle_first_stair_count
+        _require_at_least(1, cycle_first_step_size=cycle_first_step_size)
+        _require_at_least(
+            0,
+            cycle_second_step_size=cycle_second_step_size,
+            cycle_first_stair_count=cycle_first_stair_count,
+            cycle_second_stair_count=cycle_second_stair_count,
+            decay_step_size=decay_step_size,
+        )
+        if (decay_lr_rate or decay_mom_rate) and not decay_step_size:
+            log.warn_once("OneCycle's decay rates have no effect until decay_step_size is set.")
+        self.cycle_momentum = cycle_momentum and any("betas" in g for g in optimizer.param_groups)
+        if cycle_momentum and not self.cycle_momentum:
+            log.warn_once(
+                "OneCycle leaves this optimizer's momentum alone: as in DeepSpeed, it cycles only "
+                "`betas`. Set cycle_momentum to false, or use torch's OneCycleLR."
+            )
         self._up = (cycle_first_step_size, cycle_first_stair_count)
         self._down = (cycle_second_step_size, cycle_second_stair_count)
-        self._lr = (cycle_min_lr, cycle_max_lr, decay_lr_rate)
-        self._momentum = (cycle_min_mom, cycle_max_mom, decay_mom_rate)
+        self._lr = {"cycle_min_lr": cycle_min_lr, "cycle_max_lr": cycle_max_lr}
+        self._momentum = {"cycle_min_mom": cycle_min_mom, "cycle_max_mom": cycle_max_mom}
+        self.decay_lr_rate, self.decay_mom_rate = decay_lr_rate, decay_mom_rate
         self.decay_step_size = decay_step_size
-        self.cycle_momentum = cycle_momentum
         super().__init__(optimizer, last_batch_iteration)
 
     def _position(self) -> tuple[float, float]:
@@ -219,18 +252,32 @@ class OneCycle(_Schedule):
         steps, (size, stairs) = (done, self._up) if done <= self._up[0] else (left, self._down)
         return (steps * stairs // size / stairs if stairs else steps / size), 0.0
 
+    def _bounds(self, given: dict[str, Rates]) -> Iterator[tuple[float, ...]]:
+        """The lowest and the highest value of each group."""
+        return zip(*(_per_group(self.optimizer, *each) for each in given.items()), strict=True)
+
     def get_lr(self) -> list[float]:
-        (low, high, decay), (height, intervals) = self._lr, self._position()
-        rate = (low + (high - low) * height) / (1 + decay * intervals)
-        return [rate] * len(self.optimizer.param_groups)
+        height, intervals = self._position()
+        decay = 1 + self.decay_lr_rate * intervals
+        return [(low + (high - low) * height) / decay for low, high in self._bounds(self._lr)]
+
+    def get_mom(self) -> list[tuple[float, ...]] | None:
+        """Each group's betas, or None if they are not cycled."""
+        if not self.cycle_momentum:
+            return None
+        groups = self.optimizer.param_groups
+        height, intervals = self._position()
+        growth = 1 + self.decay_mom_rate * intervals
+        return [
+            ((high - (high - low) * height) * growth, *group.get("betas", ())[1:])
+            for group, (low, high) in zip(groups, self._bounds(self._momentum), strict=True)
+        ]
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         super().step(last_batch_iteration)
-        (low, high, growth), (height, intervals) = self._momentum, self._position()
-        momentum = (high - (high - low) * height) * (1 + growth * intervals)
-        for group in self.optimizer.param_groups:
-            if self.cycle_momentum and "betas" in group:
-                group["betas"] = (momentum, *group["betas"][1:])
+        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
+            if "betas" in group:
+                group["betas"] = betas
 
 
 _SCHEDULES = {
