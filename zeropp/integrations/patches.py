@@ -20,6 +20,7 @@ from zeropp.comm.discovery import discover
 from zeropp.config import read_config
 from zeropp.config.values import number_if_written_as_one
 from zeropp.errors import UsageError
+from zeropp.integrations import arguments
 from zeropp.ops.step import rule_for
 
 # The oldest and the newest minor release that the tests have passed with.
@@ -45,7 +46,17 @@ def apply() -> None:
     wrap(PartialState, "__init__", _join_srun_or_mpirun)
     wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
     wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
+    wrap(accelerate.Accelerator, "clip_grad_norm_", arguments.compare_clipping)
     _refresh_imports()
+
+
+@functools.cache
+def _apply_to_config_class(cls: type) -> None:
+    """transformers is patched when its config class is first used: it is slow to import."""
+    if any(base.__module__.startswith("transformers.") for base in cls.__mro__):
+        importlib.import_module("zeropp.integrations.mismatched").apply()
+    if hasattr(cls, "trainer_config_finalize"):
+        wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
 
 
 @functools.cache
@@ -83,6 +94,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> None:
     """accelerate reads strict JSON only, and would take stage "3" for no sharding."""
+    _apply_to_config_class(self.__class__)
     config = read_config(config_file_or_dict)
     zero = config.get("zero_optimization")
     if isinstance(zero, dict) and "stage" in zero:

@@ -1,0 +1,117 @@
+"""Arguments of transformers and accelerate take effect, or zeropp says that they do not."""
+
+import math
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from hf_runs import arguments, config_for, fine_tune, start_afresh
+from ranks import Log
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import zeropp
+from zeropp.integrations import ZeroppPlugin
+
+NO_CLIPPING_KEY = {key: value for key, value in config_for(2).items() if key != "gradient_clipping"}
+
+
+def losses_and_log(*args, **changes):
+    with Log() as log:
+        return fine_tune(*args, max_steps=3, **changes)["loss"], log.text
+
+
+@pytest.mark.parametrize("limit", [0.05, 0, 1.0, math.inf])
+def test_max_grad_norm_applies_if_the_config_has_no_clipping(alone, pretrained, tmp_path, limit):
+    changes = {"max_grad_norm": limit, "optim": "sgd", "learning_rate": 0.3, "warmup_steps": 0}
+    config = NO_CLIPPING_KEY | {"zero_allow_untested_optimizer": True}
+    expected, _ = alone.run(losses_and_log, pretrained, tmp_path, None, **changes)[0]
+    losses, said = alone.run(losses_and_log, pretrained, tmp_path, config, **changes)[0]
+    assert losses == pytest.approx(expected, rel=1e-4)
+    assert (f"max_grad_norm={limit} applies" in said) == (limit != 1) and "clip_grad" not in said
+
+
+def test_arguments_that_the_configs_optimizer_leaves_out(alone, pretrained, tmp_path):
+    config = config_for(2) | {
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": "auto"}},
+        "scheduler": {"type": "WarmupLR", "params": {}},
+    }
+    said = alone.run(losses_and_log, pretrained, tmp_path, config)[0][1]
+    assert said.count("has no effect") == 2
+    assert "weight_decay=0.1 has no effect" in said and "warmup_steps=2 has no effect" in said
+
+
+def clip_by_hand(max_norm):
+    start_afresh()
+    config = NO_CLIPPING_KEY | {"train_micro_batch_size_per_gpu": 1, "train_batch_size": 1}
+    accelerator = Accelerator(deepspeed_plugin=ZeroppPlugin(hf_ds_config=config))
+    model = torch.nn.Linear(2, 1)
+    model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    accelerator.backward(model(torch.ones(2, device=accelerator.device)).sum())
+    with Log() as log:
+        return accelerator.clip_grad_norm_(model.parameters(), max_norm), log.text
+
+
+def test_accelerates_clipping_says_when_its_limit_is_not_the_configs(alone):
+    assert alone.run(clip_by_hand, 1.0) == [(pytest.approx(3**0.5), "")]
+    assert "gradient_clipping, which is 1.0" in alone.run(clip_by_hand, 0.5)[0][1]
+
+
+SMALL = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+EXPERTS = {"n_routed_experts": 32, "moe_intermediate_size": 8, "first_k_dense_replace": 0}
+# The model that is saved, and what is changed on loading it.
+RESIZED = {
+    "head": (AutoModelForSequenceClassification, "bert", {}, {"num_labels": 40}),
+    "tied": (AutoModelForCausalLM, "llama", {"tie_word_embeddings": True}, {"vocab_size": 40}),
+    "experts and a buffer": (AutoModelForCausalLM, "glm4_moe", EXPERTS, {"n_routed_experts": 40}),
+}
+
+
+def save(case, folder):
+    start_afresh()
+    auto, kind, settings, _ = RESIZED[case]
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **settings)
+    auto.from_config(config).save_pretrained(folder)
+
+
+def load_resized(case, folder, config, ignore=True, own_init=False):
+    auto, _, _, changes = RESIZED[case]
+    args = arguments(folder, config)  # noqa: F841  transformers holds its config weakly
+    with zeropp.zero.Init(enabled=own_init):
+        model, info = auto.from_pretrained(
+            folder, ignore_mismatched_sizes=ignore, output_loading_info=True, **changes
+        )
+    assert all((p.numel() == 0) == bool(config or own_init) for p in model.parameters())
+    with zeropp.zero.GatheredParameters(model.parameters()):
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        return {name: tensor.detach().cpu().clone() for name, tensor in tensors}, info
+
+
+@pytest.mark.parametrize("own_init", [False, True], ids=["stage 3", "zero.Init"])
+@pytest.mark.parametrize("case", RESIZED)
+def test_mismatched_sizes_are_initialised_afresh(pair, case, own_init, tmp_path):
+    pair.run(save, case, tmp_path)
+    expected, report = pair.run(load_resized, case, tmp_path, None)[0]
+    config = None if own_init else config_for(3)
+    (first, info), (second, _) = pair.run(load_resized, case, tmp_path, config, own_init=own_init)
+    assert info == report and report["mismatched_keys"] and first.keys() == expected.keys()
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    fresh = {name for name, *_ in report["mismatched_keys"]}
+    for name, tensor in first.items():
+        if name in fresh:
+            assert float(tensor.std()) == pytest.approx(float(expected[name].std()), rel=0.2), name
+        else:
+            assert torch.equal(tensor, expected[name]), name
+
+
+def refusal(*args):
+    with pytest.raises(RuntimeError) as error:
+        load_resized(*args, ignore=False)
+    return str(error.value)
+
+
+def test_mismatched_sizes_raise_on_every_rank_unless_ignored(pair, tmp_path):
+    pair.run(save, "head", tmp_path)
+    for message in pair.run(refusal, "head", tmp_path, config_for(3)):
+        assert "You set `ignore_mismatched_sizes` to `False`" in message

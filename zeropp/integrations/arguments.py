@@ -1,0 +1,58 @@
+"""Arguments of Trainer and accelerate that a config would override without a word.
+
+Those libraries fill in a key that is "auto", and refuse a value that contradicts them. A key that
+is left out they do not look at.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from zeropp import log
+
+# A key of the config, and the fields of `TrainingArguments` that say the same.
+_SAME_THING = {
+    "optimizer.params.lr": ("learning_rate",),
+    "optimizer.params.betas": ("adam_beta1", "adam_beta2"),
+    "optimizer.params.eps": ("adam_epsilon",),
+    "optimizer.params.weight_decay": ("weight_decay",),
+    "scheduler.params.warmup_num_steps": ("warmup_steps",),
+}
+
+
+def follow_trainer(original: Any, self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+    """Around `HfTrainerDeepSpeedConfig.trainer_config_finalize`."""
+    original(self, args, *more, **kwargs)
+    if self.config.get("gradient_clipping") is None:
+        limit = args.max_grad_norm
+        self.config["gradient_clipping"] = limit if limit and 0 < limit < math.inf else 0.0
+        if limit != 1:
+            log.warn_once(
+                f"The config has no gradient_clipping, so max_grad_norm={limit} applies. DeepSpeed "
+                'would clip at 1.0. Set "gradient_clipping": "auto" to follow Trainer in both.'
+            )
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    for key, names in _SAME_THING.items():
+        block, _, param = key.split(".")
+        named = self.config.get(block)
+        if named and (named.get("params") or {}).get(param) is None:
+            for name in (name for name in names if getattr(args, name) != defaults[name]):
+                log.warn_once(
+                    f"Trainer's {name}={getattr(args, name)} has no effect: the config names the "
+                    f'{block}, and leaves {key} at its default. Set that to "auto".'
+                )
+
+
+def compare_clipping(
+    original: Any, self: Any, parameters: Any, max_norm: float, norm_type: float = 2
+) -> Any:
+    """Around `Accelerator.clip_grad_norm_`, which comes after `backward` has made the update."""
+    wrapped = getattr(self, "deepspeed_engine_wrapped", None)
+    if wrapped is not None and max_norm != math.inf:  # that is how Trainer asks for the norm
+        limit = wrapped.engine.gradient_clipping()
+        if (max_norm, norm_type) != (limit, 2):
+            log.warn_once(
+                "accelerator.clip_grad_norm_ only returns the norm: the engine clips the 2-norm "
+                f"by the config's gradient_clipping, which is {limit}. Set your limit there."
+            )
+    return original(self, parameters, max_norm, norm_type)
