@@ -170,3 +170,22 @@ def test_a_modifier_sees_whole_parameters_that_it_has_not_fetched_yet(ranks):
     expected = dict(edit_as_a_loader_does(oracle.build(Stack, 0), rank=1).named_parameters())
     for weights in ranks.run(2, edit_values_that_wait_on_the_device):
         torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+
+
+def with_dtensors(under_init):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = init_device_mesh(oracle.device().type, (2,))
+    with zeropp.zero.Init(enabled=under_init):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        for name, shape in {"weight": (4, 4), "bias": (4,)}.items():
+            values = distribute_tensor(torch.ones(shape), mesh, [Shard(0)], src_data_rank=None)
+            setattr(model[1], name, nn.Parameter(values))
+    with pytest.raises(zeropp.ZeroppError, match="1.weight is a DTensor.*Leave out fully_shard"):
+        zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=oracle.config(3))
+
+
+@pytest.mark.parametrize("under_init", [False, True])
+def test_a_model_with_dtensors_is_refused_as_such(ranks, under_init):
+    ranks.run(2, with_dtensors, under_init)

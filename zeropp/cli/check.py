@@ -13,11 +13,15 @@ from zeropp.config.review import BATCH_KEYS, review
 from zeropp.errors import ZeroppError
 from zeropp.optim.factory import build_optimizer, check_optimizer
 from zeropp.optim.schedules import build_scheduler
+from zeropp.plan.idle import idle_settings
+from zeropp.plan.policy import choose_policy, hpz_size
+from zeropp.plan.topology import plan_hops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", help="a DeepSpeed config file")
     parser.add_argument("--ranks", type=int, default=1, help="ranks in all (default: 1)")
+    parser.add_argument("--ranks-per-node", type=int, help="(default: as many as fit, up to 8)")
     parser.add_argument("--all", action="store_true", help="list the defaults in effect too")
 
 
@@ -25,8 +29,16 @@ def run(args: argparse.Namespace) -> int:
     if not 1 <= args.ranks <= 2**20:
         print(f"--ranks is {args.ranks}, but it should be from 1 to {2**20}.", file=sys.stderr)
         return 2
+    per_node = args.ranks_per_node
+    if per_node is not None and (per_node < 1 or args.ranks % per_node):
+        print(f"--ranks-per-node is {per_node}, but it should divide --ranks.", file=sys.stderr)
+        return 2
     try:
         config, found = review(args.config, args.ranks, allow_auto=True)
+        per_node = config.zeropp.ranks_per_node or per_node or _usual_node(config, args.ranks)
+        hops = plan_hops(0, args.ranks, per_node, hpz_size(config))
+        policy = choose_policy(config, hops, per_node, torch.device("cpu"))
+        found.ignored |= idle_settings(config, policy)
         if not any(key.startswith(("optimizer.", "scheduler.")) for key in found.auto):
             _try_building(config)
         batch_is_known = "train_batch_size" in config.model_fields_set
@@ -43,12 +55,34 @@ def run(args: argparse.Namespace) -> int:
         settings.update(_flatten(loco.model_dump(), "zero_optimization.zeropp_loco_param."))
     unknown = {*found.ignored, *found.auto, *([] if batch_is_known else BATCH_KEYS[:2])}
     _section(
-        f"In effect on {args.ranks} rank{'s' * (args.ranks > 1)}",
+        f"In effect on {args.ranks} ranks, {per_node} a node" if hops else "In effect on 1 rank",
         {key: json.dumps(value) for key, value in settings.items() if key not in unknown},
     )
     _section('Left as "auto", for Trainer or accelerate to fill in', dict.fromkeys(found.auto, ""))
+    _section("Limits", {key: why for key, why in _limits(config) if key not in found.ignored})
     _section("Ignored", found.ignored)
     return 0
+
+
+def _limits(config: Config) -> Iterator[tuple[str, str]]:
+    """What a setting changes without any sign at run time."""
+    if config.zero_optimization.stage == 3:
+        yield (
+            "zero_optimization.stage",
+            "between uses a parameter's numel() is 0: read ds_numel and ds_shape",
+        )
+    for name in ("gradient_bits", "weight_delta_bits"):
+        if getattr(config.zeropp, name) in (2, 3):
+            yield (
+                f"zeropp.{name}",
+                "exact zeros become noise, so masked weights drift: 4 keeps them",
+            )
+
+
+def _usual_node(config: Config, ranks: int) -> int:
+    """The largest node of up to 8 ranks whose edge cuts no hpZ group unevenly."""
+    group = hpz_size(config)
+    return max(n for n in range(1, 9) if ranks % n == 0 and 0 in (n % group, group % n))
 
 
 def _try_building(config: Config) -> None:

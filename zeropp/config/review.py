@@ -1,6 +1,9 @@
 """Check a config's settings against each other and against the number of ranks."""
 
+import functools
 from typing import Any
+
+import torch
 
 from zeropp import log
 from zeropp.config.findings import Findings, printable
@@ -41,6 +44,7 @@ def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[
     _check_precision(config, found)
     _check_quantization(config, found)
     _check_groups(config, world_size, found)
+    _note_unused(config, found)
     if found.errors:
         problems = list(found.errors.values())
         title = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
@@ -129,11 +133,41 @@ def _check_quantization(config: Config, found: Findings) -> None:
             found.refuse(key, message, given=[_QUANTIZED_GRADIENTS])
         for name in sorted(ours.model_fields_set & {"gradient_bits", "intra_node_bits"}):
             found.ignore(f"zeropp.{name}", f"it needs {_QUANTIZED_GRADIENTS}", warn=True)
-    if zero.zero_quantized_weights and ours.weight_delta_bits:
-        why = "trainable weights travel as zeropp.weight_delta_bits says"
-        found.ignore(ZERO + "zero_quantized_weights, for trainable weights", why)
     if ours.cross_node_every == "step" and zero.stage < 2:
         found.ignore("zeropp.cross_node_every", "stages 0 and 1 reduce once a step anyway")
+
+
+def _note_unused(config: Config, found: Findings) -> None:
+    """Settings that need another. Configs carry many as boilerplate, so few are warned of."""
+
+    def need(what: str, met: bool, prefix: str, names: str, warn: bool = False) -> None:
+        """Nothing is known yet if a key in `what` is "auto"."""
+        block = functools.reduce(getattr, prefix.split(".")[:-1], config)
+        if not met and not set(what.split()) & set(found.auto):
+            for name in block.model_fields_set & set(names.split()):
+                found.ignore(prefix + name, f"it needs {what}", warn=warn)
+
+    zero, fp16 = config.zero_optimization, config.fp16
+    dynamic = "initial_scale_power loss_scale_window hysteresis consecutive_hysteresis"
+    dynamic += " min_loss_scale"
+    scaled = torch.float16 in (config.dtype, config.autocast_dtype)
+    need("fp16.loss_scale to be 0", not fp16.loss_scale, "fp16.", dynamic)
+    need("fp16.enabled", scaled, "fp16.", f"loss_scale {dynamic}")
+    need("fp16.enabled", fp16.enabled, "fp16.", "auto_cast")
+    need("torch_autocast.enabled", config.torch_autocast.enabled, "torch_autocast.", "dtype")
+    need("compile.enabled", config.compile.enabled, "compile.", "backend kwargs")
+    narrow = config.dtype is not None
+    need("bf16.enabled or fp16.enabled", narrow, "data_types.", "keep_in_fp32_modules")
+    gathering = "gather_16bit_weights_on_model_save prefetch_bucket_size"
+    need(f"{_STAGE} 3", zero.stage == 3, ZERO, gathering)
+    loco = zero.zeropp_loco_param is not None
+    need(ZERO + "zeropp_loco_param", loco, "zeropp.", "save_loco_errors")
+    for name in ("offload_optimizer", "offload_param"):
+        offloaded = getattr(zero, name).device == "cpu"
+        need(f'{ZERO}{name}.device "cpu"', offloaded, f"{ZERO}{name}.", "pin_memory")
+    if config.gradient_predivide_factor != 1:
+        unscaled = not config.prescale_gradients
+        need("prescale_gradients to be false", unscaled, "", "gradient_predivide_factor", warn=True)
 
 
 def _check_groups(config: Config, ranks: int, found: Findings) -> None:

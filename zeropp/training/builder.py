@@ -4,9 +4,11 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
+from zeropp import log
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.plan.bucket import BucketPlan, plan_buckets
+from zeropp.plan.idle import idle_settings
 from zeropp.plan.layout import Slot, full_shape, is_shardable
 from zeropp.plan.policy import Policy
 from zeropp.plan.precision import Precision
@@ -22,6 +24,8 @@ def shard_module(
     module: nn.Module, trained: set[nn.Parameter], config: Config, mesh: Mesh, policy: Policy
 ) -> ShardedModel:
     """Collective. One bucket is whole at a time, so the model need never fit on a rank."""
+    for key, why in idle_settings(config, policy).items():
+        log.warn_once(f"{key} has no effect: {why}.")
     precision = Precision(module, config.dtype, config.data_types)
     adoption.check_patterns(module, config)
     default = adoption.default_for_buffers(module.parameters(), config.dtype)

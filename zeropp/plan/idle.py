@@ -1,0 +1,30 @@
+"""The settings that ask for something which this arrangement of ranks leaves no room for."""
+
+from zeropp.config import Config
+from zeropp.config.keys import ZERO
+from zeropp.plan.policy import Policy
+
+
+def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
+    """Each such key, and why. A single rank sends nothing, which needs no saying."""
+    zero, ours, idle = config.zero_optimization, config.zeropp, {}
+    if not policy.hops:
+        return {}
+    crossing = {hop.crosses_nodes for hop in policy.hops}
+    if zero.zero_hpz_partition_size > 1 and policy.working_depth == policy.shard_depth:
+        idle[ZERO + "zero_hpz_partition_size"] = "its one group is all the ranks. Use a smaller one"
+    if ours.weight_delta_bits and not policy.publishing.delta:
+        idle["zeropp.weight_delta_bits"] = (
+            "deltas update a replica of the weights, and stage 3 has none on one node or in one "
+            "hpZ group. Use stage 2, or a zero_hpz_partition_size between 1 and all the ranks"
+        )
+    if zero.zero_quantized_weights and policy.publishing.delta:
+        idle[ZERO + "zero_quantized_weights"] = "zeropp.weight_delta_bits takes its place"
+    inner_bits = zero.zero_quantized_gradients and "intra_node_bits" in ours.model_fields_set
+    if inner_bits and crossing != {False, True}:
+        idle["zeropp.intra_node_bits"] = (
+            "it needs several nodes of several ranks. Here zeropp.gradient_bits covers every hop"
+        )
+    if ours.cross_node_every == "step" and policy.stage >= 2 and True not in crossing:
+        idle["zeropp.cross_node_every"] = "there is one node"
+    return idle
