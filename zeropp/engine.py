@@ -120,20 +120,22 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def _update(self, stepper: Stepper, lr_kwargs: dict[str, Any]) -> None:
         progress = self._progress
-        with self._monitor.phase("step"):
-            self._runtime.step(stepper, progress.global_steps + 1)
-        torch_private.mark_stepped(self.optimizer)
-        self._step_applied = not stepper.overflow
-        progress.global_steps += 1
-        progress.global_samples += self.train_batch_size()
-        progress.skipped_steps += stepper.overflow
+        assert self.optimizer is not None
+        with self.optimizer.updating():
+            with self._monitor.phase("step"):
+                self._runtime.step(stepper, progress.global_steps + 1)
+            self._step_applied = not stepper.overflow
+            progress.global_steps += 1
+            progress.global_samples += self.train_batch_size()
+            progress.skipped_steps += stepper.overflow
         if self._step_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self._monitor.after_update(progress.global_steps, progress.global_samples)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of a backward that no `step` followed. See Note [Stray gradients]."""
-        if self._stepper is None or self._runtime.phase is Phase.CLOSED:
+        # An optimizer may call its own `zero_grad` in its step, which clears them anyway.
+        if self._stepper is None or self._runtime.phase in (Phase.STEP, Phase.CLOSED):
             return
         if self._accumulation.counted and not self._accumulation.uncounted_backward:
             # Scripts call this every micro-batch, which under DeepSpeed loses nothing.
@@ -261,6 +263,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def _training_state(self) -> "checkpoint.TrainingState":
         self.wait_for_save()
+        if self.optimizer is not None:
+            self.optimizer.take_edits()
         return checkpoint.TrainingState(
             self._runtime, self._stepper, self.lr_scheduler, self._progress, self._settings
         )

@@ -1,17 +1,24 @@
 """The optimizer that `initialize` returns: `torch.optim`'s interface in front of an engine."""
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.errors import UsageError
 from zeropp.optim.stepper import Stepper
+from zeropp.params.client_optimizer import ClientOptimizer, step_hooks
 from zeropp.plan.layout import Piece
+from zeropp.state.store import Access
 from zeropp.training.runtime import Runtime
+
+_Key = tuple[str, int, int]  # of a piece: the parameter's name, and where in it the piece lies
 
 
 class _Engine(Protocol):
@@ -27,19 +34,21 @@ class ShardedOptimizer(Optimizer):
         # The base class's constructor is not called, since it would copy the groups.
         self._engine: _Engine | None = engine
         self._runtime, self._stepper = runtime, stepper
-        self.optimizer = client = stepper.client
-        self.defaults, self.state, self.scaler = client.defaults, client.state, stepper.scaler
-        if _refuse_direct_step in torch_private.step_pre_hooks(client):
-            log.warn(
-                "This optimizer's state stayed with the engine that had it before, so it starts "
-                "afresh. To carry it over, save a checkpoint there and load it here."
-            )
-        self._guards = [
-            client.register_step_pre_hook(_refuse_direct_step),
-            client.register_state_dict_pre_hook(_warn_of_missing_state),
-        ]
-        for owner in (client, runtime.model.module):
+        self.optimizer, self.scaler = stepper.client, stepper.scaler
+        self.defaults = self.optimizer.defaults
+        self._client = ClientOptimizer(stepper, runtime)
+        self._loaded_masters: dict[_Key, Tensor] = {}  # that wait for the model's weights
+        torch_private.add_hook_tables(self)
+        for owner in (*stepper.nest, runtime.model.module):
             vars(owner)["zero_grad"] = _AlsoClearing(owner, self)
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -84,19 +93,44 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank can load. Checkpoints load anywhere."""
+        for hook in torch_private.optimizer_hooks(self, "state_dict_pre"):
+            hook(self)
+        self.take_edits()
         pieces, updater = self._settled_pieces(), self._stepper.updater
-        return {
+        buckets = [each for each in self._runtime.model.buckets if each.gradients]
+        state_dict = {
             "state": {key: updater.read_state(piece) for key, piece in pieces.items()},
+            "masters": {
+                _key(piece): piece.of_shard(bucket.shard())
+                for bucket in buckets
+                if bucket.dtype != torch.float32
+                for piece in bucket.pieces
+            },
             "param_groups": [
                 {key: value for key, value in group.items() if key != "params"}
                 for group in self.param_groups
             ],
             "loss_scaler": self.scaler.state_dict(),
         }
+        for hook in torch_private.optimizer_hooks(self, "state_dict_post"):
+            state_dict = hook(self, state_dict) or state_dict
+        return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` returned on this rank, or what a plain optimizer's did."""
+        for hook in torch_private.optimizer_hooks(self, "load_state_dict_pre"):
+            state_dict = hook(self, dict(state_dict)) or state_dict
+        if "loss_scaler" in state_dict:
+            self._load_share(state_dict)
+        else:
+            self.optimizer.load_state_dict(state_dict)
+        for hook in torch_private.optimizer_hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def _load_share(self, state_dict: dict[str, Any]) -> None:
+        self._client.take_state()
         pieces = self._settled_pieces()
-        if pieces.keys() != state_dict["state"].keys():
+        if pieces.keys() != state_dict.get("state", {}).keys():
             raise UsageError(
                 "This optimizer state is from another rank, number of ranks or optimizer. "
                 "Use engine.save_checkpoint and engine.load_checkpoint, which work across them."
@@ -106,31 +140,77 @@ class ShardedOptimizer(Optimizer):
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(saved)
         self.scaler.load_state_dict(state_dict["loss_scaler"])
+        self._loaded_masters = self._restore_masters(state_dict.get("masters", {}))
 
-    def _settled_pieces(self) -> dict[tuple[str, int, int], Piece]:
+    def _restore_masters(self, saved: dict[_Key, Tensor]) -> dict[_Key, Tensor]:
+        """Give the weights back the precision that 16 bits lack. Returns those that do not fit.
+
+        As in PyTorch, loading an optimizer never changes what the model computes. So a master is
+        taken only if it rounds to the weight that the model has.
+        """
+        left = {}
+        for bucket in self._runtime.model.buckets:
+            for piece in (piece for piece in bucket.pieces if _key(piece) in saved):
+                with bucket.master.open(Access.UPDATE) as shard:
+                    master = piece.of_shard(shard)
+                    values = saved[_key(piece)].to(master.device)
+                    if torch.equal(values.to(bucket.dtype), master.to(bucket.dtype)):
+                        master.copy_(values)
+                    else:
+                        left[_key(piece)] = saved[_key(piece)]
+        return left
+
+    def _settled_pieces(self) -> dict[_Key, Piece]:
         self._runtime.settled(collective=False)
-        return {(each.slot.name, each.start, each.length): each for each in self._stepper.pieces}
+        return {_key(piece): piece for piece in self._stepper.pieces}
+
+    # For the engine
+
+    def take_edits(self) -> None:
+        """Before the state is used: finish what the script has begun to do to it."""
+        self._client.take_state()
+        if self._loaded_masters:  # the script may have loaded the model after the optimizer
+            self._runtime.settled(collective=False)
+            if self._restore_masters(self._loaded_masters):
+                log.warn_once(
+                    "The fp32 master weights in the optimizer's state_dict were left out, since "
+                    "the model has other weights. Load the model's too, or use "
+                    "engine.load_checkpoint."
+                )
+            self._loaded_masters = {}
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around each update: call the step hooks, in torch's order."""
+        self._client.check_usage()
+        owners = [(None, self.optimizer), (self, self), (self.optimizer, self.optimizer)]
+        _call_step_hooks(owners, "step_pre")
+        self.take_edits()
+        yield
+        torch_private.mark_stepped(self)
+        _call_step_hooks(owners[::-1], "step_post")
 
     def close(self) -> None:
         """Give the client's optimizer back to its owner, and free the state."""
-        for guard in self._guards:
-            guard.remove()
-        self._engine = None
+        self._client.close()
+        self._engine, self._loaded_masters = None, {}
         self._stepper.close()
 
 
-def _refuse_direct_step(*_: Any) -> None:
-    raise UsageError(
-        "This optimizer was given to zeropp.initialize, and its own step would see no gradients. "
-        "Call engine.step() instead."
-    )
+def _key(piece: Piece) -> _Key:
+    return piece.slot.name, piece.start, piece.length
 
 
-def _warn_of_missing_state(*_: Any) -> None:
-    log.warn_once(
-        "The state of an optimizer that was given to zeropp.initialize lives in the engine, so its "
-        "own state_dict holds no moments. Save with engine.save_checkpoint."
-    )
+def _call_step_hooks(owners: list[tuple[Optimizer | None, Optimizer]], when: str) -> None:
+    """`owners` pairs whoever has the hooks with the optimizer that they are to be given."""
+    for owner, optimizer in owners:
+        for hook in step_hooks(owner, when):
+            result = hook(optimizer, (optimizer,), {})
+            if when == "step_pre" and result not in (None, ((optimizer,), {})):
+                raise UsageError(
+                    "A step hook returned new arguments for the optimizer's step, but a sharded "
+                    "step takes none, not even a closure. Return None."
+                )
 
 
 class _AlsoClearing:

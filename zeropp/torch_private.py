@@ -4,9 +4,11 @@ Any release of torch may change these. `self_check` tries the ones that training
 such a change is an error in `initialize` rather than a wrong gradient later.
 """
 
+import contextlib
 import functools
+import operator
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 
 from zeropp.errors import ZeroppError
@@ -61,10 +64,7 @@ def view_base(tensor: Tensor) -> Tensor:
 # `tensor.grad` as torch defines it, whatever a subclass has put in its place.
 get_grad: Callable[[Tensor], Tensor | None] = vars(torch._C.TensorBase)["grad"].__get__
 set_grad: Callable[[Tensor, Tensor | None], None] = vars(torch._C.TensorBase)["grad"].__set__
-
-
-def has_post_accumulate_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
+post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 def autograd_is_running() -> bool:
@@ -120,12 +120,40 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
 
 
-def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
-    return list(optimizer._optimizer_step_pre_hooks.values())
+_HOOK_TABLES = [
+    f"_optimizer_{call}_{when}_hooks"
+    for call in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
 
 
-def drop_step_pre_hooks(optimizer: Optimizer) -> None:
-    optimizer._optimizer_step_pre_hooks = OrderedDict()
+def add_hook_tables(optimizer: Optimizer) -> None:
+    """Let an optimizer take hooks although `Optimizer.__init__` was not called for it."""
+    for name in _HOOK_TABLES:
+        vars(optimizer).setdefault(name, OrderedDict())
+
+
+def optimizer_hooks(optimizer: Optimizer | None, when: str) -> list[Callable[..., Any]]:
+    """Those for a moment such as "step_pre". With no optimizer, those for the step of every one."""
+    if optimizer is None:
+        before = when == "step_pre"
+        return [*(_global_optimizer_pre_hooks if before else _global_optimizer_post_hooks).values()]
+    return list(getattr(optimizer, f"_optimizer_{when}_hooks").values())
+
+
+@contextlib.contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    """Set aside the optimizer's own, and those that torch calls for every optimizer."""
+    tables: list[dict[int, Any]] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    tables += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    saved = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
 
 
 def mark_stepped(optimizer: Any) -> None:

@@ -1,13 +1,23 @@
 """What a script does to its own optimizer and to `param.grad`, against plain PyTorch."""
 
+import copy
+import gc
+import weakref
+from collections import defaultdict
+from functools import partial
+
 import oracle
 import pytest
 import torch
-from oracle import Stack, config, sgd
+from oracle import Stack, adamw, config, sgd
 from ranks import Log
+from staging import separate_host_memory
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import zeropp
+from zeropp.errors import UsageError
+from zeropp.ops.adam import FusedAdam
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
@@ -16,7 +26,8 @@ class Sharded:
     """The calls of a training script, so that one script runs here and in `Plain`."""
 
     def __init__(self, settings, optimizer):
-        self.engine = oracle.start(Stack, settings, optimizer)
+        with separate_host_memory():
+            self.engine = oracle.start(Stack, settings, optimizer)
         self.model, self.optimizer = self.engine.module, self.engine.optimizer.optimizer
 
     def loss(self, batch):
@@ -202,3 +213,353 @@ def step_on_nan(bf16):
 )
 def test_bf16_can_leave_out_the_overflow_check(ranks, bf16, applied):
     assert ranks.run(1, step_on_nan, bf16) == [(applied, applied)]
+
+
+# Optimizers that run their own step
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As most are written: no `Optimizer.__init__`, a counter, and state beside the inner one's."""
+
+    def __init__(self, base):
+        self.base, self.state, self.count = base, defaultdict(dict), 0
+        self.fast_state = base.state
+
+    @property
+    def param_groups(self):
+        return self.base.param_groups
+
+    def step(self):
+        self.base.step()
+        self.count += 1
+        for param in self.param_groups[0]["params"] if self.count % 2 == 0 else ():
+            # It has the name of one of SGD's own.
+            slow = self.state[param].setdefault("momentum_buffer", param.detach().clone())
+            param.data.copy_(slow.lerp_(param.data, 0.5))
+        self.base.zero_grad()
+
+
+class Together(torch.optim.Optimizer):
+    """One optimizer for the matrices, and another for the rest."""
+
+    def __init__(self, model):
+        params = list(model.parameters())
+        self.parts = [
+            torch.optim.SGD([p for p in params if p.dim() > 1], lr=0.05, momentum=0.9),
+            FusedAdam([p for p in params if p.dim() == 1], lr=0.01, eps=1e-4),
+        ]
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+
+class Homemade(torch.optim.Optimizer):
+    """It assigns to `.data`, reads tags and names, and keeps one count for all parameters."""
+
+    def __init__(self, model):
+        model.head.weight.lr_scale = 3.0
+        super().__init__(model.named_parameters(), {"lr": 0.05})
+
+    def step(self):
+        self.state["count"] = self.state.get("count", 0) + 1
+        (group,) = self.param_groups
+        for name, param in zip(group["param_names"], group["params"], strict=True):
+            if param.requires_grad and "norm" not in name:
+                rate = group["lr"] * getattr(param, "lr_scale", 1.0) / self.state["count"]
+                param.data = param.data - rate * param.grad
+
+
+class ByRows(torch.optim.Optimizer):
+    """Not element-wise, under a name that says nothing of it."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            size = param.grad.abs().mean(-1)
+            mean = self.state[param].setdefault("rows", torch.ones_like(size)).lerp_(size, 0.5)
+            param -= 0.01 * param.grad / mean.unsqueeze(-1)
+
+
+def lookahead(model):
+    return Lookahead(sgd(model))
+
+
+def six_steps(run):
+    train(run, range(6))
+
+
+@pytest.mark.parametrize(("stage", "zero"), [(0, {}), (0, OFFLOAD), (2, OFFLOAD), (3, {})])
+@pytest.mark.parametrize("optimizer", [lookahead, Together, Homemade])
+def test_wrappers_and_homemade_optimizers_match_themselves(ranks, optimizer, stage, zero):
+    check(ranks, six_steps, config(stage, zero=zero), optimizer)
+
+
+@pytest.mark.parametrize("zero", [{}, OFFLOAD])
+def test_stage_0_keeps_the_arithmetic_of_any_optimizer(ranks, zero):
+    check(ranks, six_steps, config(0, zero=zero), ByRows)
+
+
+def resume(stages, optimizer, folder):
+    first, second = (Sharded(config(stage), optimizer) for stage in stages)
+    train(first, range(2))
+    first.engine.save_checkpoint(folder)
+    second.engine.load_checkpoint(folder)
+    train(second, range(2, 6))
+    return second.weights()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "stages"), [(lookahead, (0, 3)), (Homemade, (2, 0)), (ByRows, (0, 0))]
+)
+def test_their_state_is_in_checkpoints(ranks, tmp_path, optimizer, stages):
+    expected, _ = play(Plain, six_steps, config(0), optimizer)
+    for weights in ranks.run(2, resume, stages, optimizer, tmp_path):
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
+
+
+def resume_a_column(folder):
+    """The state of each row of a column has as many elements as the parameter."""
+    model = nn.Linear(1, 5, bias=False)
+    engine = zeropp.initialize(model=model, optimizer=ByRows(model), config=config(0))[0]
+    for _ in range(2):
+        engine.backward(engine(torch.ones(1, device=engine.device)).sum())
+        engine.step()
+        engine.save_checkpoint(folder)
+        engine.load_checkpoint(folder)
+    return engine.optimizer.state_tensors[0].tolist()
+
+
+def test_a_vector_as_long_as_its_parameter_stays_a_vector(ranks, tmp_path):
+    assert ranks.run(1, resume_a_column, tmp_path) == [[1.0] * 5]
+
+
+class BesideItsGroups(torch.optim.Optimizer):
+    def __init__(self, model, copies=False):
+        super().__init__(model.parameters(), {"lr": 0.05})
+        self.params = list(model.parameters())
+        self.slow = [param.detach().clone() for param in self.params if copies]
+
+    def step(self):
+        for param in self.params:
+            if param.grad is not None:
+                param.data -= 0.05 * param.grad
+
+
+def meet_optimizers_that_cannot_be_sharded():
+    with pytest.raises(UsageError, match=r"BesideItsGroups\.slow holds tensors in the shapes"):
+        Sharded(config(1), partial(BesideItsGroups, copies=True))
+    with pytest.raises(UsageError, match="Adafactor is not element-wise"):
+        Sharded(config(1), lambda model: Lookahead(torch.optim.Adafactor(model.parameters())))
+    with Log() as log, pytest.raises(UsageError, match="would train nothing"):
+        six_steps(Sharded(config(1), BesideItsGroups))
+    return log.text
+
+
+def test_what_an_optimizer_keeps_beside_its_groups_works_at_stage_0_alone(ranks):
+    check(ranks, six_steps, config(0), partial(BesideItsGroups, copies=True))
+    said = ranks.run(2, meet_optimizers_that_cannot_be_sharded)[0]
+    assert "BesideItsGroups.params holds parameters" in said
+
+
+# Step hooks
+
+
+def hook_the_step(run):
+    def slow_down(optimizer, args, kwargs):
+        optimizer.param_groups[0]["lr"] *= 0.5
+
+    def clamp(optimizer, args, kwargs):
+        run.model.head.weight.data.clamp_(-0.1, 0.1)
+
+    def shrink(optimizer, args, kwargs):
+        optimizer.param_groups[0]["params"][0].data.mul_(0.9)
+
+    returned = run.engine.optimizer if isinstance(run, Sharded) else run.optimizer
+    returned.register_step_pre_hook(slow_down)
+    with run.optimizer.register_step_post_hook(clamp), register_optimizer_step_post_hook(shrink):
+        train(run, range(4))
+    train(run, range(4, 6))
+
+
+@pytest.mark.parametrize(("stage", "optimizer"), [(0, sgd), (2, adamw), (3, adamw), (3, sgd)])
+def test_step_hooks_run_once_around_each_update(ranks, stage, optimizer):
+    check(ranks, hook_the_step, config(stage, 2), optimizer)
+
+
+def change_what_the_step_cannot_follow():
+    def step_after(change, optimizer=adamw):
+        run = Sharded(config(2), optimizer)
+        with Log() as log:
+            change(run.optimizer)
+            train(run, [0])
+        return log.text
+
+    def regroup(optimizer):
+        group = optimizer.param_groups[0]
+        optimizer.param_groups.append(group | {"params": [group["params"].pop()], "lr": 0})
+
+    assert not step_after(lambda each: torch.optim.lr_scheduler.StepLR(each, 1))
+    assert "replaced on the instance" in step_after(lambda each: vars(each).update(step=print))
+    assert "outermost" in step_after(
+        lambda each: each.base.register_step_post_hook(lambda *_: None), lookahead
+    )
+    for message, change in {
+        "rearranged": regroup,
+        "maximize was set": lambda each: each.param_groups[0].update(maximize=True),
+        "closure": lambda each: each.register_step_pre_hook(lambda *_: ((), {"closure": print})),
+        "takes whole tensors": lambda each: each.state[each.param_groups[0]["params"][0]].update(
+            exp_avg=torch.ones(3)
+        ),
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            step_after(change)
+    with pytest.raises(UsageError, match="its own step would see no gradients"):
+        step_after(lambda each: each.step(), lookahead)
+
+
+def test_changes_that_the_step_cannot_follow_are_reported(ranks):
+    ranks.run(1, change_what_the_step_cannot_follow)
+
+
+# The optimizer's state
+
+
+def fused_adam(model):
+    return FusedAdam(model.parameters(), lr=1e-2, eps=1e-4)
+
+
+def plain_state_dict(optimizer):
+    model = oracle.build(Stack, 5).to(oracle.device())
+    trainer = optimizer(model)
+    model(oracle.draw(model, 77, 0)).backward()
+    trainer.step()
+    trainer.param_groups[0]["lr"] = 0.02
+    return trainer.state_dict()
+
+
+def edit_state(run, optimizer):
+    own, bias = run.optimizer, run.model.head.bias
+    returned = run.engine.optimizer if isinstance(run, Sharded) else own
+    edits = [
+        lambda: own.load_state_dict(plain_state_dict(optimizer)),
+        lambda: own.state.pop(run.model.embed.weight),
+        lambda: own.state[bias].update(step=torch.tensor(50.0)),
+        lambda: own.state.__setitem__(bias, {}),
+        lambda: own.state.clear(),  # noqa: PLW0108  (`state` is replaced meanwhile)
+        lambda: returned.load_state_dict(plain_state_dict(optimizer)),
+        lambda: setattr(own, "state", defaultdict(dict)),
+        lambda: returned.state.clear(),  # noqa: PLW0108
+    ]
+    for batch, edit in enumerate(edits):
+        if isinstance(run, Sharded):
+            run.engine.offload_states()
+        edit()
+        train(run, [batch])
+
+
+@pytest.mark.parametrize(
+    ("stage", "zero", "optimizer"),
+    [(0, {}, sgd), (1, {}, adamw), (2, OFFLOAD, adamw), (3, {}, fused_adam), (3, {}, sgd)],
+)
+def test_loading_and_editing_the_state_reaches_the_engine(ranks, stage, zero, optimizer):
+    check(ranks, partial(edit_state, optimizer=optimizer), config(stage, zero=zero), optimizer)
+
+
+def clear_the_slow_weights(run):
+    train(run, range(3))
+    run.optimizer.state.clear()
+    train(run, range(3, 6))
+
+
+def test_clearing_a_wrapper_keeps_the_inner_state(ranks):
+    check(ranks, clear_the_slow_weights, config(2), lookahead)
+
+
+def reload_own_state_dict(run):
+    train(run, range(2))
+    run.optimizer.load_state_dict(copy.deepcopy(run.optimizer).state_dict())
+    for state in run.optimizer.state.values():
+        state["exp_avg"].mul_(1)
+    train(run, range(2, 4))
+
+
+def test_the_empty_state_that_a_script_sees_is_explained_and_resets_nothing(ranks):
+    said = check(ranks, reload_own_state_dict, config(2), adamw)
+    assert "hold no moments" in said and "was given no state" in said
+
+
+def moments_in_16_bits(folder):
+    run, saved = Sharded(config(3, bf16={"enabled": True}), adamw), plain_state_dict(adamw)
+    moment = partial(zeropp.utils.safe_get_full_optimizer_state, run.model.embed.weight, "exp_avg")
+    run.optimizer.load_state_dict(saved)
+    assert torch.equal(moment().cpu(), saved["state"][0]["exp_avg"].cpu())
+    run.engine.save_checkpoint(folder)
+    run.optimizer.state = defaultdict(dict)  # which must not outlast the load that follows
+    run.engine.load_checkpoint(folder)
+    run.engine.optimizer.state_dict()
+    assert torch.equal(moment().cpu(), saved["state"][0]["exp_avg"].cpu())
+
+
+def test_loaded_moments_are_not_rounded_to_the_models_dtype(ranks, tmp_path):
+    ranks.run(2, moments_in_16_bits, tmp_path)
+
+
+def hand_the_optimizer_on():
+    run = Sharded(config(2), adamw)
+    model, optimizer, stepper = run.model, run.optimizer, weakref.ref(run.engine._stepper)
+    newer = zeropp.initialize(model=model, optimizer=optimizer, config=config(1))[0]
+    run.engine.destroy()
+    optimizer.load_state_dict(plain_state_dict(adamw))
+    assert zeropp.utils.safe_get_full_optimizer_state(model.head.bias, "exp_avg").any()
+    newer.destroy()
+    model(oracle.draw(model, 0, 0)).backward()
+    optimizer.step()
+    assert optimizer.state[model.head.bias]["step"] == 1
+    del run
+    gc.collect()
+    assert stepper() is None
+
+
+def test_an_optimizer_serves_its_newest_engine_and_then_the_script(ranks):
+    ranks.run(1, hand_the_optimizer_on)
+
+
+def resume_from_state_dicts(stage, zero, order):
+    first, second = (
+        Sharded(config(stage, zero=zero, bf16={"enabled": True}), adamw) for _ in range(2)
+    )
+    train(first, range(2))
+    with zeropp.zero.GatheredParameters(list(first.model.parameters())):
+        model = copy.deepcopy(first.model.state_dict())
+    first.engine.optimizer.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
+    second.engine.optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"])
+    optimizer = copy.deepcopy(first.engine.optimizer.state_dict())
+    before = second.weights()
+    with Log() as log:
+        for part in order:
+            if part == "model":
+                second.model.load_state_dict(model)
+            else:
+                second.engine.optimizer.load_state_dict(optimizer)
+        if "model" not in order:
+            torch.testing.assert_close(second.weights(), before, rtol=0, atol=0)
+        for run in (first, second):
+            train(run, range(2, 4))
+    return first.weights(), second.weights(), log.text
+
+
+@pytest.mark.parametrize(("stage", "zero"), [(1, OFFLOAD), (3, {})])
+@pytest.mark.parametrize("order", [("model", "optimizer"), ("optimizer", "model")])
+def test_the_returned_state_dict_has_the_masters(ranks, stage, zero, order):
+    for unbroken, resumed, said in ranks.run(2, resume_from_state_dicts, stage, zero, order):
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+        assert "left out" not in said
+
+
+def test_loading_the_optimizer_alone_leaves_the_weights(ranks):
+    assert "left out" in ranks.run(2, resume_from_state_dicts, 2, {}, ["optimizer"])[0][2]

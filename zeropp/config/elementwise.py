@@ -17,7 +17,7 @@ def refusal(name: str) -> str | None:
     if runs.isdisjoint(_NAMES.split()):
         return None
     return (
-        f"{name[:100]} is not element-wise: it needs whole tensors, and zeropp steps flat slices "
-        "of them at every stage, which would change its maths. Use an element-wise optimizer, "
-        "such as AdamW, Lion, Adagrad or SGD."
+        f"{name[:100]} is not element-wise: it needs whole tensors, and ZeRO steps flat slices of "
+        "them, which would change its maths. zeropp refuses it at every stage. Use an "
+        "element-wise optimizer, such as AdamW, Lion, Adagrad or SGD."
     )

@@ -43,10 +43,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in state_dict["param_groups"]:
             self._check(self.defaults | group)
         super().load_state_dict(state_dict)
+        loaded = dict.keys(self.state)
         # torch has cast the state to each parameter's dtype, which would round fp32 moments.
         for saved_group, group in zip(state_dict["param_groups"], self.param_groups):
             for index, param in zip(saved_group["params"], group["params"]):
-                if saved := state_dict["state"].get(index):
+                # An engine takes the state for itself, and leaves none here.
+                if (saved := state_dict["state"].get(index)) and param in loaded:
                     self.state[param] = self._new_state(param, int(saved.get("step", 0)))
                     for key in self._rule.state_keys:
                         self.state[param][key].copy_(saved[key].view_as(param))

@@ -1,16 +1,22 @@
 """Build the optimizer that a config names, and refuse those that ZeRO cannot serve."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from zeropp import log
 from zeropp.config import Config, elementwise
 from zeropp.errors import ConfigError, UntestedOptimizerError, UsageError, ZeRORuntimeException
 from zeropp.ops.adagrad import DeepSpeedCPUAdagrad
 from zeropp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from zeropp.ops.lion import DeepSpeedCPULion, FusedLion
+from zeropp.optim.nesting import held_values, nested_optimizers
+from zeropp.plan.layout import full_shape
 
 _TESTED = (
     torch.optim.Adam,
@@ -62,13 +68,10 @@ def _build_adam(
 def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> None:
     """Raise if `optimizer` may not run under `config`. It spends no memory."""
     name, zero = type(optimizer).__name__, config.zero_optimization
-    names = [cls.__name__ for cls in type(optimizer).__mro__]
-    # bitsandbytes has one class for both widths, on top of one named for 8 bits.
-    bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
-    if bits is not None:
-        names = [name, f"{name} with {bits}-bit state"]
-    for refusal in filter(None, map(elementwise.refusal, names)):
-        raise UsageError(refusal)
+    for each in nested_optimizers(optimizer):
+        _check_name(each)
+        if zero.stage:
+            _check_attributes(each)
     if (
         from_client
         and zero.offload_optimizer.device == "cpu"
@@ -86,3 +89,35 @@ def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> 
             f"{name} is an untested ZeRO optimizer. If it updates each element on its own, as "
             'SGD and RMSprop do, set "zero_allow_untested_optimizer": true in the config.'
         )
+
+
+def _check_name(optimizer: Optimizer) -> None:
+    names = [cls.__name__ for cls in type(optimizer).__mro__]
+    # bitsandbytes has one class for both widths, on top of one named for 8 bits.
+    bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
+    if bits is not None:
+        names = [names[0], f"{names[0]} with {bits}-bit state"]
+    for refusal in filter(None, map(elementwise.refusal, names)):
+        raise UsageError(refusal)
+
+
+def _check_attributes(optimizer: Optimizer) -> None:
+    """Only what is in the groups and the state is cut into pieces. See Note [Stand-ins]."""
+    params = {param for group in optimizer.param_groups for param in group["params"]}
+    held: dict[str, list[Tensor]] = defaultdict(list)
+    for attribute, value in held_values(optimizer):
+        if isinstance(value, Tensor):
+            held[f"{type(optimizer).__name__}.{attribute}"].append(value)
+    for where, tensors in held.items():
+        trained = {full_shape(p) for p in params if p.requires_grad and not is_lazy(p)}
+        shapes = {full_shape(tensor) for tensor in tensors if tensor not in params}
+        if any(shape.numel() > 1 for shape in trained) and trained <= shapes:
+            raise UsageError(
+                f"{where} holds tensors in the shapes of the parameters, which zeropp cannot "
+                "shard. Keep them in the optimizer's state[param], or use stage 0."
+            )
+        if not params.isdisjoint(tensors):
+            log.warn_once(
+                f"{where} holds parameters of the model, but the step works on shards of them. "
+                "What it looks up or changes through that attribute has no effect on those."
+            )

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +12,16 @@ from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.world import World
 from zeropp.config import Config
 from zeropp.errors import UsageError
-from zeropp.ops.step import add_squared_norm
+from zeropp.ops.step import add_squared_norm, rule_for
+from zeropp.optim import nesting
+from zeropp.optim.client_updater import ClientUpdater
 from zeropp.optim.scaler import LossScaler
-from zeropp.optim.updaters import Groups, make_updater
+from zeropp.optim.updaters import FusedUpdater, Groups, State, Updater, is_elementwise
 from zeropp.plan.layout import Piece, Slot
-from zeropp.plan.policy import Policy
+from zeropp.plan.policy import Place, Policy
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Sums
 
@@ -66,25 +70,60 @@ class Stepper:
         unchecked = config.bf16.enabled and not config.bf16.check_grad_overflow
         self._skips_overflow = scaler.dynamic or not unchecked
 
-        listed = [param for group in client.param_groups for param in group["params"]]
-        self._listed, self._frozen = len(listed), [p for p in listed if not p.requires_grad]
-        self.updater = make_updater(
-            client, list(self._sums), group_indices(client), policy.optimizer_place, mesh.world
-        )
-        self._take_over_state()
+        self.nest = nesting.nested_optimizers(client)
+        nesting.complete(self.nest)
+        self.tables = nesting.state_tables(self.nest)
+        self._piece_of = {piece.slot.param: piece for piece in self.pieces}
+        self._listed = _listing(client)
+        listed = (param for group in client.param_groups for param in group["params"])
+        self._frozen = [param for param in listed if not param.requires_grad]
+        self.updater = self._make_updater()
+        for table in self.tables:  # carry on from the state that it has, and free the whole copy
+            self.put_state(table, dict(dict.items(table.owner.state)), replace=False)
+            dict.clear(table.owner.state)
 
-    def _take_over_state(self) -> None:
-        """Carry on from whatever state the client has, and free its whole copy."""
-        for piece in self.pieces:
-            if state := self.client.state.get(piece.slot.param):
-                cut = {
-                    key: piece.of_whole(value)
-                    for key, value in state.items()
-                    if isinstance(value, Tensor) and value.shape == piece.slot.shape
-                    if key != "step"  # which would pass for element-wise state of a scalar
-                }
-                self.updater.write_state(piece, state | cut)
-        self.client.state.clear()
+    def _make_updater(self) -> Updater:
+        client, buckets = self.client, list(self._sums)
+        if rule := rule_for(client):
+            threads = _step_threads(self._policy.optimizer_place, self._mesh.world)
+            return FusedUpdater(client, rule, buckets, group_indices(client), threads)
+        log.info(
+            f"{type(client).__name__} as configured has no fused kernel, so its own step runs on "
+            "the shards. Plain Adam, AdamW, Lion and Adagrad take one pass over memory."
+        )
+        return ClientUpdater(self.nest, self.tables, buckets, whole=self._policy.stage == 0)
+
+    def put_state(self, table: nesting.StateTable, entries: dict[Any, Any], replace: bool) -> None:
+        """Take this rank's pieces of `entries`, which are laid out as an optimizer's `state`."""
+        for param, state in entries.items():
+            if param in self._piece_of:
+                self._check_fits(self._piece_of[param].slot, state)
+        if replace:
+            self.drop_state(table, [*self._piece_of, *table.shared_keys])
+        for key, state in entries.items():
+            if isinstance(key, str):
+                table.share(key, state)
+            elif state and (piece := self._piece_of.get(key)):
+                cut = {table.label(name): value for name, value in _cut(piece, state).items()}
+                self.updater.write_state(piece, self.updater.read_state(piece) | cut)
+
+    def _check_fits(self, slot: Slot, state: State) -> None:
+        for key in self.updater.state_keys or ():
+            # State that was made for a released parameter is as empty as that.
+            if is_elementwise(state.get(key)) and state[key].shape not in (slot.shape, (0,)):
+                raise UsageError(
+                    f"The optimizer was given an {key} of shape {tuple(state[key].shape)} for "
+                    f"{slot.name}, which is {tuple(slot.shape)}. It takes whole tensors, as plain "
+                    "PyTorch saves them."
+                )
+
+    def drop_state(self, table: nesting.StateTable, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if isinstance(key, str):
+                table.unshare(key)
+            elif piece := self._piece_of.get(key):
+                state = self.updater.read_state(piece)
+                self.updater.write_state(piece, {k: state[k] for k in state if not table.owns(k)})
 
     def check_usage(self) -> None:
         """Refuse a step that would ignore something that the script has done."""
@@ -95,19 +134,19 @@ class Stepper:
                     "zeropp.utils.safe_set_full_grad. If the model was moved or cast since "
                     "zeropp.initialize, even there and back, initialize it again."
                 )
-            if gradients.find_hooked():
+            if gradients.has_hooked_params:
                 log.warn_once(
                     "Hooks from register_post_accumulate_grad_hook do not see or change a "
                     "gradient, since the engine takes it before it is accumulated. Use "
                     "param.register_hook, or safe_set_full_grad before the step."
                 )
-        regrouped = self._listed != sum(len(group["params"]) for group in self.client.param_groups)
-        if regrouped or any(param.requires_grad for param in self._frozen):
+        if self._listed != _listing(self.client) or any(p.requires_grad for p in self._frozen):
             raise UsageError(
-                "A parameter was unfrozen or added to the optimizer after zeropp.initialize, so "
-                "it has no optimizer state. Initialize while it is trainable (you may freeze it "
-                "straight afterwards), or initialize again."
+                "A parameter was unfrozen or added to the optimizer after zeropp.initialize, or "
+                "its groups were rearranged, so the step would ignore it. Initialize while it is "
+                "trainable (you may freeze it straight afterwards), or initialize again."
             )
+        self.updater.check_usage()
 
     def survey(self) -> Survey:
         """The step's one exchange between ranks. It sets `grad_norm` and `overflow`."""
@@ -166,4 +205,27 @@ class Stepper:
     def close(self) -> None:
         """Free the optimizer's state."""
         del self.updater
-        self._sums = {}
+        self._sums, self.tables = {}, []
+
+
+def _listing(optimizer: Optimizer) -> dict[int, set[int]]:
+    """Which parameters each group has."""
+    groups = enumerate(optimizer.param_groups)
+    return {index: set(map(id, group["params"])) for index, group in groups if group["params"]}
+
+
+def _cut(piece: Piece, state: State) -> State:
+    def is_whole(key: str, value: Any) -> bool:
+        # The count of steps would pass for element-wise state of a scalar.
+        return isinstance(value, Tensor) and value.shape == piece.slot.shape and key != "step"
+
+    return {k: piece.of_whole(v.detach()) if is_whole(k, v) else v for k, v in state.items()}
+
+
+def _step_threads(place: Place, world: World) -> int | None:
+    """torchrun leaves a rank one thread, which would starve the host's step of a GPU run."""
+    if world.device.type == "cpu" or not place.offloaded:
+        return None
+    threads = max(1, len(os.sched_getaffinity(0)) // world.ranks_per_node)
+    log.info(f"The offloaded optimizer step uses {threads} threads a rank.")
+    return threads

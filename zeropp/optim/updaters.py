@@ -1,7 +1,6 @@
-"""Applying an optimizer's rule to shards: in one fused pass if we have the kernel, else its own."""
+"""What steps the masters, and the updater that does it in one pass of our own kernel."""
 
 import contextlib
-import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,11 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zeropp import log, torch_private
-from zeropp.comm.world import World
-from zeropp.ops.step import Rule, Segment, fused_step, rule_for
+from zeropp.errors import UsageError
+from zeropp.ops.step import Rule, Segment, fused_step, unsupported_options
 from zeropp.plan.layout import Piece, Slot
-from zeropp.plan.policy import Place
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store
@@ -34,6 +31,9 @@ class Updater(ABC):
 
     state_keys: tuple[str, ...] | None = None  # of element-wise state, if known before a step
     threads: int | None = None  # for kernels on the host; None leaves it to torch
+
+    def check_usage(self) -> None:  # noqa: B027
+        """Raise if a step would ignore one of the optimizer's present settings."""
 
     @abstractmethod
     def update(
@@ -82,6 +82,13 @@ class FusedUpdater(Updater):
             state = {key: Store.zeros(buffer) for key in rule.state_keys}
             self._state |= dict.fromkeys(bucket.slots, state)
             self._stores += state.values()
+
+    def check_usage(self) -> None:
+        if options := unsupported_options(self._client.param_groups):
+            raise UsageError(
+                f"The optimizer's {', '.join(options)} was set after zeropp.initialize, which "
+                "chose a fused step that does not have it. Set it before."
+            )
 
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
@@ -134,96 +141,3 @@ class FusedUpdater(Updater):
     def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
         with self._state[piece.slot][key].open(Access.UPDATE) as shard:
             piece.of_shard(shard)[start : start + len(values)].copy_(values)
-
-
-class ClientUpdater(Updater):
-    """Runs a twin of the client's optimizer, whose parameters are this rank's pieces."""
-
-    def __init__(self, client: Optimizer, buckets: list[Bucket], groups: Groups) -> None:
-        self._client = client
-        self._twin = object.__new__(type(client))
-        # A method that was patched on the instance, as schedulers patch `step`, is left out:
-        # it would act on the client.
-        vars(self._twin).update(
-            {
-                name: value
-                for name, value in vars(client).items()
-                if not callable(value) or not hasattr(type(client), name)
-            }
-        )
-        torch_private.drop_step_pre_hooks(self._twin)
-        self._twin.state = defaultdict(dict)
-        self._twin.param_groups = [{"params": []} for _ in client.param_groups]
-        self._views: dict[Slot, Tensor] = {}
-        for bucket in buckets:
-            for piece in bucket.pieces:
-                view = self._views[piece.slot] = piece.of_shard(bucket.master.resident())
-                self._twin.param_groups[groups[piece.slot.param]]["params"].append(view)
-
-    def update(
-        self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
-    ) -> Iterator[Bucket]:
-        for bucket, gradients in sums.items():
-            with gradients.total.open(Access.UPDATE) as total:
-                scaled = total.float().mul_(grad_scale)
-            for piece in bucket.pieces:
-                if piece.slot in active:
-                    self._views[piece.slot].grad = piece.of_shard(scaled)
-        _copy_settings(self._client, self._twin)
-        self._twin.step()
-        _copy_settings(self._twin, self._client)  # some optimizers count steps in their groups
-        self._twin.zero_grad(set_to_none=True)
-        for bucket in sums:
-            if bucket.step_copy is not None:
-                bucket.step_copy.write(bucket.master.read())
-            yield bucket
-
-    def stores(self) -> list[Store]:
-        values = (value for state in self._twin.state.values() for value in state.values())
-        return [Store(value) for value in values if is_elementwise(value)]
-
-    def read_state(self, piece: Piece) -> State:
-        return dict(self._twin.state.get(self._views[piece.slot], {}))
-
-    def write_state(self, piece: Piece, state: State) -> None:
-        view = self._views[piece.slot]
-        on_device = self._twin.defaults.get("fused") or self._twin.defaults.get("capturable")
-
-        def adopt(key: str, value: Any) -> Any:
-            if is_elementwise(value):
-                return value.to(view, copy=True)
-            if key == "step" and type(self._twin).__module__.startswith("torch."):
-                return torch.tensor(float(value), device=view.device if on_device else "cpu")
-            return value.clone() if isinstance(value, Tensor) else value
-
-        self._twin.state[view] = {key: adopt(key, value) for key, value in state.items()}
-
-    def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
-        self._twin.state[self._views[piece.slot]][key][start : start + len(values)].copy_(values)
-
-
-def _copy_settings(source: Optimizer, target: Optimizer) -> None:
-    for ours, theirs in zip(target.param_groups, source.param_groups, strict=True):
-        ours.update({k: v for k, v in theirs.items() if k not in ("params", "param_names")})
-
-
-def make_updater(
-    client: Optimizer, buckets: list[Bucket], groups: Groups, place: Place, world: World
-) -> Updater:
-    rule = rule_for(client)
-    if rule is not None:
-        return FusedUpdater(client, rule, buckets, groups, _step_threads(place, world))
-    log.info(
-        f"{type(client).__name__} as configured has no fused kernel, so its own step runs on the "
-        "shards. Plain Adam, AdamW, Lion and Adagrad take one pass over memory."
-    )
-    return ClientUpdater(client, buckets, groups)
-
-
-def _step_threads(place: Place, world: World) -> int | None:
-    """torchrun leaves a rank one thread, which would starve the host's step of a GPU run."""
-    if world.device.type == "cpu" or not place.offloaded:
-        return None
-    threads = max(1, len(os.sched_getaffinity(0)) // world.ranks_per_node)
-    log.info(f"The offloaded optimizer step uses {threads} threads a rank.")
-    return threads

@@ -15,7 +15,8 @@ import weakref
 from torch import Tensor, nn
 
 from zeropp import log, torch_private
-from zeropp.training.runtime import Runtime
+from zeropp.errors import UsageError
+from zeropp.training.runtime import Phase, Runtime
 
 _runtimes: list[weakref.ref[Runtime]] = []
 _ONLY_LOOKING = ("torch._", "zeropp.")  # torch's compiler reads `.grad` of all that it traces
@@ -42,21 +43,30 @@ def _get(param: nn.Parameter) -> Tensor | None:
     grad = torch_private.get_grad(param)
     if grad is None and (runtime := _runtime_with_gradient(param)):
         _, bucket, slot = runtime.model.homes[param]
+        assert bucket.gradients is not None
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        hidden = bucket.gradients and slot in bucket.gradients.active
-        if hidden and not caller.startswith(_ONLY_LOOKING):
+        if slot not in bucket.gradients.active or caller.startswith(_ONLY_LOOKING):
+            return None
+        if runtime.phase is not Phase.STEP:
             log.warn_once(
                 "param.grad was read after backward, but is None, since the engine holds the "
-                "gradients. So clip_grad_norm_, and whatever else reads or edits them there, does "
-                'nothing. Set "gradient_clipping" in the config, or use '
+                "gradients. So clip_grad_norm_, a submodule's zero_grad, and whatever else reads "
+                'or edits them there, does nothing. Set "gradient_clipping" in the config, or use '
                 "zeropp.utils.safe_get_full_grad and safe_set_full_grad."
+            )
+        elif not bucket.gradients.shown:  # see Note [Stand-ins]
+            raise UsageError(
+                f"The optimizer's step looked for the gradient of {slot.name} on the model's own "
+                "parameter, which has none, so it would train nothing. It must take the "
+                "parameters from its param_groups, where the engine puts this rank's shards."
             )
     return grad
 
 
 def _set(param: nn.Parameter, grad: Tensor | None) -> None:
     torch_private.set_grad(param, grad)
-    if grad is None and (runtime := _runtime_with_gradient(param)):
+    runtime = _runtime_with_gradient(param) if grad is None else None
+    if runtime and runtime.phase is not Phase.STEP:
         _, bucket, slot = runtime.model.homes[param]
         assert bucket.gradients is not None
         runtime.restore_parked()

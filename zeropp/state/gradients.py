@@ -36,7 +36,7 @@ class _Mark(NamedTuple):
 
     state: Sums
     active: set[Slot]
-    copies: dict[Store, Tensor]  # filled and read by lane jobs
+    copies: dict[Store, Store]  # filled and read by lane jobs
 
 
 class Gradients:
@@ -44,6 +44,7 @@ class Gradients:
         assert plan.training is not None
         self._name, self._numel, self._slots, self._mesh = name, plan.numel, slots, mesh
         self._policy, self._plan = plan.policy, plan.training
+        self._params = [slot.param for slot in slots]
         self._partial_mesh, _ = mesh.split(plan.policy.partial_depth)
         self.reducer = Reducer(mesh, plan.policy.reducing, plan.training)
 
@@ -55,7 +56,7 @@ class Gradients:
         self._mark: _Mark | None = None
 
         # At stage 0 the total is whole, so it can be each `param.grad`, as scripts expect.
-        self._shown = (
+        self.shown = (
             plan.policy.stage == 0 and not self.total.offloaded and self.total.dtype == plan.dtype
         )
 
@@ -76,27 +77,27 @@ class Gradients:
         return [self.total, self.partial] if self.partial else [self.total]
 
     def show(self) -> None:
-        if self._shown and Sums.TOTAL in self.state:
+        if self.shown and Sums.TOTAL in self.state:
             for slot in self._slots:
                 torch_private.set_grad(slot.param, slot.view(self.total.resident()))
 
     def _hide(self) -> None:
-        for slot in self._slots if self._shown else ():
+        for slot in self._slots if self.shown else ():
             torch_private.set_grad(slot.param, None)
 
     def find_foreign_grad(self) -> Slot | None:
         """A parameter whose `.grad` did not come from `show`, and so would be ignored."""
         with torch_private.plain_tensor_behaviour():
-            found = ((slot, torch_private.get_grad(slot.param)) for slot in self._slots)
+            found = zip(self._slots, map(torch_private.get_grad, self._params), strict=True)
             grads = [(slot, grad) for slot, grad in found if grad is not None]
-        ours = torch_private.storage_id(self.total.resident()) if self._shown else None
+        ours = torch_private.storage_id(self.total.resident()) if self.shown else None
         return next((slot for slot, grad in grads if torch_private.storage_id(grad) != ours), None)
 
-    def find_hooked(self) -> Slot | None:
-        """A parameter with a hook that waits for its `.grad` to be accumulated."""
+    @property
+    def has_hooked_params(self) -> bool:
+        """Whether any parameter has a hook that waits for its `.grad` to be accumulated."""
         with torch_private.plain_tensor_behaviour():
-            hooked = torch_private.has_post_accumulate_hooks
-            return next((slot for slot in self._slots if hooked(slot.param)), None)
+            return any(map(torch_private.post_accumulate_hooks, self._params))
 
     def clear(self) -> None:
         self._hide()
@@ -126,8 +127,8 @@ class Gradients:
         def job() -> None:
             for kind, store in held.items():
                 if store is not None and kind in mark.state:
-                    with store.open_on_device(Access.READ, self._mesh.world.pool) as values:
-                        mark.copies[store] = values.clone()
+                    mark.copies[store] = store.empty_like()
+                    mark.copies[store].copy_from(store, self._mesh.world.pool)
 
         self._mesh.submit_local(job)
 
@@ -139,8 +140,7 @@ class Gradients:
 
         def job() -> None:
             for store, copy in copies.items():
-                with store.open_on_device(Access.WRITE, self._mesh.world.pool) as values:
-                    values.copy_(copy)
+                store.copy_from(copy, self._mesh.world.pool)
 
         self._mesh.submit_local(job)
 

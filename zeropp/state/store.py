@@ -36,6 +36,11 @@ class Store:
     def zeros(buffer: Buffer) -> "Store":
         return Store(_allocate(buffer), buffer.place.offloaded)
 
+    def empty_like(self) -> "Store":
+        """Room for a copy, in the same kind of memory."""
+        page_locked = self.offloaded and self._tensor.is_pinned()
+        return Store(torch.empty_like(self._tensor, pin_memory=page_locked), self.offloaded)
+
     def part(self, hops: Hops) -> "Store":
         """The part that `hops` leave to this rank, over the same memory."""
         return Store(own_part(self._tensor, hops), self.offloaded)
@@ -73,6 +78,11 @@ class Store:
         yield staged
         if Access.WRITE in access:
             self._tensor.copy_(staged, non_blocking=True)
+
+    def copy_from(self, source: "Store", pool: Pool) -> None:
+        """Inside a lane job. It goes by the device, so as to follow the copies that are queued."""
+        with source.open_on_device(Access.READ, pool) as values:
+            self._tensor.copy_(values, non_blocking=True)
 
     def zero(self, start: int, stop: int, device: torch.device) -> None:
         """Inside a lane job: zero what lies of this range in the buffer, after all earlier jobs."""

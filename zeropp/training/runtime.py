@@ -237,8 +237,7 @@ class Runtime:
             self._publisher.publish_rest()
         self.model.mesh.drain(host=True)
         self._loans.absorb_edits()
-        if collective:
-            self._publisher.absorb_edits()
+        self._publisher.absorb_edits()
         return self.model
 
     def lend(self, home: Home) -> Tensor:
