@@ -41,10 +41,10 @@ def test_arguments_that_the_configs_optimizer_leaves_out(alone, pretrained, tmp_
     assert "weight_decay=0.1 has no effect" in said and "warmup_steps=2 has no effect" in said
 
 
-def clip_by_hand(max_norm):
+def clip_by_hand(max_norm, **plugin):
     start_afresh()
     config = NO_CLIPPING_KEY | {"train_micro_batch_size_per_gpu": 1, "train_batch_size": 1}
-    accelerator = Accelerator(deepspeed_plugin=ZeroppPlugin(hf_ds_config=config))
+    accelerator = Accelerator(deepspeed_plugin=ZeroppPlugin(hf_ds_config=config, **plugin))
     model = torch.nn.Linear(2, 1)
     model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     accelerator.backward(model(torch.ones(2, device=accelerator.device)).sum())
@@ -55,6 +55,10 @@ def clip_by_hand(max_norm):
 def test_accelerates_clipping_says_when_its_limit_is_not_the_configs(alone):
     assert alone.run(clip_by_hand, 1.0) == [(pytest.approx(3**0.5), "")]
     assert "gradient_clipping, which is 1.0" in alone.run(clip_by_hand, 0.5)[0][1]
+
+
+def test_the_plugins_limit_applies_if_the_config_has_no_clipping(alone):
+    assert "which is 0.25" in alone.run(clip_by_hand, 0.5, gradient_clipping=0.25)[0][1]
 
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}

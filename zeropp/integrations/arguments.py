@@ -23,14 +23,7 @@ _SAME_THING = {
 def follow_trainer(original: Any, self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
     """Around `HfTrainerDeepSpeedConfig.trainer_config_finalize`."""
     original(self, args, *more, **kwargs)
-    if self.config.get("gradient_clipping") is None:
-        limit = args.max_grad_norm
-        self.config["gradient_clipping"] = limit if limit and 0 < limit < math.inf else 0.0
-        if limit != 1:
-            log.warn_once(
-                f"The config has no gradient_clipping, so max_grad_norm={limit} applies. DeepSpeed "
-                'would clip at 1.0. Set "gradient_clipping": "auto" to follow Trainer in both.'
-            )
+    _clip_unless_configured(self.config, "max_grad_norm", args.max_grad_norm)
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
     for key, names in _SAME_THING.items():
         block, _, param = key.split(".")
@@ -41,6 +34,24 @@ def follow_trainer(original: Any, self: Any, args: Any, *more: Any, **kwargs: An
                     f"Trainer's {name}={getattr(args, name)} has no effect: the config names the "
                     f'{block}, and leaves {key} at its default. Set that to "auto".'
                 )
+
+
+def follow_plugin(original: Any, self: Any) -> None:
+    """Around `DeepSpeedPlugin.__post_init__`, which makes "auto" of a limit that was not given."""
+    original(self)
+    if self.gradient_clipping != "auto":
+        name = "the plugin's gradient_clipping"
+        _clip_unless_configured(self.deepspeed_config, name, self.gradient_clipping)
+
+
+def _clip_unless_configured(config: dict[str, Any], name: str, limit: float | None) -> None:
+    if config.get("gradient_clipping") is None:
+        config["gradient_clipping"] = limit if limit and 0 < limit < math.inf else 0.0
+        if limit != 1:
+            log.warn_once(
+                f"The config has no gradient_clipping, so {name}={limit} applies. DeepSpeed would "
+                'clip at 1.0. With "gradient_clipping": "auto", both follow that argument.'
+            )
 
 
 def compare_clipping(

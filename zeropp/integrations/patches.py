@@ -46,6 +46,7 @@ def apply() -> None:
     wrap(PartialState, "__init__", _join_srun_or_mpirun)
     wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
     wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
+    wrap(accelerate.DeepSpeedPlugin, "__post_init__", arguments.follow_plugin)
     wrap(accelerate.Accelerator, "clip_grad_norm_", arguments.compare_clipping)
     _refresh_imports()
 
