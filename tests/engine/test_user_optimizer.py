@@ -147,6 +147,38 @@ def test_clipping_by_hand_works_at_stage_0(ranks):
     assert "param.grad" not in check(ranks, clip_by_hand, config(0))
 
 
+def assign_gradients_at_stage_0():
+    def step_after(before=lambda bias: None, after=lambda bias, other: None):
+        run = Sharded(config(0), sgd)
+        norm = run.model.blocks[0].norm
+        before(norm.bias)
+        run.backward(run.loss(0))
+        after(norm.bias, norm.weight)
+        run.step()
+        return run.weights()
+
+    def put_back(bias, _):
+        grad, bias.grad = bias.grad, None
+        bias.grad = grad
+
+    unchanged = step_after(
+        before=lambda bias: setattr(bias, "grad", torch.zeros_like(bias)),
+        after=lambda bias, _: setattr(bias, "grad", bias.grad.detach()),
+    )
+    torch.testing.assert_close(unchanged, step_after(), rtol=0, atol=0)
+    for edit in (
+        {"before": lambda bias: setattr(bias, "grad", torch.ones_like(bias))},
+        {"after": lambda bias, other: setattr(bias, "grad", other.grad)},
+        {"after": put_back},
+    ):
+        with pytest.raises(UsageError, match=r"norm\.bias has a \.grad that the step would ignore"):
+            step_after(**edit)
+
+
+def test_an_assigned_gradient_is_refused_at_stage_0_unless_it_changes_nothing(ranks):
+    ranks.run(1, assign_gradients_at_stage_0)
+
+
 def hook_after_accumulation(run):
     run.model.head.bias.register_post_accumulate_grad_hook(lambda param: None)
     train(run, [0])

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from zeropp import log, torch_private
 from zeropp.errors import UsageError
+from zeropp.plan.layout import Slot
+from zeropp.state.gradients import Gradients
 from zeropp.training.runtime import Phase, Runtime
 
 _runtimes: list[weakref.ref[Runtime]] = []
@@ -28,49 +30,60 @@ def watch_grad_attribute(runtime: Runtime) -> None:
         nn.Parameter.grad = property(_get, _set, _delete)  # type: ignore[assignment]
 
 
-def _runtime_with_gradient(param: nn.Parameter) -> Runtime | None:
-    """As with `zero_grad`, micro-batches that `engine.step` has counted are out of reach."""
+def _trainer_of(
+    param: nn.Parameter, mid_step: bool = False
+) -> tuple[Runtime, Gradients, Slot] | None:
+    """With `mid_step`, only if it has had a backward that `engine.step` has yet to count."""
     for reference in _runtimes:
         runtime = reference()
-        if runtime and runtime.accumulation.uncounted_backward:
-            home = runtime.model.homes.get(param)
-            if home and home.bucket.gradients:
-                return runtime
+        if runtime is None or (mid_step and not runtime.accumulation.uncounted_backward):
+            continue
+        if (home := runtime.model.homes.get(param)) and home.bucket.gradients:
+            return runtime, home.bucket.gradients, home.slot
     return None
 
 
 def _get(param: nn.Parameter) -> Tensor | None:
     grad = torch_private.get_grad(param)
-    if grad is None and (runtime := _runtime_with_gradient(param)):
-        _, bucket, slot = runtime.model.homes[param]
-        assert bucket.gradients is not None
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if slot not in bucket.gradients.active or caller.startswith(_ONLY_LOOKING):
-            return None
-        if runtime.phase is not Phase.STEP:
-            log.warn_once(
-                "param.grad was read after backward, but is None, since the engine holds the "
-                "gradients. So clip_grad_norm_, a submodule's zero_grad, and whatever else reads "
-                'or edits them there, does nothing. Set "gradient_clipping" in the config, or use '
-                "zeropp.utils.safe_get_full_grad and safe_set_full_grad."
-            )
-        elif not bucket.gradients.shown:  # see Note [Stand-ins]
-            raise UsageError(
-                f"The optimizer's step looked for the gradient of {slot.name} on the model's own "
-                "parameter, which has none, so it would train nothing. It must take the "
-                "parameters from its param_groups, where the engine puts this rank's shards."
-            )
+    if grad is None and (trainer := _trainer_of(param, mid_step=True)):
+        runtime, gradients, slot = trainer
+        if slot in gradients.active:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith(_ONLY_LOOKING):
+                _report_hidden(runtime, gradients, slot)
     return grad
 
 
+def _report_hidden(runtime: Runtime, gradients: Gradients, slot: Slot) -> None:
+    if runtime.phase is not Phase.STEP:
+        log.warn_once(
+            "param.grad was read after backward, but is None, since the engine holds the "
+            "gradients. So clip_grad_norm_, a submodule's zero_grad, and whatever else reads "
+            'or edits them there, does nothing. Set "gradient_clipping" in the config, or use '
+            "zeropp.utils.safe_get_full_grad and safe_set_full_grad."
+        )
+    elif not gradients.shown:  # see Note [Stand-ins]
+        raise UsageError(
+            f"The optimizer's step looked for the gradient of {slot.name} on the model's own "
+            "parameter, which has none, so it would train nothing. It must take the "
+            "parameters from its param_groups, where the engine puts this rank's shards."
+        )
+
+
 def _set(param: nn.Parameter, grad: Tensor | None) -> None:
+    trainer = _trainer_of(param)
+    old = torch_private.get_grad(param) if trainer else None
     torch_private.set_grad(param, grad)
-    runtime = _runtime_with_gradient(param) if grad is None else None
-    if runtime and runtime.phase is not Phase.STEP:
-        _, bucket, slot = runtime.model.homes[param]
-        assert bucket.gradients is not None
+    if trainer is None:
+        return
+    runtime, gradients, slot = trainer
+    if grad is not None:
+        if old is None or grad.is_sparse or old.is_sparse or not grad.is_set_to(old):
+            gradients.assigned.add(slot)
+    # As with `zero_grad`, micro-batches that `engine.step` has counted are out of reach.
+    elif runtime.accumulation.uncounted_backward and runtime.phase is not Phase.STEP:
         runtime.restore_parked()
-        bucket.gradients.drop(slot)
+        gradients.drop(slot)
 
 
 def _delete(param: nn.Parameter) -> None:

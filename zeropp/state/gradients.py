@@ -50,6 +50,7 @@ class Gradients:
 
         self.arrived: dict[Slot, Tensor] = {}
         self.active: set[Slot] = set()  # those that got a gradient on this rank since the step
+        self.assigned: set[Slot] = set()  # those whose `.grad` the script has set to a tensor
         self.partial: Store | None = None
         self.total = Store.zeros(plan.training.total)
         self.state = Sums.EMPTY  # lane jobs change it, so read it only after waiting for them
@@ -77,8 +78,13 @@ class Gradients:
         return [self.total, self.partial] if self.partial else [self.total]
 
     def show(self) -> None:
-        if self.shown and Sums.TOTAL in self.state:
-            for slot in self._slots:
+        if not self.shown or Sums.TOTAL not in self.state:
+            return
+        # What the script has assigned stays for the step to refuse, unless it is only zeros.
+        found = ((slot, torch_private.get_grad(slot.param)) for slot in self.assigned)
+        self.assigned = {slot for slot, grad in found if grad is not None and grad.any()}
+        for slot in self._slots:
+            if slot not in self.assigned:
                 torch_private.set_grad(slot.param, slot.view(self.total.resident()))
 
     def _hide(self) -> None:
@@ -91,7 +97,10 @@ class Gradients:
             found = zip(self._slots, map(torch_private.get_grad, self._params), strict=True)
             grads = [(slot, grad) for slot, grad in found if grad is not None]
         ours = torch_private.storage_id(self.total.resident()) if self.shown else None
-        return next((slot for slot, grad in grads if torch_private.storage_id(grad) != ours), None)
+        for slot, grad in grads:
+            if slot in self.assigned or torch_private.storage_id(grad) != ours:
+                return slot
+        return None
 
     @property
     def has_hooked_params(self) -> bool:
@@ -101,6 +110,7 @@ class Gradients:
 
     def clear(self) -> None:
         self._hide()
+        self.assigned.clear()
         self.arrived, self.active, self.state, self._mark = {}, set(), Sums.EMPTY, None
 
     def drop(self, slot: Slot) -> None:
