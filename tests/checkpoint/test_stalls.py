@@ -37,8 +37,8 @@ PLACES = [  # the call, and the function before which a rank stops
     ("export", "checkpoint.weights._gather"),
 ]
 QUICK = [
-    ("async", "checkpoint.background.Control.connect", 0, "stalls"),
-    ("async", "checkpoint.background._connect", 1, "dies"),
+    ("async", "checkpoint.background._connect", 0, "stalls"),
+    ("async", "checkpoint.background.Control.connect", 1, "dies"),
     ("async", "checkpoint.commit._write_data", 1, "stalls"),
     ("load", "checkpoint.loading._Loader.verify", 0, "stalls"),
 ]
