@@ -64,7 +64,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if "module" not in vars(self).get("_modules", {}):
+            if not torch_private.has_child(self, "module"):
                 raise
         try:
             return getattr(self.module, name)
@@ -279,6 +279,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         """How long this rank waits for the others, from now on, before it raises."""
         if not seconds > 0:
             raise UsageError(f"The timeout must be a positive number of seconds, not {seconds}.")
+        if self.optimizer is None and self._runtime.model.gradients:
+            log.warn_once("set_timeout also applies to the engine that trains this engine's model.")
         self._keeper.mesh.control.timeout_seconds = min(seconds, 10**8)
 
     def empty_partition_cache(self) -> None:

@@ -1,6 +1,7 @@
 """`initialize`: from a model, an optimizer and a config to an engine."""
 
 import argparse
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from zeropp import log, torch_private
+from zeropp.comm import timeouts
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.mesh import Mesh
-from zeropp.comm.world import World, current_world
+from zeropp.comm.world import current_world
 from zeropp.config import Config, ConfigSource, load_config, read_config
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import ConfigError, UsageError
@@ -58,9 +60,15 @@ def initialize(
     if mpu is not None or mesh_param is not None:
         raise UsageError("zeropp has no model parallelism: leave out mpu and mesh_param.")
     source = _config_source(args, config, config_params)
-    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    world = current_world()
-    raw, settings, hosts = _agreed_settings(source, world)
+    with contextlib.suppress(ConfigError):  # raised below, once the other ranks can be told
+        source = read_config(source)
+    init_distributed(
+        distributed_port=distributed_port, dist_init_required=dist_init_required, config=source
+    )
+    timeout_seconds = timeouts.configured(source)
+    world = current_world(timeout_seconds)
+    hosts = Mesh.of_hosts(world, timeout_seconds)
+    raw, settings = _agreed_settings(source, hosts)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     if client is not None:
@@ -68,7 +76,7 @@ def initialize(
     groups = group_indices(client)
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups))
     adoption.check_model(model, set(groups))
-    keeper = None if client else _keeper_in_training(model)
+    keeper = None if client else _keeper_in_training(model, timeout_seconds)
     keeper = keeper or _shard(model, set(groups), settings, hosts)
     stepper = None
     if client is not None:
@@ -100,23 +108,21 @@ def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
     return sources[0]
 
 
-def _agreed_settings(source: ConfigSource, world: World) -> tuple[dict[str, Any], Config, Mesh]:
-    """The config as given and as parsed, and a mesh that has its timeout."""
+def _agreed_settings(source: ConfigSource, hosts: Mesh) -> tuple[dict[str, Any], Config]:
+    """The config as given and as parsed."""
     what = "read the config in initialize"
     try:
         raw = read_config(source)
-        settings = load_config(raw, world.size)
+        settings = load_config(raw, hosts.world.size)
     except ConfigError as error:
-        Mesh.of_hosts(world).all_gather_object(what, str(error))
+        hosts.all_gather_object(what, str(error))
         raise
-    for rank, refusal in enumerate(Mesh.of_hosts(world).all_gather_object(what, "")):
+    for rank, refusal in enumerate(hosts.all_gather_object(what, "")):
         if refusal:
             raise ConfigError(f"Rank {rank} refused its config: {refusal}")
-    has_timeout = "timeout_seconds" in settings.zeropp.model_fields_set
-    hosts = Mesh.of_hosts(world, settings.zeropp.timeout_seconds if has_timeout else None)
     shared = settings.model_dump(exclude=_MAY_DIFFER_BY_RANK)
     adoption.check_same(hosts, "config", list(_lines(shared)))
-    return raw, settings, hosts
+    return raw, settings
 
 
 def _lines(block: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -172,13 +178,14 @@ def _shard(
 
     # This list also keeps earlier keepers alive until they have handed their values over.
     earlier = list({keeper_of(param): None for param in model.parameters()})
-    for keeper in earlier:
+    for keeper in filter(None, earlier):
+        keeper.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(keeper, EngineKeeper):
             keeper.retire()
     return make_keeper(Runtime(shard_module(model, trained, settings, mesh, policy), settings))
 
 
-def _keeper_in_training(model: nn.Module) -> EngineKeeper | None:
+def _keeper_in_training(model: nn.Module, timeout_seconds: float | None) -> EngineKeeper | None:
     """A second engine for inference shares the first one's shards, which may still be training."""
     keepers = {keeper_of(param) for param in model.parameters() if is_shardable(param)}
     keeper = keepers.pop() if len(keepers) == 1 else None
@@ -187,6 +194,11 @@ def _keeper_in_training(model: nn.Module) -> EngineKeeper | None:
     if keeper.runtime.model.module is not model or not keeper.runtime.model.gradients:
         return None
     log.info("This model is being trained by another engine, whose sharding stays in effect.")
+    if timeout_seconds not in (None, shared := keeper.mesh.control.timeout_seconds):
+        log.warn(
+            f"zeropp.timeout_seconds is {timeout_seconds:g}, but engines that share a model share "
+            f"the training engine's, which is {shared:g}. Change it with set_timeout on that one."
+        )
     return keeper
 
 

@@ -120,6 +120,11 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
 
 
+def has_child(module: nn.Module, name: str) -> bool:
+    """Safe to ask from `__getattr__`, even of a copy whose attributes are not yet restored."""
+    return name in vars(module).get("_modules", {})
+
+
 _HOOK_TABLES = [
     f"_optimizer_{call}_{when}_hooks"
     for call in ("step", "state_dict", "load_state_dict")

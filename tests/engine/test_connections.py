@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import Stack, adamw, config
+from ranks import Log
 
 import zeropp
 from zeropp.comm.control import Control, new_host_group
@@ -79,6 +80,22 @@ def test_each_engine_keeps_its_own_timeout(ranks):
     assert ranks.run(2, pause_after_a_second_initialize) == [1, 1]
 
 
+def share_a_model():
+    trainer = oracle.start(Stack, config(3, zeropp={"timeout_seconds": 3000}))
+    with Log() as log:
+        settings = config(3, zeropp={"timeout_seconds": 70})
+        zeropp.initialize(model=trainer.module, config=settings)[0].set_timeout(50)
+    with Log() as quiet:
+        trainer.set_timeout(60)
+    return log.text, quiet.text
+
+
+def test_engines_that_share_a_model_are_told_that_they_share_a_timeout(ranks):
+    [(said, said_to_trainer)] = ranks.run(1, share_a_model)
+    assert "timeout_seconds is 70, but" in said and "which is 3000" in said
+    assert "set_timeout also applies to the engine that trains" in said and not said_to_trainer
+
+
 def timeouts_in_effect(rendezvous, seconds):
     rank = dist.get_rank()
     dist.destroy_process_group()
@@ -90,7 +107,7 @@ def timeouts_in_effect(rendezvous, seconds):
     return [engine._keeper.mesh.control.timeout_seconds for engine in engines]
 
 
-@pytest.mark.parametrize(("given", "expected"), [(None, 600), (7200, 7200)])
+@pytest.mark.parametrize(("given", "expected"), [(None, 600), (1800, 1800), (7200, 7200)])
 def test_a_process_groups_longer_timeout_is_the_default(ranks, tmp_path, given, expected):
     results = ranks.run(2, timeouts_in_effect, tmp_path / "store", given)
     ranks.stop()

@@ -10,10 +10,15 @@ import torch
 import torch.distributed as dist
 
 from zeropp import log
+from zeropp.comm import timeouts
+from zeropp.comm.control import connect_within
+from zeropp.comm.deadline import first_line, if_only_slow, within
 from zeropp.comm.discovery import discover, task_on_node
 from zeropp.comm.interfaces import choose_gloo_interface
 from zeropp.comm.roll_call import Roll, call_roll
 from zeropp.errors import RankError, UsageError
+
+_GRACE_SECONDS = 2  # for torch's own timeout to come first, whose error counts the missing ranks
 
 
 def get_local_rank() -> int:
@@ -49,32 +54,44 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Join the launcher's process group, or make one of a single rank. Safe to call again."""
+    """Join the launcher's process group, or make one of a single rank. Safe to call again.
+
+    `timeout` is the group's. The wait for the other ranks keeps to `config`'s, if that has one.
+    """
     if not dist.is_initialized() and auto_mpi_discovery:
         needs_master = init_method in (None, "env://") and dist_backend != "mpi"
         discover(distributed_port, rank, world_size, needs_master)
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
     if dist.is_initialized():
         _choose_interface_unaided(dist.get_world_size())
-        return
-    if dist_init_required is False:
+    elif dist_init_required is False:
         raise UsageError(
             "dist_init_required is False, but torch.distributed is not initialised. "
             "Call torch.distributed.init_process_group first, or leave the argument out."
         )
-    backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
-    if init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE") or 1)) == 1:
+    elif init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE") or 1)) == 1:
         dist.init_process_group(
             backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
         )
-        return
-    if backend == "mpi":  # it finds the other ranks by itself
+    elif backend == "mpi":  # it finds the other ranks by itself
         dist.init_process_group(backend, timeout=timeout)
-        return
-    os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    store, rank, size, roll = _meet(init_method or "env://", rank, world_size, device, timeout)
+    else:
+        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        seconds = (
+            timeouts.configured(config) or (timeout or dist.default_pg_timeout).total_seconds()
+        )
+        _join(backend, init_method or "env://", rank, world_size, timeout, seconds)
+    timeouts.remember(timeout)
+
+
+def _join(
+    backend: str, url: str, rank: int, size: int, timeout: timedelta | None, seconds: float
+) -> None:
+    """Start a group that has `timeout`, waiting for its ranks for `seconds`."""
+    store, rank, size, roll = _meet(url, rank, size, seconds)
     os.environ.setdefault("GROUP_RANK", str(roll.hosts.index(socket.gethostname())))
     if roll.master:
         choose_gloo_interface(roll.master)
@@ -86,13 +103,14 @@ def init_distributed(
             f"{roll.why_not_nccl}, which NCCL refuses, so data travels through host memory over "
             "gloo. Start one rank a GPU for full speed."
         )
-    store = dist.PrefixStore("default_pg", store)  # as torch does with a store of its own making
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    # As torch does with a store of its own making:
+    store.set_timeout(timeout or dist.default_pg_timeout)
+    store = dist.PrefixStore("default_pg", store)
+    options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
+    connect_within(seconds, lambda: dist.init_process_group(backend, **options))
 
 
-def _meet(
-    url: str, rank: int, size: int, device: torch.device, timeout: timedelta | None
-) -> tuple[dist.Store, int, int, Roll]:
+def _meet(url: str, rank: int, size: int, seconds: float) -> tuple[dist.Store, int, int, Roll]:
     """Wait for all ranks at the job's store. Returns it, this rank, their number and their roll."""
     master, place = urlparse(url).hostname or "", url
     if url == "env://":
@@ -105,17 +123,21 @@ def _meet(
             )
         master = os.environ["MASTER_ADDR"]
         place = f"{master}:{os.environ['MASTER_PORT']}"
-    timeout = timeout or dist.default_pg_timeout
-    try:
-        store, rank, size = next(dist.rendezvous(url, rank, size, timeout=timeout))
+    timeout, device = timedelta(seconds=seconds), local_device()
+
+    def meet() -> tuple[dist.Store, int, int, Roll]:
+        store, own_rank, ranks = next(dist.rendezvous(url, rank, size, timeout=timeout))
         store.set_timeout(timeout)
-        return store, rank, size, call_roll(store, rank, size, device, master)
+        return store, own_rank, ranks, call_roll(store, own_rank, ranks, device, master)
+
+    try:
+        return within(seconds + _GRACE_SECONDS, meet)
     except dist.DistError as error:
         raise RankError(
-            f"The ranks could not meet at {place}: {str(error).splitlines()[0]}\nIf the port is in "
+            f"The ranks could not meet at {place}: {first_line(error)}\nIf the port is in "
             "use, set MASTER_PORT to a free one. Otherwise check that every rank has started, with "
             "a RANK of its own, and that MASTER_ADDR is an address of rank 0's node that the other "
-            "nodes can reach."
+            f"nodes can reach. {if_only_slow(seconds)}"
         ) from error
 
 

@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zeropp.comm.deadline import first_line, if_only_slow, within
 from zeropp.comm.report import report_ranks
 from zeropp.errors import RankError
 
@@ -43,20 +44,32 @@ _SILENT = (
     "raise zeropp.timeout_seconds in the config (now {:g}), or call engine.set_timeout."
 )
 _UNCONNECTED = (
-    "The ranks could not connect to each other. Check that all of them reach zeropp.initialize, "
-    "and set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+    "The ranks could not connect to each other: {}\nCheck that all of them reach zeropp.initialize "
+    "or zero.Init, and set GLOO_SOCKET_IFNAME to the network interface that joins the nodes. {}"
 )
+
+
+def connect_within(seconds: float, connect: Callable[[], Value]) -> Value:
+    """Make a call that starts a backend or opens gloo's sockets, or raise `RankError` in time."""
+    try:
+        return within(seconds, connect)
+    except RuntimeError as error:
+        raise RankError(_UNCONNECTED.format(first_line(error), if_only_slow(seconds))) from error
 
 
 def new_host_group(timeout_seconds: float) -> Any:
     """A gloo group of all ranks, in which two ranks connect when they first talk. Collective."""
     if dist.get_world_size() == 1:
         return None
-    try:
-        with _connecting_lazily(), _new_threads_wait_their_turn():
-            return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
-    except RuntimeError as error:
-        raise RankError(_UNCONNECTED) from error
+    # Engines with other timeouts will connect through this group too, so its own is a long one.
+    longest = max(timedelta(seconds=timeout_seconds), dist.default_pg_timeout)
+
+    def make() -> Any:
+        with _new_threads_wait_their_turn():
+            return dist.new_group(backend="gloo", timeout=longest)
+
+    with _connecting_lazily():
+        return connect_within(timeout_seconds, make)
 
 
 @contextlib.contextmanager
@@ -115,14 +128,9 @@ class Control:
         """
         peers = sorted({*others, *(rank for partners in self._rounds for rank in partners)})
         greeting = torch.zeros(1, device="cpu")
-        try:
-            self._transfer(
-                [(peer, greeting) for peer in peers],
-                [(peer, torch.empty_like(greeting)) for peer in peers],
-                _DATA_TAG,
-            )
-        except RuntimeError as error:
-            raise RankError(_UNCONNECTED) from error
+        sends = [(peer, greeting) for peer in peers]
+        receives = [(peer, torch.empty_like(greeting)) for peer in peers]
+        connect_within(self.timeout_seconds, lambda: self._transfer(sends, receives, _DATA_TAG))
 
     def agree(self, what: str, flag: bool = False, inside_node: bool = False) -> bool:
         """Check that the ranks are all about to `what`; returns whether any of them set `flag`."""

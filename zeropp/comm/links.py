@@ -8,7 +8,7 @@ and on gloo.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +18,9 @@ from torch import Tensor
 
 from zeropp import torch_private
 from zeropp.comm.control import Control
+from zeropp.comm.deadline import first_line, if_only_slow, within
 from zeropp.comm.pool import Pool
+from zeropp.errors import RankError
 from zeropp.plan.topology import Hop
 
 
@@ -108,13 +110,15 @@ class GlooLink(Link):
 class NcclGroup:
     """The NCCL group of one hop. It holds device memory, so all engines of a process share it."""
 
-    def __init__(self, hop: Hop) -> None:
+    def __init__(self, hop: Hop, timeout_seconds: float) -> None:
         # A group of our own, even for a hop of all ranks, keeps the lane's order of collectives
         # apart from the user's. torch wants every rank to list the groups of all the others too.
         stride, reach = hop.ranks.step, hop.ranks.step * hop.size
         firsts = [rank for rank in range(dist.get_world_size()) if rank % reach < stride]
         members = [list(range(first, first + reach, stride)) for first in firsts]
-        self._group, _ = dist.new_subgroups_by_enumeration(members)
+        self._group, _ = _start_nccl(
+            timeout_seconds, lambda: dist.new_subgroups_by_enumeration(members)
+        )
         self._timeout_seconds: float | None = None
 
     def with_timeout(self, seconds: float) -> Any:
@@ -140,8 +144,12 @@ class NcclLink(Link):
         # NCCL makes a communicator at its first collective, and its buffers for each pair of
         # ranks at their first message. Left until backward, that meets a full device.
         rows = torch.zeros(2, self.hop.size, 1, device=self._pool.device)
-        self._all_gather(rows[0])
-        self._all_to_all(rows[0, 1:].unbind(), rows[1, 1:].unbind())
+
+        def send_first_messages() -> None:
+            self._all_gather(rows[0])
+            self._all_to_all(rows[0, 1:].unbind(), rows[1, 1:].unbind())
+
+        _start_nccl(self._control.timeout_seconds, send_first_messages)
 
     def reduce_scatter(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
         if values.dtype != torch.float32:  # see Note [Sums are made in fp32]
@@ -166,6 +174,17 @@ class NcclLink(Link):
             [*outgoing[:own], nothing, *outgoing[own:]],
             group=self._group,
         )
+
+
+def _start_nccl(seconds: float, call: Callable[[], Any]) -> Any:
+    """NCCL blocks the host while it connects, and torch's watchdog sees only queued collectives."""
+    try:
+        return within(seconds, call)
+    except dist.DistError as error:
+        raise RankError(
+            f"NCCL could not connect the ranks: {first_line(error)}\nSet NCCL_DEBUG=WARN to see "
+            f"why, and let each rank see all the GPUs of its node. {if_only_slow(seconds)}"
+        ) from error
 
 
 def _collective(name: str, before_torch_2_13: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from zeropp.comm import timeouts
 from zeropp.comm.control import Control
 from zeropp.comm.lane import Job, Ticket
 from zeropp.comm.links import Link
@@ -33,7 +34,7 @@ class Mesh:
     @staticmethod
     def of_hosts(world: World, timeout_seconds: float | None = None) -> "Mesh":
         """A mesh with no links, for ranks to compare Python values before they have a plan."""
-        timeout_seconds = timeout_seconds or world.default_timeout_seconds
+        timeout_seconds = timeout_seconds or timeouts.default_seconds()
         return Mesh(world, Control(world.host_group, world.size, timeout_seconds))
 
     def connect(self, ranks_per_node: int | None = None, hpz_size: int = 1) -> "Mesh":

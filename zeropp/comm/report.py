@@ -6,7 +6,6 @@ append to one key, which costs the store one request for each rank and look, not
 
 import contextlib
 import json
-import threading
 import time
 from collections import defaultdict
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zeropp import torch_private
+from zeropp.comm.deadline import within
 
 _PATIENCE_SECONDS = 2.0
 _PAUSE_SECONDS = 0.1
@@ -23,12 +23,8 @@ _LINGER_SECONDS = 0.3  # lets the others read before the rank that hosts the sto
 def report_ranks(group_name: str, rank: int, doing: str, involved: range) -> str:
     """A line for each thing that some of the `involved` ranks were doing."""
     notes = {rank: doing}
-    # If the store's host is frozen a request blocks for minutes, so a thread makes them.
-    asking = threading.Thread(
-        target=_compare_notes, args=(group_name, notes, involved), name="zeropp-report", daemon=True
-    )
-    asking.start()
-    asking.join(2 * _PATIENCE_SECONDS)
+    with contextlib.suppress(RuntimeError):  # the store dies or freezes with the rank that hosts it
+        within(2 * _PATIENCE_SECONDS, lambda: _compare_notes(group_name, notes, involved))
 
     ranks_by_state = defaultdict(list)
     for each in involved:
@@ -39,14 +35,13 @@ def report_ranks(group_name: str, rank: int, doing: str, involved: range) -> str
 
 def _compare_notes(group_name: str, notes: dict[int, str], involved: range) -> None:
     """Post `notes`, and add those of the other ranks to it."""
-    with contextlib.suppress(RuntimeError):  # the store can die with the rank that hosts it
-        store: Any = dist.PrefixStore(f"zeropp/{group_name}", torch_private.default_store())
-        store.append("doing", "".join(f"{json.dumps(note)}\n" for note in notes.items()))
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while notes.keys() & involved != set(involved) and time.monotonic() < deadline:
-            time.sleep(_PAUSE_SECONDS)
-            notes.update(map(json.loads, store.get("doing").splitlines()))
-        time.sleep(_LINGER_SECONDS)
+    store: Any = dist.PrefixStore(f"zeropp/{group_name}", torch_private.default_store())
+    store.append("doing", "".join(f"{json.dumps(note)}\n" for note in notes.items()))
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while notes.keys() & involved != set(involved) and time.monotonic() < deadline:
+        time.sleep(_PAUSE_SECONDS)
+        notes.update(map(json.loads, store.get("doing").splitlines()))
+    time.sleep(_LINGER_SECONDS)
 
 
 def _name(ranks: list[int], most: int = 8) -> str:

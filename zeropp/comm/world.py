@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from zeropp import log, torch_private
+from zeropp import log
+from zeropp.comm import timeouts
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
 from zeropp.comm.control import Control, new_host_group
 from zeropp.comm.lane import make_lane
 from zeropp.comm.links import GlooLink, Link, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
 from zeropp.plan.topology import Hop
-
-_DEFAULT_TIMEOUT_SECONDS = 600.0
 
 
 class LossScaling(NamedTuple):
@@ -33,40 +32,34 @@ class LossScaling(NamedTuple):
 class World:
     """One lane serves every engine, so each group sees its collectives in one order."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_seconds: float) -> None:
         self.default_group = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = get_local_rank()
         self.device = local_device()
         self.pool = Pool(self.device)
-        self.lane = make_lane(self.device)
         self.loss_scaling: LossScaling | None = None  # set while an engine runs a backward
-        self.default_timeout_seconds = max(_DEFAULT_TIMEOUT_SECONDS, _timeout_set_by_user())
-        self.host_group = new_host_group(self._connection_timeout_seconds)
+        self.host_group = new_host_group(timeout_seconds)
         self._uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
         self._nccl_groups: dict[range, NcclGroup] = {}
-        self.ranks_per_node = self._count_ranks_per_node()
+        self.ranks_per_node = self._count_ranks_per_node(timeout_seconds)
+        self.lane = make_lane(self.device)
 
     @functools.cached_property
     def background_group(self) -> Any:
         """A second host group, for a thread that talks while training does. Collective."""
-        return new_host_group(self._connection_timeout_seconds)
+        return new_host_group(timeouts.arrival_seconds())
 
     def link(self, hop: Hop, control: Control) -> Link:
         """The link that suits this job's backend. Collective."""
         if not self._uses_nccl:
             return GlooLink(hop, control, self.pool)
         if hop.ranks not in self._nccl_groups:
-            self._nccl_groups[hop.ranks] = NcclGroup(hop)
+            self._nccl_groups[hop.ranks] = NcclGroup(hop, control.timeout_seconds)
         return NcclLink(hop, control, self.pool, self._nccl_groups[hop.ranks])
 
-    @property
-    def _connection_timeout_seconds(self) -> float:
-        """Ranks may reach `initialize` far apart, such as after loading a model."""
-        return max(self.default_timeout_seconds, dist.default_pg_timeout.total_seconds())
-
-    def _count_ranks_per_node(self) -> int:
-        control = Control(self.host_group, self.size, self._connection_timeout_seconds)
+    def _count_ranks_per_node(self, timeout_seconds: float) -> int:
+        control = Control(self.host_group, self.size, timeout_seconds)
         control.connect()
         nodes = control.all_gather_object((socket.gethostname(), os.environ.get("GROUP_RANK")))
         sizes = [len(list(ranks)) for _, ranks in itertools.groupby(nodes)]
@@ -79,25 +72,21 @@ class World:
         return common
 
 
-def _timeout_set_by_user() -> float:
-    """The timeout given to `init_distributed` or to torch, or 0 if it is torch's own default."""
-    group = dist.group.WORLD
-    defaults = {None, dist.default_pg_timeout, dist.constants.default_pg_nccl_timeout}
-    timeouts = [torch_private.group_timeout(group, d) for d in torch_private.group_devices(group)]
-    return max(
-        (each.total_seconds() for each in timeouts if each and each not in defaults), default=0
-    )
-
-
 _world: World | None = None
 
 
-def current_world() -> World:
-    """The process's world; a new one after its process group was replaced or its lane failed."""
+def current_world(timeout_seconds: float | None = None, *, even_if_failed: bool = False) -> World:
+    """The process's world; a new one after its process group was replaced or its lane failed.
+
+    Making one is collective, and waits for the other ranks for `timeout_seconds`.
+    """
     global _world  # noqa: PLW0603
-    if _world is None or _world.default_group is not dist.group.WORLD or _world.lane.failure:
-        if _world is not None:
-            _world.lane.close()
-        init_distributed()
-        _world = World()
+    if _world is not None:
+        usable = even_if_failed or not _world.lane.failure
+        if usable and _world.default_group is dist.group.WORLD:
+            return _world
+        _world.lane.close()
+        _world = None
+    init_distributed()
+    _world = World(timeout_seconds or timeouts.arrival_seconds())
     return _world

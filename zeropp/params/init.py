@@ -53,7 +53,7 @@ class Init(contextlib.ContextDecorator):
         self._dtype = dtype or _dtype_of(settings)
         data_types = {"data_types": settings.get("data_types")}
         self._data_types = load_config(data_types, 1, allow_auto=True).data_types
-        self._enabled = enabled
+        self._settings, self._enabled = settings, enabled
         self._hooks: list[Any] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         if module is not None and enabled:
@@ -62,7 +62,7 @@ class Init(contextlib.ContextDecorator):
 
     def __enter__(self) -> "Init":
         if self._enabled:
-            device = _keeper.mesh.world.device
+            device = _keeper.connect(self._settings).world.device
             self._place = torch.device("cpu") if self._on_host else device
             _keeper.open_blocks += 1
             if _keeper.open_blocks == 1:

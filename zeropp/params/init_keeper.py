@@ -21,9 +21,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import torch_private
+from zeropp.comm import timeouts
+from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS
 from zeropp.comm.world import current_world
+from zeropp.config import ConfigSource
 from zeropp.params.gathered import pin_for_modifier
 from zeropp.plan import policy
 from zeropp.plan.layout import full_shape
@@ -55,12 +58,24 @@ class InitKeeper:
         self._module_numbers = WeakIdKeyDictionary()
         self._numbers = itertools.count()
         self._mesh: Mesh | None = None
+        self._timeout_seconds = 0.0
+
+    def connect(self, config: ConfigSource) -> Mesh:
+        """Meet the other ranks, for a block whose `config` may have a timeout. Collective."""
+        init_distributed(config=config)
+        configured = timeouts.configured(config)
+        current_world(configured)
+        if configured or not self.open_blocks:
+            self._timeout_seconds = configured or timeouts.default_seconds()
+        self.mesh.control.timeout_seconds = self._timeout_seconds
+        return self.mesh
 
     @property
     def mesh(self) -> Mesh:
-        world = current_world()
+        # Blocks that end while a RankError passes must not wait again, for a new world.
+        world = current_world(even_if_failed=True)
         if self._mesh is None or self._mesh.world is not world:
-            self._mesh, self._whole = Mesh.of_hosts(world).connect(), {}
+            self._mesh, self._whole = Mesh.of_hosts(world, self._timeout_seconds).connect(), {}
         return self._mesh
 
     # Building

@@ -1,0 +1,52 @@
+"""Which timeout applies: the config's, or else one that the user gave to the process group."""
+
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from zeropp import torch_private
+from zeropp.config import ConfigSource, load_config, read_config
+from zeropp.errors import ConfigError
+
+_DEFAULT_SECONDS = 600.0
+
+# A group does not say whether its timeout was given, if that happens to equal torch's default.
+_given: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
+
+
+def configured(source: ConfigSource | None) -> float | None:
+    """A config's `timeout_seconds`, which is needed before the rest can be checked.
+
+    A faulty config has none. `initialize` reports the fault, once it can tell the other ranks.
+    """
+    try:
+        block = read_config(source or {}).get("zeropp")
+        if not isinstance(block, dict) or block.get("timeout_seconds") is None:
+            return None
+        alone = {"zeropp": {"timeout_seconds": block["timeout_seconds"]}}
+        return load_config(alone, 1, allow_auto=True).zeropp.timeout_seconds
+    except ConfigError:
+        return None
+
+
+def remember(timeout: timedelta | None) -> None:
+    """Note the timeout that `init_distributed` was given for the present process group."""
+    if timeout and dist.is_initialized():
+        _given[dist.group.WORLD] = timeout
+
+
+def default_seconds() -> float:
+    """For an engine whose config has no timeout."""
+    group = dist.group.WORLD
+    only_nccl = dist.get_backend() == "nccl"
+    torchs = dist.constants.default_pg_nccl_timeout if only_nccl else dist.default_pg_timeout
+    found = [torch_private.group_timeout(group, d) for d in torch_private.group_devices(group)]
+    chosen = [_given.get(group), *(each for each in found if each != torchs)]
+    return max([_DEFAULT_SECONDS, *(each.total_seconds() for each in chosen if each)])
+
+
+def arrival_seconds() -> float:
+    """For the first connection, if the config has no timeout. Ranks may come far apart."""
+    return max(default_seconds(), dist.default_pg_timeout.total_seconds())
