@@ -10,7 +10,7 @@ from torch import nn
 from zeropp.config import Config, load_config
 from zeropp.errors import UsageError
 from zeropp.plan.bucket import BucketPlan, plan_buckets
-from zeropp.plan.layout import full_shape
+from zeropp.plan.layout import full_shape, is_shardable
 from zeropp.plan.policy import choose_policy, hpz_size
 from zeropp.plan.precision import Precision
 from zeropp.plan.topology import plan_hops
@@ -22,7 +22,10 @@ _MOST_LAYERS = 1000
 
 
 class Estimate(NamedTuple):
-    """Bytes for one rank. The kinds of `memory` and the bytes sent are those of `engine.stats`."""
+    """Bytes for one rank. The kinds of `memory` and the bytes sent are those of `engine.stats`.
+
+    Unlike those, its weights include the parameters that cannot be sharded and stay whole.
+    """
 
     memory: dict[str, int]
     offloaded: int  # the part of `memory` that is on the host
@@ -58,6 +61,7 @@ def estimate(
     precision = Precision(model, config.dtype, config.data_types)
 
     memory = dict.fromkeys(("weights", "masters", "gradients", "optimizer", "errors"), 0)
+    memory["weights"] = sum(p.nbytes for p in model.parameters() if not is_shardable(p))
     offloaded, in_use = 0, []
     sent: Counter[int] = Counter()
     for unit in units:

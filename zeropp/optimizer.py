@@ -68,13 +68,18 @@ class ShardedOptimizer(Optimizer):
     def overflow(self) -> bool:
         return self._stepper.overflow
 
+    @overflow.setter
+    def overflow(self, overflow: bool) -> None:
+        self._stepper.overflow = overflow
+
     @property
     def grad_norm(self) -> float | None:
         return self._stepper.grad_norm
 
     @property
     def state_tensors(self) -> list[Tensor]:
-        return [store.read() for store in self._stepper.updater.stores()]
+        stores = [] if self._engine is None else self._stepper.updater.stores()
+        return [store.read() for store in stores]
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """The same as `engine.step()`."""
@@ -96,10 +101,10 @@ class ShardedOptimizer(Optimizer):
         for hook in torch_private.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         self.take_edits()
-        pieces, updater = self._settled_pieces(), self._stepper.updater
+        pieces, stepper = self._settled_pieces(), self._stepper  # none, after `close`
         buckets = [each for each in self._runtime.model.buckets if each.gradients]
         state_dict = {
-            "state": {key: updater.read_state(piece) for key, piece in pieces.items()},
+            "state": {key: stepper.updater.read_state(piece) for key, piece in pieces.items()},
             "masters": {
                 _key(piece): piece.of_shard(bucket.shard())
                 for bucket in buckets

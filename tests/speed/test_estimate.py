@@ -5,6 +5,7 @@ import re
 
 import oracle
 import pytest
+import torch
 from engine.staging import separate_host_memory
 from oracle import LOCO, config
 
@@ -74,6 +75,15 @@ def test_the_estimate_is_what_an_engine_holds_and_sends(ranks, name):
     for memory, sent in ranks.run(4, second_step, SETTINGS[name]):
         assert found.memory == pytest.approx(memory, rel=0.01)
         assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(sent, rel=0.01)
+
+
+def test_parameters_that_cannot_be_sharded_count_whole():
+    settings, quantized = load_config(two_nodes(3, **BF16), 4), model()
+    codes = torch.zeros(10_000, dtype=torch.uint8)
+    quantized.blocks[0].codes = torch.nn.Parameter(codes, requires_grad=False)
+    plain, found = (estimate(each, settings, 2, 2) for each in (model(), quantized))
+    memory = plain.memory | {"weights": plain.memory["weights"] + 10_000}
+    assert found == plain._replace(memory=memory)
 
 
 def table(capsys, *args):

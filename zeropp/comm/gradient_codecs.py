@@ -14,6 +14,7 @@ from zeropp.comm.links import Link
 from zeropp.comm.pool import Pool
 from zeropp.ops import quant
 from zeropp.ops.quant import Feedback, Received
+from zeropp.plan.policy import Encoding
 
 
 class Terms(NamedTuple):
@@ -50,8 +51,8 @@ class GradientCodec(ABC):
     @abstractmethod
     def cross(self, terms: Terms) -> Terms: ...
 
-    def rescale_error(self, factor: float) -> None:  # noqa: B027 (most keep no error)
-        """Gradients will be `factor` times as large from now on, as the loss scale has changed."""
+    def end_step(self, number: int, rescale: float) -> None:  # noqa: B027 (most keep no error)
+        """Update `number` is over, and from now on gradients are `rescale` times as large."""
 
     def forget_error(self) -> None:  # noqa: B027
         """Start again as if nothing had been sent."""
@@ -115,16 +116,19 @@ class LocoGradients(QuantizedGradients):
     """What quantizing lost is kept as an `error`, and added to the next gradient sent."""
 
     def __init__(
-        self, link: Link, pool: Pool, bits: int, beta: float, error: Tensor, gain: Tensor
+        self, link: Link, pool: Pool, encoding: Encoding, error: Tensor, gain: Tensor
     ) -> None:
-        super().__init__(link, pool, bits)
-        self._beta, self._error = beta, error
+        assert encoding.bits is not None and encoding.beta is not None
+        super().__init__(link, pool, encoding.bits)
+        self._beta, self._reset_every, self._error = encoding.beta, encoding.reset_every, error
         # Rewriting the error at each change of the loss scale would round it again. Instead the
         # kernel multiplies by this host scalar when it next reads the error.
         self._gain = gain
 
-    def rescale_error(self, factor: float) -> None:
-        self._gain *= factor
+    def end_step(self, number: int, rescale: float) -> None:
+        self._gain *= rescale
+        if self._reset_every and number % self._reset_every == 0:
+            self.forget_error()
 
     def forget_error(self) -> None:
         self._error.zero_()

@@ -38,7 +38,7 @@ class Reducer:
         if encoding.beta is None:
             return QuantizedGradients(link, pool, encoding.bits)
         error, gain = self.errors[depth], self._gains[depth]
-        return LocoGradients(link, pool, encoding.bits, encoding.beta, error, gain)
+        return LocoGradients(link, pool, encoding, error, gain)
 
     def reduce(self, terms: Terms, depths: range) -> Terms:
         """Inside a job: carry `terms` over the hops at `depths`."""
@@ -46,9 +46,12 @@ class Reducer:
             terms = self.codecs[depth].cross(terms)
         return terms
 
-    def rescale_errors(self, factor: float) -> None:
+    def end_step(self, number: int, rescale: float, finite: bool) -> None:
+        """After update `number`, which multiplied the loss scale by `rescale`."""
         for codec in self.codecs:
-            codec.rescale_error(factor)
+            codec.end_step(number, rescale)
+        if not finite:  # the finite part of such a gradient can be huge, and so can its error
+            self.forget_errors()
 
     def forget_errors(self) -> None:
         for codec in self.codecs:

@@ -23,7 +23,7 @@ from zeropp.optim.updaters import FusedUpdater, Groups, State, Updater, is_eleme
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.policy import Place, Policy
 from zeropp.state.bucket import Bucket
-from zeropp.state.gradients import Sums
+from zeropp.state.gradients import Gradients, Sums
 
 
 def group_indices(optimizer: Optimizer | None) -> Groups:
@@ -63,7 +63,7 @@ class Stepper:
     ) -> None:
         self.client, self.scaler = client, scaler
         self._mesh, self._policy, self._config = mesh, policy, config
-        self._sums = {bucket: bucket.gradients for bucket in buckets if bucket.gradients}
+        self._buckets = buckets
         self.pieces: list[Piece] = [piece for bucket in self._sums for piece in bucket.pieces]
         self.overflow = False  # whether the last step was skipped
         self.grad_norm: float | None = None
@@ -81,6 +81,11 @@ class Stepper:
         for table in self.tables:  # carry on from the state that it has, and free the whole copy
             self.put_state(table, dict(dict.items(table.owner.state)), replace=False)
             dict.clear(table.owner.state)
+
+    @property
+    def _sums(self) -> dict[Bucket, Gradients]:
+        """Not kept, so that gradients are freed when the runtime stops training."""
+        return {bucket: bucket.gradients for bucket in self._buckets if bucket.gradients}
 
     def _make_updater(self) -> Updater:
         client, buckets = self.client, list(self._sums)
@@ -179,33 +184,24 @@ class Stepper:
         return self.updater.update(sums, survey.active, clip / self.scaler.cur_scale)
 
     def finish(self, number: int) -> None:
-        """After update `number`, applied or skipped: adjust the loss scale, and LoCo's errors."""
+        """After update `number`, applied or skipped: adjust the loss scale, and tell the codecs."""
         torch_private.mark_stepped(self.client)
         old_scale = self.scaler.cur_scale
         try:
             self.scaler.update(self.overflow)
         finally:
-            self._age_errors(number, self.scaler.cur_scale / old_scale)
+            rescale, finite = self.scaler.cur_scale / old_scale, math.isfinite(self.grad_norm or 0)
+            for gradients in self._sums.values():
+                gradients.reducer.end_step(number, rescale, finite)
         if self.overflow:
             scale = self.scaler.cur_scale
             rescaled = f" The loss scale is now {scale:g}." if self.scaler.dynamic else ""
             log.warn(f"Step {number} was skipped: a gradient is Inf or NaN.{rescaled}")
 
-    def _age_errors(self, number: int, rescale: float) -> None:
-        loco = self._config.zero_optimization.zeropp_loco_param
-        if loco is None:
-            return
-        finite = math.isfinite(self.grad_norm or 0.0)
-        for gradients in self._sums.values():
-            gradients.reducer.rescale_errors(rescale)
-            # The finite part of an overflowing gradient can be huge, and so can its error.
-            if not finite or number % loco.reset_T == 0:
-                gradients.reducer.forget_errors()
-
     def close(self) -> None:
         """Free the optimizer's state."""
         del self.updater
-        self._sums, self.tables = {}, []
+        self._buckets, self.pieces, self.tables = [], [], []
 
 
 def _listing(optimizer: Optimizer) -> dict[int, set[int]]:

@@ -24,7 +24,7 @@ import torch
 from torch import nn
 
 from zeropp.ops.quant import message_bytes
-from zeropp.plan.layout import full_shape, plan_layout
+from zeropp.plan.layout import full_shape, is_shardable, plan_layout
 from zeropp.plan.policy import EXACT, Encoding, Place, Policy
 from zeropp.plan.topology import fan_out
 
@@ -112,13 +112,16 @@ def plan_buckets(
     stays_fp32: Callable[[nn.Parameter], bool],
     policy: Policy,
 ) -> list[BucketPlan]:
-    """One bucket for each dtype among the trained parameters, and among the frozen ones."""
+    """One bucket for each dtype among the trained parameters, and among the frozen ones.
+
+    Parameters that cannot be sharded are in none.
+    """
     # Weights that cannot bear 16 bits cannot bear 8 either.
     precise = dataclasses.replace(
         policy, dtype=torch.float32, publishing=EXACT, gathering=EXACT, frozen=EXACT
     )
     kinds = defaultdict(list)
-    for param in params:
+    for param in filter(is_shardable, params):
         kept = stays_fp32(param)
         dtype = torch.float32 if kept else policy.dtype or param.dtype
         kinds[dtype, is_trained(param), kept].append(param)
@@ -159,7 +162,7 @@ def _plan_training(numel: int, dtype: torch.dtype, policy: Policy) -> TrainingPl
     pageable = dataclasses.replace(place, page_locked=False)
 
     exact = policy.publishing == EXACT
-    beside_working = place.offloaded == policy.weights_place.offloaded
+    beside_working = pageable == dataclasses.replace(policy.weights_place, page_locked=False)
     master: Buffer | Alias = Buffer(shard, torch.float32, pageable)
     step_copy: Buffer | Alias | None = None
     if exact and beside_working and dtype == torch.float32:

@@ -39,6 +39,7 @@ class Encoding:
     bits: int | None = None
     delta: bool = False  # weights only: send the distance from the replica to the master
     beta: float | None = None  # gradients only: LoCo's decay of the error that it feeds back
+    reset_every: int | None = None  # with `beta`: the steps after which LoCo drops that error
 
     def nbytes(self, numel: int, dtype: torch.dtype) -> int:
         return numel * dtype.itemsize if self.bits is None else message_bytes(numel, self.bits)
@@ -144,9 +145,10 @@ def _gradient_encodings(config: Config, hops: Hops) -> tuple[Encoding, ...]:
     zero = config.zero_optimization
     if not zero.zero_quantized_gradients:
         return (EXACT,) * len(hops)
-    beta = zero.zeropp_loco_param.err_beta if zero.zeropp_loco_param else None
-    slow = Encoding(config.zeropp.gradient_bits, beta=beta)
-    choices = {"exact": EXACT, 8: Encoding(8), 4: Encoding(4, beta=beta)}
+    loco = zero.zeropp_loco_param
+    beta, reset_every = (loco.err_beta, loco.reset_T) if loco else (None, None)
+    slow = Encoding(config.zeropp.gradient_bits, beta=beta, reset_every=reset_every)
+    choices = {"exact": EXACT, 8: Encoding(8), 4: Encoding(4, beta=beta, reset_every=reset_every)}
     fast = choices[config.zeropp.intra_node_bits]
     several_nodes = any(hop.crosses_nodes for hop in hops)
     return tuple(fast if several_nodes and not hop.crosses_nodes else slow for hop in hops)

@@ -22,8 +22,8 @@ class Access(enum.Flag):
 class Store:
     """A buffer in the memory of the device or, if it is `offloaded`, of the host.
 
-    Its users say what they mean to do with it, by `read`, `write` or `open`, and keep no tensor
-    from it between steps. So only this class would change for a buffer that lives in a file.
+    Most users say what they mean to do with it, by `read`, `write` or `open`, which a buffer in a
+    file could serve too. Those of `resident` and `part` keep views, and so need it in memory.
     """
 
     def __init__(self, tensor: Tensor, offloaded: bool = False) -> None:

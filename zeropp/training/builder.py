@@ -9,7 +9,7 @@ from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.plan.bucket import BucketPlan, plan_buckets
 from zeropp.plan.idle import idle_settings
-from zeropp.plan.layout import Slot, full_shape, is_shardable
+from zeropp.plan.layout import Slot, full_shape
 from zeropp.plan.policy import Policy
 from zeropp.plan.precision import Precision
 from zeropp.plan.units import UnitPlan, plan_units
@@ -37,9 +37,7 @@ def shard_module(
     gradient_nodes: dict[Slot, Node] = {}
     for plan in plan_units(module, config):
         buckets = []
-        for planned in plan_buckets(
-            filter(is_shardable, plan.params), trained.__contains__, precision.keeps, policy
-        ):
+        for planned in plan_buckets(plan.params, trained.__contains__, precision.keeps, policy):
             buckets.append(_fill_bucket(plan.name, planned, names, mesh))
             gradient_nodes |= _gradient_nodes(buckets[-1])
             _mark_parameters(buckets[-1])
