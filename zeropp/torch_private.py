@@ -10,16 +10,20 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._functorch import pyfunctorch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 
 from zeropp.errors import ZeroppError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # Nested containers of tensors
 
@@ -67,8 +71,22 @@ set_grad: Callable[[Tensor, Tensor | None], None] = vars(torch._C.TensorBase)["g
 post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
+def leaf_copied_to(tensor: Tensor) -> Tensor | None:
+    """The leaf of which `Tensor.to` made `tensor`, as far as autograd has recorded that."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
 def autograd_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def running_graph() -> int | None:
+    """A number for the backward that this thread is in, which no other backward has."""
+    graph = torch._C._current_graph_task_id()
+    return None if graph == -1 else graph
 
 
 def inside_autograd_node() -> bool:
@@ -102,6 +120,10 @@ def current_saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def saved_tensor_hooks_allowed() -> bool:
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
+
+
 class SavedTensorHooks:
     """Like `saved_tensors_hooks`, but it can be opened and closed by two different functions."""
 
@@ -110,6 +132,24 @@ class SavedTensorHooks:
 
     def remove(self) -> None:
         torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
+def outside_transforms(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Hide a function's tensor operations from `torch.func` and from dispatch modes.
+
+    They would wrap its buffers, or record its operations as if they were the model's.
+    """
+
+    @functools.wraps(function)
+    def hidden(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not (
+            torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+        ):
+            return function(*args, **kwargs)
+        with pyfunctorch.temporarily_clear_interpreter_stack(), torch._C._DisableTorchDispatch():
+            return function(*args, **kwargs)
+
+    return hidden
 
 
 # Modules and optimizers
@@ -227,6 +267,7 @@ def _observe() -> dict[str, bool]:
 
     leaf = torch.ones(1, device="cpu", requires_grad=True)
     leaf.register_hook(on_gradient)
+    found["casts"] = leaf_copied_to(leaf.double()) is leaf
     hooks = SavedTensorHooks(pack, lambda tensor: tensor)
     try:
         found["hooks on saved tensors"] = current_saved_tensor_hooks()[0] is pack

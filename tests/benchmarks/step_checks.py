@@ -14,16 +14,16 @@ from step_contenders import CONTENDERS
 from step_crews import Crew, Rank, median, milliseconds, print_header, print_row
 
 from zeropp.comm.control import Control
-from zeropp.state.edits import VersionWatch
-from zeropp.training.publishers import ResidentPublisher
+from zeropp.training.publishers import Publisher
 from zeropp.training.runtime import Runtime
+from zeropp.training.unit import Unit
 
 # In this model all ranks do alike, so one rank's flag is everyone's.
 NO_CHECKS = [
     (Control, "agree", lambda _self, _what, flag=False, inside_node=False: flag),
     (Runtime, "_check_usage", lambda _self, _stepper: None),
-    (ResidentPublisher, "absorb_edits", lambda _self: None),
-    (VersionWatch, "_read_versions", lambda _self: []),
+    (Publisher, "absorb_edits", lambda _self, _buckets: None),
+    (Unit, "_write_back", lambda _self: None),
 ]
 
 

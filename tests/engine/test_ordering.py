@@ -167,7 +167,7 @@ def exercise(engine):
     oracle.advance(engine, [4])
     runtime.settled()
     look_at_working_weights()
-    for name, store in local_state(runtime.model).items():
+    for name, store in local_state(runtime.model.buckets).items():
         if name.endswith("replica"):
             store.write(store.read() * 0.5)
     restore_replicas(runtime.model)

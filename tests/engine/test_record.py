@@ -1,4 +1,8 @@
-"""Every mode gives the weights that the first release gave, bit for bit, and sends as much."""
+"""Every mode gives the weights that the first release gave, bit for bit, and sends as much.
+
+One line differs from that release on purpose, in its masters: under hpZ with 8-bit weights, the
+forward after an edit sees the edited values exactly, where the release rounded them to 8 bits.
+"""
 
 import json
 

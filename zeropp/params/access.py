@@ -21,13 +21,18 @@ class _Handle:
     """One parameter of an engine, with nothing in flight."""
 
     def __init__(self, param: nn.Parameter, keeper: EngineKeeper, collective: bool) -> None:
-        self.model = keeper.runtime.settled(collective=collective)
+        self._runtime = keeper.runtime
+        self.model = keeper.runtime.settled(collective=collective, masters=[])
         self.stepper, self.loss_scale = keeper.stepper, keeper.runtime.scaler.cur_scale
         _, self.bucket, self.slot = self.model.homes[param]
         self.piece = self.bucket.piece_of(self.slot)
 
     def weights(self) -> Tensor:
+        self.settle_master()
         return self.piece.of_shard(self.bucket.shard())
+
+    def settle_master(self) -> None:
+        self._runtime.settled(collective=False, masters=[self.bucket])
 
     def summed_gradients(self) -> Gradients | None:
         gradients = self.bucket.gradients
@@ -37,7 +42,7 @@ class _Handle:
         if self.stepper is None or not self.bucket.trainable:
             return None
         if not self.piece.length:  # an empty piece has an empty part of whatever state there is
-            return self.weights()
+            return self.piece.of_shard(self.bucket.shard())
         value = self.stepper.updater.read_state(self.piece).get(key)
         return value if is_elementwise(value) else None
 
@@ -85,6 +90,7 @@ def _unscaled_grad(handle: _Handle) -> Tensor | None:
 
 def _set_weights(param: nn.Parameter, value: Tensor, whole: bool) -> None:
     handle = _handle(param, collective=True)
+    handle.settle_master()
     with handle.bucket.assigning() as shard:
         handle.piece.of_shard(shard).copy_(handle.cut(value, whole))
 

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from zeropp.optim.stepper import Stepper
 from zeropp.params.gathered import pin_for_modifier
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
-from zeropp.training.hooks import hook_gradients, hook_units
+from zeropp.training.hooks import Hook, hook_gradients, hook_units
 from zeropp.training.runtime import Runtime
 from zeropp.training.unit import Unit
 
@@ -27,7 +26,7 @@ class EngineKeeper:
         self.runtime, self.mesh, self._homes = runtime, runtime.model.mesh, runtime.model.homes
         self._stepper: Callable[[], Stepper | None] = lambda: None
         self._handing_over: tuple[Bucket, Tensor] | None = None
-        self._hooks: list[RemovableHandle] = hook_gradients(runtime)
+        self._hooks: list[Hook] = hook_gradients(runtime)
         for param in self._homes:
             parameter.set_keeper(param, self)
 
@@ -75,6 +74,7 @@ class EngineKeeper:
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         _, bucket, slot = self._homes[param]
+        self.runtime.settled(collective=False, masters=[bucket])
         return bucket.piece_of(slot).of_shard(bucket.shard())
 
     def hand_over(self, param: nn.Parameter) -> Tensor:
@@ -125,9 +125,7 @@ class GatheringKeeper(EngineKeeper):
                 self.runtime.unpin(unit, modifier_rank)
         elif modifier_rank is not None:
             # Inside a forward the units were only borrowed, and the schedule will release them.
-            # A new version makes each look for edits then.
             super().unpin(params, modifier_rank)
-            torch.autograd.graph.increment_version(params)
 
     def _units_of(self, params: list[nn.Parameter]) -> list[Unit]:
         return list({self._homes[param].unit: None for param in params})

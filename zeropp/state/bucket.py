@@ -1,12 +1,15 @@
 """A flat buffer of weights of one dtype, and this rank's lasting copies of it.
 
 Note [Three copies], in `plan/bucket.py`, names the copies. Their values change in three ways
-only: by a step, by `assigning`, or by an edit that a watch found and `absorb` takes in.
+only: by a step, by `assigning`, or by an edit (Note [Edits], in `edits.py`).
+
+A method whose name ends in `_now` runs inside a job on the lane. The others queue one.
 """
 
 import contextlib
 import enum
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +31,12 @@ from zeropp.state.store import Access, Store
 class Weights(enum.Enum):
     CURRENT = enum.auto()  # the working weights follow from the masters, or a queued job sees to it
     UNPUBLISHED = enum.auto()  # a step has changed the masters, and nothing is queued yet
+
+
+class Gathered(NamedTuple):
+    whole: Tensor
+    # If quantizing changed the values on their way, this tells the user's edits from those changes.
+    as_received: Any = None
 
 
 class Bucket:
@@ -58,15 +67,14 @@ class Bucket:
         # A frozen bucket has no master apart from its working weights.
         self.master, self.step_copy = self._working_shard, None
         self.gradients: Gradients | None = None
-        self.watch: Watch | None = None
+        self._watch: Watch | None = None  # on the working shard, if the master is apart from it
         if training := plan.training:
             shard = self._sharding.own_part(initial)
             self.master = self._make_copy(training.master, shard)
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
             self.gradients = Gradients(name, plan, slots, mesh)
-            if plan.policy.resident and self.has_own_master:
-                self.watch = Watch(self._working_shard.resident())
+            self._restart_watch(self.working.read())
 
     def _make_copy(self, planned: Buffer | Alias, shard: Tensor) -> Store:
         if planned is Alias.WORKING_SHARD:
@@ -130,27 +138,60 @@ class Bucket:
         codec = EXACT_WEIGHTS if exact else self._publish_codec
         own = (self.step_copy or self.master).read()
         access = Access.UPDATE if codec.reads_output else Access.WRITE
-        if self.publishes_to_peers:
+        if self.publishes_to_peers or own.device != self.working.device:
             opened = self.working.open_on_device(access, self._mesh.world.pool)
-        else:  # nothing crosses a link, so offloaded weights need not visit the device
+        else:  # offloaded weights with an offloaded master need not visit the device
             opened = self.working.open(access)
         with opened as working:
             codec.all_gather(self._publishing, own, working)
-        self._restart_watch()
+            self._restart_watch(working)
 
-    def gather_now(self) -> Tensor:
+    def gather_now(self) -> Gathered:
         """Inside a job: the whole buffer, from every rank's working weights."""
-        if not self.gathering.links and not self.working.offloaded:
-            return self.working.resident()
-        whole = self._mesh.world.pool.take(self.numel, self.dtype)
+        if self.gathers_in_place:
+            return Gathered(self.working.resident())
+        take = self._mesh.world.pool.take
+        whole = take(self.numel, self.dtype)
         self._gather_codec.all_gather(self.gathering, self.working.read(), whole)
-        return whole
+        if self._gather_codec is EXACT_WEIGHTS:
+            return Gathered(whole)
+        own = self.gathering.own_part(whole)
+        return Gathered(whole, take(own.numel(), self.dtype).copy_(own))
+
+    @property
+    def gathers_in_place(self) -> bool:
+        """Whether the working weights are whole, and can be used as they are."""
+        return not self.gathering.links and not self.working.offloaded and self.plan.stored == EXACT
+
+    def write_back_now(self, gathered: Gathered) -> None:
+        """Inside a job: keep whatever was done to this rank's part of a gathered buffer.
+
+        Copying the part is cheaper than looking for edits, and the host need not wait for it.
+        """
+        own, before = self.gathering.own_part(gathered.whole), gathered.as_received
+        access = Access.WRITE if before is None else Access.UPDATE
+        with self.working.open_on_device(access, self._mesh.world.pool) as working:
+            if before is None:
+                working.copy_(own)
+            else:
+                torch.where(own != before, own, working, out=working)
+                before.copy_(own)  # it may be bound, and written back, once more
 
     # Reading and changing weights from outside the training loop
 
     def read(self) -> Tensor:
-        """The whole buffer, rounded from the masters whatever the codecs. Collective."""
-        return self.unshard(self.shard(), self.dtype)
+        """The whole buffer, rounded from the masters whatever the codecs. Collective.
+
+        It shows the edits that the masters have not taken in yet, without making them do so.
+        """
+        if self.state is Weights.UNPUBLISHED:  # or publishing would overwrite edits of the result
+            self.publish()
+        self._mesh.drain(host=True)
+        shard = self.shard()
+        if (changed := self.find_edits()) is not None:
+            edits = self._working_shard.read().view(-1, GROUP)
+            shard = torch.where(changed[:, None], edits, shard.to(edits).view(-1, GROUP)).view(-1)
+        return self.unshard(shard, self.dtype)
 
     def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
         """Join every rank's `shard` of anything that is laid out like the weights. Collective."""
@@ -179,32 +220,31 @@ class Bucket:
             if self.step_copy is not None:
                 self.step_copy.write(master)
 
-    def absorb(self, whole: Tensor, changed: Tensor) -> None:
-        """Take the groups flagged in `changed` from `whole`, which every rank edited alike."""
-        self._absorb_into_master(self._sharding.own_part(whole), self._sharding.own_part(changed))
+    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
+        """Keep the groups flagged in `changed` of `whole`, which every rank edited alike."""
         rows = self.gathering.own_part(changed)
         values = self.gathering.own_part(whole).view(-1, GROUP)[rows]
         with self.working.open(Access.UPDATE) as working:
             working.view(-1, GROUP)[rows.to(working.device)] = values.to(working.device)
 
-    def absorb_watched(self, changed: Tensor) -> None:
-        """Take in what `watch` found in this rank's shard of the resident weights."""
-        self._absorb_into_master(self._working_shard.read(), changed)
-        self.edited = True
-        self._restart_watch()
+    def find_edits(self) -> Tensor | None:
+        """A flag for each group of the shard: whether its master has an edit yet to take in."""
+        return self._watch.changed_groups(self._working_shard.read()) if self._watch else None
 
-    def _absorb_into_master(self, values: Tensor, changed: Tensor) -> None:
+    def absorb_edits(self, changed: Tensor) -> None:
         # Masters keep their extra precision wherever they still round to the working value.
         with self._open_shard() as shard:
             old = shard.view(-1, GROUP)
-            new = values.to(old.device).view(-1, GROUP)
+            new = self._working_shard.read().to(old.device).view(-1, GROUP)
             edited = changed.to(old.device)[:, None] & (old.to(self.dtype) != new)
             old.copy_(torch.where(edited, new, old))
+        self.edited = True
+        self._restart_watch(self.working.read())
 
-    def _restart_watch(self) -> None:
-        """The engine has just written the working weights itself, which is no edit."""
-        if self.watch is not None:
-            self.watch.restart()
+    def _restart_watch(self, working: Tensor) -> None:
+        """The masters account for these working weights, so only later changes are edits."""
+        if self.has_own_master:
+            self._watch = Watch(self._publishing.own_part(working))
 
     # Checkpoints
 
@@ -226,7 +266,7 @@ class Bucket:
     def _complete_working(self) -> None:
         with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
             self._publishing.all_gather(working)
-        self._restart_watch()
+            self._restart_watch(working)
 
 
 def publish_now(buckets: list[Bucket], exact: bool = False) -> None:
@@ -249,11 +289,14 @@ class QuantizedBucket(Bucket):
         return self.plan.stored.bits
 
     def _write_working(self, values: Tensor) -> None:
+        self.working.write(self._encode(values))
+
+    def _encode(self, values: Tensor) -> Tensor:
         shards = values.view(self._publishing.shards, -1)
         messages = values.new_empty(self.working.numel, dtype=torch.uint8)
         for shard, message in zip(shards, messages.view(len(shards), -1), strict=True):
             partition.encode(shard, message, self._bits)
-        self.working.write(messages)
+        return messages
 
     def shard(self) -> Tensor:
         message = self._working_shard.read()
@@ -261,13 +304,20 @@ class QuantizedBucket(Bucket):
         partition.decode(message[None], values, self._bits)
         return values
 
-    def gather_now(self) -> Tensor:
+    def gather_now(self) -> Gathered:
         take = self._mesh.world.pool.take
         messages = take(self.working.numel * self.gathering.shards, torch.uint8)
         EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
         whole = take(self.numel, self.dtype)
         partition.decode(messages.view(self._sharding.shards, -1), whole, self._bits)
-        return whole
+        return Gathered(whole, Watch(self.gathering.own_part(whole)))
+
+    def write_back_now(self, gathered: Gathered) -> None:
+        # Encoding decoded values need not give the same codes, so they are kept unless edited.
+        own = self.gathering.own_part(gathered.whole)
+        edited = gathered.as_received.changed_groups(own).any()
+        with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
+            torch.where(edited, self._encode(own), working, out=working)
 
     def _publish_now(self, exact: bool) -> None:
         self._complete_working()
@@ -279,7 +329,7 @@ class QuantizedBucket(Bucket):
         with self._working_shard.open(Access.WRITE) as message:
             partition.encode(shard, message, self._bits)
 
-    def absorb(self, whole: Tensor, changed: Tensor) -> None:
+    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
         self._write_working(self.gathering.own_part(whole))
 
     def _local_weights(self) -> dict[str, Store]:

@@ -1,9 +1,11 @@
 """Noticing that a script or a module has changed weights in place.
 
-The engine keeps several copies of each weight (Note [Three copies]), and users see only one. An
-edit to that copy would be overwritten by the next step or gather unless it is carried back to the
-master. So whoever shows a copy to user code puts a `Watch` on it, and later hands what the watch
-found to the bucket.
+Note [Edits]
+The engine keeps several copies of each weight (Note [Three copies]), and user code sees only one.
+An edit goes back in two moves. First it reaches the working weights: below stage 3 the parameters
+are those, and at stage 3 a whole buffer is written back when it is given up. Then, as late as
+possible, a `Watch` on the working weights finds it and the master takes it in. So weights that
+are perturbed and then restored, as SAM does, never round the master.
 """
 
 from collections.abc import Sequence
@@ -11,7 +13,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zeropp import log, torch_private
+from zeropp import log
+from zeropp.errors import UsageError
 from zeropp.ops import partition
 from zeropp.ops.quant import GROUP
 from zeropp.plan.layout import Slot
@@ -19,50 +22,56 @@ from zeropp.state.parameter import check_replacement
 
 
 class Watch:
-    """Tells which groups of a buffer have changed since the watch was started.
+    """Tells which groups of a buffer differ from what they were when the watch was made.
 
     It compares a hash of each group, since edits through `.data` bump no version counter.
     """
 
-    may_have_changed = True  # it cannot tell without looking
-
     def __init__(self, values: Tensor) -> None:
-        self.values = values
         self._hashes = _hash_groups(values)
 
-    def restart(self) -> None:
-        partition.fingerprint(self.values, self._hashes)
-
-    def changed_groups(self) -> Tensor:
-        return _hash_groups(self.values) != self._hashes
+    def changed_groups(self, values: Tensor) -> Tensor:
+        return _hash_groups(values) != self._hashes.to(values.device)
 
 
-class VersionWatch:
-    """A watch that makes no pass over the values, and sees only the edits that autograd sees."""
-
-    def __init__(self, values: Tensor, slots: Sequence[Slot]) -> None:
-        self.values, self._slots = values, slots
-        self._versions = self._read_versions()
-
-    @property
-    def may_have_changed(self) -> bool:
-        return self._read_versions() != self._versions
-
-    def changed_groups(self) -> Tensor:
-        changed = self.values.new_zeros(self.values.numel() // GROUP, dtype=torch.bool)
-        for slot, then, now in zip(self._slots, self._versions, self._read_versions(), strict=True):
-            changed[slot.offset // GROUP : -(-(slot.offset + slot.numel) // GROUP)] = now != then
-        return changed
-
-    def _read_versions(self) -> list[int]:
-        return [torch_private.version(slot.param) for slot in self._slots]
-
-
-def find_edits(watches: Sequence[Watch | VersionWatch]) -> list[Tensor | None]:
-    """For each watch a flag for each group, or None if none changed. The host waits only once."""
-    changes = [watch.changed_groups() for watch in watches]
+def unless_empty(changes: Sequence[Tensor]) -> list[Tensor | None]:
+    """Each tensor of flags, or None if it has none set. The host waits only once for them all."""
     flags = torch.stack([changed.any() for changed in changes]).tolist() if changes else []
     return [changed if flag else None for changed, flag in zip(changes, flags, strict=True)]
+
+
+class CastWatch:
+    """Tells whether a cast of a weight still equals that weight, so that backward can remake it.
+
+    An answer makes the host wait for the device. So only the casts of the first step get a true
+    one. If none of those was edited, later ones are taken on trust, and checked by the next step.
+    """
+
+    def __init__(self) -> None:
+        self._trusting = self._caught = False
+        self._fooled: Tensor | None = None
+
+    def is_unedited(self, cast: Tensor, weight: Tensor) -> bool:
+        with torch.no_grad():  # bytes are compared, since NaN equals nothing
+            ours, theirs = (each.flatten().view(torch.uint8) for each in (weight.to(cast), cast))
+            edited = (ours != theirs).any()
+        if self._trusting:
+            self._fooled = edited if self._fooled is None else self._fooled | edited
+            return True
+        self._caught |= (answer := bool(edited))
+        return not answer
+
+    def check(self) -> None:
+        """Call before each step."""
+        fooled, self._fooled = self._fooled, None
+        self._caught |= fooled is not None and bool(fooled)
+        was_trusting, self._trusting = self._trusting, not self._caught
+        if was_trusting and self._caught:
+            raise UsageError(
+                "A module edited a cast of a stage-3 weight through `.data`, which it had not "
+                "done in the first step, so this step's gradients are wrong. Edit the cast under "
+                "torch.no_grad() instead of through `.data`, or compute a new tensor from it."
+            )
 
 
 def reclaim(slots: Sequence[Slot], whole: Tensor) -> None:

@@ -139,22 +139,31 @@ class _Absent:
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.autograd.grad:
+            return _gradients(*args, **kwargs)
+        if func in (torch.autograd.backward, Tensor.backward):
+            return func(
+                *_with_values(args), **_with_values(kwargs | {"inputs": _edges(kwargs["inputs"])})
+            )
+        # Who is calling is the only sign of what a few libraries mean to do with the parameter.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
         access = getattr(func, "__name__", "")
         is_property = access in ("__get__", "__set__")
         name = getattr(func.__self__, "__name__", "") if is_property else access
         subject = args[0] if args and isinstance(args[0], _Absent) else None
         in_use = subject is not None and _in_use(subject.source)
 
-        if subject is not None and in_use and name in _SHAPE_QUERIES:
+        if subject is not None and name in _SHAPE_QUERIES and (in_use or _needs_shapes(caller)):
             return func(torch.empty(full_shape(subject.source), device="meta"), *args[1:], **kwargs)
         if in_use and name in _MEMORY_QUERIES:  # for a kernel that takes pointers
             return _call_with_values(func, args, kwargs)
         with torch_private.plain_tensor_behaviour():
             # safetensors moves a tensor to the host and writes from its memory, often on rank 0
-            # alone. Who is calling is our only sign of that.
-            caller = sys._getframe(1).f_globals if name in ("data_ptr", "to") else {}
-            if caller.get("__package__") == "safetensors":
+            # alone, where a gather would hang.
+            if name in ("data_ptr", "to") and caller.startswith("safetensors."):
                 _warn_saved_empty()
+                return func(*args, **kwargs)
+            if name == "view_as" and caller == "torch.autograd.graph":  # to find its autograd node
                 return func(*args, **kwargs)
             if name in _NEEDS_NO_VALUES or name.startswith(("is_", "new_")):
                 return func(*args, **kwargs)
@@ -164,6 +173,11 @@ class _Absent:
                 result = func(*args, **kwargs)
                 if subject is None or result is subject or not isinstance(result, Tensor):
                     return result
+        if is_released(subject) and name == "detach" and caller == "torch.nn.parameter":
+            raise UsageError(
+                "A new Parameter cannot share the values of a stage-3 one. Apply weight_norm and "
+                "the like before zeropp.initialize, or make it from `param.detach().clone()`."
+            )
         if subject is not None and access == "__set__":
             return _replace(subject.source, args[1])
         if subject is not None and name in ("data", "detach") and not in_use:
@@ -177,6 +191,33 @@ class _Absent:
             return _values_of(self, []).__reduce_ex__(protocol)
         _warn_saved_empty()
         return self.source.new_empty(0).__reduce_ex__(protocol)
+
+
+def _needs_shapes(caller: str) -> bool:
+    """torch's own utilities know nothing of sharding: pruning an empty tensor prunes nothing."""
+    return caller.startswith(("torch.nn.utils", "torch.nn.init"))
+
+
+def _edges(inputs: Any) -> Any:
+    """Gradients belong to a released parameter's place in the graph, not to any gathered copy."""
+    return torch_private.tree_map_only(_Released, torch.autograd.graph.get_gradient_edge, inputs)
+
+
+def _with_values(arguments: Any) -> Any:
+    return torch_private.tree_map_only(_Absent, lambda absent: _values_of(absent, []), arguments)
+
+
+def _gradients(outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any) -> Any:
+    """`torch.autograd.grad`, which cannot make zeros for an edge."""
+    grads = torch.autograd.grad(_with_values(outputs), _edges(inputs), **_with_values(options))
+    if not materialize_grads:
+        return grads
+    return tuple(
+        source.new_zeros(full_shape(source), requires_grad=options["create_graph"])
+        if grad is None
+        else grad
+        for source, grad in zip(inputs, grads, strict=True)
+    )
 
 
 def _in_use(param: nn.Parameter) -> bool:

@@ -1,20 +1,36 @@
 """The hooks through which torch tells the runtime what is happening to the model."""
 
 import functools
+import sys
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from zeropp import torch_private
+from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_saved_tensors
 from zeropp.training.unit import Unit
 
 
-def hook_gradients(runtime: Runtime) -> list[RemovableHandle]:
+class Hook(Protocol):
+    def remove(self) -> None: ...
+
+
+class _Attribute:
+    """A hook that torch looks for by name."""
+
+    def __init__(self, module: nn.Module, name: str, value: object) -> None:
+        self._attributes, self._name = vars(module), name
+        self._attributes[name] = value
+
+    def remove(self) -> None:
+        self._attributes.pop(self._name, None)
+
+
+def hook_gradients(runtime: Runtime) -> list[Hook]:
     """Take each gradient from autograd before it is fitted to its parameter, which may be empty."""
     model = runtime.model
     # The garbage collector cannot see through autograd's nodes, so a hook that held the runtime
@@ -42,7 +58,7 @@ def _take_gradient(
     return (None,)
 
 
-def hook_units(runtime: Runtime) -> list[RemovableHandle]:
+def hook_units(runtime: Runtime) -> list[Hook]:
     """At stage 3: gather each unit around the calls of its modules."""
     return [
         handle
@@ -52,13 +68,14 @@ def hook_units(runtime: Runtime) -> list[RemovableHandle]:
     ]
 
 
-def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[RemovableHandle]:
+def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Hook]:
     # These are plain functions, which a deep copy of the model shares rather than copies. So they
     # check that the module that is called is ours.
     @torch.compiler.disable
     def enter(called: nn.Module, args: Any, kwargs: Any) -> None:
         if called is not module:
             return
+        refusals.check_call(unit)
         call = runtime.enter_module(module, unit)
         if torch.is_grad_enabled():
             inputs = [*args, *kwargs.values()]
@@ -68,8 +85,10 @@ def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Remova
     @torch.compiler.disable
     def leave(called: nn.Module, args: Any, output: Any) -> None:
         runtime.leave_module(called)
+        refusals.explain(sys.exc_info()[1])
 
     return [
+        _Attribute(module, "__prepare_scriptable__", refusals.refuse_scripting),
         module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
         module.register_forward_hook(leave, always_call=True),
     ]

@@ -1,7 +1,7 @@
 """Stage-3 weights that the user reads or edits outside forward and backward.
 
-A *loan* is an exact, whole copy of a bucket, with a watch on it. Edits to the copy are taken into
-the bucket when it comes back.
+A *loan* is an exact, whole copy of a bucket, with a watch on it. Edits to the copy are written to
+the working weights when it comes back (Note [Edits]).
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ from torch import Tensor
 from zeropp.comm.mesh import Mesh
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
-from zeropp.state.edits import Watch, find_edits, reclaim
+from zeropp.state.edits import Watch, reclaim, unless_empty
 from zeropp.torch_private import holders
 from zeropp.training.unit import Unit, UnitState
 
@@ -22,15 +22,15 @@ class _Loan:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.whole = bucket, bucket.read()
         self._watch = Watch(self.whole)
-        self.edited = False  # whether this rank has absorbed edits that the others do not know of
+        self.edited = False  # whether this rank alone has written edits back
 
     def find_edits(self) -> Tensor | None:
-        return find_edits([self._watch])[0]
+        return unless_empty([self._watch.changed_groups(self.whole)])[0]
 
-    def absorb_edits(self) -> None:
+    def write_back(self) -> None:
         if (changed := self.find_edits()) is not None:
-            self.bucket.absorb(self.whole, changed)
-            self._watch.restart()
+            self.bucket.write_edits(self.whole, changed)
+            self._watch = Watch(self.whole)
             self.edited = True
 
 
@@ -94,17 +94,17 @@ class Loans:
             if source is None:
                 source = self._mesh.all_gather_object(what, edited).index(True)
             self._mesh.broadcast(what, loan.whole, source)
-            loan.absorb_edits()
+            loan.write_back()
         loan.edited = False
 
-    def absorb_edits(self) -> None:
+    def write_back(self) -> None:
         for loan in [*self._unpinned(), *self._pinned.values()]:
-            loan.absorb_edits()
+            loan.write_back()
 
     def take_back(self) -> None:
         """End every loan that no `GatheredParameters` holds."""
         for loan in self._unpinned():
-            loan.absorb_edits()
+            loan.write_back()
         self._earlier, self._latest = [], None
 
     def _unpinned(self) -> list[_Loan]:
@@ -120,6 +120,6 @@ class Loans:
         for loan in loans:
             has_views = holders(loan.whole) > 1
             if loan.bucket is bucket or not has_views:
-                loan.absorb_edits()
+                loan.write_back()
             if has_views:
                 self._earlier.append(loan)

@@ -7,7 +7,7 @@ import torch
 
 from zeropp.optim.stepper import Survey
 from zeropp.state.bucket import Bucket, Weights
-from zeropp.state.edits import find_edits, reclaim
+from zeropp.state.edits import reclaim, unless_empty
 from zeropp.training.model import ShardedModel
 
 
@@ -19,9 +19,12 @@ class Publisher(ABC):
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
         """See to each bucket as the updater finishes it."""
 
-    @abstractmethod
-    def absorb_edits(self) -> None:
-        """With the lane idle: carry edits of the parameters back to the masters."""
+    def absorb_edits(self, buckets: list[Bucket]) -> None:
+        """With the lane idle: carry edits of the working weights back to the masters."""
+        found = {b: changed for b in buckets if (changed := b.find_edits()) is not None}
+        for bucket, changed in zip(found, unless_empty(list(found.values())), strict=True):
+            if changed is not None:
+                bucket.absorb_edits(changed)
 
     @property
     @abstractmethod
@@ -54,13 +57,10 @@ class ResidentPublisher(Publisher):
         # Autograd must refuse a graph from before the step, as it does after a plain optimizer's.
         torch.autograd.graph.increment_version([slot.param for slot in survey.active])
 
-    def absorb_edits(self) -> None:
-        for bucket in self._model.buckets:
+    def absorb_edits(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
             reclaim(bucket.slots, bucket.working.resident())
-        watches = {bucket: bucket.watch for bucket in self._model.buckets if bucket.watch}
-        for bucket, changed in zip(watches, find_edits(list(watches.values())), strict=True):
-            if changed is not None:
-                bucket.absorb_watched(changed)
+        super().absorb_edits(buckets)
 
     @property
     def overdue(self) -> bool:
@@ -78,9 +78,6 @@ class GatheredPublisher(Publisher):
             self._begin(bucket)
             if not bucket.publishes_to_peers:
                 bucket.publish()
-
-    def absorb_edits(self) -> None:
-        """Units and loans have done so as they gave up their whole weights."""
 
     @property
     def overdue(self) -> bool:

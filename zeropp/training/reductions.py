@@ -21,6 +21,7 @@ from zeropp.training.accumulation import Accumulation
 from zeropp.training.model import ShardedModel
 
 _MOST_IN_FLIGHT = 2  # bounds the whole gradients that are alive at once
+_PATIENCE = 2  # how many of the latest buckets may still be receiving gradients
 
 
 class _Order:
@@ -36,7 +37,9 @@ class _Order:
         self.arrivals: dict[Gradients, None] | None = {}  # latest last; None once it is learnt
         # An outer unit, such as the root with the model's head, may be complete long before the
         # units that come ahead of it in this first list. So its turn comes only at the end.
-        outer = {b.gradients for unit in model.units if unit.is_outer for b in unit.buckets}
+        self._outer = outer = {
+            b.gradients for unit in model.units if unit.is_outer for b in unit.buckets
+        }
         self._places = {each: place for place, each in enumerate(self._list) if each not in outer}
 
     def note_arrival(self, gradients: Gradients) -> None:
@@ -44,9 +47,19 @@ class _Order:
             self.arrivals.pop(gradients, None)
             self.arrivals[gradients] = None
 
-    def take_through(self, last: Gradients | None) -> Iterable[Gradients]:
-        """Those not yet sent, as far as `last` or else to the end."""
-        end = len(self._list) if last is None else self._places.get(last, -1) + 1
+    def take_due(self, receiving: Gradients) -> Iterable[Gradients]:
+        """Those to send now that a gradient has arrived for `receiving`."""
+        place = self._places.get(receiving, -1)
+        if receiving.all_arrived:
+            return self._take(place + 1)
+        # A bucket with an idle parameter, such as an expert that got no token, never fills. We
+        # take it for done once backward is at work well beyond it.
+        return self._take(0 if receiving in self._outer else place + 1 - _PATIENCE)
+
+    def take_rest(self) -> Iterable[Gradients]:
+        return self._take(len(self._list))
+
+    def _take(self, end: int) -> Iterable[Gradients]:
         while self.sent < end:
             self.sent += 1
             yield self._list[self.sent - 1]
@@ -76,8 +89,8 @@ class Reductions:
     def receive(self, gradients: Gradients, slot: Slot, grad: Tensor) -> None:
         gradients.add(slot, grad)
         self._order.note_arrival(gradients)
-        if self._policy.resident and gradients.all_arrived:
-            self._submit(self._order.take_through(gradients), self._accumulation.at_boundary)
+        if self._policy.resident:
+            self._submit(self._order.take_due(gradients), self._accumulation.at_boundary)
 
     def reduce(self, buckets: Iterable[Bucket]) -> None:
         """At stage 3: backward has left these buckets behind, on every rank."""
@@ -88,7 +101,7 @@ class Reductions:
         """Reduce whatever is left of this backward, and wait for all of it."""
         self.left_partial = not boundary
         if self._policy.resident:
-            self._submit(self._order.take_through(None), boundary)
+            self._submit(self._order.take_rest(), boundary)
         self._wait_until_in_flight(0)
         left = {
             index
@@ -99,7 +112,7 @@ class Reductions:
             what = "finish the step's last backward" if boundary else "finish a backward"
             if self._mesh.any(what, bool(left)):
                 left = self._mesh.all_reduce_object(what, left, set.union)
-            self._learn_order()
+            self._learn_order()  # here, since the ranks are exchanging messages anyway
         self._submit((self._all[index] for index in sorted(left, reverse=True)), boundary)
         self._wait_until_in_flight(0)
         for gradients in self._all:

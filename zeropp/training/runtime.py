@@ -1,9 +1,10 @@
 """The one object that knows which phase of training a sharded model is in, and changes it.
 
 Note [Control runs one way]
-Three things call the runtime: the engine, for what a script asks; the hooks, for what torch does
-to the model; and the keeper, for what a script does to a parameter. The runtime calls the
-schedule, the reductions, the loans and the publisher. None of those knows that it exists.
+The runtime is called by the engine, its optimizer and its checkpoints, for what a script asks; by
+the hooks, for what torch does to the model; and from `params/`, for what a script does to a
+parameter. It calls the schedule, the reductions, the loans and the publisher. None of those knows
+that it exists.
 
 Note [A backward ends late]
 `engine.backward` marks both ends of a backward, but gradients may also come from a plain
@@ -24,6 +25,7 @@ from zeropp.errors import UsageError
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.stepper import Stepper
 from zeropp.state.bucket import Bucket
+from zeropp.state.edits import CastWatch
 from zeropp.state.store import Store
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.loans import Loans
@@ -52,11 +54,14 @@ class Runtime:
         self._loans = Loans(model.mesh)
         self._publisher = make_publisher(model)
         self._parked: list[Store] = []
-        self._needs_end_callback = False  # whether autograd is yet to be asked to report the end
+        self.casts = CastWatch()
+        self._engine_runs_backward = False  # if so, it will also end it
+        self._graph_to_end: int | None = None  # the last one that autograd was asked to report
         self._saw_unscaled_backward = False  # since the last step
 
     # Forward, at stage 3
 
+    @torch_private.outside_transforms
     def enter_module(self, module: nn.Module, unit: Unit) -> Call:
         if not self.schedule.running:
             self._prepare_forward()
@@ -66,12 +71,11 @@ class Runtime:
     def _prepare_forward(self) -> None:
         self.finish_open_backward()
         self.restore_parked()
-        if (
-            self.schedule.is_retracing
-        ):  # after `torch.autograd.grad`, which makes no gradient of ours
+        if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
         self._loans.take_back()
 
+    @torch_private.outside_transforms
     def leave_module(self, module: nn.Module) -> None:
         stack = self.schedule.stack
         if stack and stack[-1].module is module:  # not if an earlier hook kept it from entering
@@ -91,10 +95,11 @@ class Runtime:
         shares = self.accumulation.micro_batches if per_micro_batch else 1
         scaled = loss if scale == 1 else loss.float() * scale
         world.loss_scaling = LossScaling(scale / shares, per_micro_batch)
+        self._engine_runs_backward = True
         try:
             scaled.backward(retain_graph=retain_graph)
         finally:
-            world.loss_scaling = None
+            world.loss_scaling, self._engine_runs_backward = None, False
         self._close_calls()
         self._finish_backward()
 
@@ -104,20 +109,21 @@ class Runtime:
             return
         if self.phase is not Phase.BACKWARD:
             self._join_backward()
-        if self._needs_end_callback:
-            self._needs_end_callback = False
-            torch_private.call_when_graph_ends(self._graph_ended)
+        self._ask_for_graph_end()
         self._reductions.receive(gradients, home.slot, grad)
 
+    @torch_private.outside_transforms
     def retrace(self, trace: Trace, index: int) -> None:
+        self._ask_for_graph_end()
         self.schedule.retrace(trace, index)
 
+    @torch_private.outside_transforms
     def whole_weights(self, bucket: Bucket) -> Tensor:
         return self.schedule.whole_weights(bucket)
 
     def _begin_backward(self, scale: float, own: bool) -> None:
         self.restore_parked()
-        self.phase, self._needs_end_callback = Phase.BACKWARD, False
+        self.phase = Phase.BACKWARD
         self.accumulation.begin_backward(self.model.gradients, own)
         self._reductions.begin(scale)
 
@@ -131,14 +137,25 @@ class Runtime:
         factor, per_micro_batch = applied or (1.0, True)
         share = 1 / self.accumulation.micro_batches if per_micro_batch else 1.0
         self._begin_backward(self.scaler.cur_scale * share / factor, own=False)
-        self._needs_end_callback = True
+
+    def _ask_for_graph_end(self) -> None:
+        if self._engine_runs_backward:
+            return
+        graph = torch_private.running_graph()
+        if graph is not None and graph != self._graph_to_end:
+            self._graph_to_end = graph
+            torch_private.call_when_graph_ends(self._graph_ended)
 
     def _graph_ended(self) -> None:
-        # Reentrant recompute runs graphs of its own, inside a node of the one that matters. After
-        # one of those, the next gradient asks again.
-        self._needs_end_callback = torch_private.inside_autograd_node()
-        if not self._needs_end_callback:
+        # Reentrant recompute runs graphs of its own, inside a node of the one that matters.
+        if torch_private.inside_autograd_node():
+            return
+        if self.phase is Phase.BACKWARD:
             self._finish_backward()
+        elif self.phase is Phase.IDLE and self.schedule.is_retracing:
+            # It gave us no gradient, as with `torch.autograd.grad`. A backward through the same
+            # forward may follow, and must start retracing from the end again.
+            self.schedule.finish_retracing()
 
     def finish_open_backward(self) -> None:
         """See Note [A backward ends late]. Call it before changing the `accumulation`."""
@@ -216,30 +233,36 @@ class Runtime:
                 "loss.backward() skips the loss scaling that fp16 needs. "
                 "Call engine.backward(loss) instead."
             )
+        self.casts.check()
         stepper.check_usage()
 
     # Between the phases
 
-    def settled(self, *, collective: bool = True) -> ShardedModel:
+    def settled(
+        self, *, collective: bool = True, masters: list[Bucket] | None = None
+    ) -> ShardedModel:
         """The model with nothing in flight, so that its stores may be read and written.
 
         Whatever works on the state from outside, such as a checkpoint, comes through here. If it
         is not `collective`, only this rank's shards and gradients are safe: a backward may still
-        be open, and a replica out of date.
+        be open, and a replica out of date. Looking for edits takes a pass over the weights, so a
+        caller that needs only some buckets' `masters` names them.
         """
         self.restore_parked()
         if collective:
             self._check_open()
             self._close_calls()
             self._finish_backward()
-            self._loans.take_back()
             self.schedule.release_all()
             self._publisher.publish_rest()
         self.model.mesh.drain(host=True)
-        self._loans.absorb_edits()
-        self._publisher.absorb_edits()
+        if collective:
+            self._loans.take_back()
+        self._loans.write_back()
+        self._publisher.absorb_edits(self.model.buckets if masters is None else masters)
         return self.model
 
+    @torch_private.outside_transforms
     def lend(self, home: Home) -> Tensor:
         """The tensor for an operation to use in place of a released parameter."""
         if self.schedule.running:

@@ -16,6 +16,7 @@ from zeropp import torch_private
 from zeropp.errors import UsageError
 from zeropp.state.bucket import Bucket
 from zeropp.state.parameter import is_released
+from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
 from zeropp.training.schedule import Call
 
@@ -38,13 +39,10 @@ class _Address(NamedTuple):
 
 
 def _cast_from(tensor: Tensor) -> Tensor | None:
-    """The parameter of which `tensor` is an untouched cast, as autocast makes."""
+    """The parameter of which `tensor` is a cast, such as autocast makes."""
     base = torch_private.view_base(tensor)
-    node = base.grad_fn
-    if node is None or torch_private.version(base) or node.name() != "ToCopyBackward0":
-        return None
-    param = getattr(node.next_functions[0][0], "variable", None)
-    if param is None or is_released(param):
+    param = torch_private.leaf_copied_to(base)
+    if param is None or is_released(param) or torch_private.version(base):
         return None
     same_layout = (param.device, param.stride()) == (base.device, base.stride())
     return param if same_layout and tensor.dtype == base.dtype != param.dtype else None
@@ -83,7 +81,11 @@ class _Saver:
             original = _cast_from(tensor)
             weight = tensor if original is None else original
             bucket = self._schedule.bucket_of(weight)
-            if bucket is not None and bucket.dtype == weight.dtype:
+            if (
+                bucket is not None
+                and bucket.dtype == weight.dtype
+                and self._can_remake(tensor, original)
+            ):
                 cast = None if original is None else (tensor.dtype, _View.of(tensor))
                 return _Address(bucket, bucket.generation, _View.of(weight), cast)
         return (
@@ -91,6 +93,10 @@ class _Saver:
             if self._outer
             else (tensor.detach(), torch_private.version(tensor))
         )
+
+    def _can_remake(self, tensor: Tensor, original: Tensor | None) -> bool:
+        cast = torch_private.view_base(tensor)
+        return original is None or self._runtime.casts.is_unedited(cast, original)
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
@@ -104,7 +110,11 @@ class _Saver:
             weight = self._runtime.whole_weights(saved.bucket).as_strided(*saved.view)
             return weight.to(saved.cast[0]).as_strided(*saved.cast[1]) if saved.cast else weight
         if self._outer:
-            unpacked: Tensor = self._outer[1](saved)
+            try:
+                unpacked: Tensor = self._outer[1](saved)
+            except RuntimeError as error:
+                refusals.explain(error)
+                raise
             return unpacked
         tensor: Tensor = saved[0]
         version = torch_private.version(tensor)

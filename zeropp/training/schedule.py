@@ -91,6 +91,7 @@ class Schedule:
                     unit.unbind()
         if self.running:
             return
+        self._cursors.pop(call.trace, None)  # from a `torch.autograd.grad` inside this forward
         if call.trace.calls:  # what is still gathered is what backward needs first
             self._buckets_by_storage.clear()
             for unit in self._live:

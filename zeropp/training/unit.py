@@ -3,28 +3,19 @@
 import enum
 
 import torch
-from torch import Tensor
 
 from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
-from zeropp.state.bucket import Bucket, Weights, publish_now
-from zeropp.state.edits import VersionWatch, Watch, find_edits, reclaim
+from zeropp.state.bucket import Bucket, Gathered, Weights, publish_now
+from zeropp.state.edits import reclaim
 
 
 class UnitState(enum.Enum):
     RELEASED = enum.auto()  # the parameters are empty
-    FETCHING = enum.auto()  # a gather is queued on the lane
+    FETCHING = enum.auto()  # a job is queued on the lane, whose result is the whole weights
     FETCHED = enum.auto()  # the whole weights are at hand, but the parameters are still empty
     BOUND = enum.auto()  # the parameters are views of the whole weights
     PINNED = enum.auto()  # `GatheredParameters` has bound them, and only it may release them
-
-
-class _SelfEdits(enum.Enum):
-    """Whether a unit's modules write to their own weights in forward, as a codebook does."""
-
-    UNKNOWN = enum.auto()
-    SEEN = enum.auto()
-    NOT_SEEN = enum.auto()
 
 
 class Unit:
@@ -39,9 +30,7 @@ class Unit:
         self.trainable = any(bucket.trainable for bucket in buckets)
         self.state = UnitState.RELEASED
         self._ticket: Ticket | None = None  # while FETCHING
-        self._wholes: list[Tensor] = []  # while FETCHED or BOUND
-        self._watches: list[Watch | VersionWatch] = []  # while BOUND
-        self._self_edits = _SelfEdits.UNKNOWN
+        self._gathered: list[Gathered] = []  # while FETCHED or BOUND
 
     def fetch(self, occasion: str) -> None:
         """Start gathering, unless that has been done. Weights that a step changed come along."""
@@ -51,7 +40,7 @@ class Unit:
         for bucket in stepped:
             bucket.state = Weights.CURRENT
 
-        def job() -> list[Tensor]:
+        def job() -> list[Gathered]:
             with torch.profiler.record_function("zeropp::gather"):
                 publish_now(stepped)
                 return [bucket.gather_now() for bucket in self.buckets]
@@ -66,39 +55,45 @@ class Unit:
         while self.state is UnitState.FETCHING:
             self._finish_fetch()
         if self.state is UnitState.FETCHED:
-            for bucket, whole in zip(self.buckets, self._wholes, strict=True):
-                bucket.bind(whole)
+            for bucket, gathered in zip(self.buckets, self._gathered, strict=True):
+                bucket.bind(gathered.whole)
             self.state = UnitState.BOUND
-            self._watches = list(map(self._watch, self.buckets, self._wholes))
 
     def _finish_fetch(self) -> None:
         assert self._ticket is not None
         ticket, self._ticket, self.state = self._ticket, None, UnitState.RELEASED
-        wholes = self._mesh.wait(ticket)
-        if wholes is None:  # a prefetch that failed, with an error that the user has caught
+        gathered = self._mesh.wait(ticket)
+        if gathered is None:  # a prefetch that failed, with an error that the user has caught
             self.fetch(" again")
         else:
-            self._wholes, self.state = wholes, UnitState.FETCHED
-
-    def _watch(self, bucket: Bucket, whole: Tensor) -> Watch | VersionWatch:
-        # A full watch costs two passes over the weights. So a unit gets one on its first run,
-        # and afterwards only if it has been caught editing itself.
-        if self._self_edits is _SelfEdits.NOT_SEEN:
-            return VersionWatch(whole, bucket.slots)
-        return Watch(whole)
+            self._gathered, self.state = gathered, UnitState.FETCHED
 
     def unbind(self) -> None:
         """Empty the parameters but keep the whole weights, as if they had been prefetched."""
         if self.state is not UnitState.BOUND:
             return
-        watches, self._watches, self.state = self._watches, [], UnitState.FETCHED
+        self.state = UnitState.FETCHED
         torch.clear_autocast_cache()  # which would keep a cast of every weight until forward ends
         try:
-            if any(watch.may_have_changed for watch in watches):
-                self._absorb_edits(watches)
+            for bucket, gathered in zip(self.buckets, self._gathered, strict=True):
+                reclaim(bucket.slots, gathered.whole)
         finally:
             for bucket in self.buckets:
                 bucket.release()
+        if not all(bucket.gathers_in_place for bucket in self.buckets):
+            self._write_back()
+
+    def _write_back(self) -> None:
+        """A module may have edited its weights, as a codebook or a momentum encoder does."""
+        all_gathered, self._gathered = self._gathered, []
+
+        def job() -> list[Gathered]:
+            for bucket, gathered in zip(self.buckets, all_gathered, strict=True):
+                bucket.write_back_now(gathered)
+            return all_gathered
+
+        # If the unit is bound again, it waits for this job as it would for a gather.
+        self._ticket, self.state = self._mesh.submit_local(job), UnitState.FETCHING
 
     def release(self) -> None:
         if self.state is UnitState.PINNED:
@@ -106,14 +101,4 @@ class Unit:
         try:
             self.unbind()
         finally:
-            self._ticket, self._wholes, self.state = None, [], UnitState.RELEASED
-
-    def _absorb_edits(self, watches: list[Watch | VersionWatch]) -> None:
-        for bucket, whole in zip(self.buckets, self._wholes, strict=True):
-            reclaim(bucket.slots, whole)
-        if self._self_edits is _SelfEdits.UNKNOWN:
-            self._self_edits = _SelfEdits.NOT_SEEN
-        for bucket, watch, changed in zip(self.buckets, watches, find_edits(watches), strict=True):
-            if changed is not None:
-                bucket.absorb(watch.values, changed)
-                self._self_edits = _SelfEdits.SEEN
+            self._ticket, self._gathered, self.state = None, [], UnitState.RELEASED
