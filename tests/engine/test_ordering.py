@@ -18,6 +18,7 @@ import pytest
 import torch
 from oracle import LOCO, Stack, config
 from staging import CPU, separate_host_memory
+from torch.utils._pytree import tree_leaves
 
 import zeropp
 from zeropp.checkpoint.local_state import local_state, restore_replicas
@@ -91,7 +92,7 @@ class HostileLane(lanes.Lane):
         if not result_is_used(frame):
             return None
         result = super().wait(ticket)
-        for tensor in result if isinstance(result, list) else [result]:
+        for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                 self.unready.append((tensor.data, tensor.clone()))
                 tensor.data.fill_(torch.nan)
@@ -142,6 +143,10 @@ def edit_on_one_rank(model):
             model.head.bias.add_(1)
 
 
+def edit_in_forward(module, args):
+    module.bias.data.add_(1)
+
+
 def exercise(engine):
     """Everything that waits on the lane, each followed by something that shows a missed wait."""
     model, runtime, seen = engine.module, engine._runtime, []
@@ -162,6 +167,9 @@ def exercise(engine):
         edit(model)
         seen.append(torch.tensor(oracle.advance(engine, [step])))
         look()
+    with model.head.register_forward_pre_hook(edit_in_forward), torch.no_grad():
+        engine(oracle.draw(model, 9, 0))
+        seen.append(model.head.bias.clone())
     zeropp.utils.safe_set_full_fp32_param(model.head.bias, torch.ones(17))
     look_at_working_weights()
     oracle.advance(engine, [4])

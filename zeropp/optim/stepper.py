@@ -136,8 +136,8 @@ class Stepper:
             if slot := gradients.find_foreign_grad():
                 raise UsageError(
                     f"{slot.name} has a .grad that the step would ignore. Set gradients with "
-                    "zeropp.utils.safe_set_full_grad. If the model was moved, cast or parametrized since "
-                    "zeropp.initialize, even there and back, initialize it again."
+                    "zeropp.utils.safe_set_full_grad. If the model was moved, cast or "
+                    "parametrized since zeropp.initialize, even there and back, initialize it again."
                 )
             if gradients.has_hooked_params:
                 log.warn_once(
