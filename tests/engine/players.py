@@ -9,16 +9,23 @@ that would hide real faults. So there the ranks also note their gradients and ma
 `Plain` checks that each noted value is within the worst case of the roundings on its way, and then
 carries on from the ranks' value, so that differences never build up. Reading gradients and masters
 makes an engine wait for its transfers, which is why exact programs do not do it.
+
+Note [Refusals]
+A program may end in one of zeropp's own errors, if every rank raises it in the same action. The
+actions before it are still checked. `RankError` does not count, as the ranks make the same calls.
 """
 
+import contextlib
 import copy
 from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
 
 import numpy
 import oracle
 import torch
 import torch.distributed as dist
-from programs import ACTIONS, Network
+from programs import ACTIONS, CHANGES, Network, write
 from staging import separate_host_memory
 from torch import nn
 
@@ -27,49 +34,124 @@ import zeropp
 ROWS = 12  # of a global batch; divides among 1 to 4 ranks
 LOSS_SCALE = 256  # in fp16
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PERTURBATION = 0.05
+
+
+class Refusal(NamedTuple):
+    """Ends a trace in place of the notes of the action at `position`. See Note [Refusals]."""
+
+    position: int
+    message: str
+
+
+def halve_rate(optimizer, *_):
+    for group in optimizer.param_groups:
+        group["lr"] /= 2
+
+
+def halve_gradient(grad):
+    return None if grad is None else grad / 2
 
 
 class Player:
+    """Its `working` model is the one that computes."""
+
     def __init__(self, program):
         self.program, self.dtype = program, DTYPES[program.precision]
         self.lossy = program.quantized or program.precision != "fp32"
+        self.paths, self.position, self.partner = program.model.paths, None, None
+        self.x = None  # the last forward's input, if it requires a gradient
+
+    def partner_program(self):
+        return self.program._replace(setup=self.program.partner, partner=None)
 
     def play(self):
+        players = [self.partner, self] if self.partner else [self]
         for position, (name, *arguments) in enumerate(self.program.actions):
-            self.position = position
+            for player in players:
+                player.begin(position)
             ACTIONS[name](self, *arguments)
-        self.finish()
+        for player in players:
+            player.begin(len(self.program.actions))
+            player.finish()
+
+    def begin(self, position):
+        self.position = position
 
     def build(self, seed):
         torch.default_generator.manual_seed(seed)  # torch.manual_seed costs more than the model
         model = Network(self.program.model).to(oracle.device())
-        return model, getattr(oracle, self.program.optimizer)(model)
+        optimizer = getattr(oracle, self.program.optimizer)(model)
+        if "step" in self.program.early_hooks:
+            optimizer.register_step_post_hook(halve_rate)
+        return model, optimizer
 
-    def loss(self, model, batch, rank):
+    def hook_early(self):
+        if "gradient" in self.program.early_hooks:
+            self.working.last.bias.register_hook(halve_gradient)
+
+    def path(self, batch):
+        return self.paths[batch % len(self.paths)]
+
+    def loss(self, batch, rank, through=None, wants_x=False):
+        """With another player to go `through`, that one's loss scales the input of this one."""
         generator = torch.Generator().manual_seed(batch)
         x = torch.randn(ROWS, self.program.model.width, generator=generator).to(self.dtype)
         routes = torch.randint(3, (4,), generator=generator).repeat_interleave(3)
-        mine = [part.chunk(self.program.ranks)[rank].to(oracle.device()) for part in (x, routes)]
-        paths = self.program.model.paths
-        return model(*mine, paths[batch % len(paths)])
+        x, routes = (p.chunk(self.program.ranks)[rank].to(oracle.device()) for p in (x, routes))
+        if wants_x:
+            self.x = x.requires_grad_()
+        if through is not None:
+            x = x * (1 + through.loss(batch + 1, rank)).to(self.dtype)
+        return self.forward(x, routes, self.path(batch))
+
+    def trainable(self, names):
+        """Those of `names` that can have a gradient, each once, and one that always has."""
+        params = {self.working.get_parameter(name): name for name in [*names, "last.bias"]}
+        return {name: param for param, name in params.items() if param.requires_grad}
+
+    def new_module(self, name, seed):
+        return self.build(seed)[0].get_submodule(name).to(self.dtype)
+
+    @contextlib.contextmanager
+    def without_reentrant_recompute(self):
+        """PyTorch refuses it in a backward that names its inputs."""
+        paths = self.paths
+        self.paths = [[stop.replace("reentrant", "recompute") for stop in path] for path in paths]
+        yield
+        self.paths = paths
+
+    def gradient_hook(self, name):
+        param = self.working.get_parameter(name)
+        if not param.requires_grad:
+            return contextlib.nullcontext()
+        return param.register_hook(halve_gradient)
 
 
 class Sharded(Player):
-    def __init__(self, program, folder):
+    def __init__(self, program, folder, trace, staging, seed=0):
         super().__init__(program)
-        self.folder, self.rank, self.trace = folder, dist.get_rank(), []
-        self.start(program.setup, seed=self.rank)
+        self.folder, self.rank, self.trace, self.staging = folder, dist.get_rank(), trace, staging
+        self.start(program.setup, seed + self.rank)
         self.note_masters()
+        if program.partner:
+            self.partner = Sharded(self.partner_program(), folder, trace, staging, seed=50)
+
+    def begin(self, position):
+        super().begin(position)
+        self.notes_before = len(self.trace)
 
     def start(self, setup, seed):
-        self.model, optimizer = self.build(seed)
+        self.model, self.optimizer = self.build(seed)
+        self.working, self.replaced = self.model, ()
+        self.hook_early()
         ours = {"timeout_seconds": 120} | setup.zeropp
         settings = oracle.config(setup.stage, clip=self.program.clip, zero=setup.zero, zeropp=ours)
         settings["bf16"] = {"enabled": self.dtype == torch.bfloat16}
         settings["fp16"] = {"enabled": self.dtype == torch.float16, "loss_scale": LOSS_SCALE}
-        with separate_host_memory():
-            engine, *_ = zeropp.initialize(model=self.model, optimizer=optimizer, config=settings)
-        self.engine = engine
+        with self.staging():
+            engine, *_ = zeropp.initialize(None, self.model, self.optimizer, config=settings)
+        self.engine = self.forward = engine
         self.engine.set_gradient_accumulation_boundary(setup.boundary)
 
     def note(self, tensors):
@@ -84,24 +166,37 @@ class Sharded(Player):
     def note_each(self, get):
         self.note({name: get(param) for name, param in self.model.named_parameters()})
 
-    def note_loss(self, loss):
-        self.note(self.model.seen)
-        self.model.seen.clear()
+    def note_loss(self, loss, through=None):
+        for player in filter(None, (self, through)):
+            self.note(player.model.seen)
+            player.model.seen.clear()
         self.trace.append(loss.item())
 
     def note_masters(self):
         if self.lossy:
             self.note_each(zeropp.utils.safe_get_local_fp32_param)
 
-    def backward(self, batches):
-        loss = sum(self.loss(self.engine, batch, self.rank) for batch in batches)
+    def settle(self):
+        if self.lossy:  # below stage 3, an edit reaches its master at the next collective call
+            zeropp.utils.safe_get_full_fp32_param(self.model.last.bias)
+        self.note_masters()
+
+    def backward(self, batches, run=None, through=None):
+        loss = sum(self.loss(batch, self.rank, through) for batch in batches)
+        self.note_loss(loss, through)
+        (run or self.engine.backward)(loss)
+        for player in filter(None, (self, through)):
+            player.model.seen.clear()  # of what recompute noted
+
+    def differentiate(self, batch, take):
+        loss = self.loss(batch, self.rank, wants_x=True)
         self.note_loss(loss)
-        self.engine.backward(loss)
-        self.model.seen.clear()  # of what recompute noted
+        self.note(take(loss))
+        self.model.seen.clear()
 
     def evaluate(self, batch):
         with torch.no_grad():
-            self.note_loss(self.loss(self.engine, batch, self.rank))
+            self.note_loss(self.loss(batch, self.rank))
 
     def step(self):
         before = self.engine.is_gradient_accumulation_boundary()
@@ -112,7 +207,7 @@ class Sharded(Player):
         self.engine.step()
         self.engine.set_gradient_accumulation_boundary(before)
         self.trace.append(self.engine.get_global_grad_norm())
-        self.note_masters()
+        self.settle()
 
     def zero_grad(self):
         self.engine.zero_grad()
@@ -123,11 +218,44 @@ class Sharded(Player):
     def halve(self, name, editor):
         param = self.model.get_parameter(name)
         with zeropp.zero.GatheredParameters(param, modifier_rank=editor):
-            if self.rank == editor:
+            if self.rank == editor or name.startswith(self.replaced):  # which no engine shares out
                 param.data.mul_(0.5)
-        if self.lossy:  # below stage 3, an edit reaches its master at the next collective call
-            zeropp.utils.safe_get_full_fp32_param(param)
-        self.note_masters()
+        self.settle()
+
+    def edit(self, name, change, style):
+        write(self.model.get_parameter(name), CHANGES[change], style)
+
+    def edit_in_forward(self, name, change, style, batch):
+        edit = partial(self.edit, name, change, style)
+        self.model.edit_in_next_forward(name, edit, self.path(batch))
+
+    @contextlib.contextmanager
+    def perturbed(self, names, style):
+        backups = {param: param.data.clone() for param in map(self.model.get_parameter, names)}
+        for param in backups:
+            write(param, lambda values: values.add_(PERTURBATION), style)
+        yield
+        for param, backup in backups.items():
+            write(param, lambda values, backup=backup: values.copy_(backup), style)
+        self.settle()
+
+    def replace(self, name, seed):
+        self.model.set_submodule(name, self.new_module(name, seed))
+        self.model.watch()
+        self.replaced += (name,)
+
+    def step_hook(self, owner, hook, name):
+        optimizer = self.optimizer if owner == "given" else self.engine.optimizer
+        if hook == "pre":
+            return optimizer.register_step_pre_hook(halve_rate)
+        return optimizer.register_step_post_hook(lambda *_: self.edit(name, "halve", "data"))
+
+    def post_accumulate_hook(self):
+        def clear(param):
+            if param.grad is not None:
+                param.grad.zero_()
+
+        return self.model.last.bias.register_post_accumulate_grad_hook(clear)
 
     def move(self, setup):
         self.engine.save_checkpoint(self.folder)
@@ -138,8 +266,6 @@ class Sharded(Player):
     def finish(self):
         with zeropp.zero.GatheredParameters(self.model.parameters()):
             self.note_each(lambda param: param)
-        stats = self.engine.stats()
-        self.trace.append((stats["bytes_inside_node"], stats["bytes_across_nodes"]))
 
 
 def code_error(bits):
@@ -151,14 +277,19 @@ def peak(tensor):
     return tensor.detach().abs().max().item()
 
 
+class Refused(Exception):  # noqa: N818 (it is no error)
+    """`Plain` has come to where the ranks stopped."""
+
+
 class Plain(Player):
     """Its model holds fp32 masters. Each rank's rows go through a copy in the program's dtype."""
 
-    def __init__(self, program, traces):
+    def __init__(self, program, traces, seed=0):
         super().__init__(program)
-        self.traces, self.position = [iter(trace) for trace in traces], None
-        self.model, self.optimizer = self.build(seed=0)
-        self.working = copy.deepcopy(self.model).to(self.dtype)
+        self.traces = [iter(trace) for trace in traces]
+        self.model, self.optimizer = self.build(seed)
+        self.working = self.forward = copy.deepcopy(self.model).to(self.dtype)
+        self.hook_early()
         self.scale = LOSS_SCALE if self.dtype == torch.float16 else 1
         self.rounding = torch.finfo(self.dtype).eps / 2 if self.dtype != torch.float32 else 0.0
         self.params = dict(self.model.named_parameters(remove_duplicate=False))
@@ -168,10 +299,14 @@ class Plain(Player):
         self.lag = defaultdict(float)  # how far a replica that follows deltas may be behind
         self.summed = defaultdict(float)  # the peaks of the terms of this step's gradient
         self.ever_summed = defaultdict(float)  # of all steps, since LoCo sends errors late
+        self.unsettled = {}  # what an edit of the working weights may have added to the master
+        self.counting = True  # whether gradients that appear now are terms of the step's
         for name, param in self.model.named_parameters():
             if param.requires_grad:
                 self.copies[name].register_hook(lambda term, p=param: self.count_term(p, term))
         self.adopt(program.setup)
+        if program.partner:
+            self.partner = Plain(self.partner_program(), self.traces, seed=50)
 
     def adopt(self, setup):
         self.setup, zero, ours = setup, setup.zero, setup.zeropp
@@ -190,7 +325,7 @@ class Plain(Player):
     # The worst cases
 
     def count_term(self, param, term):
-        if term is not None:
+        if term is not None and self.counting:
             size = peak(term) / self.scale / self.program.ranks
             self.summed[param] += size
             self.ever_summed[param] += size
@@ -200,7 +335,8 @@ class Plain(Player):
         return 0.0 if param.requires_grad else (self.rounding + self.frozen_error) * peak(param)
 
     def working_error(self, param):
-        return (2 * self.rounding + self.weight_error) * peak(param) + self.lag[param]
+        behind = self.lag[param] + peak(torch.as_tensor(self.unsettled.get(param, 0.0)))
+        return (2 * self.rounding + self.weight_error) * peak(param) + behind
 
     def sum_error(self, param):
         coded = self.ever_summed[param] if self.loco else self.summed[param]
@@ -209,7 +345,11 @@ class Plain(Player):
     # Comparing with the traces
 
     def noted(self):
-        return [next(trace) for trace in self.traces]
+        notes = [next(trace) for trace in self.traces]
+        if any(isinstance(note, Refusal) for note in notes):
+            assert all(isinstance(note, Refusal) for note in notes), "only some ranks refused"
+            raise Refused
+        return notes
 
     def compare(self, what, actual, expected, allowed=0.0):
         """Returns `actual` as a tensor. Two orders of summing in fp32 differ by the margin."""
@@ -217,8 +357,8 @@ class Plain(Player):
         margin = 1e-6 + 1e-5 * peak(expected) if self.lossy else 1e-5 + 1e-4 * expected.abs()
         off = (actual - expected).abs()
         assert actual.shape == expected.shape and (off <= allowed + margin).all(), (
-            f"{what} at action {self.position}: off by {peak(off):.3g}, with {allowed:.3g} allowed "
-            "for rounding"
+            f"{what} at action {self.position}: off by {peak(off):.3g}, with at most "
+            f"{peak(torch.as_tensor(allowed)):.3g} allowed for rounding"
         )
         return actual
 
@@ -250,7 +390,10 @@ class Plain(Player):
     def follow_masters(self, allowed):
         for name, value in self.noted_in_pieces().items() if self.lossy else ():
             param = self.params[name]
-            param.copy_(self.compare(f"the master of {name}", value, param, allowed(param)))
+            if value is None:  # a replaced module has no masters
+                assert not param.requires_grad, f"{name} has no master at action {self.position}"
+            else:
+                param.copy_(self.compare(f"the master of {name}", value, param, allowed(param)))
 
     @torch.no_grad()
     def compare_weights(self, noted):
@@ -261,27 +404,47 @@ class Plain(Player):
             for name, value in noted.items()
         }
 
-    def losses(self, batches):
+    @torch.no_grad()
+    def follow_weights(self):
+        seen = self.compare_weights(self.noted_by_all())
+        for name, value in (seen if self.lossy else self.params).items():
+            self.copies[name].copy_(value)
+
+    def losses(self, batches, through=None, wants_x=False):
         """Each rank's loss in turn, once it has been compared with that rank's own."""
-        seen, losses = self.compare_weights(self.noted_by_all()), self.noted()
-        with torch.no_grad():
-            for name, value in (seen if self.lossy else self.params).items():
-                self.copies[name].copy_(value)
-        for rank, theirs in enumerate(losses):
-            loss = sum(self.loss(self.working, batch, rank) for batch in batches)
+        for player in filter(None, (self, through)):
+            player.follow_weights()
+        for rank, theirs in enumerate(self.noted()):
+            loss = sum(self.loss(batch, rank, through, wants_x) for batch in batches)
             self.compare(f"the loss of rank {rank}", theirs, loss.detach())
             yield loss
 
+    def add_gradients(self):
+        """Move one rank's gradients from the working copy to the masters."""
+        for name, param in self.model.named_parameters():
+            if (grad := self.copies[name].grad) is not None:
+                share = grad.float() / self.scale / self.program.ranks
+                param.grad = share if param.grad is None else param.grad + share
+                self.copies[name].grad = None
+
     # What the actions call
 
-    def backward(self, batches):
-        for loss in self.losses(batches):
-            (loss * self.scale).backward()
-            for name, param in self.model.named_parameters():
-                if (grad := self.copies[name].grad) is not None:
-                    share = grad.float() / self.scale / self.program.ranks
-                    param.grad = share if param.grad is None else param.grad + share
-                    self.copies[name].grad = None
+    def backward(self, batches, run=torch.Tensor.backward, through=None):
+        for loss in self.losses(batches, through):
+            run(loss * self.scale)
+            for player in filter(None, (self, through)):
+                player.add_gradients()
+
+    def differentiate(self, batch, take):
+        self.counting = False
+        by_rank = [take(loss) for loss in self.losses([batch], wants_x=True)]
+        self.counting = True
+        for rank, (grads, theirs) in enumerate(zip(by_rank, self.noted())):
+            for name, grad in grads.items():
+                what = f"rank {rank}'s own gradient of {name}"
+                assert (grad is None) == (theirs[name] is None), f"{what} is None on one side"
+                if grad is not None:
+                    self.compare(what, theirs[name], grad.float())
 
     @torch.no_grad()
     def evaluate(self, batch):
@@ -301,7 +464,7 @@ class Plain(Player):
         before = {param: param.detach().clone() for param in self.model.parameters()}
         self.optimizer.step()
         self.zero_grad()
-        self.follow_masters(lambda param: 0.0)
+        self.settle()
         for param, old in before.items() if self.delta_error else ():
             if (moved := peak(param - old)) > 0:
                 rounded = 2 * self.rounding * max(peak(param), peak(old))
@@ -315,12 +478,53 @@ class Plain(Player):
         self.compare_weights(self.noted_by_all())
 
     def halve(self, name, editor):
-        """The ranks halve their working weights, and the result becomes the master."""
-        edited = self.params[name]
-        allowed = self.working_error(edited) + self.storage_error(edited)
-        edited.data.mul_(0.5)
+        self.edit(name, "halve")
+        self.settle()
+
+    def edit(self, name, change, style=None, batch=None):
+        """The ranks edit their working weights, and the values that changed become masters."""
+        param = self.params[name]
+        error, before = self.working_error(param), param.data.clone()
+        CHANGES[change](param.data)
+        changed = param.data != before
+        if self.weight_error or self.delta_error:  # edits are found by the group, not the value
+            changed = changed.any()
+        self.unsettled[param] = error * changed
+
+    edit_in_forward = edit  # as it comes before any use of the weight
+
+    def settle(self):
+        edited, self.unsettled = self.unsettled, {}
         # 8-bit frozen weights share their buffer, and an edit codes all of it again.
-        self.follow_masters(lambda param: allowed if param is edited else self.storage_error(param))
+        recoded = self.storage_error if edited else lambda param: 0.0
+        self.follow_masters(lambda param: edited.get(param, 0.0) + recoded(param))
+
+    @contextlib.contextmanager
+    def perturbed(self, names, style):
+        """The masters must come back with all their digits."""
+        backups = {self.params[name]: self.params[name].data.clone() for name in names}
+        for param in backups:
+            error = self.working_error(param) + self.storage_error(param)
+            param.data.add_(PERTURBATION)
+            self.unsettled[param] = error + self.storage_error(param)
+        yield
+        for param, backup in backups.items():
+            param.data.copy_(backup)
+            self.unsettled[param] = 0.0
+        self.settle()
+
+    def replace(self, name, seed):
+        self.model.get_submodule(name).load_state_dict(self.new_module(name, seed).state_dict())
+
+    def step_hook(self, owner, hook, name):
+        if hook == "pre":
+            return self.optimizer.register_step_pre_hook(halve_rate)
+        return self.optimizer.register_step_post_hook(lambda *_: self.edit(name, "halve"))
+
+    @contextlib.contextmanager
+    def post_accumulate_hook(self):
+        yield
+        self.model.last.bias.grad.zero_()
 
     def move(self, setup):
         self.adopt(setup)
@@ -329,27 +533,40 @@ class Plain(Player):
         self.compare_weights(self.noted_by_all())
 
 
-def play_on_ranks(programs, folder):
+def play_on_rank(program, folder, staging):
+    trace, player = [], None
+    try:
+        player = Sharded(program, folder, trace, staging)
+        player.play()
+    except zeropp.errors.RankError:
+        raise
+    except zeropp.ZeroppError as error:
+        position, kept = (player.position, player.notes_before) if player else (-1, 0)
+        trace[kept:] = [Refusal(position, str(error))]
+    return trace
+
+
+def play_on_ranks(programs, folder, staging):
     """This rank's trace of each of the named programs."""
     traces = {}
     for name, program in programs.items():
         try:
-            player = Sharded(program, folder / name)
-            player.play()
+            traces[name] = play_on_rank(program, folder / name, staging)
         except Exception as error:
             raise AssertionError(f"{name}: {program}") from error
-        traces[name] = player.trace
     return traces
 
 
-def check(ranks, programs, folder):
-    """Play named programs with equal numbers of ranks. Returns the traces of each, by rank."""
+def check(ranks, programs, folder, staging=separate_host_memory):
+    """Play named programs with equal numbers of ranks. Returns each refused one's `Refusal`."""
     (size,) = {program.ranks for program in programs.values()}
-    by_rank = ranks.run(size, play_on_ranks, programs, folder)
-    traces = {name: [traces[name] for traces in by_rank] for name in programs}
+    by_rank, refusals = ranks.run(size, play_on_ranks, programs, folder, staging), {}
     for name, program in programs.items():
+        traces = [traces[name] for traces in by_rank]
         try:
-            Plain(program, traces[name]).play()
+            Plain(program, traces).play()
+        except Refused:
+            refusals[name] = traces[0][-1]
         except Exception as error:
             raise AssertionError(f"{name}: {program}") from error
-    return traces
+    return refusals

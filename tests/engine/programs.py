@@ -25,7 +25,8 @@ class Model(NamedTuple):
     """Batches take the `paths` in turn. A stop on a path is a verb and the indices of blocks.
 
     "call 0" calls a block. "recompute 0 2" and "reentrant 0 2" call two inside one checkpoint.
-    "read 0" multiplies by a block's weight without calling the block.
+    "read 0" multiplies by a block's weight without calling the block, and "cast 0" by a cast of
+    that weight which it has edited, as quantization-aware training does.
     """
 
     blocks: list[Block]
@@ -53,6 +54,31 @@ class Program(NamedTuple):
     clip: float = 0.0
     precision: str = "fp32"
     quantized: bool = False  # whether any of its setups may quantize
+    partner: Setup | None = None  # of a second engine, with another model of the same shape
+    early_hooks: tuple[str, ...] = ()  # "gradient" and "step", registered before `initialize`
+
+
+# Edits to a weight
+
+CHANGES = {
+    "nothing": lambda values: values.clamp_(-1000, 1000),
+    "halve": lambda values: values.mul_(0.5),
+    "mask": lambda values: values[:1].zero_(),
+}
+STYLES = ["data", "no_grad", "assign"]
+
+
+def write(param, change, style):
+    """Apply the in-place function `change`, in one of the `STYLES` that scripts use."""
+    if style == "data":
+        change(param.data)
+    elif style == "no_grad":
+        with torch.no_grad():
+            change(param)
+    else:
+        values = param.data.clone()
+        change(values)
+        param.data = values
 
 
 # The network that a `Model` describes
@@ -76,14 +102,21 @@ class Branching(nn.Module):
         super().__init__()
         self.up = Watched(width, block.hidden, bias=block.bias)
         self.downs = nn.ModuleList(Watched(block.hidden, width) for _ in range(block.branches))
+        self.edits = []
 
     def forward(self, x, routes):
         """Rows choose their own branch, so ranks skip different ones."""
+        make_edits(self)
         out = x
         for index, down in enumerate(self.downs):
             if (chosen := routes == index).any():
                 out = out + chosen[:, None] * down(self.up(x).tanh())
         return out
+
+
+def make_edits(module):
+    while module.edits:
+        module.edits.pop()()
 
 
 def call_each(blocks, x, routes):
@@ -98,23 +131,42 @@ class Network(nn.Module):
         self.first = Watched(model.width, model.width)
         self.blocks = nn.ModuleList(Branching(model.width, block) for block in model.blocks)
         self.last = Watched(model.width, model.width)
-        self.seen = {}
-        for name, module in self.named_modules():
-            if isinstance(module, Watched):
-                module.name, module.seen = name, self.seen
+        self.seen, self.edits, self.tied = {}, [], {*model.tied, *model.tied.values()}
+        self.watch()
         for name, source in model.tied.items():
             owner, _, key = name.rpartition(".")
             setattr(self.get_submodule(owner), key, self.get_parameter(source))
         for name in model.frozen:
             self.get_parameter(name).requires_grad_(False)
 
+    def watch(self):
+        for name, module in self.named_modules():
+            if isinstance(module, Watched):
+                module.name, module.seen = name, self.seen
+
+    def edit_in_next_forward(self, name, edit, path):
+        """It runs once, before any use of `name`: in its block if that call is the first use."""
+        editor = self
+        if name.startswith("blocks") and name not in self.tied:
+            index = name.split(".")[1]
+            first_use = next((how for how, *used in map(str.split, path) if index in used), None)
+            if first_use in ("call", "recompute", "reentrant"):
+                editor = self.blocks[int(index)]
+        editor.edits.append(edit)
+
     def forward(self, x, routes, path):
+        make_edits(self)
         x = self.first(x)
         for how, *indices in map(str.split, path):
             blocks = [self.blocks[int(index)] for index in indices]
             if how == "read":
                 for block in blocks:
                     x = x + (x @ block.up.read_weight().T).sum(1, keepdim=True).tanh()
+            elif how == "cast":
+                for block in blocks:
+                    weight = block.up.read_weight().double()
+                    weight.data.mul_(0.5)
+                    x = x + (x.double() @ weight.T).sum(1, keepdim=True).tanh().to(x.dtype)
             elif how == "call" or not torch.is_grad_enabled():
                 x = call_each(blocks, x, routes)
             else:
@@ -138,7 +190,7 @@ def action(weight=1):
     return register
 
 
-@action(weight=4)
+@action(weight=6)
 def train(player, batch):
     player.backward([batch])
     player.step()
@@ -175,11 +227,133 @@ def edit(player, param, rank):
     player.halve(param, rank)
 
 
-@action()
+@action(weight=2)
 def train_and_move(player, batch, setup):
     """Save, and carry on in a differently seeded engine with other settings."""
     train(player, batch)
     player.move(setup)
+
+
+@action()
+def edit_on_every_rank(player, param, change, style):
+    player.edit(param, change, style)
+    player.settle()
+
+
+@action()
+def train_editing_in_forward(player, batch, param, change_in_forward, style):
+    """The same code runs twice, and changes nothing the first time, like a clamp."""
+    for change in ("nothing", change_in_forward):
+        player.edit_in_forward(param, change, style, batch)
+        player.backward([batch])
+        player.settle()
+        player.step()
+
+
+@action()
+def evaluate_editing_in_forward(player, batch, param, change_in_forward, style):
+    player.edit_in_forward(param, change_in_forward, style, batch)
+    player.evaluate(batch)
+    player.settle()
+
+
+@action()
+def train_perturbed(player, batch, params, style):
+    """As sharpness-aware training does."""
+    with player.perturbed(params, style):
+        player.backward([batch])
+    player.step()
+
+
+@action()
+def evaluate_perturbed(player, batch, params, style):
+    """As evaluating a moving average of the weights does."""
+    with player.perturbed(params, style):
+        player.evaluate(batch)
+
+
+@action()
+def replace_frozen(player, module, seed):
+    """As refreshing a target network does. `draw_program` freezes the module."""
+    player.replace(module, seed)
+
+
+@action()
+def train_with_step_hook(player, batch, owner, hook, param):
+    player.backward([batch])
+    with player.step_hook(owner, hook, param):
+        player.step()
+
+
+@action()
+def accumulate_with_gradient_hook(player, batch, param):
+    with player.gradient_hook(param):
+        player.backward([batch])
+
+
+@action()
+def accumulate_with_post_accumulate_hook(player, batch):
+    with player.post_accumulate_hook():
+        player.backward([batch])
+
+
+@action()
+def abandon_forward(player, batch):
+    player.differentiate(batch, lambda loss: {})
+
+
+@action()
+def accumulate_by_plain_backward(player, batch):
+    player.backward([batch], lambda loss: loss.backward())
+
+
+@action()
+def accumulate_into_inputs(player, batch, params):
+    inputs = list(player.trainable(params).values())
+    with player.without_reentrant_recompute():
+        player.backward([batch], lambda loss: loss.backward(inputs=inputs))
+
+
+@action()
+def take_gradients(player, batch, params):
+    """They go to the script, and must not reach the next step."""
+    inputs = player.trainable(params)
+
+    def take(loss):
+        grads = torch.autograd.grad(loss, list(inputs.values()), allow_unused=True)
+        return dict(zip(inputs, grads))
+
+    with player.without_reentrant_recompute():
+        player.differentiate(batch, take)
+
+
+@action()
+def take_input_gradient(player, batch):
+    """As adversarial training does."""
+    with player.without_reentrant_recompute():
+        player.differentiate(batch, lambda loss: {"x": torch.autograd.grad(loss, player.x)[0]})
+
+
+@action()
+def train_partner(player, batch):
+    train(player.partner, batch)
+
+
+@action()
+def train_both(player, batch):
+    """One backward runs through the models of two engines."""
+    player.backward([batch], through=player.partner)
+    player.step()
+    player.partner.step()
+
+
+@action()
+def train_against_partner(player, batch):
+    """As a GAN does: the partner drops the gradients that the other's backward left in it."""
+    player.backward([batch], through=player.partner)
+    player.step()
+    player.partner.zero_grad()
+    train(player.partner, batch + 1)
 
 
 # Drawing
@@ -190,7 +364,7 @@ def draw_model(draw):
         Block(draw.choice([1, 3, 40]), draw.randint(1, 2), draw.random() < 0.7)
         for _ in range(draw.randint(1, 3))
     ]
-    ways = ["call", "call", "recompute", "reentrant", "read"]
+    ways = ["call", "call", "recompute", "reentrant", "read"] * 2 + ["cast"]
     paths = [
         [f"{draw.choice(ways)} {draw.randrange(len(blocks))}" for _ in range(draw.randint(0, 4))]
         for _ in range(2)
@@ -212,6 +386,13 @@ def parameter_names(model):
         own += [f"downs.{n}.{key}" for n in range(block.branches) for key in ("weight", "bias")]
         names += [f"blocks.{index}.{name}" for name in own]
     return names
+
+
+def untied_modules(model):
+    tied = [*model.tied, *model.tied.values()]
+    blocks = [f"blocks.{index}" for index in range(len(model.blocks))]
+    modules = ["first", *blocks, *(f"{block}.up" for block in blocks)]
+    return [module for module in modules if not any(name.startswith(module) for name in tied)]
 
 
 def draw_setup(draw, ranks, quantized):
@@ -248,9 +429,19 @@ def draw_setup(draw, ranks, quantized):
 
 
 def draw_action(draw, program, name):
+    names = parameter_names(program.model)
     arguments = {
         "batch": lambda: draw.randrange(100),
-        "param": lambda: draw.choice(parameter_names(program.model)),
+        "param": lambda: draw.choice(names),
+        "params": lambda: draw.sample(names, draw.choice([1, 3, len(names)])),
+        "module": lambda: draw.choice(untied_modules(program.model)),
+        "seed": lambda: draw.randrange(100, 200),
+        "change": lambda: draw.choice(list(CHANGES)),
+        # Backward would gather a changed weight in new codes, which `Watched` does not see.
+        "change_in_forward": lambda: "nothing" if program.quantized else draw.choice(list(CHANGES)),
+        "style": lambda: draw.choice(STYLES),
+        "owner": lambda: draw.choice(["given", "returned"]),
+        "hook": lambda: draw.choice(["pre", "post"]),
         "rank": lambda: draw.randrange(program.ranks),
         "setup": lambda: draw_setup(draw, program.ranks, program.quantized),
     }
@@ -270,6 +461,13 @@ def draw_program(seed):
         clip=draw.choice([0.0, 0.1]),
         precision=draw.choice(["fp32"] * 4 + ["bf16", "fp16"]),
         quantized=quantized,
+        early_hooks=tuple(kind for kind in ("gradient", "step") if draw.random() < 0.1),
     )
     names = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 5))
-    return program._replace(actions=[draw_action(draw, program, n) for n in [*names, "train"]])
+    actions = [draw_action(draw, program, name) for name in [*names, "train"]]
+    if {"train_partner", "train_both", "train_against_partner"} & set(names):
+        program = program._replace(partner=draw_setup(draw, ranks, quantized))
+    replaced = tuple(action[1] for action in actions if action[0] == "replace_frozen")
+    model = program.model
+    frozen = [n for n in parameter_names(model) if n in model.frozen or n.startswith(replaced)]
+    return program._replace(actions=actions, model=model._replace(frozen=tuple(frozen)))

@@ -6,9 +6,14 @@ CI draws a few. To draw more:
 
 A failure prints its program. Shorten it and add it to REGRESSIONS under a name that says what it
 shows, since a seed means something else as soon as the generator changes.
+
+The run ends by saying how many programs zeropp refused. With ZEROPP_REFUSED=FILE it lists them
+there, for replay_refused.py to show that an earlier release did not get them right either.
 """
 
 import os
+from collections import Counter
+from pathlib import Path
 
 import players
 import pytest
@@ -58,7 +63,7 @@ REGRESSIONS = {
 
 @pytest.mark.parametrize("name", REGRESSIONS)
 def test_a_program_that_once_failed_matches_pytorch(ranks, tmp_path, name):
-    players.check(ranks, {name: REGRESSIONS[name]}, tmp_path)
+    assert not players.check(ranks, {name: REGRESSIONS[name]}, tmp_path)
 
 
 @pytest.mark.xfail(strict=True, reason="a known fault: the ranks stop with 'Ranks disagree'")
@@ -77,6 +82,21 @@ def drawn_batches():
             yield pytest.param(batch, id=f"{size} ranks from seed {seeds[start]}")
 
 
+@pytest.fixture(scope="module")
+def outcomes(request):
+    """Each drawn program's refusal by its name, or None if it matched. Reported at the end."""
+    outcomes = {}
+    yield outcomes
+    refused = {name: refusal.message for name, refusal in outcomes.items() if refusal}
+    if path := os.environ.get("ZEROPP_REFUSED"):
+        Path(path).write_text("".join(f"{name}: {text!r}\n" for name, text in refused.items()))
+    with request.config.pluginmanager.get_plugin("capturemanager").global_and_fixture_disabled():
+        share = len(refused) / max(1, len(outcomes))
+        print(f"\n{len(refused)} of {len(outcomes)} drawn programs were refused ({share:.1%})")
+        for message, count in Counter(refused.values()).most_common():
+            print(f"{count:6}  {message}")
+
+
 @pytest.mark.parametrize("batch", list(drawn_batches()))
-def test_drawn_programs_match_pytorch(ranks, tmp_path, batch):
-    players.check(ranks, batch, tmp_path)
+def test_drawn_programs_match_pytorch_or_are_refused(ranks, tmp_path, outcomes, batch):
+    outcomes |= dict.fromkeys(batch) | players.check(ranks, batch, tmp_path)
