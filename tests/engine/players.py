@@ -127,6 +127,10 @@ class Player:
             return contextlib.nullcontext()
         return param.register_hook(halve_gradient)
 
+    def post_accumulate_hook(self):
+        """One that only watches. An engine gives such hooks no gradient, and warns of that."""
+        return self.working.last.bias.register_post_accumulate_grad_hook(lambda param: None)
+
 
 class Sharded(Player):
     def __init__(self, program, folder, trace, staging, seed=0):
@@ -145,7 +149,7 @@ class Sharded(Player):
         self.model, self.optimizer = self.build(seed)
         self.working, self.replaced = self.model, ()
         self.hook_early()
-        ours = {"timeout_seconds": 120} | setup.zeropp
+        ours = {"timeout_seconds": 60} | setup.zeropp
         settings = oracle.config(setup.stage, clip=self.program.clip, zero=setup.zero, zeropp=ours)
         settings["bf16"] = {"enabled": self.dtype == torch.bfloat16}
         settings["fp16"] = {"enabled": self.dtype == torch.float16, "loss_scale": LOSS_SCALE}
@@ -250,13 +254,6 @@ class Sharded(Player):
             return optimizer.register_step_pre_hook(halve_rate)
         return optimizer.register_step_post_hook(lambda *_: self.edit(name, "halve", "data"))
 
-    def post_accumulate_hook(self):
-        def clear(param):
-            if param.grad is not None:
-                param.grad.zero_()
-
-        return self.model.last.bias.register_post_accumulate_grad_hook(clear)
-
     def move(self, setup):
         self.engine.save_checkpoint(self.folder)
         self.start(setup, seed=99)
@@ -277,7 +274,7 @@ def peak(tensor):
     return tensor.detach().abs().max().item()
 
 
-class Refused(Exception):  # noqa: N818 (it is no error)
+class Refused(Exception):
     """`Plain` has come to where the ranks stopped."""
 
 
@@ -520,11 +517,6 @@ class Plain(Player):
         if hook == "pre":
             return self.optimizer.register_step_pre_hook(halve_rate)
         return self.optimizer.register_step_post_hook(lambda *_: self.edit(name, "halve"))
-
-    @contextlib.contextmanager
-    def post_accumulate_hook(self):
-        yield
-        self.model.last.bias.grad.zero_()
 
     def move(self, setup):
         self.adopt(setup)

@@ -58,6 +58,16 @@ REGRESSIONS = {
     "a read that some ranks need, then recompute of two blocks": at_stage_3(
         ["call 0", "read 2", "reentrant 3 4"], frozen=FIRST_LAYER
     ),
+    **{
+        f"a backward through stage {first} with idle blocks, then through stage {second}": Program(
+            2,
+            Model([Block(), Block(branches=2)], [["call 0", "call 1"]], frozen=FIRST_LAYER),
+            Setup(first, {"stage3_param_persistence_threshold": 0}),
+            [("train_both", batch) for batch in range(8)],
+            partner=Setup(second, {"stage3_param_persistence_threshold": 0}),
+        )
+        for first, second in [(1, 3), (2, 2)]
+    },
 }
 
 

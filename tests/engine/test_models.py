@@ -140,6 +140,17 @@ def test_two_models_train_beside_a_frozen_one(ranks, stage):
         torch.testing.assert_close(result, two_models(None), rtol=0, atol=1e-5)
 
 
+def each_rank_trains_another_engine():
+    engines = [oracle.start(Stack, config(2)) for _ in range(2)]
+    with pytest.raises(oracle.zeropp.errors.RankError, match="on the same engine"):
+        oracle.advance(engines[torch.distributed.get_rank()], range(1))
+
+
+def test_the_gradients_of_two_engines_of_one_shape_are_never_mixed(ranks):
+    ranks.run(2, each_rank_trains_another_engine)
+    ranks.stop()
+
+
 def plain_backward_then_a_collective(make, stage):
     def loop(engine, _, batch):
         loss = engine(batch)

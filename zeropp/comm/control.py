@@ -34,9 +34,10 @@ _LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
 _DISAGREE = (
     "Ranks disagree on what to do next:\n{}\nEvery rank must make the same calls in the same "
-    "order: forward, backward, step, saving, loading and gathering. At stage 3 they must also run "
-    "the same units the same number of times, so generate with synced_gpus=True, and mark a module "
-    "inside which ranks branch with zeropp.utils.set_z3_leaf_modules."
+    "order, and on the same engine: forward, backward, step, saving, loading and gathering. At "
+    "stage 3 they must also run the same units the same number of times, so generate with "
+    "synced_gpus=True, and mark a module inside which ranks branch with "
+    "zeropp.utils.set_z3_leaf_modules."
 )
 _SILENT = (
     "A rank stopped answering:\n{}\nEither it died (see its log), or it skipped a call that every "
@@ -106,10 +107,15 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 
 class Control:
-    """Messages between hosts. Each mesh has its own, and so its own timeout."""
+    """Messages between hosts. Each mesh has its own, and so its own timeout.
 
-    def __init__(self, group: Any, ranks_per_node: int, timeout_seconds: float) -> None:
-        self._group, self.timeout_seconds = group, timeout_seconds
+    Two engines may name their collectives alike, so ranks also agree on the mesh's `number`.
+    """
+
+    def __init__(
+        self, group: Any, ranks_per_node: int, timeout_seconds: float, number: int = 0
+    ) -> None:
+        self._group, self.timeout_seconds, self._number = group, timeout_seconds, number
         self.ranks_per_node = ranks_per_node
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         local_rank = self.rank % ranks_per_node
@@ -135,7 +141,8 @@ class Control:
     def agree(self, what: str, flag: bool = False, inside_node: bool = False) -> bool:
         """Check that the ranks are all about to `what`; returns whether any of them set `flag`."""
         self._doing, self._involved = what, self._node if inside_node else range(self.size)
-        digest = int.from_bytes(hashlib.blake2b(what.encode(), digest_size=7).digest(), "little")
+        hashed = hashlib.blake2b(f"{self._number} {what}".encode(), digest_size=7)
+        digest = int.from_bytes(hashed.digest(), "little")
         # Taking maxima yields the largest digest and the smallest, which are equal if all are.
         known = [digest, -digest, int(flag)]
         for to, source in self._rounds_in_node if inside_node else self._rounds:

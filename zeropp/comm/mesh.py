@@ -44,7 +44,8 @@ class Mesh:
         hops = plan_hops(world.rank, world.size, ranks_per_node, hpz_size)
         what = f"connect nodes of {ranks_per_node} ranks"
         self.run(what, lambda: None)  # NCCL would wait in silence for a rank that does not come
-        control = Control(world.host_group, ranks_per_node, self.control.timeout_seconds)
+        seconds, number = self.control.timeout_seconds, next(world.mesh_numbers)
+        control = Control(world.host_group, ranks_per_node, seconds, number)
         links = tuple(world.link(hop, control) for hop in hops)
 
         def open_connections() -> None:

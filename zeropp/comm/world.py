@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import socket
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -39,6 +40,10 @@ class World:
         self.device = local_device()
         self.pool = Pool(self.device)
         self.loss_scaling: LossScaling | None = None  # set while an engine runs a backward
+        # Sends what one engine's backward may have sent already on other ranks. Any other engine
+        # calls it before a collective of its own: see Note [Reduction order].
+        self.catch_up: Callable[[], None] | None = None
+        self.mesh_numbers = itertools.count(1)
         self.host_group = new_host_group(timeout_seconds)
         self._uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
         self._nccl_groups: dict[range, NcclGroup] = {}

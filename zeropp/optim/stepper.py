@@ -137,7 +137,7 @@ class Stepper:
                 raise UsageError(
                     f"{slot.name} has a .grad that the step would ignore. Set gradients with "
                     "zeropp.utils.safe_set_full_grad. If the model was moved, cast or "
-                    "parametrized since zeropp.initialize, even there and back, initialize it again."
+                    "parametrized since zeropp.initialize, even there and back, initialize again."
                 )
             if gradients.has_hooked_params:
                 log.warn_once(

@@ -6,6 +6,9 @@ not at all. Below stage 3 the order is a fixed list, and only the timing is a ra
 stage 3 the schedule calls `reduce` at points that all ranks pass. Either may come too early for
 a gradient. It then waits for the last round of the backward, which the ranks agree on together.
 So a wrong guess costs time, never correctness.
+
+One backward may run through the models of several engines, which share a lane. As the timing is a
+rank's own, an engine sends the rest of its list before another starts on its collectives.
 """
 
 from collections import deque
@@ -87,19 +90,33 @@ class Reductions:
         self._scale, self._order.sent = scale, 0
 
     def receive(self, gradients: Gradients, slot: Slot, grad: Tensor) -> None:
+        self.take_turn()
         gradients.add(slot, grad)
         self._order.note_arrival(gradients)
         if self._policy.resident:
+            self._mesh.world.catch_up = self._catch_up
             self._submit(self._order.take_due(gradients), self._accumulation.at_boundary)
+
+    def take_turn(self) -> None:
+        """Before a collective in backward: have any other engine catch up with its peers."""
+        world = self._mesh.world
+        if world.catch_up is not None and world.catch_up != self._catch_up:
+            catch_up, world.catch_up = world.catch_up, None
+            catch_up()
+
+    def _catch_up(self) -> None:
+        self._submit(self._order.take_rest(), self._accumulation.at_boundary)
 
     def reduce(self, buckets: Iterable[Bucket]) -> None:
         """At stage 3: backward has left these buckets behind, on every rank."""
+        self.take_turn()
         trained = (bucket.gradients for bucket in buckets if bucket.gradients)
         self._submit(trained, self._accumulation.at_boundary)
 
     def finish(self, boundary: bool) -> None:
         """Reduce whatever is left of this backward, and wait for all of it."""
-        self.left_partial = not boundary
+        self.take_turn()
+        self.left_partial, self._mesh.world.catch_up = not boundary, None
         if self._policy.resident:
             self._submit(self._order.take_rest(), boundary)
         self._wait_until_in_flight(0)
@@ -122,6 +139,8 @@ class Reductions:
         for gradients in self._all:
             gradients.clear()
         self.left_partial = False
+        if self._mesh.world.catch_up == self._catch_up:  # a backward was interrupted
+            self._mesh.world.catch_up = None
 
     def _submit(self, due: Iterable[Gradients], boundary: bool) -> None:
         for gradients in due:

@@ -215,6 +215,7 @@ class Schedule:
         self.reductions.reduce(bucket for unit in units for bucket in unit.buckets)
 
     def _fetch(self, unit: Unit, occasion: str) -> None:
+        self.reductions.take_turn()
         unit.fetch(occasion)
         self._live[unit] = None
 
