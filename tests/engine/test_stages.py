@@ -106,7 +106,7 @@ def test_one_rank_needs_no_launcher(ranks):
 def call_each_collective_alone():
     """One GPU has no hops, so this is the only way for it to reach NCCL's collectives."""
     mesh, hop = Mesh.of_hosts(current_world()), Hop(range(1), 0, crosses_nodes=False)
-    link = NcclLink(hop, mesh.control, mesh.world.pool, NcclGroup(hop))
+    link = NcclLink(hop, mesh.control, mesh.world.pool, NcclGroup(hop, 60))
     values = torch.arange(8.0, device=mesh.world.device)
 
     def job():

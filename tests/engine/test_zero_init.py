@@ -13,6 +13,7 @@ from staging import separate_host_memory
 from torch import nn
 
 import zeropp
+from zeropp.state.parameter import mark_sharded
 from zeropp.zero import GatheredParameters, Init
 
 
@@ -67,6 +68,8 @@ def test_values_are_those_of_a_plain_build_and_adapters_are_adopted(ranks, stage
 
 
 def load_on_one_rank():
+    for _ in range(torch.distributed.get_rank()):  # as a build that failed on one rank does
+        mark_sharded(nn.Parameter(), torch.Size())
     torch.manual_seed(0)
     with Init(dtype=torch.bfloat16):
         model = Stack()

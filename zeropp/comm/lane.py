@@ -14,6 +14,7 @@ import queue
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -23,7 +24,7 @@ import torch
 from zeropp.errors import RankError
 
 Job = Callable[[], Any]
-Ticket = Callable[[], Any]  # orders compute after the job, and returns the job's result
+Ticket = Callable[[], tuple[int, Any]]  # orders compute after the job; gives its number and result
 
 _EXIT_GRACE_SECONDS = 2
 
@@ -33,18 +34,26 @@ class Lane(ABC):
         self.failure: RankError | None = None  # once set, no further job runs
         self.failed_jobs = 0  # those that raised anything else, such as for want of memory
         self.wait_seconds = 0.0
-        self._unreported: Exception | None = None
+        self._started = 0
+        self._unreported: deque[tuple[int, Exception]] = deque()  # each with its job's number
 
     @abstractmethod
     def submit(self, job: Job) -> Ticket: ...
 
     def wait(self, ticket: Ticket) -> Any:
-        """The job's result, or None if it raised. The first wait after that raises the error."""
+        """The job's result, or None if it raised.
+
+        An error is raised by the first wait for its job or a later one. That is the same wait on
+        every rank, however far ahead each one's lane has run, so they can all catch it and go on.
+        """
         start = time.perf_counter()
-        result = ticket()
+        number, result = ticket()
         self.wait_seconds += time.perf_counter() - start
-        if error := self.failure or self._unreported:
-            self._unreported = None
+        error: Exception | None = self.failure
+        while self._unreported and self._unreported[0][0] <= number:
+            _, unreported = self._unreported.popleft()
+            error = error or unreported
+        if error:
             raise error
         return result
 
@@ -55,7 +64,11 @@ class Lane(ABC):
     def close(self) -> None:  # noqa: B027 (only a thread needs closing)
         """Give back what the lane holds of the process."""
 
-    def _execute(self, job: Job) -> Any:
+    def _execute(self, job: Job) -> tuple[int, Any]:
+        self._started += 1
+        return self._started, self._attempt(job)
+
+    def _attempt(self, job: Job) -> Any:
         if self.failure is not None:  # the ranks are out of step for good
             return None
         try:
@@ -67,7 +80,7 @@ class Lane(ABC):
             self.failed_jobs += 1
             if not isinstance(error, Exception):
                 raise
-            self._unreported = self._unreported or error
+            self._unreported.append((self._started, error))
         return None
 
 
@@ -119,7 +132,7 @@ class StreamLane(Lane):
     def drain(self, *, host: bool = False) -> None:
         super().drain()
         if host:
-            self.wait(self._stream.synchronize)
+            self.wait(lambda: (self._started, self._stream.synchronize()))
 
 
 def make_lane(device: torch.device) -> Lane:

@@ -71,8 +71,11 @@ class GatheredParameters:
         what = "leave GatheredParameters"
         if not self._mesh.any(what, wanted is not None):
             return False
-        ids = self._mesh.all_reduce_object(what, set() if wanted is None else {wanted}, set.union)
-        self._pin([params_by_id[each] for each in ids])
+        # After a build that failed part of the way, ranks count ids from different numbers.
+        origin = _id_of(self._params[0])
+        own = set() if wanted is None else {wanted - origin}
+        offsets = self._mesh.all_reduce_object(what, own, set.union)
+        self._pin([params_by_id[origin + offset] for offset in offsets])
         return True
 
 
