@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.errors import UsageError
+from zeropp.optim.step_hooks import call_step_hooks
 from zeropp.optim.stepper import Stepper
-from zeropp.params.client_optimizer import ClientOptimizer, step_hooks
+from zeropp.params.client_optimizer import ClientOptimizer
 from zeropp.plan.layout import Piece
 from zeropp.state.store import Access
 from zeropp.training.runtime import Runtime
@@ -189,11 +190,14 @@ class ShardedOptimizer(Optimizer):
         """Around each update: call the step hooks, in torch's order."""
         self._client.check_usage()
         owners = [(None, self.optimizer), (self, self), (self.optimizer, self.optimizer)]
-        _call_step_hooks(owners, "step_pre")
+        for owner, optimizer in owners:
+            if owner is not None or not self._stepper.updater.calls_global_pre_hooks:
+                call_step_hooks(owner, optimizer, "step_pre")
         self.take_edits()
         yield
         torch_private.mark_stepped(self)
-        _call_step_hooks(owners[::-1], "step_post")
+        for owner, optimizer in reversed(owners):
+            call_step_hooks(owner, optimizer, "step_post")
 
     def close(self) -> None:
         """Give the client's optimizer back to its owner, and free the state."""
@@ -204,18 +208,6 @@ class ShardedOptimizer(Optimizer):
 
 def _key(piece: Piece) -> _Key:
     return piece.slot.name, piece.start, piece.length
-
-
-def _call_step_hooks(owners: list[tuple[Optimizer | None, Optimizer]], when: str) -> None:
-    """`owners` pairs whoever has the hooks with the optimizer that they are to be given."""
-    for owner, optimizer in owners:
-        for hook in step_hooks(owner, when):
-            result = hook(optimizer, (optimizer,), {})
-            if when == "step_pre" and result not in (None, ((optimizer,), {})):
-                raise UsageError(
-                    "A step hook returned new arguments for the optimizer's step, but a sharded "
-                    "step takes none, not even a closure. Return None."
-                )
 
 
 class _AlsoClearing:

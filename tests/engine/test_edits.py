@@ -93,6 +93,24 @@ def test_weights_that_are_changed_and_restored_keep_their_masters(ranks, loop, s
     oracle.assert_same(swapped, untouched, tolerance=0)
 
 
+def export_swapped_weights(stage, folder):
+    zero = {"stage3_gather_16bit_weights_on_model_save": True}
+    engine = oracle.start(Stack, config(stage, zero=zero, **BF16))
+    oracle.advance(engine, range(1))
+    before, weight = oracle.weights(engine), engine.module.head.weight
+    backup = weight.data.clone()
+    weight.data = backup / 2
+    engine.save_16bit_model(folder, "swapped.bin")
+    weight.data.copy_(backup)
+    torch.testing.assert_close(oracle.weights(engine), before, rtol=0, atol=0)
+    assert torch.equal(torch.load(folder / "swapped.bin")["head.weight"], backup.cpu() / 2)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_exporting_swapped_weights_keeps_the_masters(ranks, stage, tmp_path):
+    ranks.run(2, export_swapped_weights, stage, tmp_path)
+
+
 def masters_around_a_swap_in_an_8_bit_replica():
     zero = {"zero_hpz_partition_size": 2, "zero_quantized_weights": True}
     engine = oracle.start(Stack, config(3, zero=zero, **BF16))

@@ -147,6 +147,13 @@ def edit_in_forward(module, args):
     module.bias.data.add_(1)
 
 
+def take_a_gradient_and_put_it_back(engine, backward, batch):
+    backward(engine(batch))
+    if (grad := engine.module.head.bias.grad) is not None:
+        engine.module.head.bias.grad = None
+        engine.module.head.bias.grad = grad
+
+
 def exercise(engine):
     """Everything that waits on the lane, each followed by something that shows a missed wait."""
     model, runtime, seen = engine.module, engine._runtime, []
@@ -172,7 +179,7 @@ def exercise(engine):
         seen.append(model.head.bias.clone())
     zeropp.utils.safe_set_full_fp32_param(model.head.bias, torch.ones(17))
     look_at_working_weights()
-    oracle.advance(engine, [4])
+    oracle.advance(engine, [4], loop=take_a_gradient_and_put_it_back)
     runtime.settled()
     look_at_working_weights()
     for name, store in local_state(runtime.model.buckets).items():

@@ -13,7 +13,10 @@ from oracle import Stack, adamw, config, sgd
 from ranks import Log
 from staging import separate_host_memory
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import zeropp
 from zeropp.errors import UsageError
@@ -157,10 +160,6 @@ def assign_gradients_at_stage_0():
         run.step()
         return run.weights()
 
-    def put_back(bias, _):
-        grad, bias.grad = bias.grad, None
-        bias.grad = grad
-
     unchanged = step_after(
         before=lambda bias: setattr(bias, "grad", torch.zeros_like(bias)),
         after=lambda bias, _: setattr(bias, "grad", bias.grad.detach()),
@@ -169,7 +168,6 @@ def assign_gradients_at_stage_0():
     for edit in (
         {"before": lambda bias: setattr(bias, "grad", torch.ones_like(bias))},
         {"after": lambda bias, other: setattr(bias, "grad", other.grad)},
-        {"after": put_back},
     ):
         with pytest.raises(UsageError, match=r"norm\.bias has a \.grad that the step would ignore"):
             step_after(**edit)
@@ -177,6 +175,23 @@ def assign_gradients_at_stage_0():
 
 def test_an_assigned_gradient_is_refused_at_stage_0_unless_it_changes_nothing(ranks):
     ranks.run(1, assign_gradients_at_stage_0)
+
+
+def write_gradients_back(run):
+    params = list(run.model.parameters())
+    for batch in range(4):
+        run.backward(run.loss(batch))
+        grads = [param.grad for param in params]
+        for param in params[::2]:
+            param.grad = None
+        for param, grad in zip(params, grads):
+            param.grad = grad
+        run.step()
+
+
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_gradients_that_are_read_and_written_back_are_kept(ranks, stage):
+    assert "keeps the gradient" in check(ranks, write_gradients_back, config(stage, 2))
 
 
 def hook_after_accumulation(run):
@@ -293,14 +308,16 @@ class Homemade(torch.optim.Optimizer):
     def __init__(self, model):
         model.head.weight.lr_scale = 3.0
         super().__init__(model.named_parameters(), {"lr": 0.05})
+        self.param_groups[0]["scales"] = [1 + n % 3 for n, _ in enumerate(model.parameters())]
 
     def step(self):
         self.state["count"] = self.state.get("count", 0) + 1
         (group,) = self.param_groups
-        for name, param in zip(group["param_names"], group["params"], strict=True):
+        lists = group["param_names"], group["params"], group["scales"]
+        for name, param, scale in zip(*lists, strict=True):
             if param.requires_grad and "norm" not in name:
                 rate = group["lr"] * getattr(param, "lr_scale", 1.0) / self.state["count"]
-                param.data = param.data - rate * param.grad
+                param.data = param.data - rate * scale * param.grad
 
 
 class ByRows(torch.optim.Optimizer):
@@ -331,6 +348,32 @@ def test_wrappers_and_homemade_optimizers_match_themselves(ranks, optimizer, sta
     check(ranks, six_steps, config(stage, zero=zero), optimizer)
 
 
+def retag_and_clamp_gradients(run):
+    def clamp(optimizer, args, kwargs):
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad.clamp_(-0.01, 0.01)
+
+    train(run, range(2))
+    run.model.head.weight.lr_scale = 0.5
+    with register_optimizer_step_pre_hook(clamp):
+        train(run, range(2, 4))
+
+
+def test_such_an_optimizer_sees_later_tags_and_global_hooks_see_its_gradients(ranks):
+    check(ranks, retag_and_clamp_gradients, config(3), Homemade)
+
+
+def with_a_set_of_ids(model):
+    optimizer = Homemade(model)
+    optimizer.no_decay = {id(model.head.bias)}
+    return optimizer
+
+
+def test_ids_of_parameters_in_an_optimizer_are_reported(ranks):
+    said = ranks.run(1, play, Sharded, six_steps, config(2), with_a_set_of_ids)[0][1]
+    assert "Homemade.no_decay holds parameters of the model or their ids" in said
+
+
 @pytest.mark.parametrize("zero", [{}, OFFLOAD])
 def test_stage_0_keeps_the_arithmetic_of_any_optimizer(ranks, zero):
     check(ranks, six_steps, config(0, zero=zero), ByRows)
@@ -338,10 +381,10 @@ def test_stage_0_keeps_the_arithmetic_of_any_optimizer(ranks, zero):
 
 def resume(stages, optimizer, folder):
     first, second = (Sharded(config(stage), optimizer) for stage in stages)
-    train(first, range(2))
+    train(first, range(3))
     first.engine.save_checkpoint(folder)
     second.engine.load_checkpoint(folder)
-    train(second, range(2, 6))
+    train(second, range(3, 6))
     return second.weights()
 
 
@@ -523,6 +566,32 @@ def reload_own_state_dict(run):
 def test_the_empty_state_that_a_script_sees_is_explained_and_resets_nothing(ranks):
     said = check(ranks, reload_own_state_dict, config(2), adamw)
     assert "hold no moments" in said and "was given no state" in said
+
+
+def write_the_state_back(run):
+    own, params = run.optimizer, list(run.model.parameters())
+
+    def reload_after_a_look():
+        own.state[params[0]].get("step")
+        own.load_state_dict(own.state_dict())
+
+    edits = [
+        lambda: own.state.update({p: dict(own.state[p]) for p in params}),
+        lambda: own.state.update({p: own.state.pop(p) for p in params}),
+        lambda: setattr(own, "state", copy.copy(own.state)),
+        lambda: setattr(own, "state", defaultdict(dict, own.state.items())),
+        reload_after_a_look,
+        lambda: own.state.update({p: {} for p in params}),  # this one does reset
+    ]
+    train(run, [9])
+    for batch, edit in enumerate(edits):
+        edit()
+        train(run, [batch])
+
+
+@pytest.mark.parametrize(("stage", "optimizer"), [(0, adamw), (2, sgd), (3, adamw)])
+def test_state_that_is_read_and_written_back_is_kept(ranks, stage, optimizer):
+    check(ranks, write_the_state_back, config(stage), optimizer)
 
 
 def moments_in_16_bits(folder):

@@ -1,5 +1,8 @@
 """A transformers model trained in 16 bits has the dtypes that `from_pretrained` would give it."""
 
+import random
+
+import numpy
 import pytest
 import torch
 import transformers
@@ -109,3 +112,28 @@ def test_a_model_that_its_config_alone_cannot_build(alone):
     inner, own, said = alone.run(initialize_a_subclass)[0]
     assert (inner, own) == (torch.float32, torch.bfloat16) and "these buffers: shift. " in said
     assert "NeedsMore cannot be built from its config" in said
+
+
+class WithAProjection(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("rotation", torch.from_numpy(numpy.random.rand(32, 32)).float())
+        self.mixing = torch.nn.Parameter(torch.eye(32, dtype=torch.float32) * random.random())
+
+    def forward(self, tokens):
+        return super().forward(tokens).logits @ self.rotation @ self.mixing
+
+
+def run_a_subclass_that_counts_on_the_cast():
+    start_afresh()
+    model = WithAProjection(transformers.LlamaConfig(**MODELS["llama"]))
+    generators = random.getstate(), numpy.random.get_state()[2]
+    config = {"train_batch_size": 1, "bf16": {"enabled": True}}
+    engine = zeropp.initialize(model=model, config=config)[0]
+    assert generators == (random.getstate(), numpy.random.get_state()[2])
+    output = engine(torch.arange(4, device=engine.device)[None])
+    return output.dtype, model.model.rotary_emb.inv_freq.dtype
+
+
+def test_what_a_subclass_adds_is_cast_and_its_constructor_draws_nothing_more(alone):
+    assert alone.run(run_a_subclass_that_counts_on_the_cast) == [(torch.bfloat16, torch.float32)]

@@ -57,7 +57,7 @@ def save_weights(
 
 def _prepare(state: TrainingState, exclude_frozen: bool, what: str) -> Inventory:
     state.model.mesh.barrier(what)  # if only some ranks call, the error names this call
-    inventory = Inventory(state.runtime.settled(), exclude_frozen)
+    inventory = Inventory(state.runtime.settled(masters=[]), exclude_frozen)
     inventory.check_readable()
     return inventory
 

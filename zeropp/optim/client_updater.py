@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from zeropp import torch_private
 from zeropp.optim.nesting import StateTable
+from zeropp.optim.step_hooks import call_step_hooks
 from zeropp.optim.updaters import State, Updater, is_elementwise
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
@@ -24,10 +25,13 @@ from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store
 
 _SHARED = "shared."  # starts a key that the optimizer keeps once for all its parameters
+_COUNTER = "attribute."  # starts a key for a number that the optimizer keeps as an attribute
 _ALREADY_FLAT = ".flat"  # ends the key of a vector that would pass for flattened state
 
 
 class ClientUpdater(Updater):
+    calls_global_pre_hooks = True
+
     def __init__(
         self, nest: list[Optimizer], tables: list[StateTable], buckets: list[Bucket], whole: bool
     ) -> None:
@@ -39,8 +43,10 @@ class ClientUpdater(Updater):
             for piece in bucket.pieces
         }
         self._by_param = {slot.param: each for slot, each in self._stand_ins.items()}
-        # By the id of a group's list of parameters: that list, and what takes its place.
-        self._substitutes: dict[int, tuple[list[Tensor], dict[str, list[Any]]]] = {}
+        # By the id of a group's list of parameters: that list, the places in it that this rank
+        # steps, and their stand-ins.
+        self._substitutes: dict[int, tuple[list[Tensor], list[int], list[Tensor]]] = {}
+        self._counters: set[tuple[int, str]] = set()  # attributes that a step has changed
 
     def _make_stand_in(self, bucket: Bucket, piece: Piece) -> Tensor:
         param = piece.slot.param
@@ -49,10 +55,21 @@ class ClientUpdater(Updater):
         # the `.grad` of a plain tensor faster.
         if is_own_master and not _is_torchs(self._nest[0]):
             return param
-        stand_in = self._cut(piece, bucket.master.resident()).detach().requires_grad_()
-        # Scripts tag parameters for their optimizers, as with `param.lr_scale = 0.1`.
-        vars(stand_in).update({k: v for k, v in vars(param).items() if not k.startswith("ds_")})
-        return stand_in
+        return self._cut(piece, bucket.master.resident()).detach().requires_grad_()
+
+    def _copy_tags(self) -> None:
+        """Scripts tag parameters for their own optimizers, as with `param.lr_scale = 0.1`."""
+        for param, stand_in in () if _is_torchs(self._nest[0]) else self._by_param.items():
+            vars(stand_in).update({k: v for k, v in vars(param).items() if not k.startswith("ds_")})
+
+    def _numbers(self) -> dict[tuple[int, str], float]:
+        """The attributes that may be counters, by their optimizer's place in the nest and name."""
+        return {
+            (place, name): value
+            for place, optimizer in enumerate(self._nest)
+            for name, value in vars(optimizer).items()
+            if type(value) in (int, float)
+        }
 
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
@@ -63,11 +80,15 @@ class ClientUpdater(Updater):
             for piece in bucket.pieces:
                 grad = self._cut(piece, scaled) if piece.slot in active else None
                 torch_private.set_grad(self._stand_ins[piece.slot], grad)
-        client = self._nest[0]
+        client, before = self._nest[0], self._numbers()
+        self._copy_tags()
         try:
-            # The engine calls the step hooks itself, at times when the model is as they expect.
-            with self._standing_in(), torch_private.without_step_hooks(client), torch.no_grad():
-                type(client).step(client)
+            with self._standing_in(), torch.no_grad():
+                call_step_hooks(None, client, "step_pre")
+                # The engine calls the other hooks, at times when the model is as they expect.
+                with torch_private.without_step_hooks(client):
+                    type(client).step(client)
+            self._counters |= {key for key, _ in self._numbers().items() - before.items()}
         finally:
             for bucket in sums:
                 self._finish(bucket)
@@ -91,26 +112,36 @@ class ClientUpdater(Updater):
         groups = {id(group): group for each in self._nest for group in each.param_groups}
         with contextlib.ExitStack() as undo:
             for group in groups.values():
-                lists = self._substitute(group)
-                undo.callback(group.update, {key: group[key] for key in lists})
-                group.update(lists)
+                undo.enter_context(self._substituted(group))
             for table in self._tables:
                 undo.enter_context(table.going_live())
             yield
 
-    def _substitute(self, group: dict[str, Any]) -> dict[str, list[Any]]:
+    @contextlib.contextmanager
+    def _substituted(self, group: dict[str, Any]) -> Iterator[None]:
         params = group["params"]
         if id(params) not in self._substitutes:
-            # At stage 0 frozen parameters keep their places, for lists that run beside this one.
-            kept = [self._whole or param in self._by_param for param in params]
-            lists: dict[str, list[Any]] = {
-                key: [item for item, keep in zip(group[key], kept, strict=True) if keep]
-                for key in ("params", "param_names")
-                if key in group
-            }
-            lists["params"] = [self._by_param.get(param, param) for param in lists["params"]]
-            self._substitutes[id(params)] = params, lists
-        return self._substitutes[id(params)][1]
+            places = [n for n, param in enumerate(params) if self._whole or param in self._by_param]
+            stand_ins = [self._by_param.get(params[n], params[n]) for n in places]
+            self._substitutes[id(params)] = params, places, stand_ins
+        _, places, stand_ins = self._substitutes[id(params)]
+        # A list with an item for each parameter, such as `param_names`, must stay beside them.
+        beside = {
+            key: value
+            for key, value in group.items()
+            if isinstance(value, list | tuple) and len(value) == len(params) > len(places)
+            if key != "params" and not any(key in each.defaults for each in self._nest)
+        }
+        group.update({key: [items[n] for n in places] for key, items in beside.items()})
+        group["params"] = stand_ins
+        try:
+            yield
+        finally:
+            for key, items in beside.items():
+                if isinstance(items, list):  # the step may have changed it
+                    for place, item in zip(places, group[key]):
+                        items[place] = item
+            group.update(beside, params=params)
 
     def stores(self) -> list[Store]:
         states = (state for table in self._tables for state in table.live.values())
@@ -127,10 +158,18 @@ class ClientUpdater(Updater):
                     key = f"{key}{_ALREADY_FLAT}"
                 state[table.label(key)] = value
             state |= {table.label(_SHARED + key): table.live[key] for key in table.shared_keys}
+        for place, name in sorted(self._counters):
+            state[f"{_COUNTER}{place}.{name}"] = getattr(self._nest[place], name)
         return state
 
     def write_state(self, piece: Piece, state: State) -> None:
-        stand_in = self._stand_ins[piece.slot]
+        stand_in, state = self._stand_ins[piece.slot], dict(state)
+        for label in [label for label in state if str(label).startswith(_COUNTER)]:
+            place, name = label.removeprefix(_COUNTER).split(".", 1)
+            value = state.pop(label)
+            for optimizer in self._nest[int(place) : int(place) + 1]:
+                setattr(optimizer, name, value)
+                self._counters.add((int(place), name))
         for table in self._tables:
             if piece.slot.param not in table.params:
                 continue

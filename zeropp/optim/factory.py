@@ -104,10 +104,12 @@ def _check_name(optimizer: Optimizer) -> None:
 def _check_attributes(optimizer: Optimizer) -> None:
     """Only what is in the groups and the state is cut into pieces. See Note [Stand-ins]."""
     params = {param for group in optimizer.param_groups for param in group["params"]}
+    by_id = {id(param): param for param in params}
     held: dict[str, list[Tensor]] = defaultdict(list)
     for attribute, value in held_values(optimizer):
-        if isinstance(value, Tensor):
-            held[f"{type(optimizer).__name__}.{attribute}"].append(value)
+        held_tensor = by_id.get(value) if isinstance(value, int) else value
+        if isinstance(held_tensor, Tensor):
+            held[f"{type(optimizer).__name__}.{attribute}"].append(held_tensor)
     for where, tensors in held.items():
         trained = {full_shape(p) for p in params if p.requires_grad and not is_lazy(p)}
         shapes = {full_shape(tensor) for tensor in tensors if tensor not in params}
@@ -118,6 +120,6 @@ def _check_attributes(optimizer: Optimizer) -> None:
             )
         if not params.isdisjoint(tensors):
             log.warn_once(
-                f"{where} holds parameters of the model, but the step works on shards of them. "
-                "What it looks up or changes through that attribute has no effect on those."
+                f"{where} holds parameters of the model or their ids, but the step works on "
+                "shards. What it looks up or changes through that attribute misses those."
             )

@@ -109,8 +109,24 @@ class Stepper:
             if isinstance(key, str):
                 table.share(key, state)
             elif state and (piece := self._piece_of.get(key)):
-                cut = {table.label(name): value for name, value in _cut(piece, state).items()}
-                self.updater.write_state(piece, self.updater.read_state(piece) | cut)
+                cut = _cut(piece, state)
+                self.add_state(key, {table.label(name): value for name, value in cut.items()})
+
+    def own_state(self, table: nesting.StateTable, param: Any) -> State | None:
+        """A copy of this rank's piece of what `table` has for `param`, if it has that one."""
+        if param not in table.params:
+            return None
+        piece = self._piece_of.get(param)
+        state = self.updater.read_state(piece) if piece else {}
+        return {
+            key: value.clone() if isinstance(value, torch.Tensor) else value
+            for key, value in state.items()
+            if table.owns(key)
+        }
+
+    def add_state(self, param: Any, state: State) -> None:
+        if state and (piece := self._piece_of.get(param)):
+            self.updater.write_state(piece, self.updater.read_state(piece) | state)
 
     def _check_fits(self, slot: Slot, state: State) -> None:
         for key in self.updater.state_keys or ():

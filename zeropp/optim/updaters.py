@@ -31,6 +31,7 @@ class Updater(ABC):
 
     state_keys: tuple[str, ...] | None = None  # of element-wise state, if known before a step
     threads: int | None = None  # for kernels on the host; None leaves it to torch
+    calls_global_pre_hooks = False  # torch's; one that can show them the gradients does
 
     def check_usage(self) -> None:  # noqa: B027
         """Raise if a step would ignore one of the optimizer's present settings."""

@@ -4,7 +4,8 @@ Note [The client's state]
 The engine keeps this rank's pieces of the state, and `optimizer.state` stays empty, so that no
 script mistakes a piece for the whole. Writing works all the same. Removing entries acts at once.
 Whatever is put there, by hand or by `load_state_dict`, is cut into pieces before the state is next
-used.
+used. But a script that reads the empty state and writes it back, to copy or move it, means to
+change nothing. So an empty state that is written where it has just looked resets nothing.
 """
 
 import weakref
@@ -15,10 +16,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from zeropp import log, torch_private
+from zeropp import log
 from zeropp.errors import UsageError
 from zeropp.optim.nesting import StateTable
+from zeropp.optim.step_hooks import Guard, step_hooks
 from zeropp.optim.stepper import Stepper
+from zeropp.optim.updaters import State
 from zeropp.training.runtime import Phase, Runtime
 
 
@@ -39,7 +42,7 @@ class ClientOptimizer:
         for optimizer in stepper.nest:
             _detach(optimizer)
             hooks = [
-                optimizer.register_step_pre_hook(_refuse_direct_step),
+                optimizer.register_step_pre_hook(Guard(_refuse_direct_step)),
                 optimizer.register_load_state_dict_pre_hook(_before_load),
                 optimizer.register_load_state_dict_post_hook(_after_load),
             ]
@@ -56,12 +59,16 @@ class ClientOptimizer:
         for table, inbox in self._inboxes.items():
             assigned = [state for state in table.installed() if state is not inbox]
             entries = assigned[0] if assigned else dict(dict.items(inbox))
+            written_back = inbox.was_listed and assigned and all(map(_is_empty, entries.values()))
+            inbox.was_listed, inbox.looked_up = False, set()
+            if written_back:
+                _warn_of_kept_state()
             if not assigned and not entries:
                 continue
             self._runtime.restore_parked()
             table.install(inbox)
             dict.clear(inbox)
-            self._stepper.put_state(table, entries, replace=bool(assigned))
+            self._stepper.put_state(table, entries, replace=bool(assigned) and not written_back)
 
     def forget_state(self, table: StateTable, keys: Iterable[Any] | None) -> None:
         self._runtime.restore_parked()
@@ -69,6 +76,15 @@ class ClientOptimizer:
             self._stepper.put_state(table, {}, replace=True)
         else:
             self._stepper.drop_state(table, keys)
+
+    def hand_out_state(self, table: StateTable, param: Any) -> "_Removed | None":
+        self._runtime.restore_parked()
+        share = self._stepper.own_state(table, param)
+        return None if share is None else _Removed(param, share)
+
+    def restore_state(self, removed: "_Removed") -> None:
+        self._runtime.restore_parked()
+        self._stepper.add_state(removed.param, removed.share)
 
     def check_usage(self) -> None:
         client, *inner = self._stepper.nest
@@ -94,7 +110,11 @@ class ClientOptimizer:
         indices = (index for group in saved["param_groups"] for index in group["params"])
         params = (param for group in optimizer.param_groups for param in group["params"])
         by_index = dict(zip(indices, params))  # torch goes on to check that the groups fit
-        self._loading = {by_index.get(key, key): own for key, own in saved["state"].items()}
+        self._loading = {
+            by_index.get(key, key): own
+            for key, own in saved["state"].items()
+            if not _is_empty(own)  # looking a parameter up leaves an empty entry
+        }
         return saved | {"state": {}}
 
     def after_load(self, optimizer: Optimizer) -> None:
@@ -104,10 +124,7 @@ class ClientOptimizer:
                 table.install(loaded or inbox)
         self.take_state()
         if not loaded:  # it may be this optimizer's own `state_dict`, saved beside a checkpoint
-            log.warn_once(
-                "load_state_dict was given no state, so the engine keeps the optimizer's moments. "
-                "To reset them, call optimizer.state.clear()."
-            )
+            _warn_of_kept_state()
 
     def close(self) -> None:
         """Give the optimizer back to the script, unless a newer engine has it."""
@@ -124,12 +141,6 @@ _attached: weakref.WeakKeyDictionary[
 ] = weakref.WeakKeyDictionary()
 
 
-def step_hooks(optimizer: Optimizer | None, when: str) -> list[Callable[..., Any]]:
-    """The script's own, without ours."""
-    hooks = torch_private.optimizer_hooks(optimizer, when)
-    return [hook for hook in hooks if hook is not _refuse_direct_step]
-
-
 def _owner_of(optimizer: Optimizer) -> ClientOptimizer | None:
     return _attached[optimizer][0]() if optimizer in _attached else None
 
@@ -139,7 +150,7 @@ def _detach(optimizer: Optimizer) -> None:
         hook.remove()
 
 
-def _refuse_direct_step(optimizer: Optimizer, *_: Any) -> None:
+def _refuse_direct_step(optimizer: Optimizer) -> None:
     owner = _owner_of(optimizer)
     if owner is None or not owner.stepping:
         raise UsageError(
@@ -166,12 +177,31 @@ def _warn_of_missing_state() -> None:
     )
 
 
-def _warning(method: Callable[..., Any]) -> Any:
-    def look(*args: Any) -> Any:
+def _warn_of_kept_state() -> None:
+    log.warn_once(
+        "The optimizer was given no state, or the empty one that it shows, so the engine keeps its "
+        "moments. To reset them, call optimizer.state.clear(), or del optimizer.state[param]."
+    )
+
+
+def _is_empty(state: Any) -> bool:
+    return isinstance(state, dict) and not state
+
+
+def _listing(method: Callable[..., Any]) -> Any:
+    def look(inbox: "_Inbox", *args: Any) -> Any:
         _warn_of_missing_state()
-        return method(*args)
+        inbox.was_listed = True
+        return method(inbox, *args)
 
     return look
+
+
+class _Removed(dict[Any, Any]):
+    """What `state.pop(param)` returns. It looks empty, but can be put back."""
+
+    def __init__(self, param: Any, share: State) -> None:
+        self.param, self.share = param, share
 
 
 class _Inbox(dict[Any, Any]):
@@ -179,25 +209,47 @@ class _Inbox(dict[Any, Any]):
 
     def __init__(self, owner: ClientOptimizer, table: StateTable) -> None:
         self._owner, self._table = weakref.ref(owner), weakref.ref(table)
+        # What the script has read since the engine last used the state.
+        self.was_listed = False
+        self.looked_up: set[Any] = set()
 
-    __contains__, __iter__ = _warning(dict.__contains__), _warning(dict.__iter__)
-    get, items = _warning(dict.get), _warning(dict.items)
-    keys, values = _warning(dict.keys), _warning(dict.values)
+    __contains__, __iter__ = _listing(dict.__contains__), _listing(dict.__iter__)
+    items, keys, values = _listing(dict.items), _listing(dict.keys), _listing(dict.values)
+    copy = _listing(dict.copy)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        _warn_of_missing_state()
+        self.looked_up.add(key)
+        return super().get(key, default)
 
     def __missing__(self, key: Any) -> Any:
-        _warn_of_missing_state()
-        return self.setdefault(key, {})
+        return self.setdefault(key, self.get(key, {}))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._forget([key])
+        if isinstance(value, _Removed) and value.param is key and (owner := self._owner()):
+            owner.restore_state(value)
+        elif key in self.looked_up and _is_empty(value):
+            _warn_of_kept_state()
+        else:
+            self._forget([key])
         super().__setitem__(key, value)
 
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
     def __delitem__(self, key: Any) -> None:
-        self.pop(key)
+        self._forget([key])
+        super().pop(key, None)
 
     def pop(self, key: Any, default: Any = None) -> Any:
+        owner, table = self._owner(), self._table()
+        removed = owner.hand_out_state(table, key) if owner and table else None
         self._forget([key])
-        return super().pop(key, default)
+        if removed is None:
+            return super().pop(key, default)
+        removed.update(super().pop(key, {}))
+        return removed
 
     def clear(self) -> None:
         self._forget(None)
@@ -210,4 +262,5 @@ class _Inbox(dict[Any, Any]):
 
     def __reduce__(self) -> Any:
         """A copy of the optimizer belongs to no engine."""
+        self.was_listed = True
         return defaultdict, (dict,)

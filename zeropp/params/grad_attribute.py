@@ -47,9 +47,9 @@ def _get(param: nn.Parameter) -> Tensor | None:
     grad = torch_private.get_grad(param)
     if grad is None and (trainer := _trainer_of(param, mid_step=True)):
         runtime, gradients, slot = trainer
-        if slot in gradients.active:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            if not caller.startswith(_ONLY_LOOKING):
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_ONLY_LOOKING):
+            gradients.read_as_none.add(slot)
+            if slot in gradients.active:
                 _report_hidden(runtime, gradients, slot)
     return grad
 
@@ -78,12 +78,25 @@ def _set(param: nn.Parameter, grad: Tensor | None) -> None:
         return
     runtime, gradients, slot = trainer
     if grad is not None:
-        if old is None or grad.is_sparse or old.is_sparse or not grad.is_set_to(old):
+        same = old is not None and not (grad.is_sparse or old.is_sparse) and grad.is_set_to(old)
+        if not same and not gradients.put_back(slot, grad):
             gradients.assigned.add(slot)
     # As with `zero_grad`, micro-batches that `engine.step` has counted are out of reach.
     elif runtime.accumulation.uncounted_backward and runtime.phase is not Phase.STEP:
         runtime.restore_parked()
-        gradients.drop(slot)
+        _drop(gradients, slot, old)
+
+
+def _drop(gradients: Gradients, slot: Slot, old: Tensor | None) -> None:
+    if slot in gradients.read_as_none:
+        log.warn_once(
+            "param.grad was set to None after it had been read as None, as code that converts "
+            "gradients does, so the engine keeps the gradient. To drop it, set it without reading."
+        )
+        return
+    if old is not None and gradients.shown and slot not in gradients.assigned:
+        gradients.take_shown(slot, old)
+    gradients.drop(slot)
 
 
 def _delete(param: nn.Parameter) -> None:

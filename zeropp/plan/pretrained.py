@@ -8,11 +8,13 @@ dtypes were explicit, so we build it once more on the meta device, which takes n
 import contextlib
 import copy
 import itertools
+import random
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,6 +59,10 @@ def built_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dty
                 "dtypes. List any other tensor that needs fp32 in data_types.keep_in_fp32_modules."
             )
     built = {name: tensor.dtype for name, tensor in own_names(twin)} if twin else {}
+    if built and _extends_a_finished_model(type(model)):
+        # What a script has added may count on being cast, as `logits @ self.buffer` does.
+        parts = [name for name, child in model.named_children() if _library_bases(type(child))]
+        built = {name: each for name, each in built.items() if name.split(".")[0] in parts}
     found = {t: built[name] for name, t in own_names(model) if name in built} if built else {}
     # Look further in, unless all that is new since the build is parameters, such as adapters.
     if not found or any(buffer not in found for buffer in model.buffers()):
@@ -66,6 +72,16 @@ def built_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dty
     return found
 
 
+def _library_bases(kind: type) -> list[type]:
+    packages = ("transformers.", "transformers_modules.")  # the second has the Hub's remote code
+    return [base for base in kind.__mro__ if base.__module__.startswith(packages)]
+
+
+def _extends_a_finished_model(kind: type) -> bool:
+    bases = _library_bases(kind)
+    return kind not in bases and any("forward" in vars(base) for base in bases)
+
+
 def _build_again(model: Any, dtype: torch.dtype, library: Any) -> nn.Module:
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"  # others may look for a GPU or fetch a kernel
@@ -73,6 +89,7 @@ def _build_again(model: Any, dtype: torch.dtype, library: Any) -> nn.Module:
     initialization = sys.modules.get("transformers.initialization")
     on_meta = getattr(initialization, "meta_device_safe_creation_ops", contextlib.nullcontext)
     default = torch.get_default_dtype()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     torch.set_default_dtype(dtype)
     try:
         # The second keeps inner models from entering `zero.Init`.
@@ -80,6 +97,8 @@ def _build_again(model: Any, dtype: torch.dtype, library: Any) -> nn.Module:
             twin: nn.Module = type(model)(config)
     finally:
         torch.set_default_dtype(default)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
     return twin
 
 

@@ -23,7 +23,7 @@ from zeropp.plan.layout import Piece, Slot, cut_pieces
 from zeropp.plan.policy import EXACT
 from zeropp.plan.topology import own_range
 from zeropp.state import parameter
-from zeropp.state.edits import Watch
+from zeropp.state.edits import Watch, reclaim
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store
 
@@ -187,6 +187,8 @@ class Bucket:
         if self.state is Weights.UNPUBLISHED:  # or publishing would overwrite edits of the result
             self.publish()
         self._mesh.drain(host=True)
+        if self.plan.policy.resident:
+            reclaim(self.slots, self.working.resident())
         shard = self.shard()
         if (changed := self.find_edits()) is not None:
             edits = self._working_shard.read().view(-1, GROUP)

@@ -6,6 +6,7 @@ ends in `total`, averaged over all ranks.
 """
 
 import enum
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,8 @@ class Gradients:
         self.arrived: dict[Slot, Tensor] = {}
         self.active: set[Slot] = set()  # those that got a gradient on this rank since the step
         self.assigned: set[Slot] = set()  # those whose `.grad` the script has set to a tensor
+        self.read_as_none: set[Slot] = set()  # those whose `.grad` it has read since the backward
+        self._taken: dict[Slot, weakref.ref[Tensor]] = {}  # see `take_shown`
         self.partial: Store | None = None
         self.total = Store.zeros(plan.training.total)
         self.state = Sums.EMPTY  # lane jobs change it, so read it only after waiting for them
@@ -78,6 +81,7 @@ class Gradients:
         return [self.total, self.partial] if self.partial else [self.total]
 
     def show(self) -> None:
+        self.read_as_none, self._taken = set(), {}
         if not self.shown or Sums.TOTAL not in self.state:
             return
         # What the script has assigned stays for the step to refuse, unless it is only zeros.
@@ -110,7 +114,7 @@ class Gradients:
 
     def clear(self) -> None:
         self._hide()
-        self.assigned.clear()
+        self.assigned, self.read_as_none, self._taken = set(), set(), {}
         self.arrived, self.active, self.state, self._mark = {}, set(), Sums.EMPTY, None
 
     def drop(self, slot: Slot) -> None:
@@ -128,6 +132,20 @@ class Gradients:
             zero(self.total, self._policy.shard_depth)
 
         self._mesh.submit_local(job)
+
+    def take_shown(self, slot: Slot, grad: Tensor) -> None:
+        """Before `drop`: leave a `.grad` its values, since the script may keep it to put back."""
+        grad.data = grad.clone()
+        self._taken[slot] = weakref.ref(grad)
+
+    def put_back(self, slot: Slot, grad: Tensor) -> bool:
+        """Undo `drop`, if `grad` is what was taken."""
+        if slot not in self._taken or self._taken.pop(slot)() is not grad:
+            return False
+        self._mesh.drain()
+        grad.data = slot.view(self.total.resident()).copy_(grad)
+        self.active.add(slot)
+        return True
 
     def mark(self) -> None:
         """Between backwards: copy the sums, so that `rewind` can undo those that follow."""
