@@ -230,6 +230,9 @@ class Sharded(Player):
         write(self.model.get_parameter(name), CHANGES[change], style)
 
     def edit_in_forward(self, name, change, style, batch):
+        recomputes = any(stop.startswith("recompute") for stop in self.path(batch))
+        if style == "assign" and recomputes and self.program.ranks > 1:
+            style = "data"  # it would be refused, but only on the ranks that use the weight
         edit = partial(self.edit, name, change, style)
         self.model.edit_in_next_forward(name, edit, self.path(batch))
 
@@ -301,12 +304,14 @@ class Plain(Player):
         for name, param in self.model.named_parameters():
             if param.requires_grad:
                 self.copies[name].register_hook(lambda term, p=param: self.count_term(p, term))
+        self.loco = False
         self.adopt(program.setup)
         if program.partner:
             self.partner = Plain(self.partner_program(), self.traces, seed=50)
 
     def adopt(self, setup):
         self.setup, zero, ours = setup, setup.zero, setup.zeropp
+        loaded_error = self.gradient_error if self.loco else 0.0  # LoCo's, from a checkpoint
         self.loco = "zeropp_loco_param" in zero
         self.gradient_error = self.weight_error = self.delta_error = 0.0
         if self.program.ranks > 1:
@@ -316,6 +321,8 @@ class Plain(Player):
                     self.gradient_error += 1.1 * code_error(ours.get("intra_node_bits", 8))
             self.weight_error = code_error(8) if zero.get("zero_quantized_weights") else 0.0
             self.delta_error = code_error(ours.get("weight_delta_bits"))
+        if self.loco:
+            self.gradient_error = max(self.gradient_error, loaded_error)
         self.frozen_error = code_error(8) if zero.get("zero_quantized_nontrainable_weights") else 0
         self.follow_masters(self.storage_error)
 

@@ -58,6 +58,10 @@ REGRESSIONS = {
     "a read that some ranks need, then recompute of two blocks": at_stage_3(
         ["call 0", "read 2", "reentrant 3 4"], frozen=FIRST_LAYER
     ),
+    "a read that some ranks need, then a read of the block called before it": at_stage_3(
+        ["call 1", "read 0", "read 1"], frozen=(*FIRST_LAYER, "blocks.0.up.weight")
+    ),
+    "an edited cast that first comes in the second step": at_stage_3(["call 0"], ["cast 0"]),
     **{
         f"a backward through stage {first} with idle blocks, then through stage {second}": Program(
             2,

@@ -164,18 +164,22 @@ def test_backward_uses_a_cast_as_it_was_edited(ranks):
     oracle.check(ranks, 2, binarized, config(3), optimizer=sgd)
 
 
-def begin_to_edit_casts_late():
+def begin_to_edit_casts_late(by_autograd):
     engine = oracle.start(binarized, config(3), sgd)
     for block in engine.module.blocks:
         block.begun = False
     oracle.advance(engine, range(2))
     engine.module.blocks[1].begun = True
     with pytest.raises(UsageError, match="edited a cast of a stage-3 weight"):
-        oracle.advance(engine, range(1))
+        if by_autograd:
+            torch.autograd.grad(engine(oracle.draw(engine, 0, 0)), engine.module.embed.weight)
+        else:
+            oracle.advance(engine, range(1))
 
 
-def test_casts_that_are_first_edited_after_the_first_step_are_refused(ranks):
-    ranks.run(2, begin_to_edit_casts_late)
+@pytest.mark.parametrize("by_autograd", [False, True])
+def test_casts_that_are_first_edited_after_the_first_step_are_refused(ranks, by_autograd):
+    ranks.run(2, begin_to_edit_casts_late, by_autograd)
 
 
 def local_piece_after_an_edit(stage):

@@ -8,7 +8,7 @@ possible, a `Watch` on the working weights finds it and the master takes it in. 
 are perturbed and then restored, as SAM does, never round the master.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,33 +43,38 @@ def unless_empty(changes: Sequence[Tensor]) -> list[Tensor | None]:
 class CastWatch:
     """Tells whether a cast of a weight still equals that weight, so that backward can remake it.
 
-    An answer makes the host wait for the device. So only the casts of the first step get a true
-    one. If none of those was edited, later ones are taken on trust, and checked by the next step.
+    An answer makes the host wait for the device. So a weight's casts get a true one only in the
+    first step that has any. Unless one was edited, later ones are taken on trust, and checked late.
     """
 
     def __init__(self) -> None:
-        self._trusting = self._caught = False
+        self._seen: set[Hashable] = set()
+        self._trusted: set[Hashable] = set()
+        self._caught = False
         self._fooled: Tensor | None = None
 
-    def is_unedited(self, cast: Tensor, weight: Tensor) -> bool:
+    def is_unedited(self, cast: Tensor, weight: Tensor, name: Hashable) -> bool:
         with torch.no_grad():  # bytes are compared, since NaN equals nothing
             ours, theirs = (each.flatten().view(torch.uint8) for each in (weight.to(cast), cast))
             edited = (ours != theirs).any()
-        if self._trusting:
+        if name in self._trusted and not self._caught:
             self._fooled = edited if self._fooled is None else self._fooled | edited
             return True
+        self._seen.add(name)
         self._caught |= (answer := bool(edited))
         return not answer
 
+    def end_step(self) -> None:
+        self._trusted, self._seen = self._trusted | self._seen, set()
+
     def check(self) -> None:
-        """Call before each step."""
+        """Call before gradients are put to use."""
         fooled, self._fooled = self._fooled, None
-        self._caught |= fooled is not None and bool(fooled)
-        was_trusting, self._trusting = self._trusting, not self._caught
-        if was_trusting and self._caught:
+        if fooled is not None and bool(fooled):
+            self._caught = True
             raise UsageError(
                 "A module edited a cast of a stage-3 weight through `.data`, which it had not "
-                "done in the first step, so this step's gradients are wrong. Edit the cast under "
+                "done to it at first, so these gradients are wrong. Edit the cast under "
                 "torch.no_grad() instead of through `.data`, or compute a new tensor from it."
             )
 

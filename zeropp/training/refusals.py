@@ -23,6 +23,10 @@ _KEPT_VIEW = (
     "`weight.t()`, that was kept from forward: by a closure, or by a selective policy that saves "
     "views. Take the view inside the function, and let the policy recompute it."
 )
+_REPLACED_DATA = (
+    "A stage-3 weight's .data was replaced in a forward but not in its recompute, so the two saved "
+    "different tensors. Write `param.data.copy_(values)` in place of `param.data = values`."
+)
 
 
 def check_call(unit: Unit) -> None:
@@ -40,8 +44,10 @@ def refuse_scripting() -> NoReturn:
     raise UsageError(_CAPTURE.format("torch.jit.script"))
 
 
-def explain(error: BaseException | None) -> None:
+def explain(error: BaseException | None, saved_replaced_data: bool = False) -> None:
     """Reword an error of torch's that is on its way out, if stage 3 may be its real cause."""
+    if isinstance(error, CheckpointError) and saved_replaced_data:
+        raise UsageError(_REPLACED_DATA) from error
     if isinstance(error, RuntimeError) and "support saved tensor hooks" in str(error):
         error.args = (_REVERSE_TRANSFORM,)
     elif isinstance(error, CheckpointError) and _KEPT_VIEW not in str(error):

@@ -156,6 +156,7 @@ class Runtime:
             # It gave us no gradient, as with `torch.autograd.grad`. A backward through the same
             # forward may follow, and must start retracing from the end again.
             self.schedule.finish_retracing()
+            self.casts.check()
 
     def finish_open_backward(self) -> None:
         """See Note [A backward ends late]. Call it before changing the `accumulation`."""
@@ -234,6 +235,7 @@ class Runtime:
                 "Call engine.backward(loss) instead."
             )
         self.casts.check()
+        self.casts.end_step()
         stepper.check_usage()
 
     # Between the phases

@@ -84,19 +84,24 @@ class _Saver:
             if (
                 bucket is not None
                 and bucket.dtype == weight.dtype
-                and self._can_remake(tensor, original)
+                and self._can_remake(tensor, original, bucket)
             ):
                 cast = None if original is None else (tensor.dtype, _View.of(tensor))
                 return _Address(bucket, bucket.generation, _View.of(weight), cast)
+            if bucket is None and self._outer:
+                base = torch_private.view_base(weight)
+                self._call.trace.saved_replaced_data |= base in self._runtime.model.homes
         return (
             self._outer[0](tensor)
             if self._outer
             else (tensor.detach(), torch_private.version(tensor))
         )
 
-    def _can_remake(self, tensor: Tensor, original: Tensor | None) -> bool:
-        cast = torch_private.view_base(tensor)
-        return original is None or self._runtime.casts.is_unedited(cast, original)
+    def _can_remake(self, tensor: Tensor, original: Tensor | None, bucket: Bucket) -> bool:
+        if original is None:
+            return True
+        name = bucket, original.storage_offset(), tensor.dtype
+        return self._runtime.casts.is_unedited(torch_private.view_base(tensor), original, name)
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
@@ -113,7 +118,7 @@ class _Saver:
             try:
                 unpacked: Tensor = self._outer[1](saved)
             except RuntimeError as error:
-                refusals.explain(error)
+                refusals.explain(error, self._call.trace.saved_replaced_data)
                 raise
             return unpacked
         tensor: Tensor = saved[0]

@@ -34,6 +34,7 @@ class Trace:
     recomputed: bool  # whether it ran inside a backward, as activation checkpointing does
     # The units of each call, in the order that the calls returned.
     calls: list[list[Unit]] = field(default_factory=list)
+    saved_replaced_data: bool = False  # whether it saved a weight after `param.data = values`
     number: int = field(default_factory=itertools.count().__next__)  # larger for later forwards
 
 
@@ -83,12 +84,7 @@ class Schedule:
         call = self.stack.pop()
         traced = self._trace(call)
         if call.units and not traced and self.stack and self.stack[-1].hooks is not None:
-            # Backward will not stop at this call. So if the caller goes on to read its weights,
-            # that must count as borrowing, which it does only if they are unbound.
-            in_use = self._units_in_use()
-            for unit in self._live:
-                if unit not in in_use:
-                    unit.unbind()
+            self._unbind_unused()  # as backward will not stop at this call
         if self.running:
             return
         self._cursors.pop(call.trace, None)  # from a `torch.autograd.grad` inside this forward
@@ -98,6 +94,13 @@ class Schedule:
                 unit.unbind()
         else:
             self.release_all()
+
+    def _unbind_unused(self) -> None:
+        """Make a read of a unit that has just returned count as borrowing it."""
+        in_use = self._units_in_use()
+        for unit in self._live:
+            if unit not in in_use:
+                unit.unbind()
 
     def _trace(self, call: Call) -> bool:
         """Note a call that has returned for backward, if gradients may pass through it."""
@@ -117,6 +120,8 @@ class Schedule:
         call = next((call for call in reversed(self.stack) if call.units), None)
         if call is not None and unit not in call.units:
             call.units.append(unit)
+            if not autograd_is_running():  # a later read must not take backward past this one
+                self._unbind_unused()
             if len(call.units) == _MOST_BORROWED_QUIETLY + 2:
                 log.warn_once(
                     f"{type(call.module).__name__} reads the weights of many units ({unit.name}, "
