@@ -65,7 +65,7 @@ REFUSED = {
     "per_sample_gradients": (EVERYWHERE, TRANSFORM),
     "traced": (ACROSS_UNITS, "torch.jit.trace would capture"),
     "scripted": (ACROSS_UNITS, "torch.jit.script would capture"),
-    "exported": (ACROSS_UNITS, "torch.export would capture"),
+    "exported": ({"script"}, "torch.export would capture"),
     "views_kept_for_recompute": (ACROSS_UNITS, "Take the view inside the function"),
     # TorchScript reads a tensor without asking Python, so this message is torch's own.
     "traced_function": (ACROSS_UNITS, "TorchScript interpreter"),
