@@ -9,6 +9,7 @@ from .ops import (
     LocoQuantCudaBuilder,
     PartitionGatherBuilder,
     PartitionGatherCudaBuilder,
+    SharedMemoryBuilder,
 )
 from .toolchain import BuildError
 
@@ -23,4 +24,5 @@ __all__ = [
     "OpBuilder",
     "PartitionGatherBuilder",
     "PartitionGatherCudaBuilder",
+    "SharedMemoryBuilder",
 ]

@@ -49,6 +49,11 @@ class CPUAdamBuilder(OpBuilder):
     sources = _cpu_sources("adam")
 
 
+class SharedMemoryBuilder(OpBuilder):
+    name = "shared_memory"
+    sources = (Source("shared_memory/rings.cpp", _BINDING_FLAGS),)
+
+
 class LocoQuantCudaBuilder(CUDAOpBuilder):
     name = "loco_quant_cuda"
     deepspeed_names = ("QUANTIZER",)
@@ -72,6 +77,7 @@ ALL_OPS: dict[str, type[OpBuilder]] = {
         LocoQuantBuilder,
         PartitionGatherBuilder,
         CPUAdamBuilder,
+        SharedMemoryBuilder,
         LocoQuantCudaBuilder,
         PartitionGatherCudaBuilder,
         FusedAdamBuilder,

@@ -18,7 +18,7 @@ import torch
 from ops_targets import INSTRUCTION_SETS
 
 from zeropp.errors import UsageError
-from zeropp.op_builder import ALL_OPS, BuildError, CUDAOpBuilder, OpBuilder
+from zeropp.op_builder import ALL_OPS, BuildError, CUDAOpBuilder, OpBuilder, SharedMemoryBuilder
 from zeropp.op_builder.cuda import find_toolkit
 from zeropp.op_builder.toolchain import Step, binding_includes, find_compiler, output_of, run_steps
 from zeropp.ops.native import export
@@ -27,6 +27,7 @@ pytestmark = pytest.mark.timeout(900)
 
 HERE, CSRC = Path(__file__).parent, OpBuilder.csrc
 CPU_OPS = [op for op in ALL_OPS.values() if not issubclass(op, CUDAOpBuilder)]
+CPU_OPS.remove(SharedMemoryBuilder)  # it has no kernels
 CUDA_OPS = [op for op in ALL_OPS.values() if issubclass(op, CUDAOpBuilder)]
 KERNEL_TESTS = [f"test_ops_{name}.py" for name in ("quant", "partition", "step", "errors")]
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
