@@ -1,7 +1,10 @@
 // The cards, as the runtime, the driver and NVML describe them: CUDA_LANE_CARDS of one H100.
 #include <cuda.h>
-#include <unistd.h>
+#include <pthread.h>
 
+#include <algorithm>
+#include <array>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <sstream>
@@ -12,7 +15,7 @@
 namespace stand_in {
 namespace {
 
-constexpr int kMajor = 9, kMinor = 0, kMultiprocessors = 132;
+constexpr int kMajor = 9, kMinor = 0, kMultiprocessors = 132, kMostSharedBytes = 227 << 10;
 constexpr size_t kCardBytes = size_t{80} << 30;
 
 thread_local int current = 0;
@@ -40,11 +43,15 @@ std::vector<int> read_visible_cards() {
 // CUDA starts at a process's first call. From then on it ignores CUDA_VISIBLE_DEVICES, and it
 // refuses to work in a forked child.
 struct Session {
-  pid_t process = getpid();
+  static inline bool forked = false;  // torch asks several times an operator, so no system call
   std::vector<int> cards = read_visible_cards();
 
+  Session() {
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  }
+
   [[nodiscard]] cudaError_t status() const {
-    if (process != getpid()) return cudaErrorInitializationError;
+    if (forked) return cudaErrorInitializationError;
     return cards.empty() ? cudaErrorNoDevice : cudaSuccess;
   }
 
@@ -108,6 +115,13 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
   properties->warpSize = 32;
   properties->maxThreadsPerBlock = 1024;
   properties->maxThreadsPerMultiProcessor = 2048;
+  properties->maxBlocksPerMultiProcessor = 32;
+  std::ranges::copy(std::array{1024, 1024, 64}, properties->maxThreadsDim);
+  std::ranges::copy(std::array{INT_MAX, 65535, 65535}, properties->maxGridSize);
+  properties->regsPerBlock = properties->regsPerMultiprocessor = 65536;
+  properties->sharedMemPerBlock = 48 << 10;
+  properties->sharedMemPerBlockOptin = kMostSharedBytes;
+  properties->sharedMemPerMultiprocessor = 228 << 10;
   return cudaSuccess;
 }
 
@@ -121,6 +135,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int car
       break;
     case cudaDevAttrMultiProcessorCount:
       *value = kMultiprocessors;
+      break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      *value = kMostSharedBytes;
       break;
     default:
       report_fault("attribute " + std::to_string(attribute) + " of a card is not modelled");

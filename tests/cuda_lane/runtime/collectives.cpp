@@ -28,12 +28,14 @@ class Request {
   void writes(const void* buffer, int rows) const { use(buffer, rows, Use::write); }
 
   [[nodiscard]] std::string row(const void* buffer, int index = 0) const {
+    if (cards_are_idle()) return {};
     return {static_cast<const char*>(buffer) + index * row_bytes_, row_bytes_};
   }
 
   // `data_for(peer)` is what goes to each rank.
   void with_everyone(const std::function<std::string(int)>& data_for,
                      const std::function<void(const Received&)>& finish) const {
+    if (cards_are_idle()) return submit({});
     Call call{comm_.peers, {}, finish};
     for (int peer = 0; peer < size; ++peer) {
       call.messages[peer] = {Role::collective, function_ + "(" + arguments_ + ")", data_for(peer)};
@@ -44,6 +46,7 @@ class Request {
   void with_one(int peer, Role role, const std::string& data,
                 const std::function<void(const Received&)>& finish) const {
     if (peer < 0 || peer >= size) throw NcclError(ncclInvalidArgument, "there is no such rank");
+    if (cards_are_idle()) return submit({});
     submit({comm_.peers, {{peer, {role, "(" + arguments_ + ")", data}}}, finish});
   }
 

@@ -51,7 +51,8 @@ void end_group() {
   if (group_depth == 0) throw NcclError(ncclInvalidUsage, "ncclGroupEnd without a group");
   if (--group_depth > 0 || grouped_calls.empty()) return;
   count("collectives");  // NCCL launches a group as one kernel
-  carry_out(std::exchange(grouped_calls, {}));
+  std::vector<Call> calls = std::exchange(grouped_calls, {});
+  if (!cards_are_idle()) carry_out(std::move(calls));
 }
 
 // Every rank's `text`, by rank.

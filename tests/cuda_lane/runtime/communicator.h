@@ -24,7 +24,8 @@ struct Call {
   std::function<void(const Received&)> finish;
 };
 
-// Carries the call out now or, inside ncclGroupStart, at the matching ncclGroupEnd.
+// Carries the call out now or, inside ncclGroupStart, at the matching ncclGroupEnd. On idle
+// cards it is only counted.
 void submit(Call call);
 
 // Runs the body of one of NCCL's functions, and turns an NcclError into its result.

@@ -8,7 +8,7 @@ namespace {
 thread_local bool result_is_promised = false;
 
 cudaError_t launch() {
-  if (!result_is_promised) {
+  if (!result_is_promised && !cards_are_idle()) {
     report_fault("a kernel with no CPU twin was launched, which is not modelled");
     return cudaErrorNotSupported;
   }
@@ -28,7 +28,11 @@ cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) { return launch(); }
 
-// nvcc turns `kernel<<<...>>>()` into these two.
+// nvcc turns `kernel<<<...>>>()` into these four. No launch reads its configuration.
+
+unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t) { return 0; }
+
+cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_t*) { return cudaSuccess; }
 
 cudaError_t __cudaGetKernel(const void** handle, const void* kernel) {
   *handle = kernel;

@@ -90,6 +90,7 @@ thread_local bool just_waited_for_copy = false;
 void record(const void* pointer, size_t bytes, size_t timeline, Use use, const char* what) {
   const Lock lock(state_mutex);
   just_waited_for_copy = false;
+  if (cards_are_idle()) return;
   // No stream uses pageable memory after the call that named it has returned.
   if (bytes == 0 || residence_of(pointer).type == cudaMemoryTypeUnregistered) return;
   Clock& clock = clocks[timeline];
@@ -224,6 +225,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 // orders what the host queues next. NCCL's watchdog also polls, from a thread of its own. If its
 // answers counted, they would hide races at random.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (cards_are_idle()) return cudaSuccess;
   const Lock lock(state_mutex);
   if (on_compute_thread()) clocks[kHost].wait_for(event_of(event).clock);
   return cudaSuccess;

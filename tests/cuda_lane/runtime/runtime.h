@@ -27,6 +27,12 @@ void count(const char* counter, long amount = 1);
 // Records something that would be wrong on a GPU, or that cannot be checked. It fails the run.
 void report_fault(const std::string& message);
 
+// ---- idle.cpp
+
+// Whether CUDA_LANE_IDLE is 1. The cards then accept all work and do none, so that a program takes
+// only the host's time. Nothing is checked for races, and no value on a card means anything.
+bool cards_are_idle();
+
 // ---- cards.cpp
 
 int current_card();

@@ -11,10 +11,12 @@
 namespace stand_in {
 
 void report_fault(const std::string& message);
+bool idle_cards_accept(std::string_view function);
 
 namespace {
 
 int refuse(std::string_view function) {
+  if (idle_cards_accept(function)) return 0;
   report_fault(std::string(function) + " is not modelled");
   if (function.starts_with("nccl")) return 5;     // ncclInvalidUsage
   if (function.starts_with("cublas")) return 15;  // CUBLAS_STATUS_NOT_SUPPORTED

@@ -199,7 +199,5 @@ def install(_torch):
                 _twins.impl(name, _twin(op), "CUDA", allow_override=True)
         _twins.impl("copy_", _copy_twin(), "CUDA", allow_override=True)
     # These have no twins, so torch must choose the plain kernels instead.
-    torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
-    torch.backends.cuda.enable_cudnn_sdp(False)
