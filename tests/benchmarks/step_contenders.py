@@ -11,7 +11,7 @@ from link_modes import MODES
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from zeropp import initialize
@@ -67,7 +67,8 @@ def compute_alone(model):
     return _backward_of(model), model.zero_grad
 
 
-def unsharded(model):
+def unsharded(model, dtype=None):
+    model.to(dtype)
     return _backward_of(model), _torch_update(model)
 
 
@@ -78,11 +79,13 @@ def ddp(model, compress=False):
     return _backward_of(wrapped), _torch_update(model)
 
 
-def fsdp2(model, reshard=True):
-    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+def fsdp2(model, reshard=True, dtype=None):
+    device = next(model.parameters()).device
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    shard = partial(fully_shard, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
     for block in model.blocks:
-        fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
-    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+        shard(block, reshard_after_forward=reshard)
+    shard(model, reshard_after_forward=False)
     return _backward_of(model), _torch_update(model)
 
 

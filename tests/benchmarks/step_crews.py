@@ -28,9 +28,11 @@ class Rank:
         self._baseline = _megabytes("RssAnon")
         torch.manual_seed(0)
         model, batch = make_model()
+        # On idle cards, NCCL's barrier would not wait.
+        self._hosts = dist.new_group(backend="gloo") if dist.get_backend() == "nccl" else None
         torch.manual_seed(1 + dist.get_rank())
         self._batch = [tensor.roll(dist.get_rank(), -1) for tensor in batch]
-        dist.barrier()
+        dist.barrier(self._hosts)
         start = time.perf_counter()
         self._backward, self._update = contender(model)
         self._setup_seconds = time.perf_counter() - start
@@ -41,7 +43,7 @@ class Rank:
         """For each step: its seconds, those of its update, and the share spent off the CPU."""
         samples = []
         for _ in range(count):
-            dist.barrier()
+            dist.barrier(self._hosts)
             start, busy = time.perf_counter(), time.thread_time()
             self._backward(self._batch)
             middle = time.perf_counter()
@@ -62,7 +64,7 @@ def _megabytes(field):
     return int(fields[field].split()[0]) * 1024 / 1e6
 
 
-def _serve(pipe, rank, size, store, node, kind, args):
+def _serve(pipe, rank, size, store, node, backend, kind, args):
     place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
     if node:
         with open(f"/run/netns/{node}") as namespace:
@@ -73,7 +75,9 @@ def _serve(pipe, rank, size, store, node, kind, args):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", FutureWarning)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
     worker = kind(*args)
     pipe.send(None)
     while True:
@@ -84,14 +88,14 @@ def _serve(pipe, rank, size, store, node, kind, args):
 class Crew:
     """The ranks of one contender: a rank in each of `nodes`, or `size` of them on loopback."""
 
-    def __init__(self, make_model, contender, size=2, nodes=None, kind=Rank):
+    def __init__(self, make_model, contender, size=2, nodes=None, kind=Rank, backend="gloo"):
         context = multiprocessing.get_context("fork")  # the imports are paid for once
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
             where = (rank, size, f"{self._folder.name}/store", nodes and nodes[rank])
-            args = (theirs, *where, kind, (make_model, contender))
+            args = (theirs, *where, backend, kind, (make_model, contender))
             self._processes.append(context.Process(target=_serve, args=args, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -151,19 +155,19 @@ def median(samples, key="step"):
     return statistics.median(sample[key] for sample in samples)
 
 
-def _spread(values, form):
+def spread(values, form):
     """The median, and the range of the middle half."""
     low, middle, high = statistics.quantiles(values, method="inclusive")
     return f"{middle:{form}} ({low:{form}}-{high:{form}})"
 
 
 def milliseconds(samples, key="step"):
-    return _spread([1000 * sample[key] for sample in samples], ".0f")
+    return spread([1000 * sample[key] for sample in samples], ".0f")
 
 
 def ratios(samples, others, key="step"):
     """Taken round by round, so that drift in the machine's speed cancels."""
-    return _spread([one[key] / other[key] for one, other in zip(samples, others)], ".2f")
+    return spread([one[key] / other[key] for one, other in zip(samples, others)], ".2f")
 
 
 def print_row(*cells):
