@@ -23,7 +23,7 @@ from zeropp.optim.stepper import Stepper, group_indices
 from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.keeper import EngineKeeper, make_keeper
 from zeropp.plan.layout import is_shardable
-from zeropp.plan.policy import choose_policy, hpz_size
+from zeropp.plan.policy import Policy, choose_policy, hpz_size
 from zeropp.state.parameter import keeper_of
 from zeropp.training import adoption
 from zeropp.training.builder import shard_module
@@ -31,6 +31,8 @@ from zeropp.training.preflight import load_kernels
 from zeropp.training.runtime import Runtime
 
 _MAY_DIFFER_BY_RANK = {"tensorboard", "csv_monitor", "wandb"}
+# NCCL's ring sends a node's own share across nodes too, which from here on is at most 1/7 more.
+_FLAT_FROM_NODES = 8
 
 
 def initialize(
@@ -175,6 +177,7 @@ def _shard(
     mesh = hosts.connect(settings.zeropp.ranks_per_node, hpz_size(settings))
     policy = choose_policy(settings, mesh.hops, mesh.control.ranks_per_node, mesh.world.device)
     load_kernels(mesh, policy, trains=bool(trained))
+    mesh = _add_links(mesh, policy, settings)
 
     # This list also keeps earlier keepers alive until they have handed their values over.
     earlier = list({keeper_of(param): None for param in model.parameters()})
@@ -183,6 +186,16 @@ def _shard(
         if isinstance(keeper, EngineKeeper):
             keeper.retire()
     return make_keeper(Runtime(shard_module(model, trained, settings, mesh, policy), settings))
+
+
+def _add_links(mesh: Mesh, policy: Policy, settings: Config) -> Mesh:
+    nodes = mesh.world.size // mesh.control.ranks_per_node
+    flat = settings.zeropp.flat_collectives
+    if nodes >= _FLAT_FROM_NODES if flat is None else flat:
+        mesh = mesh.with_flat_link()
+    if 0 < policy.working_depth < len(mesh.links):
+        mesh = mesh.with_gradients_aside(policy.working_depth)
+    return mesh
 
 
 def _keeper_in_training(model: nn.Module, timeout_seconds: float | None) -> EngineKeeper | None:

@@ -152,6 +152,15 @@ def outside_transforms(function: Callable[Arguments, Result]) -> Callable[Argume
     return hidden
 
 
+_NO_SPAN = contextlib.nullcontext()
+
+
+def span(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A range in a profile. Unless one is being taken, it costs far less than torch's own."""
+    profiling = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(name) if profiling else _NO_SPAN
+
+
 # Modules and optimizers
 
 
@@ -228,6 +237,65 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
         group.set_timeout(timeout)
     else:
         dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def new_group_in_order(ranks: list[int]) -> Any:
+    """A group of all ranks, numbered as they are listed. Until 2.13, `new_group` sorts them."""
+    c10d = dist.distributed_c10d
+    name = c10d._process_group_name(ranks, use_hashed_name=False)
+    place, backend = ranks.index(dist.get_rank()), dist.get_backend()
+    group, _ = c10d._new_process_group_helper(
+        len(ranks), place, ranks, backend, default_store(), name, timeout=dist.default_pg_timeout
+    )
+    c10d._world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
+    return group
+
+
+def abort_groups(groups: list[Any], device: torch.device) -> None:
+    """All at once, since NCCL's abort of one may wait for a kernel of another."""
+    if groups:
+        backend = groups[0]._get_backend(device)
+        backend._group_start()
+        for group in groups:
+            group.abort()
+        backend._group_end()
+
+
+@contextlib.contextmanager
+def coalescing(group: Any, device: torch.device) -> Iterator[None]:
+    """The group's collectives in here are launched as one."""
+    group._start_coalescing(device)
+    try:
+        yield
+    finally:
+        _follow(group._end_coalescing(device))
+
+
+# These queue on the current stream. The public functions' checks take longer than the launch.
+
+
+def all_gather(group: Any, out: Tensor, own: Tensor) -> None:
+    _follow(group._allgather_base(out, own, _on_this_stream("AllgatherOptions")))
+
+
+def reduce_scatter(group: Any, out: Tensor, terms: Tensor) -> None:
+    _follow(group._reduce_scatter_base(out, terms, _on_this_stream("ReduceScatterOptions")))
+
+
+def all_to_all(group: Any, incoming: list[Tensor], outgoing: list[Tensor]) -> None:
+    _follow(group.alltoall(incoming, outgoing, _on_this_stream("AllToAllOptions")))
+
+
+@functools.cache
+def _on_this_stream(kind: str) -> Any:
+    options = getattr(dist.distributed_c10d, kind)()
+    options.asyncOp = False
+    return options
+
+
+def _follow(work: Any) -> None:
+    if work is not None:
+        work.wait()
 
 
 @functools.cache

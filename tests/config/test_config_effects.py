@@ -236,6 +236,7 @@ ON_TWO_RANKS = {
     "zeropp.weight_delta_bits": (4, sent, STAGE_2),
     "zeropp.cross_node_every": ("step", sent, STAGE_2 | NODES | TWICE),
     "zeropp.ranks_per_node": (1, sent, STAGE_2),
+    "zeropp.flat_collectives": (True, said, {}),  # what it does on NCCL is tested in the CUDA lane
     "zeropp.timeout_seconds": (500, timeout, {}),
     "zeropp.save_loco_errors": (False, saved_bytes, LOCO),
     "checkpoint.tag_validation": ("fail", saved_under_own_tags, {}),

@@ -26,7 +26,7 @@ from zeropp.comm import lane as lanes
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
 from zeropp.state.bucket import Weights
-from zeropp.state.gradients import Gradients
+from zeropp.state.gradients import reduce
 from zeropp.torch_private import holders
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="real streams are tested instead")
@@ -54,9 +54,9 @@ class HostileLane(lanes.Lane):
         self.most_reductions = 0
         self.sites = set()
 
-    def submit(self, job):
+    def submit(self, job, aside=False):
         result = []
-        self.queue.append((job, result, self.called_by(Gradients.reduce)))
+        self.queue.append((job, result, self.called_by(reduce)))
         reductions = sum(is_reduction for _, _, is_reduction in self.queue)
         self.most_reductions = max(self.most_reductions, reductions)
 

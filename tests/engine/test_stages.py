@@ -9,8 +9,9 @@ import torch
 from oracle import Stack, adamw, check, config, sgd
 
 import zeropp
-from zeropp.comm.links import NcclGroup, NcclLink
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.nccl import NcclGroup, NcclLink
+from zeropp.comm.transfer import alone
 from zeropp.comm.world import current_world
 from zeropp.plan.topology import Hop
 from zeropp.state.gradients import Sums
@@ -106,13 +107,13 @@ def test_one_rank_needs_no_launcher(ranks):
 def call_each_collective_alone():
     """One GPU has no hops, so this is the only way for it to reach NCCL's collectives."""
     mesh, hop = Mesh.of_hosts(current_world()), Hop(range(1), 0, crosses_nodes=False)
-    link = NcclLink(hop, mesh.control, mesh.world.pool, NcclGroup(hop, 60))
+    link = NcclLink(hop, mesh.control, mesh.world.pool, NcclGroup.of_hop(hop, 60))
     values = torch.arange(8.0, device=mesh.world.device)
 
     def job():
-        link.all_gather(values)
+        alone(link.all_gather(values))
         link.broadcast(values, 0)
-        return link.reduce_scatter(values)[0]
+        return alone(link.reduce_scatter(values))[0]
 
     return mesh.run("test", job).tolist()
 

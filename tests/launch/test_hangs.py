@@ -18,7 +18,7 @@ from oracle import Stack, adamw, config
 from two_hosts import ON_CPU, slurm_task, wait_for
 
 import zeropp
-from zeropp.comm import bootstrap, control, links, report, world
+from zeropp.comm import bootstrap, control, links, nccl, report, world
 from zeropp.errors import RankError
 from zeropp.training import adoption
 from zeropp.zero import GatheredParameters, Init
@@ -92,13 +92,13 @@ PLACES = {
     "before_the_first_connection": (None, control.Control, "connect", ""),
     "comparing_configs": (None, control.Control, "exchange", "read the config"),
     "entering_Init": ("configured", world, "new_host_group", ""),
-    "sharding_under_Init": ("configured", links.GlooLink, "broadcast", "shard"),
+    "sharding_under_Init": ("configured", links.HostLink, "broadcast", "shard"),
     "gathering_after_Init": ("configured", links.Link, "all_gather", "gather"),
     "taking_over_from_Init": ("plain", adoption, "initial_values", ""),
     "in_a_gather": (None, links.Link, "all_gather", "gather the weights"),
     "in_a_reduction": (None, links.Link, "all_to_all", "reduce the gradients"),
     "in_the_step": (None, control.Control, "all_reduce_object", "step the optimizer"),
-    "starting_NCCL": (None, links.NcclLink, "connect", ""),
+    "starting_NCCL": (None, nccl.NcclLink, "connect", ""),
 }
 # On NCCL only torch's watchdog ends a collective that the ranks have agreed on.
 GLOO_ONLY = ["sharding_under_Init", "gathering_after_Init", "in_a_gather", "in_a_reduction"]

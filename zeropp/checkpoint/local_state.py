@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Container, Iterable
 
+from zeropp.comm.transfer import alone
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.store import Store
@@ -52,7 +53,7 @@ def restore_replicas(model: ShardedModel) -> None:
 
     def job() -> None:
         for bucket in model.buckets:
-            bucket.restore_replica_now()
+            alone(bucket.restore_replica_now())
 
     model.mesh.submit("restore the replicas of the weights", job)
     model.mesh.drain(host=True)

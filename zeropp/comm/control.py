@@ -3,19 +3,22 @@
 Note [Agree first]
 Every collective follows `agree`, which compares a hash of what each rank means to do. A mismatch
 is then an error on every rank that says what each wanted, rather than a hang, an abort inside
-the backend, or two buffers of one size swapped unnoticed.
+the backend, or two buffers of one size swapped unnoticed. Note [Agree once] has the exception.
 
 Note [Few sockets]
 Everything here is point to point, in rounds that double the ranks heard from: first around the
 node, then around the ranks of one local index. So a rank talks to about 2 log2(ranks) others,
-and gloo, which is told to connect lazily, opens no socket to the rest.
+and gloo, which is told to connect lazily, opens no socket to the rest. Ranks of one host talk
+through shared memory instead.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,11 +27,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zeropp.comm.deadline import first_line, if_only_slow, within
+from zeropp.comm.history import History
 from zeropp.comm.report import report_ranks
+from zeropp.comm.shared_memory import SharedMemory
 from zeropp.errors import RankError
 
 Value = TypeVar("Value")
 
+Messages = Sequence[tuple[int, Any]]  # each a rank, and a host tensor or a bytearray
+
+_VOTE, _LENGTH = struct.Struct("5q"), struct.Struct("q")
+_NEVER = 2**62
 _AGREE_TAG, _DATA_TAG, _OBJECT_TAG = 1, 2, 3
 _LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
@@ -113,18 +122,27 @@ class Control:
     """
 
     def __init__(
-        self, group: Any, ranks_per_node: int, timeout_seconds: float, number: int = 0
+        self,
+        group: Any,
+        ranks_per_node: int,
+        timeout_seconds: float,
+        number: int = 0,
+        shared_memory: SharedMemory | None = None,
     ) -> None:
-        self._group, self.timeout_seconds, self._number = group, timeout_seconds, number
-        self.ranks_per_node = ranks_per_node
+        self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
+        self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         local_rank = self.rank % ranks_per_node
+        self._everyone = range(self.size)
         self._node = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)
-        self._rounds_in_node = _doubling_rounds(self._node, self.rank)
         same_local_rank = range(local_rank, self.size, ranks_per_node)
-        self._rounds = self._rounds_in_node + _doubling_rounds(same_local_rank, self.rank)
+        in_node = _doubling_rounds(self._node, self.rank)
+        self._rounds = in_node + _doubling_rounds(same_local_rank, self.rank)
         # For the report, if an exchange fails: what was last agreed on, and by which ranks.
-        self._doing, self._involved = "start", range(self.size)
+        self._doing, self._involved = "start", self._everyone
+
+    def ranks(self, inside_node: bool) -> range:
+        return self._node if inside_node else self._everyone
 
     def connect(self, others: Iterable[int] = ()) -> None:
         """Open the sockets to this rank's partners, and to `others`, which must name it too.
@@ -133,36 +151,45 @@ class Control:
         rather than ours, and a fault in the network should show before training starts.
         """
         peers = sorted({*others, *(rank for partners in self._rounds for rank in partners)})
-        greeting = torch.zeros(1, device="cpu")
-        sends = [(peer, greeting) for peer in peers]
-        receives = [(peer, torch.empty_like(greeting)) for peer in peers]
-        connect_within(self.timeout_seconds, lambda: self._transfer(sends, receives, _DATA_TAG))
+        sends, receives = ([(peer, bytearray(1)) for peer in peers] for _ in range(2))
+        connect_within(
+            self.timeout_seconds, lambda: self._wait(self._post(sends, receives, _DATA_TAG))
+        )
 
-    def agree(self, what: str, flag: bool = False, inside_node: bool = False) -> bool:
-        """Check that the ranks are all about to `what`; returns whether any of them set `flag`."""
-        self._doing, self._involved = what, self._node if inside_node else range(self.size)
-        hashed = hashlib.blake2b(f"{self._number} {what}".encode(), digest_size=7)
-        digest = int.from_bytes(hashed.digest(), "little")
-        # Taking maxima yields the largest digest and the smallest, which are equal if all are.
-        known = [digest, -digest, int(flag)]
-        for to, source in self._rounds_in_node if inside_node else self._rounds:
-            said = torch.tensor(known, device="cpu")
-            heard = torch.empty_like(said)
+    def agree(
+        self, what: str, flags: int = 0, ranks: range | None = None, history: History | None = None
+    ) -> int:
+        """Check that `ranks` are all about to `what`; returns the union of their bits of `flags`.
+
+        With a `history` they must also have come equally far in it.
+        """
+        self._doing, self._involved = what, ranks or self._everyone
+        everyone, position = self._involved == self._everyone, history.length if history else 0
+        hashed = hashlib.blake2b(f"{self.number} {position} {what}".encode(), digest_size=7)
+        lowest = highest = int.from_bytes(hashed.digest(), "little")
+        # A node's history and the job's count differently, so each has its own earliest position.
+        in_job, in_node = (position, _NEVER) if everyone else (_NEVER, position)
+        heard = bytearray(_VOTE.size)
+        for to, source in self._rounds if everyone else _doubling_rounds(self._involved, self.rank):
+            said = bytearray(_VOTE.pack(lowest, highest, in_job, in_node, flags))
             self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
-            known = list(map(max, known, heard.tolist()))
-        if known[0] != -known[1]:
+            vote = _VOTE.unpack(heard)
+            lowest, highest, flags = min(lowest, vote[0]), max(highest, vote[1]), flags | vote[4]
+            in_job, in_node = min(in_job, vote[2]), min(in_node, vote[3])
+        if lowest != highest:
+            if parting := history and history.at(in_job if everyone else in_node):
+                self._doing = parting.what
             raise RankError(_DISAGREE.format(self._report()))
-        return bool(known[2])
+        return flags
 
     def all_reduce_object(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
         """Merge every rank's `value`. Some arrive twice, so `merge` must be a union, not a sum."""
         for to, source in self._rounds:
-            said = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-            size = torch.empty(1, dtype=torch.int64, device="cpu")
-            self.exchange([(to, torch.full_like(size, len(said)))], [(source, size)], _OBJECT_TAG)
-            heard = bytearray(int(size))
-            landing = torch.frombuffer(heard, dtype=torch.uint8)
-            self.exchange([(to, said)], [(source, landing)], _OBJECT_TAG)
+            said, length = bytearray(pickle.dumps(value)), bytearray(_LENGTH.size)
+            own_length = bytearray(_LENGTH.pack(len(said)))
+            self.exchange([(to, own_length)], [(source, length)], _OBJECT_TAG)
+            heard = bytearray(*_LENGTH.unpack(length))
+            self.exchange([(to, said)], [(source, heard)], _OBJECT_TAG)
             value = merge(value, pickle.loads(heard))
         return value
 
@@ -172,22 +199,34 @@ class Control:
         return [by_rank[rank] for rank in range(self.size)]
 
     def exchange(
-        self,
-        sends: Iterable[tuple[int, Tensor]],
-        receives: Iterable[tuple[int, Tensor]],
-        tag: int = _DATA_TAG,
+        self, sends: Messages, receives: Messages, tag: int = _DATA_TAG, by_network: bool = False
     ) -> None:
-        """Send and receive host tensors in place, each paired with its rank."""
+        """Send and receive in place, through shared memory where a rank is on this host."""
+        shared = None if by_network else self._shared_memory
+        near = shared.ranks if shared else ()
+        far_sends = [each for each in sends if each[0] not in near]
+        far_receives = [each for each in receives if each[0] not in near]
         try:
-            self._transfer(sends, receives, tag)
+            pending = self._post(far_sends, far_receives, tag)
+            if shared:
+                if pending:
+                    sends = [each for each in sends if each[0] in near]
+                    receives = [each for each in receives if each[0] in near]
+                shared.transfer(sends, receives, tag, self.timeout_seconds)
+            self._wait(pending)
         except RuntimeError as error:
-            raise RankError(_SILENT.format(self._report(), self.timeout_seconds)) from error
+            raise self.silence(self._doing, self._involved) from error
 
-    def _transfer(
-        self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]], tag: int
-    ) -> None:
-        pending = [self._group.recv([tensor], rank, tag) for rank, tensor in receives]
-        pending += [self._group.send([tensor], rank, tag) for rank, tensor in sends]
+    def silence(self, doing: str, involved: range) -> RankError:
+        """The error for a rank that has waited in vain for the others that are `involved`."""
+        self._doing, self._involved = doing, involved
+        return RankError(_SILENT.format(self._report(), self.timeout_seconds))
+
+    def _post(self, sends: Messages, receives: Messages, tag: int) -> list[Any]:
+        pending = [self._group.recv([_as_tensor(data)], rank, tag) for rank, data in receives]
+        return pending + [self._group.send([_as_tensor(data)], rank, tag) for rank, data in sends]
+
+    def _wait(self, pending: list[Any]) -> None:
         for work in pending:
             work.wait(timedelta(seconds=self.timeout_seconds))
 
@@ -195,6 +234,11 @@ class Control:
         return report_ranks(self._group.group_name, self.rank, self._doing, self._involved)
 
 
+def _as_tensor(data: Tensor | bytearray) -> Tensor:
+    return data if isinstance(data, Tensor) else torch.frombuffer(data, dtype=torch.uint8)
+
+
+@functools.cache
 def _doubling_rounds(circle: range, rank: int) -> list[tuple[int, int]]:
     """To whom `rank` sends, and from whom it receives, until it has heard from the whole circle."""
     place = circle.index(rank)

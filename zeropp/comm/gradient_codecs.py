@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zeropp.comm.links import Link
 from zeropp.comm.pool import Pool
+from zeropp.comm.transfer import Transfer
 from zeropp.ops import quant
 from zeropp.ops.quant import Feedback, Received
 from zeropp.plan.policy import Encoding
@@ -49,7 +50,7 @@ class GradientCodec(ABC):
         self._link, self._pool = link, pool
 
     @abstractmethod
-    def cross(self, terms: Terms) -> Terms: ...
+    def cross(self, terms: Terms) -> Transfer[Terms]: ...
 
     def end_step(self, number: int, rescale: float) -> None:  # noqa: B027 (most keep no error)
         """Update `number` is over, and from now on gradients are `rescale` times as large."""
@@ -63,11 +64,11 @@ class ExactGradients(GradientCodec):
         super().__init__(link, pool)
         self._wire_dtype = wire_dtype
 
-    def cross(self, terms: Terms) -> Terms:
+    def cross(self, terms: Terms) -> Transfer[Terms]:
         values, factor = terms.values, headroom(self._wire_dtype, terms.ranks)
         if (terms.received, values.dtype, terms.factor) != (None, self._wire_dtype, factor):
             values = terms.add_up(self._pool.take(values.numel(), self._wire_dtype), 1 / factor)
-        own, theirs = self._link.reduce_scatter(values)
+        own, theirs = yield from self._link.reduce_scatter(values)
         received = None if theirs is None else Received(theirs, None)
         return Terms(own, received, terms.ranks * self._link.hop.size, factor)
 
@@ -80,7 +81,7 @@ class QuantizedGradients(GradientCodec):
         self._bits = bits
         self._peers = torch.tensor(link.hop.peers, dtype=torch.int32, device=pool.device)
 
-    def cross(self, terms: Terms) -> Terms:
+    def cross(self, terms: Terms) -> Transfer[Terms]:
         hop, take = self._link.hop, self._pool.take
         values, received = terms.values, terms.received
         if terms.factor != 1:  # messages, and the errors kept of them, are at the true scale
@@ -105,7 +106,7 @@ class QuantizedGradients(GradientCodec):
         if received is not None:
             own = take(chunk, torch.float32)
             quant.accumulate(values, own, received=received, start=start)
-        theirs = self._link.all_to_all(messages.unbind())
+        theirs = yield from self._link.all_to_all(messages.unbind())
         return Terms(own, Received(theirs, self._bits), terms.ranks * hop.size)
 
     def _take_feedback(self) -> Feedback | None:

@@ -7,6 +7,9 @@ touch what a job reads or writes only after `wait` on that job or a later one.
 On CUDA this needs no `record_stream`. Memory that a job allocates is reused only by later jobs,
 which start after the compute that read it. Memory that compute allocated stays referenced by the
 job's ticket, which its owner keeps until it has waited.
+
+A stream lane has a second track for the jobs that are submitted `aside`. All of the above holds
+within each track, and only `drain` orders one after the other.
 """
 
 import atexit
@@ -34,11 +37,12 @@ class Lane(ABC):
         self.failure: RankError | None = None  # once set, no further job runs
         self.failed_jobs = 0  # those that raised anything else, such as for want of memory
         self.wait_seconds = 0.0
+        self.on_failure: Callable[[], None] = lambda: None
         self._started = 0
         self._unreported: deque[tuple[int, Exception]] = deque()  # each with its job's number
 
     @abstractmethod
-    def submit(self, job: Job) -> Ticket: ...
+    def submit(self, job: Job, aside: bool = False) -> Ticket: ...
 
     def wait(self, ticket: Ticket) -> Any:
         """The job's result, or None if it raised.
@@ -61,6 +65,12 @@ class Lane(ABC):
         """Order compute, and with `host` this thread too, after every job so far."""
         self.wait(self.submit(lambda: None))
 
+    def fail(self, error: RankError) -> None:
+        """From any thread: the ranks are out of step for good."""
+        if self.failure is None:
+            self.failure = error
+            self.on_failure()
+
     def close(self) -> None:  # noqa: B027 (only a thread needs closing)
         """Give back what the lane holds of the process."""
 
@@ -69,13 +79,13 @@ class Lane(ABC):
         return self._started, self._attempt(job)
 
     def _attempt(self, job: Job) -> Any:
-        if self.failure is not None:  # the ranks are out of step for good
+        if self.failure is not None:
             return None
         try:
             with torch.inference_mode(False), torch.no_grad():
                 return job()
         except RankError as error:
-            self.failure = error
+            self.fail(error)
         except BaseException as error:
             self.failed_jobs += 1
             if not isinstance(error, Exception):
@@ -93,7 +103,7 @@ class ThreadLane(Lane):
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, job: Job) -> Ticket:
+    def submit(self, job: Job, aside: bool = False) -> Ticket:
         future: futures.Future[Any] = futures.Future()
         self._jobs.put((job, future))
         return future.result
@@ -115,13 +125,21 @@ class StreamLane(Lane):
         super().__init__()
         self._device = device
         self._api = torch.get_device_module(device)
-        self._stream = self._api.Stream(device, priority=-1)
+        self._streams = {False: self._api.Stream(device, priority=-1)}  # by `aside`
+        self._launching = False
 
-    def submit(self, job: Job) -> Ticket:
-        self._stream.wait_stream(self._api.current_stream(self._device))
-        with self._api.stream(self._stream):
-            result = self._execute(job)
-        done = self._stream.record_event()
+    def submit(self, job: Job, aside: bool = False) -> Ticket:
+        if aside not in self._streams:
+            self._streams[aside] = self._api.Stream(self._device, priority=-1)
+        stream = self._streams[aside]
+        stream.wait_stream(self._api.current_stream(self._device))
+        self._launching = True
+        try:
+            with self._api.stream(stream):
+                result = self._execute(job)
+        finally:
+            self._launching = False
+        done = stream.record_event()
 
         def ticket(_inputs: Job = job) -> Any:
             self._api.current_stream(self._device).wait_event(done)
@@ -130,9 +148,15 @@ class StreamLane(Lane):
         return ticket
 
     def drain(self, *, host: bool = False) -> None:
-        super().drain()
-        if host:
-            self.wait(lambda: (self._started, self._stream.synchronize()))
+        for aside, stream in self._streams.items():
+            self.wait(self.submit(lambda: None, aside))
+            last = stream
+        if host:  # each job follows the compute before it, and that has followed the other track
+            self.wait(lambda: (self._started, last.synchronize()))
+
+    def is_busy(self) -> bool:
+        """From any thread: whether some job has yet to finish on the device."""
+        return self._launching or not all(each.query() for each in list(self._streams.values()))
 
 
 def make_lane(device: torch.device) -> Lane:

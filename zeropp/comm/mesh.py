@@ -4,7 +4,8 @@ Every collective is a job given to `submit`, so this file alone decides how rank
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,13 +14,19 @@ import torch
 from torch import Tensor
 
 from zeropp.comm import timeouts
+from zeropp.comm.agreement import ALL_PARTS, PartialJob
 from zeropp.comm.control import Control
+from zeropp.comm.history import Call
 from zeropp.comm.lane import Job, Ticket
 from zeropp.comm.links import Link
+from zeropp.comm.transfer import Transfer, alone
 from zeropp.comm.world import World
-from zeropp.plan.topology import Hop, fan_out, own_part, plan_hops
+from zeropp.plan.topology import Hop, fan_out, own_part, owners, plan_hops
 
 Value = TypeVar("Value")
+Part = TypeVar("Part")
+
+MOST_PARTS = 62  # of one job: each has a bit in the agreement
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +37,15 @@ class Mesh:
     control: Control
     links: tuple[Link, ...] = ()  # innermost first: see Note [Hops]
     inside_node: bool = False  # whether other nodes have no part in its collectives
+    flat: Link | None = None  # stands for all of `links` where values cross them unchanged
+    aside: bool = False  # whether its jobs take the lane's second track
+    gradient_links: tuple[Link, ...] | None = None  # see `with_gradients_aside`
 
     @staticmethod
     def of_hosts(world: World, timeout_seconds: float | None = None) -> "Mesh":
         """A mesh with no links, for ranks to compare Python values before they have a plan."""
         timeout_seconds = timeout_seconds or timeouts.default_seconds()
-        return Mesh(world, Control(world.host_group, world.size, timeout_seconds))
+        return Mesh(world, world.control(world.size, timeout_seconds))
 
     def connect(self, ranks_per_node: int | None = None, hpz_size: int = 1) -> "Mesh":
         """A mesh of the same ranks and timeout, with a link for each hop, ready for use."""
@@ -45,7 +55,7 @@ class Mesh:
         what = f"connect nodes of {ranks_per_node} ranks"
         self.run(what, lambda: None)  # NCCL would wait in silence for a rank that does not come
         seconds, number = self.control.timeout_seconds, next(world.mesh_numbers)
-        control = Control(world.host_group, ranks_per_node, seconds, number)
+        control = world.control(ranks_per_node, seconds, number)
         links = tuple(world.link(hop, control) for hop in hops)
 
         def open_connections() -> None:
@@ -54,7 +64,39 @@ class Mesh:
                 link.connect()
 
         self.run(what, open_connections)
+        world.agreement.add_node(control.ranks(inside_node=True))
         return Mesh(world, control, links)
+
+    def with_flat_link(self) -> "Mesh":
+        """On NCCL, exact collectives over all of its hops become one call. Collective."""
+        if not self.world.uses_nccl or len(self.links) < 2:
+            return self
+        return dataclasses.replace(
+            self, flat=self._open(lambda: self.world.flat_link(self.links, self.control))
+        )
+
+    def with_gradients_aside(self, depth: int) -> "Mesh":
+        """On NCCL, gathers over the first `depth` hops then pass the reductions. Collective."""
+        if not self.world.uses_nccl:
+            return self
+        own = [
+            self._open(functools.partial(self.world.link, hop, self.control, aside=True))
+            for hop in self.hops[:depth]
+        ]
+        return dataclasses.replace(self, gradient_links=(*own, *self.links[depth:]))
+
+    def _open(self, make: Callable[[], Link]) -> Link:
+        self.barrier("open another link")
+        link = make()
+        self.run("open another link", link.connect)
+        return link
+
+    @cached_property
+    def for_gradients(self) -> "Mesh":
+        """The mesh for every job that touches the sums of gradients."""
+        if self.gradient_links is None:
+            return self
+        return dataclasses.replace(self, links=self.gradient_links, aside=True, gradient_links=None)
 
     # Its shape
 
@@ -73,33 +115,59 @@ class Mesh:
     def split(self, depth: int) -> tuple["Mesh", "Mesh"]:
         """The mesh of the first `depth` hops, and that of the others."""
         inside_node = not any(hop.crosses_nodes for hop in self.hops[:depth])
-        inner = dataclasses.replace(self, links=self.links[:depth], inside_node=inside_node)
-        return inner, dataclasses.replace(self, links=self.links[depth:])
+        return self._part(self.links[:depth], inside_node), self._part(self.links[depth:], False)
+
+    def _part(self, links: tuple[Link, ...], inside_node: bool) -> "Mesh":
+        flat = self.flat if links == self.links else None
+        inside_node |= self.inside_node
+        return Mesh(self.world, self.control, links, inside_node, flat, self.aside)
 
     def bytes_sent(self, across_nodes: bool) -> int:
-        return sum(link.bytes_sent for link in self.links if link.hop.crosses_nodes == across_nodes)
+        links = {*self.links, *(self.gradient_links or ())}
+        return sum(link.bytes_sent for link in links if link.hop.crosses_nodes == across_nodes)
 
-    # Jobs: see Note [Lane] and Note [Agree first]
+    # Jobs: see Note [Lane], Note [Agree first] and Note [Agree once]
 
-    def submit(self, what: str, job: Job) -> Ticket:
-        """Queue a collective `job`. It runs only once all ranks are known to be about to."""
-        return self.submit_if_any(what, lambda: True, job)
+    def submit(self, what: str, job: Job, *, routine: bool = False) -> Ticket:
+        """Queue a collective `job`. It runs only once all ranks are known to be about to.
 
-    def submit_if_any(self, what: str, has_work: Callable[[], bool], job: Job) -> Ticket:
-        """Like `submit`, but all ranks skip the job if none `has_work` when its turn comes."""
-        lane = self.world.lane
+        A `routine` one is part of every step, and uses only links.
+        """
+        return self._submit(what, routine, lambda: ALL_PARTS, lambda _: job())
+
+    def submit_parts(
+        self,
+        what: str,
+        parts: Sequence[Part],
+        has_work: Callable[[Part], bool],
+        job: Callable[[list[Part]], None],
+    ) -> Ticket:
+        """A routine job, which may be spared the `parts` that no rank `has_work` for by then."""
+
+        def wanted() -> int:
+            return ~sum(1 << bit for bit, part in enumerate(parts) if not has_work(part))
+
+        def run(bits: int) -> None:
+            job([part for bit, part in enumerate(parts) if bits >> bit & 1])
+
+        return self._submit(what, True, wanted, run)
+
+    def _submit(
+        self, what: str, routine: bool, wanted: Callable[[], int], job: PartialJob
+    ) -> Ticket:
+        lane, agreement, control = self.world.lane, self.world.agreement, self.control
 
         def agree_and_run() -> Any:
             # A job that failed on some ranks only has left them out of step, and this shows it.
             failures = f", after {lane.failed_jobs} failed transfers" if lane.failed_jobs else ""
-            wanted = self.control.agree(what + failures, has_work(), self.inside_node)
-            return job() if wanted else None
+            call = Call(what + failures, control.number, routine)
+            return agreement.carry_out(control, call, self.inside_node, wanted(), job)
 
-        return lane.submit(agree_and_run)
+        return lane.submit(agree_and_run, self.aside)
 
     def submit_local(self, job: Job) -> Ticket:
         """Queue a job that involves no other rank."""
-        return self.world.lane.submit(job)
+        return self.world.lane.submit(job, self.aside)
 
     def wait(self, ticket: Ticket) -> Any:
         """The job's result. Compute that is queued from now on runs after the job."""
@@ -119,7 +187,7 @@ class Mesh:
         self.any(what, False)
 
     def any(self, what: str, flag: bool) -> bool:
-        return bool(self.wait(self.submit_if_any(what, lambda: flag, lambda: True)))
+        return bool(self.wait(self._submit(what, False, lambda: int(flag), bool)))
 
     def all_gather_object(self, what: str, value: Value) -> list[Value]:
         """Every rank's small `value`, by rank."""
@@ -133,10 +201,28 @@ class Mesh:
 
     # Collectives on tensors
 
-    def all_gather(self, buffer: Tensor) -> None:
-        """Inside a job: complete `buffer`, of which this rank has its own part."""
-        for depth, link in reversed(list(enumerate(self.links))):
-            link.all_gather(own_part(buffer, self.hops[:depth]))
+    def all_gather(self, buffer: Tensor, counted: bool = True) -> Transfer[None]:
+        """Complete `buffer`, of which this rank has its own part."""
+        if self.flat:
+            yield from self.flat.all_gather(buffer, counted)
+            return
+        for depth in reversed(range(len(self.links))):
+            yield from self.links[depth].all_gather(own_part(buffer, self.hops[:depth]), counted)
+
+    def all_gather_numbers(self, what: str, numbers: Tensor) -> list[list[float]]:
+        """Every rank's few `numbers`, by rank. If they are on the GPU, the host waits just once."""
+        if numbers.is_cpu or not self.world.uses_nccl:
+            return self.all_gather_object(what, numbers.tolist())
+
+        def job() -> Tensor:
+            rows = numbers.repeat(self.shards)
+            alone(self.all_gather(rows, counted=False))
+            return rows
+
+        rows = self.wait(self.submit(what, job, routine=True)).view(self.shards, -1).tolist()
+        if self.world.lane.failure:  # an aborted collective leaves anything in its output
+            raise self.world.lane.failure
+        return [row for _, row in sorted(zip(owners(self.hops), rows, strict=True))]
 
     def broadcast(self, what: str, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor`, of any dtype, layout and device, with that of rank `source`."""

@@ -11,8 +11,9 @@ from zeropp.comm.gradient_codecs import (
     Terms,
 )
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.transfer import Transfer
 from zeropp.plan.bucket import TrainingPlan
-from zeropp.plan.policy import Encoding
+from zeropp.plan.policy import EXACT, Encoding
 
 
 class Reducer:
@@ -28,6 +29,10 @@ class Reducer:
             self._make_codec(mesh, depth, encoding, plan.wire_dtype)
             for depth, encoding in enumerate(encodings)
         ]
+        # 16-bit terms go hop by hop, so that each node sends its sum: Note [Sums are made in fp32].
+        summed_by_nccl = set(encodings) == {EXACT} and plan.wire_dtype == torch.float32
+        flat = mesh.flat if summed_by_nccl else None
+        self._flat_codec = flat and ExactGradients(flat, mesh.world.pool, plan.wire_dtype)
 
     def _make_codec(
         self, mesh: Mesh, depth: int, encoding: Encoding, wire_dtype: torch.dtype
@@ -40,10 +45,12 @@ class Reducer:
         error, gain = self.errors[depth], self._gains[depth]
         return LocoGradients(link, pool, encoding, error, gain)
 
-    def reduce(self, terms: Terms, depths: range) -> Terms:
-        """Inside a job: carry `terms` over the hops at `depths`."""
+    def reduce(self, terms: Terms, depths: range) -> Transfer[Terms]:
+        """Carry `terms` over the hops at `depths`."""
+        if self._flat_codec and len(depths) == len(self.codecs):
+            return (yield from self._flat_codec.cross(terms))
         for depth in depths:
-            terms = self.codecs[depth].cross(terms)
+            terms = yield from self.codecs[depth].cross(terms)
         return terms
 
     def end_step(self, number: int, rescale: float, finite: bool) -> None:

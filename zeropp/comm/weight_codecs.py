@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.transfer import Transfer
 from zeropp.ops import partition
 from zeropp.ops.quant import message_bytes
 from zeropp.plan.policy import Encoding
@@ -20,29 +21,29 @@ class WeightCodec(ABC):
     reads_output = False  # whether `out` must hold the values of the last all-gather
 
     @abstractmethod
-    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> None:
+    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> Transfer[None]:
         """Fill `out`, on the device, from every rank's `own` part, which may be on the host."""
 
 
 class ExactWeights(WeightCodec):
-    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> None:
+    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> Transfer[None]:
         place = mesh.own_part(out)
         if place.data_ptr() != own.data_ptr():
             place.copy_(own, non_blocking=True)
-        mesh.all_gather(out)
+        yield from mesh.all_gather(out)
 
 
 class QuantizedWeights(WeightCodec):
     def __init__(self, bits: int) -> None:
         self._bits = bits
 
-    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> None:
+    def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> Transfer[None]:
         size = message_bytes(own.numel(), self._bits)
         messages = mesh.world.pool.take(mesh.shards * size, torch.uint8)
         base = mesh.own_part(out) if self.reads_output else None
         own = own.to(out.device, non_blocking=True)
         partition.encode(own, mesh.own_part(messages), self._bits, base=base)
-        mesh.all_gather(messages)
+        yield from mesh.all_gather(messages)
         partition.decode(messages.view(mesh.shards, -1), out, self._bits, add=self.reads_output)
 
 

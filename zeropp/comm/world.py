@@ -8,19 +8,22 @@ import itertools
 import math
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from zeropp import log
-from zeropp.comm import timeouts
+from zeropp.comm import nccl, timeouts
+from zeropp.comm.agreement import Agreement, LearntAgreement
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
 from zeropp.comm.control import Control, new_host_group
-from zeropp.comm.lane import make_lane
-from zeropp.comm.links import GlooLink, Link, NcclGroup, NcclLink
+from zeropp.comm.lane import StreamLane, make_lane
+from zeropp.comm.links import HostLink, Link
+from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
-from zeropp.plan.topology import Hop
+from zeropp.comm.shared_memory import connect_host
+from zeropp.plan.topology import Hop, owners
 
 
 class LossScaling(NamedTuple):
@@ -45,36 +48,65 @@ class World:
         self.catch_up: Callable[[], None] | None = None
         self.mesh_numbers = itertools.count(1)
         self.host_group = new_host_group(timeout_seconds)
-        self._uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
-        self._nccl_groups: dict[range, NcclGroup] = {}
-        self.ranks_per_node = self._count_ranks_per_node(timeout_seconds)
-        self.lane = make_lane(self.device)
+        self.uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
+        self._nccl_groups: dict[Hashable, NcclGroup] = {}
+        control = Control(self.host_group, self.size, timeout_seconds)
+        control.connect()
+        self.ranks_per_node = _count_ranks_per_node(control)
+        first = self.rank - self.rank % self.ranks_per_node
+        node = range(first, first + self.ranks_per_node)
+        self.shared_memory = connect_host(self.rank, node, control.all_gather_object)
+        self.lane, self.agreement = make_lane(self.device), Agreement()
+        if self.uses_nccl and self.size > 1:
+            assert isinstance(self.lane, StreamLane)
+            self.lane.on_failure = lambda: nccl.abort(self._nccl_groups.values(), self.device)
+            self.agreement = LearntAgreement(self.lane, self.device, self.host_group.group_name)
+
+    def control(self, ranks_per_node: int, timeout_seconds: float, number: int = 0) -> Control:
+        """A channel for jobs on the lane."""
+        return Control(self.host_group, ranks_per_node, timeout_seconds, number, self.shared_memory)
 
     @functools.cached_property
     def background_group(self) -> Any:
         """A second host group, for a thread that talks while training does. Collective."""
         return new_host_group(timeouts.arrival_seconds())
 
-    def link(self, hop: Hop, control: Control) -> Link:
-        """The link that suits this job's backend. Collective."""
-        if not self._uses_nccl:
-            return GlooLink(hop, control, self.pool)
-        if hop.ranks not in self._nccl_groups:
-            self._nccl_groups[hop.ranks] = NcclGroup(hop, control.timeout_seconds)
-        return NcclLink(hop, control, self.pool, self._nccl_groups[hop.ranks])
+    def link(self, hop: Hop, control: Control, aside: bool = False) -> Link:
+        """The link that suits this job's backend. Collective.
 
-    def _count_ranks_per_node(self, timeout_seconds: float) -> int:
-        control = Control(self.host_group, self.size, timeout_seconds)
-        control.connect()
-        nodes = control.all_gather_object((socket.gethostname(), os.environ.get("GROUP_RANK")))
-        sizes = [len(list(ranks)) for _, ranks in itertools.groupby(nodes)]
-        common = math.gcd(*sizes)
-        if len(set(sizes)) > 1:
-            log.warn_once(
-                f"Nodes have unequal numbers of ranks ({sizes}), so every {common} count as one "
-                "node. Results are the same, but more bytes cross nodes than with equal ones."
-            )
-        return common
+        One for the lane's track `aside` has its own communicator, as NCCL runs each one in order.
+        """
+        if not self.uses_nccl:
+            return HostLink(hop, control, self.pool)
+        if (key := (hop.ranks, aside)) not in self._nccl_groups:
+            self._nccl_groups[key] = NcclGroup.of_hop(hop, control.timeout_seconds)
+        return NcclLink(hop, control, self.pool, self._nccl_groups[key])
+
+    def flat_link(self, chain: Sequence[Link], control: Control) -> Link:
+        """On NCCL: one link in place of a whole chain. Collective."""
+        order = owners([link.hop for link in chain])
+        if (key := tuple(order)) not in self._nccl_groups:
+            self._nccl_groups[key] = NcclGroup.in_order(order, control.timeout_seconds)
+        hop = Hop(range(self.size), order.index(self.rank), crosses_nodes=True)
+        return FlatLink(hop, control, self.pool, self._nccl_groups[key], chain)
+
+    def close(self) -> None:
+        self.agreement.close()
+        self.lane.close()
+        if self.shared_memory:
+            self.shared_memory.close()
+
+
+def _count_ranks_per_node(control: Control) -> int:
+    nodes = control.all_gather_object((socket.gethostname(), os.environ.get("GROUP_RANK")))
+    sizes = [len(list(ranks)) for _, ranks in itertools.groupby(nodes)]
+    common = math.gcd(*sizes)
+    if len(set(sizes)) > 1:
+        log.warn_once(
+            f"Nodes have unequal numbers of ranks ({sizes}), so every {common} count as one "
+            "node. Results are the same, but more bytes cross nodes than with equal ones."
+        )
+    return common
 
 
 _world: World | None = None
@@ -90,7 +122,7 @@ def current_world(timeout_seconds: float | None = None, *, even_if_failed: bool 
         usable = even_if_failed or not _world.lane.failure
         if usable and _world.default_group is dist.group.WORLD:
             return _world
-        _world.lane.close()
+        _world.close()
         _world = None
     init_distributed()
     _world = World(timeout_seconds or timeouts.arrival_seconds())

@@ -127,6 +127,7 @@ class Zeropp(Block):
     weight_delta_bits: Bits | None = None
     cross_node_every: Annotated[Literal["micro_batch", "step"], Choice] = "micro_batch"
     ranks_per_node: Positive | None = None
+    flat_collectives: Flag | None = None
     save_loco_errors: Flag = True
     timeout_seconds: Annotated[PositiveReal, Field(le=10**8)] = 600
 

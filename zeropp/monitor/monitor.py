@@ -12,6 +12,7 @@ from zeropp import log
 from zeropp.config import Config
 from zeropp.monitor.writers import open_writers
 from zeropp.optim.stepper import Stepper
+from zeropp.torch_private import span
 from zeropp.training.model import ShardedModel
 
 _PHASES = ("forward", "backward", "step")
@@ -53,7 +54,7 @@ class Monitor:
     def phase(self, name: str) -> Iterator[None]:
         timed = self._watching and (name != "forward" or torch.is_grad_enabled())
         start = _mark(self._world.device) if timed else None
-        with torch.profiler.record_function(f"zeropp::{name}"):
+        with span(f"zeropp::{name}"):
             yield
         if timed:
             self._spans.append((name, start, _mark(self._world.device)))

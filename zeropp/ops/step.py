@@ -163,12 +163,16 @@ def fused_step(
     step_buffers(rule, groups, [Buffers(master, grad, state, copy, segments)], grad_scale, threads)
 
 
-def add_squared_norm(values: Tensor, total: Tensor, *, threads: int | None = None) -> None:
+def add_squared_norm(
+    values: Tensor | Sequence[Tensor], total: Tensor, *, threads: int | None = None
+) -> None:
     """Adds the sum of squares to total. Only an Inf or a NaN in values makes it non-finite."""
-    if total.dtype != torch.float64 or total.numel() != 1 or total.device != values.device:
-        raise UsageError(f"total must be one float64 on {values.device}.")
-    partials = total.new_empty(
-        min(values.numel() // _LEAST_PER_PARTIAL_SUM + 1, _MOST_PARTIAL_SUMS)
-    )
-    OP.call("squared_norm", values.device, export(values), export(partials), threads=threads)
-    total += partials.sum()
+    tensors = [values] if isinstance(values, Tensor) else values
+    device = tensors[0].device if tensors else total.device
+    if total.dtype != torch.float64 or total.numel() != 1 or total.device != device:
+        raise UsageError(f"total must be one float64 on {device}.")
+    sizes = [min(x.numel() // _LEAST_PER_PARTIAL_SUM + 1, _MOST_PARTIAL_SUMS) for x in tensors]
+    partials = total.new_zeros(len(sizes), max(sizes, default=0))
+    for each, row, size in zip(tensors, partials.unbind(), sizes, strict=True):
+        OP.call("squared_norm", device, export(each), export(row[:size]), threads=threads)
+    total += partials.sum(1).sum()

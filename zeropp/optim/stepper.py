@@ -1,9 +1,10 @@
 """One update: the gradient's norm, the choice to clip or to skip, and the updater's work."""
 
-import itertools
 import math
+import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from zeropp.optim.scaler import LossScaler
 from zeropp.optim.updaters import FusedUpdater, Groups, State, Updater, is_elementwise
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.policy import Place, Policy
+from zeropp.plan.topology import fan_out
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients, Sums
 
@@ -37,16 +39,6 @@ class Survey(NamedTuple):
     norm: float  # of the gradient, without the loss scale
     active: set[Slot]  # those that got a gradient on any rank
     edited: set[Bucket]  # those whose weights any rank found edited since the last step
-
-
-class _Report(NamedTuple):
-    """What some ranks know before a step."""
-
-    squared_norms: dict[int, float]  # by rank
-    flags: int  # one byte for each slot, and then for each bucket
-
-    def merge(self, other: "_Report") -> "_Report":
-        return _Report(self.squared_norms | other.squared_norms, self.flags | other.flags)
 
 
 class Stepper:
@@ -169,28 +161,51 @@ class Stepper:
             )
         self.updater.check_usage()
 
-    def survey(self) -> Survey:
-        """The step's one exchange between ranks. It sets `grad_norm` and `overflow`."""
-        sums, world = self._sums, self._mesh.world
-        total = torch.zeros(1, dtype=torch.float64, device=self._policy.optimizer_place.device)
-        for gradients in sums.values():
-            if Sums.TOTAL in gradients.state:
-                add_squared_norm(gradients.total.read(), total, threads=self.updater.threads)
-        flags = [slot in each.active for bucket, each in sums.items() for slot in bucket.slots]
-        flags += [bucket.edited for bucket in sums]
+    def survey(self, suspicions: list[Tensor], look_into: Callable[[bool], None]) -> Survey:
+        """Share what the ranks know, with one wait for the device. Sets `grad_norm` and `overflow`.
 
-        copies = self._mesh.split(self._policy.shard_depth)[1].shards  # of each shard
-        own = _Report({world.rank: total.item() / copies}, int.from_bytes(flags, "little"))
-        report = self._mesh.all_reduce_object("step the optimizer", own, _Report.merge)
+        `suspicions` are flags on the device. After the wait, `look_into` is told whether any rank
+        had one set. Only then may it find edits that other ranks need to hear of.
+        """
+        sums, mesh, what = self._sums, self._mesh, "step the optimizer"
+        device = mesh.world.device
+        suspicious = torch.stack([torch.zeros((), dtype=torch.bool, device=device), *suspicions])
+        suspicious = suspicious.any()
+        # The hosts talk first, while the device still has backward to work on.
+        active, edited = self._share_flags(what)
+        place = self._policy.optimizer_place.device
+        suspicious = suspicious.to(place)  # an offloaded gradient has arrived once this has
+
+        totals = [each.total.read() for each in sums.values() if Sums.TOTAL in each.state]
+        own = torch.zeros((), dtype=torch.float64, device=place)
+        add_squared_norm(totals, own, threads=self.updater.threads)
+        reports = mesh.all_gather_numbers(what, torch.stack([own, suspicious.to(own.dtype)]))
+        alarmed = any(flag for _, flag in reports)
+        look_into(alarmed)
+        if alarmed:
+            active, edited = self._share_flags(what)
+        if any(Sums.TOTAL in g.state and active.isdisjoint(b.slots) for b, g in sums.items()):
+            mesh.world.agreement.relearn()  # a bucket has travelled with nothing in it
 
         # Every rank adds in the same order, so that all of them clip by the same factor.
-        squared_norm = sum(report.squared_norms[rank] for rank in range(world.size))
-        self.grad_norm = math.sqrt(squared_norm) / self.scaler.cur_scale
-        self.overflow = self._skips_overflow and not math.isfinite(squared_norm)
+        copies = fan_out(mesh.hops[self._policy.shard_depth :])  # of each shard
+        squares = sum(square / copies for square, _ in reports)
+        self.grad_norm = math.sqrt(squares) / self.scaler.cur_scale
+        self.overflow = self._skips_overflow and not math.isfinite(squares)
+        return Survey(self.grad_norm, active, edited)
+
+    def _share_flags(self, what: str) -> tuple[set[Slot], set[Bucket]]:
+        """The slots that have a gradient on any rank, and the buckets that any found edited."""
+        sums = self._sums
+        usual = all(len(g.active) == len(b.slots) and not b.edited for b, g in sums.items())
+        if not self._mesh.any(what, not usual):
+            return set().union(*(each.active for each in sums.values())), set()
         slots = [slot for bucket in sums for slot in bucket.slots]
-        raised = report.flags.to_bytes(len(flags), "little")
-        active = set(itertools.compress(slots, raised))
-        return Survey(self.grad_norm, active, set(itertools.compress(sums, raised[len(slots) :])))
+        flags = [slot in each.active for bucket, each in sums.items() for slot in bucket.slots]
+        flags += [bucket.edited for bucket in sums]
+        union = self._mesh.all_reduce_object(what, int.from_bytes(flags, "little"), operator.or_)
+        raised = union.to_bytes(len(flags), "little")
+        return set(compress(slots, raised)), set(compress(sums, raised[len(slots) :]))
 
     def update(self, survey: Survey) -> Iterator[Bucket]:
         """Step the masters by the clipped gradient, and yield each bucket as it is done."""

@@ -24,6 +24,7 @@ from zeropp import torch_private
 from zeropp.comm import timeouts
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.transfer import alone
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS
 from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
@@ -227,7 +228,7 @@ class InitKeeper:
         def job() -> Tensor:
             whole: Tensor = shard.new_empty(shard.numel() * mesh.shards, device=mesh.world.device)
             if whole.numel():
-                EXACT_WEIGHTS.all_gather(mesh, shard, whole)
+                alone(EXACT_WEIGHTS.all_gather(mesh, shard, whole))
             return whole
 
         whole = mesh.run(f"gather {record.name} of shape {tuple(shape)}", job)

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -25,7 +26,7 @@ class Hop:
     position: int
     crosses_nodes: bool
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.ranks)
 
@@ -67,6 +68,12 @@ def fan_out(hops: Hops) -> int:
     return math.prod(hop.size for hop in hops)
 
 
+def owners(hops: Hops) -> list[int]:
+    """For the whole chain: the rank that owns each slice of a buffer, slice by slice."""
+    offsets = (range(0, hop.size * hop.ranks.step, hop.ranks.step) for hop in hops)
+    return [sum(choice) for choice in itertools.product(*offsets)]
+
+
 def own_range(numel: int, hops: Hops) -> range:
     """The elements that `hops` leave to this rank."""
     start = 0
@@ -77,5 +84,7 @@ def own_range(numel: int, hops: Hops) -> range:
 
 
 def own_part(buffer: Tensor, hops: Hops) -> Tensor:
+    if not hops:
+        return buffer
     part = own_range(buffer.numel(), hops)
     return buffer[part.start : part.stop]

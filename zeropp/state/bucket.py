@@ -3,18 +3,20 @@
 Note [Three copies], in `plan/bucket.py`, names the copies. Their values change in three ways
 only: by a step, by `assigning`, or by an edit (Note [Edits], in `edits.py`).
 
-A method whose name ends in `_now` runs inside a job on the lane. The others queue one.
+A method whose name ends in `_now` runs inside a job on the lane, as a `Transfer` if it sends.
+The others queue a job.
 """
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
 from zeropp.ops import partition
 from zeropp.ops.quant import GROUP
@@ -26,6 +28,7 @@ from zeropp.state import parameter
 from zeropp.state.edits import Watch, reclaim
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store
+from zeropp.torch_private import span
 
 
 class Weights(enum.Enum):
@@ -49,7 +52,7 @@ class Bucket:
         # The masters are cut among `_sharding`. Publishing undoes the outer cuts once a step,
         # and gathering undoes the inner ones at each use.
         self._sharding, _ = mesh.split(plan.policy.shard_depth)
-        self.gathering, self._publishing = self._sharding.split(plan.policy.working_depth)
+        self.gathering, self.publishing = self._sharding.split(plan.policy.working_depth)
         self._gather_codec = make_weight_codec(plan.policy.gathering)
         self._publish_codec = make_weight_codec(plan.publishing)
         self.pieces = cut_pieces(slots, own_range(self.numel, self._sharding.hops))
@@ -61,7 +64,7 @@ class Bucket:
         self._empty = torch.empty(0, dtype=self.dtype, device=mesh.world.device)
 
         self.working = Store.zeros(plan.working)
-        self._working_shard = self.working.part(self._publishing.hops)
+        self._working_shard = self.working.part(self.publishing.hops)
         self._write_working(self.gathering.own_part(initial))
 
         # A frozen bucket has no master apart from its working weights.
@@ -73,7 +76,7 @@ class Bucket:
             self.master = self._make_copy(training.master, shard)
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
-            self.gradients = Gradients(name, plan, slots, mesh)
+            self.gradients = Gradients(name, plan, slots, mesh.for_gradients)
             self._restart_watch(self.working.read())
 
     def _make_copy(self, planned: Buffer | Alias, shard: Tensor) -> Store:
@@ -97,7 +100,7 @@ class Bucket:
 
     @property
     def publishes_to_peers(self) -> bool:
-        return bool(self._publishing.links)
+        return bool(self.publishing.links)
 
     def shard(self) -> Tensor:
         """This rank's most precise values. To change them, use `assigning`."""
@@ -121,20 +124,7 @@ class Bucket:
 
     # From the masters to the parameters
 
-    def publish(self, exact: bool = False) -> None:
-        """Queue the job that brings the working weights up to date. Collective."""
-
-        def job() -> None:
-            with torch.profiler.record_function("zeropp::publish"):
-                publish_now([self], exact)
-
-        self.state = Weights.CURRENT
-        if self.publishes_to_peers:
-            self._publishing.submit(f"share the updated weights of {self.name}", job)
-        else:
-            self._publishing.submit_local(job)
-
-    def _publish_now(self, exact: bool) -> None:
+    def publish_now(self, exact: bool) -> Transfer[None]:
         codec = EXACT_WEIGHTS if exact else self._publish_codec
         own = (self.step_copy or self.master).read()
         access = Access.UPDATE if codec.reads_output else Access.WRITE
@@ -143,16 +133,16 @@ class Bucket:
         else:  # offloaded weights with an offloaded master need not visit the device
             opened = self.working.open(access)
         with opened as working:
-            codec.all_gather(self._publishing, own, working)
+            yield from codec.all_gather(self.publishing, own, working)
             self._restart_watch(working)
 
-    def gather_now(self) -> Gathered:
-        """Inside a job: the whole buffer, from every rank's working weights."""
+    def gather_now(self) -> Transfer[Gathered]:
+        """The whole buffer, from every rank's working weights."""
         if self.gathers_in_place:
             return Gathered(self.working.resident())
         take = self._mesh.world.pool.take
         whole = take(self.numel, self.dtype)
-        self._gather_codec.all_gather(self.gathering, self.working.read(), whole)
+        yield from self._gather_codec.all_gather(self.gathering, self.working.read(), whole)
         if self._gather_codec is EXACT_WEIGHTS:
             return Gathered(whole)
         own = self.gathering.own_part(whole)
@@ -185,7 +175,7 @@ class Bucket:
         It shows the edits that the masters have not taken in yet, without making them do so.
         """
         if self.state is Weights.UNPUBLISHED:  # or publishing would overwrite edits of the result
-            self.publish()
+            publish([self])
         self._mesh.drain(host=True)
         if self.plan.policy.resident:
             reclaim(self.slots, self.working.resident())
@@ -200,7 +190,7 @@ class Bucket:
 
         def job() -> Tensor:
             whole = torch.empty(self.numel, dtype=dtype, device=self._mesh.world.device)
-            EXACT_WEIGHTS.all_gather(self._sharding, shard, whole)
+            alone(EXACT_WEIGHTS.all_gather(self._sharding, shard, whole))
             return whole
 
         return self._mesh.run(f"read the parameters of {self.name}", job)
@@ -212,7 +202,8 @@ class Bucket:
             yield shard
         self.state = Weights.CURRENT
         self.generation += 1
-        self._mesh.submit(f"set the parameters of {self.name}", lambda: self._publish_now(True))
+        what = f"set the parameters of {self.name}"
+        self._mesh.submit(what, lambda: alone(self.publish_now(exact=True)))
         self._mesh.drain(host=True)
 
     @contextlib.contextmanager
@@ -228,6 +219,11 @@ class Bucket:
         values = self.gathering.own_part(whole).view(-1, GROUP)[rows]
         with self.working.open(Access.UPDATE) as working:
             working.view(-1, GROUP)[rows.to(working.device)] = values.to(working.device)
+
+    @property
+    def watched(self) -> tuple[Watch, Tensor] | None:
+        """The watch and the working shard, if an edit of that would not be one of the master."""
+        return (self._watch, self._working_shard.read()) if self._watch else None
 
     def find_edits(self) -> Tensor | None:
         """A flag for each group of the shard: whether its master has an edit yet to take in."""
@@ -246,7 +242,7 @@ class Bucket:
     def _restart_watch(self, working: Tensor) -> None:
         """The masters account for these working weights, so only later changes are edits."""
         if self.has_own_master:
-            self._watch = Watch(self._publishing.own_part(working))
+            self._watch = Watch(self.publishing.own_part(working))
 
     # Checkpoints
 
@@ -260,26 +256,44 @@ class Bucket:
     def _local_weights(self) -> dict[str, Store]:
         return {} if self.plan.publishing == EXACT else {"replica": self._working_shard}
 
-    def restore_replica_now(self) -> None:
-        """Inside a job, once each rank has loaded its `local_state`: join their shares."""
+    def restore_replica_now(self) -> Transfer[None]:
+        """Once each rank has loaded its `local_state`: join their shares."""
         if self._local_weights():
-            self._complete_working()
+            yield from self._complete_working()
 
-    def _complete_working(self) -> None:
+    def _complete_working(self) -> Transfer[None]:
         with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
-            self._publishing.all_gather(working)
+            yield from self.publishing.all_gather(working)
             self._restart_watch(working)
 
 
-def publish_now(buckets: list[Bucket], exact: bool = False) -> None:
-    """Inside a job. The buckets that an error keeps from being published are due again."""
-    for index, bucket in enumerate(buckets):
-        try:
-            bucket._publish_now(exact)
-        except BaseException:
-            for unpublished in buckets[index:]:
-                unpublished.state = Weights.UNPUBLISHED
-            raise
+def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
+    """Queue one job that brings these buckets' working weights up to date. Collective."""
+
+    def job() -> None:
+        with span("zeropp::publish"):
+            publish_now(buckets, exact)
+
+    for bucket in buckets:
+        bucket.state = Weights.CURRENT
+    mesh = buckets[0].publishing
+    if mesh.links:
+        what = f"share the updated weights of {', '.join(bucket.name for bucket in buckets)}"
+        if any(bucket in exact for bucket in buckets):  # other messages, so another call
+            what += " after an edit"
+        mesh.submit(what, job, routine=True)
+    else:
+        mesh.submit_local(job)
+
+
+def publish_now(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
+    """Inside a job. If an error keeps the buckets from being published, they are due again."""
+    try:
+        together([bucket.publish_now(bucket in exact) for bucket in buckets])
+    except BaseException:
+        for bucket in buckets:
+            bucket.state = Weights.UNPUBLISHED
+        raise
 
 
 class QuantizedBucket(Bucket):
@@ -294,7 +308,7 @@ class QuantizedBucket(Bucket):
         self.working.write(self._encode(values))
 
     def _encode(self, values: Tensor) -> Tensor:
-        shards = values.view(self._publishing.shards, -1)
+        shards = values.view(self.publishing.shards, -1)
         messages = values.new_empty(self.working.numel, dtype=torch.uint8)
         for shard, message in zip(shards, messages.view(len(shards), -1), strict=True):
             partition.encode(shard, message, self._bits)
@@ -306,10 +320,10 @@ class QuantizedBucket(Bucket):
         partition.decode(message[None], values, self._bits)
         return values
 
-    def gather_now(self) -> Gathered:
+    def gather_now(self) -> Transfer[Gathered]:
         take = self._mesh.world.pool.take
         messages = take(self.working.numel * self.gathering.shards, torch.uint8)
-        EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
+        yield from EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
         whole = take(self.numel, self.dtype)
         partition.decode(messages.view(self._sharding.shards, -1), whole, self._bits)
         return Gathered(whole, Watch(self.gathering.own_part(whole)))
@@ -321,8 +335,8 @@ class QuantizedBucket(Bucket):
         with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
             torch.where(edited, self._encode(own), working, out=working)
 
-    def _publish_now(self, exact: bool) -> None:
-        self._complete_working()
+    def publish_now(self, exact: bool) -> Transfer[None]:
+        return self._complete_working()
 
     @contextlib.contextmanager
     def _open_shard(self) -> Iterator[Tensor]:

@@ -34,6 +34,18 @@ class Watch:
         return _hash_groups(values) != self._hashes.to(values.device)
 
 
+def any_changed(watched: Sequence[tuple[Watch, Tensor]]) -> Tensor | None:
+    """One flag for many watches, each with its values, in few launches and with no wait."""
+    if not watched:
+        return None
+    before = torch.cat([watch._hashes.to(values.device) for watch, values in watched])
+    now = torch.empty_like(before)
+    places = now.split([len(watch._hashes) for watch, _ in watched])
+    for (_, values), hashes in zip(watched, places, strict=True):
+        partition.fingerprint(values, hashes)
+    return (now != before).any()
+
+
 def unless_empty(changes: Sequence[Tensor]) -> list[Tensor | None]:
     """Each tensor of flags, or None if it has none set. The host waits only once for them all."""
     flags = torch.stack([changed.any() for changed in changes]).tolist() if changes else []
@@ -51,14 +63,14 @@ class CastWatch:
         self._seen: set[Hashable] = set()
         self._trusted: set[Hashable] = set()
         self._caught = False
-        self._fooled: Tensor | None = None
+        self.fooled: Tensor | None = None
 
     def is_unedited(self, cast: Tensor, weight: Tensor, name: Hashable) -> bool:
         with torch.no_grad():  # bytes are compared, since NaN equals nothing
             ours, theirs = (each.flatten().view(torch.uint8) for each in (weight.to(cast), cast))
             edited = (ours != theirs).any()
         if name in self._trusted and not self._caught:
-            self._fooled = edited if self._fooled is None else self._fooled | edited
+            self.fooled = edited if self.fooled is None else self.fooled | edited
             return True
         self._seen.add(name)
         self._caught |= (answer := bool(edited))
@@ -67,10 +79,10 @@ class CastWatch:
     def end_step(self) -> None:
         self._trusted, self._seen = self._trusted | self._seen, set()
 
-    def check(self) -> None:
-        """Call before gradients are put to use."""
-        fooled, self._fooled = self._fooled, None
-        if fooled is not None and bool(fooled):
+    def check(self, known_clear: bool = False) -> None:
+        """Call before gradients are put to use. It reads `fooled`, unless that is `known_clear`."""
+        fooled, self.fooled = self.fooled, None
+        if fooled is not None and not known_clear and bool(fooled):
             self._caught = True
             raise UsageError(
                 "A module edited a cast of a stage-3 weight through `.data`, which it had not "

@@ -7,9 +7,9 @@ ends in `total`, averaged over all ranks.
 
 import enum
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from zeropp import torch_private
@@ -17,6 +17,7 @@ from zeropp.comm.gradient_codecs import Terms, headroom
 from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.reducer import Reducer
+from zeropp.comm.transfer import Transfer, together
 from zeropp.ops import partition, quant
 from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.layout import Slot
@@ -43,7 +44,7 @@ class _Mark(NamedTuple):
 class Gradients:
     def __init__(self, name: str, plan: BucketPlan, slots: list[Slot], mesh: Mesh) -> None:
         assert plan.training is not None
-        self._name, self._numel, self._slots, self._mesh = name, plan.numel, slots, mesh
+        self._name, self.numel, self._slots, self._mesh = name, plan.numel, slots, mesh
         self._policy, self._plan = plan.policy, plan.training
         self._params = [slot.param for slot in slots]
         self._partial_mesh, _ = mesh.split(plan.policy.partial_depth)
@@ -124,7 +125,7 @@ class Gradients:
 
         def zero(store: Store | None, depth: int) -> None:
             if store is not None:
-                start = slot.offset - own_range(self._numel, self._mesh.hops[:depth]).start
+                start = slot.offset - own_range(self.numel, self._mesh.hops[:depth]).start
                 store.zero(start, start + slot.numel, self._mesh.world.device)
 
         def job() -> None:
@@ -175,80 +176,87 @@ class Gradients:
     def unmark(self) -> None:
         self._mark = None
 
-    def reduce(self, scale: float, boundary: bool) -> Ticket:
-        """Queue the job that takes what has arrived to `partial`, or at a `boundary` to `total`."""
-        fresh = _Fresh(self.arrived, self._slots, scale * self._policy.scale_before_sum)
-        self.arrived = {}
-        what = f"reduce the gradients of {self._name}"
-
-        def has_work() -> bool:
-            return bool(fresh.grads) or Sums.PARTIAL in self.state
-
-        def to_total() -> None:
-            with torch.profiler.record_function("zeropp::reduce"):
-                if Sums.PARTIAL in self.state:
-                    self._add_to_partial(fresh)
-                    self._move_partial_to_total()
-                else:
-                    self._add_to_total(fresh, depth=0)
-
-        def to_partial() -> None:
-            with torch.profiler.record_function("zeropp::reduce"):
-                self._add_to_partial(fresh)
-
-        if boundary or self._plan.partial is None:
-            return self._mesh.submit_if_any(what, has_work, to_total)
-        if self._partial_mesh.links:
-            what += " inside the node"
-            return self._partial_mesh.submit_if_any(what, lambda: bool(fresh.grads), to_partial)
-        # Nothing is sent, so ranks need not even run the same number of these micro-batches.
-        return self._mesh.submit_local(lambda: to_partial() if fresh.grads else None)
-
     # Inside the job
 
-    def _add_to_partial(self, fresh: "_Fresh") -> None:
+    def _has_work(self, fresh: "_Fresh", to_total: bool) -> bool:
+        return bool(fresh.grads) or (to_total and Sums.PARTIAL in self.state)
+
+    def _reduce_now(self, fresh: "_Fresh", to_total: bool) -> Transfer[None]:
+        if to_total and Sums.PARTIAL not in self.state:
+            yield from self._add_to_total(fresh, depth=0)
+            return
+        yield from self._add_to_partial(fresh)
+        if to_total:
+            yield from self._move_partial_to_total()
+
+    def _add_to_partial(self, fresh: "_Fresh") -> Transfer[None]:
         if self.partial is None:
             assert self._plan.partial is not None
             self.partial = Store.zeros(self._plan.partial)
         depths, add = range(self._policy.partial_depth), Sums.PARTIAL in self.state
         scale = 1 / headroom(self.partial.dtype, self._partial_mesh.shards)
         with self.partial.open(Access.UPDATE) as partial:
-            self._carry(fresh, depths, partial, scale, add)
+            yield from self._carry(fresh, depths, partial, scale, add)
         self.state |= Sums.PARTIAL
 
-    def _move_partial_to_total(self) -> None:
+    def _move_partial_to_total(self) -> Transfer[None]:
         assert self.partial is not None
         ranks = self._partial_mesh.shards
         terms = Terms(self.partial.read(), None, ranks, headroom(self.partial.dtype, ranks))
-        self._add_to_total(terms, self._policy.partial_depth)
+        yield from self._add_to_total(terms, self._policy.partial_depth)
         self.state &= ~Sums.PARTIAL
 
-    def _add_to_total(self, source: "_Fresh | Terms", depth: int) -> None:
+    def _add_to_total(self, source: "_Fresh | Terms", depth: int) -> Transfer[None]:
         mesh, scale = self._mesh, self._policy.scale_after_sum
         depths, add = range(depth, len(mesh.links)), Sums.TOTAL in self.state
         # An offloaded total is added to on the device, so that the host never waits in backward.
         access = Access.UPDATE if add else Access.WRITE
         with self.total.open_on_device(access, mesh.world.pool) as total:
             if self._policy.shard_depth == len(mesh.links):
-                self._carry(source, depths, total, scale, add)
+                yield from self._carry(source, depths, total, scale, add)
             else:  # every rank steps everything, so this is an all-reduce
-                whole = mesh.world.pool.take(self._numel, self._plan.wire_dtype)
-                self._carry(source, depths, mesh.own_part(whole), scale, add=False)
-                mesh.all_gather(whole)
+                whole = mesh.world.pool.take(self.numel, self._plan.wire_dtype)
+                yield from self._carry(source, depths, mesh.own_part(whole), scale, add=False)
+                yield from mesh.all_gather(whole)
                 quant.accumulate(whole, total, add=add)
         self.state |= Sums.TOTAL
 
     def _carry(
         self, source: "_Fresh | Terms", depths: range, out: Tensor, scale: float, add: bool
-    ) -> None:
+    ) -> Transfer[None]:
         """Sum `source` over the hops at `depths`; write `scale` times that to `out`, or add it."""
         if isinstance(source, _Fresh):
             if not depths:  # there is no sum, so `scale` is 1
                 source.pack(out, add)
                 return
-            packed = self._mesh.world.pool.take(self._numel, self._plan.wire_dtype)
+            packed = self._mesh.world.pool.take(self.numel, self._plan.wire_dtype)
             source = Terms(source.pack(packed, add=False))
-        self.reducer.reduce(source, depths).add_up(out, scale, add)
+        (yield from self.reducer.reduce(source, depths)).add_up(out, scale, add)
+
+
+def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket:
+    """Queue one job that takes what has arrived to `partial`, or at a `boundary` to `total`."""
+    first, fresh = buckets[0], {}
+    for each in buckets:
+        fresh[each] = _Fresh(each.arrived, each._slots, scale * each._policy.scale_before_sum)
+        each.arrived = {}
+    to_total = boundary or first._plan.partial is None
+    mesh = first._mesh if to_total else first._partial_mesh
+
+    def has_work(each: Gradients) -> bool:
+        return each._has_work(fresh[each], to_total)
+
+    def job(wanted: Iterable[Gradients]) -> None:
+        with torch_private.span("zeropp::reduce"):
+            together([each._reduce_now(fresh[each], to_total) for each in wanted])
+
+    if not (to_total or mesh.links):
+        # Nothing is sent, so ranks need not even run the same number of these micro-batches.
+        return mesh.submit_local(lambda: job(filter(has_work, buckets)))
+    what = f"reduce the gradients of {', '.join(each._name for each in buckets)}"
+    return mesh.submit_parts(
+        what if to_total else f"{what} inside the node", buckets, has_work, job
+    )
 
 
 class _Fresh:

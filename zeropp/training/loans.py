@@ -56,6 +56,10 @@ class Loans:
         self._latest: _Loan | None = None
         self._earlier: list[_Loan] = []  # of which the user still has views, and may edit them
 
+    @property
+    def any_out(self) -> bool:
+        return bool(self._unpinned() or self._pinned)
+
     def lend(self, bucket: Bucket, slot: Slot) -> Tensor:
         """One parameter's values, while the parameter itself stays released."""
         if self._latest is None or self._latest.bucket is not bucket:

@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from zeropp.optim.stepper import Survey
-from zeropp.state.bucket import Bucket, Weights
-from zeropp.state.edits import reclaim, unless_empty
+from zeropp.state.bucket import Bucket, Weights, publish
+from zeropp.state.edits import any_changed, reclaim, unless_empty
+from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
 
 
@@ -18,6 +20,14 @@ class Publisher(ABC):
     @abstractmethod
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
         """See to each bucket as the updater finishes it."""
+
+    def reclaim(self, buckets: list[Bucket]) -> None:  # noqa: B027 (stage 3 does so as it releases)
+        """Take into the working weights whatever was assigned to a parameter's `.data`."""
+
+    def suspect_edits(self) -> Tensor | None:
+        """Whether working weights on the device were edited, as a flag that stays there."""
+        watched = (bucket.watched for bucket in self._model.buckets if not bucket.working.offloaded)
+        return any_changed(list(filter(None, watched)))
 
     def absorb_edits(self, buckets: list[Bucket]) -> None:
         """With the lane idle: carry edits of the working weights back to the masters."""
@@ -34,12 +44,13 @@ class Publisher(ABC):
     def publish_rest(self) -> None:
         for bucket in self._model.buckets:
             if bucket.state is Weights.UNPUBLISHED:
-                bucket.publish()
+                publish([bucket])
 
     @staticmethod
-    def _begin(bucket: Bucket) -> None:
+    def _begin(bucket: Bucket) -> Bucket:
         bucket.generation += 1
         bucket.state, bucket.edited = Weights.UNPUBLISHED, False
+        return bucket
 
 
 class ResidentPublisher(Publisher):
@@ -49,18 +60,17 @@ class ResidentPublisher(Publisher):
     """
 
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
-        for bucket in stepped:
-            self._begin(bucket)
+        batcher: Batcher[Bucket] = Batcher(self._model)
+        for batch in batcher.all(map(self._begin, stepped)):
             # An edit may have left the ranks' replicas unequal, which no delta would repair.
-            bucket.publish(exact=bucket in survey.edited)
+            publish(batch, exact=survey.edited)
         self._model.mesh.drain()
         # Autograd must refuse a graph from before the step, as it does after a plain optimizer's.
         torch.autograd.graph.increment_version([slot.param for slot in survey.active])
 
-    def absorb_edits(self, buckets: list[Bucket]) -> None:
+    def reclaim(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
             reclaim(bucket.slots, bucket.working.resident())
-        super().absorb_edits(buckets)
 
     @property
     def overdue(self) -> bool:
@@ -77,7 +87,7 @@ class GatheredPublisher(Publisher):
         for bucket in stepped:
             self._begin(bucket)
             if not bucket.publishes_to_peers:
-                bucket.publish()
+                publish([bucket])
 
     @property
     def overdue(self) -> bool:

@@ -19,8 +19,9 @@ from torch import Tensor
 from zeropp.comm.lane import Ticket
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
-from zeropp.state.gradients import Gradients, Sums
+from zeropp.state.gradients import Gradients, Sums, reduce
 from zeropp.training.accumulation import Accumulation
+from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
 
 _MOST_IN_FLIGHT = 2  # bounds the whole gradients that are alive at once
@@ -53,11 +54,11 @@ class _Order:
     def take_due(self, receiving: Gradients) -> Iterable[Gradients]:
         """Those to send now that a gradient has arrived for `receiving`."""
         place = self._places.get(receiving, -1)
-        if receiving.all_arrived:
-            return self._take(place + 1)
         # A bucket with an idle parameter, such as an expert that got no token, never fills. We
         # take it for done once backward is at work well beyond it.
-        return self._take(0 if receiving in self._outer else place + 1 - _PATIENCE)
+        patient_end = 0 if receiving in self._outer else place + 1 - _PATIENCE
+        end = place + 1 if receiving.all_arrived else patient_end
+        return self._take(end) if end > self.sent else ()
 
     def take_rest(self) -> Iterable[Gradients]:
         return self._take(len(self._list))
@@ -81,6 +82,7 @@ class Reductions:
         self._mesh, self._policy, self._accumulation = model.mesh, model.policy, accumulation
         self._all = model.gradients  # ranks name them to each other by their index in this
         self._order = _Order(model)
+        self._batcher: Batcher[Gradients] = Batcher(model)
         self._scale = 1.0
         self._in_flight: deque[Ticket] = deque()
         self.left_partial = False  # whether the last backward stopped short of the totals
@@ -95,7 +97,8 @@ class Reductions:
         self._order.note_arrival(gradients)
         if self._policy.resident:
             self._mesh.world.catch_up = self._catch_up
-            self._submit(self._order.take_due(gradients), self._accumulation.at_boundary)
+            if due := self._order.take_due(gradients):
+                self._submit(self._batcher.full(due), self._accumulation.at_boundary)
 
     def take_turn(self) -> None:
         """Before a collective in backward: have any other engine catch up with its peers."""
@@ -105,20 +108,20 @@ class Reductions:
             catch_up()
 
     def _catch_up(self) -> None:
-        self._submit(self._order.take_rest(), self._accumulation.at_boundary)
+        self._submit(self._batcher.all(self._order.take_rest()), self._accumulation.at_boundary)
 
     def reduce(self, buckets: Iterable[Bucket]) -> None:
         """At stage 3: backward has left these buckets behind, on every rank."""
         self.take_turn()
         trained = (bucket.gradients for bucket in buckets if bucket.gradients)
-        self._submit(trained, self._accumulation.at_boundary)
+        self._submit(self._batcher.full(trained), self._accumulation.at_boundary)
 
     def finish(self, boundary: bool) -> None:
         """Reduce whatever is left of this backward, and wait for all of it."""
         self.take_turn()
         self.left_partial, self._mesh.world.catch_up = not boundary, None
-        if self._policy.resident:
-            self._submit(self._order.take_rest(), boundary)
+        rest = self._order.take_rest() if self._policy.resident else ()
+        self._submit(self._batcher.all(rest), boundary)
         self._wait_until_in_flight(0)
         left = {
             index
@@ -130,7 +133,8 @@ class Reductions:
             if self._mesh.any(what, bool(left)):
                 left = self._mesh.all_reduce_object(what, left, set.union)
             self._learn_order()  # here, since the ranks are exchanging messages anyway
-        self._submit((self._all[index] for index in sorted(left, reverse=True)), boundary)
+        late = (self._all[index] for index in sorted(left, reverse=True))
+        self._submit(self._batcher.all(late), boundary)
         self._wait_until_in_flight(0)
         for gradients in self._all:
             gradients.show()
@@ -138,13 +142,14 @@ class Reductions:
     def clear(self) -> None:
         for gradients in self._all:
             gradients.clear()
+        self._batcher.take_held()
         self.left_partial = False
         if self._mesh.world.catch_up == self._catch_up:  # a backward was interrupted
             self._mesh.world.catch_up = None
 
-    def _submit(self, due: Iterable[Gradients], boundary: bool) -> None:
-        for gradients in due:
-            self._in_flight.append(gradients.reduce(self._scale, boundary))
+    def _submit(self, batches: Iterable[list[Gradients]], boundary: bool) -> None:
+        for batch in batches:
+            self._in_flight.append(reduce(batch, self._scale, boundary))
             self._wait_until_in_flight(_MOST_IN_FLIGHT)
 
     def _wait_until_in_flight(self, most: int) -> None:

@@ -206,7 +206,11 @@ class Runtime:
         self._close_calls()
         self.phase = Phase.STEP
         try:
-            self.settled()
+            self._wind_up()
+            if self._loans.any_out:
+                self.settled()
+            self.model.mesh.drain()
+            self._publisher.reclaim(self.model.buckets)
             self._check_usage(stepper)
             self._update(stepper, number)
         finally:
@@ -214,13 +218,22 @@ class Runtime:
         self.accumulation.restart()
 
     def _update(self, stepper: Stepper, number: int) -> None:
-        survey = stepper.survey()
+        # Everything that the host must know from the device comes in one read.
+        suspicions = [self._publisher.suspect_edits(), self.casts.fooled]
+        survey = stepper.survey([each for each in suspicions if each is not None], self._look_into)
         try:
             if not stepper.overflow:
                 self._publisher.follow_step(stepper.update(survey), survey)
         finally:
             self._clear_gradients()
         stepper.finish(number)
+
+    def _look_into(self, suspicious: bool) -> None:
+        """With the lane idle. Weights on the host were not looked at with the others."""
+        self.casts.check(known_clear=not suspicious)
+        self.casts.end_step()
+        buckets = self.model.buckets
+        self._publisher.absorb_edits([b for b in buckets if suspicious or b.working.offloaded])
 
     def _check_usage(self, stepper: Stepper) -> None:
         if pinned := next(iter(self._loans.pins), None):
@@ -234,8 +247,6 @@ class Runtime:
                 "loss.backward() skips the loss scaling that fp16 needs. "
                 "Call engine.backward(loss) instead."
             )
-        self.casts.check()
-        self.casts.end_step()
         stepper.check_usage()
 
     # Between the phases
@@ -252,17 +263,24 @@ class Runtime:
         """
         self.restore_parked()
         if collective:
-            self._check_open()
-            self._close_calls()
-            self._finish_backward()
-            self.schedule.release_all()
-            self._publisher.publish_rest()
+            self._wind_up()
         self.model.mesh.drain(host=True)
         if collective:
             self._loans.take_back()
         self._loans.write_back()
-        self._publisher.absorb_edits(self.model.buckets if masters is None else masters)
+        masters = self.model.buckets if masters is None else masters
+        self._publisher.reclaim(masters)
+        self._publisher.absorb_edits(masters)
         return self.model
+
+    def _wind_up(self) -> None:
+        """Queue all that is left of the passes so far. Collective."""
+        self.restore_parked()
+        self._check_open()
+        self._close_calls()
+        self._finish_backward()
+        self.schedule.release_all()
+        self._publisher.publish_rest()
 
     @torch_private.outside_transforms
     def lend(self, home: Home) -> Tensor:

@@ -6,8 +6,10 @@ import torch
 
 from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.transfer import together
 from zeropp.state.bucket import Bucket, Gathered, Weights, publish_now
 from zeropp.state.edits import reclaim
+from zeropp.torch_private import span
 
 
 class UnitState(enum.Enum):
@@ -41,13 +43,15 @@ class Unit:
             bucket.state = Weights.CURRENT
 
         def job() -> list[Gathered]:
-            with torch.profiler.record_function("zeropp::gather"):
-                publish_now(stepped)
-                return [bucket.gather_now() for bucket in self.buckets]
+            with span("zeropp::gather"):
+                if stepped:
+                    publish_now(stepped)
+                return together([bucket.gather_now() for bucket in self.buckets])
 
         # Gathering from a node's replica involves no other node, but publishing into it does.
         mesh = self._mesh if stepped else self.buckets[0].gathering
-        self._ticket = mesh.submit(f"gather the weights of {self.name}{occasion}", job)
+        what = f"gather the weights of {self.name}{occasion}"
+        self._ticket = mesh.submit(what + ", after a step" * bool(stepped), job, routine=True)
         self.state = UnitState.FETCHING
 
     def bind(self) -> None:

@@ -1,0 +1,46 @@
+"""Collectives as generators, so that those of several buckets can share their messages.
+
+Note [Transfers]
+Code that sends is a `Transfer`: a generator that yields each `Exchange` that it needs, and is
+resumed when that is under way on the lane. `together` runs several in step, and gives a link all of
+a round's exchanges at once. So LoRA's tiny buckets pay one latency between them, while each keeps
+its own layout, codec and errors.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Exchange(NamedTuple):
+    send: Callable[[list[Any]], None]  # a link's method, which takes the buffers of many
+    buffers: Any
+
+
+Transfer = Generator[Exchange, None, Value]
+
+
+def together(transfers: Sequence[Transfer[Value]]) -> list[Value]:
+    """Inside a job: carry out `transfers`, which must be the same on every rank."""
+    results: list[Any] = [None] * len(transfers)
+    running = dict(enumerate(transfers))
+    while running:
+        batches: dict[Any, list[Any]] = {}
+        for index in list(running):
+            try:
+                exchange = next(running[index])
+            except StopIteration as end:
+                results[index] = end.value
+                del running[index]
+            else:
+                batches.setdefault(exchange.send, []).append(exchange.buffers)
+                del exchange  # or its buffers stay out of the pool for another round
+        while batches:
+            send = next(iter(batches))
+            send(batches.pop(send))
+    return results
+
+
+def alone(transfer: Transfer[Value]) -> Value:
+    return together([transfer])[0]
