@@ -231,6 +231,12 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  const Lock lock(state_mutex);
+  if (on_compute_thread()) clocks[kHost].wait_for(clocks[timeline_of(stream)]);
+  return cudaSuccess;
+}
+
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   const Lock lock(state_mutex);
   using Milliseconds = std::chrono::duration<float, std::milli>;

@@ -1,0 +1,231 @@
+"""What a steady step on NCCL asks of the host, and what happens when ranks leave the routine."""
+
+import re
+import time
+from functools import partial
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import LOCO, Stack, config, sgd
+from stand_in import counting
+from torch import nn
+
+from zeropp.comm import nccl
+from zeropp.comm.control import Control
+from zeropp.training import batcher
+
+BF16 = {"bf16": {"enabled": True}}
+NODES = {"ranks_per_node": 2}
+HPZ = {"zero_hpz_partition_size": 2}
+CPU = {"device": "cpu"}
+
+
+def count_a_steady_step(make, settings):
+    """Waits for the device, messages between hosts, and collectives."""
+    engine = oracle.start(make, settings)
+    oracle.advance(engine, range(2))
+    batch = oracle.draw(engine, 2, dist.get_rank())
+    with (
+        mock.patch.object(Control, "exchange", autospec=True, side_effect=Control.exchange) as talk,
+        counting() as counts,
+    ):
+        for _ in range(engine.gradient_accumulation_steps()):
+            engine.backward(engine(batch))
+            engine.step()
+    assert engine.was_step_applied()
+    return counts.host_waits, talk.call_count, counts.collectives
+
+
+MODES = {
+    "stage 0": config(0),
+    "stage 1, accumulating": config(1, 3, clip=1.0),
+    "stage 2, fp16": config(2, fp16={"enabled": True, "initial_scale_power": 4}),
+    "stage 2, offload": config(2, zero={"offload_optimizer": CPU}, **BF16),
+    "stage 3": config(3, 2, clip=1.0),
+    "stage 3, autocast": config(3, torch_autocast={"enabled": True}),
+    "stage 3, offload": config(3, zero={"offload_optimizer": CPU, "offload_param": CPU}, **BF16),
+    "stage 3, weights offloaded": config(3, zero={"offload_param": CPU}, **BF16),
+    "ZeRO++": config(3, zero=LOCO | HPZ | {"zero_quantized_weights": True}, zeropp=NODES, **BF16),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_waits_for_the_device_once_and_for_hosts_a_few_times(ranks, mode):
+    settings, size = MODES[mode], 4 if "++" in mode else 2
+    make = partial(Stack, recompute="plain")
+    for waits, exchanges, _ in ranks.run(size, count_a_steady_step, make, settings):
+        assert waits == 1
+        # An agreement ends each backward and another begins the step. An offloaded norm adds a
+        # third, and a length and a value.
+        agreements = settings["gradient_accumulation_steps"] + 1
+        assert exchanges <= (agreements + 3 * (", offload" in mode)) * (size.bit_length() - 1)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_hosts_talk_no_more_with_64_units_than_with_4(ranks, stage):
+    few, many = (
+        ranks.run(2, count_a_steady_step, partial(Stack, depth), config(stage))[0]
+        for depth in (3, 63)
+    )
+    assert many[:2] == few[:2] == (1, 2) and many[2] > 5 * few[2]
+
+
+def test_the_rounds_of_a_step_grow_with_the_logarithm_of_the_ranks(ranks):
+    found = {n: ranks.run(n, count_a_steady_step, Stack, config(3))[0][1] for n in (2, 3, 4)}
+    assert found == {2: 2, 3: 4, 4: 4}
+
+
+class Lora(oracle.Block):
+    def __init__(self):
+        super().__init__(hidden=1000)
+        self.requires_grad_(False)
+        self.gain = nn.Parameter(torch.ones(13))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def count_without_batches(*args):
+    with mock.patch.object(batcher, "_ENOUGH_VALUES", 0):
+        return count_a_steady_step(*args)
+
+
+@pytest.mark.parametrize(("stage", "zero"), [(2, {}), (2, LOCO), (3, {})])
+def test_small_buckets_share_their_collectives(ranks, stage, zero):
+    make, settings = partial(Stack, 8, Lora), config(stage, zero=zero)
+    merged = ranks.run(2, count_a_steady_step, make, settings)[0][2]
+    apart = ranks.run(2, count_without_batches, make, settings)[0][2]
+    # Nine trained buckets are reduced. At stage 2 they are published, and at stage 3 each unit is
+    # gathered by one call, though it has two buckets: nine in forward, and seven more in backward.
+    weights, norm = ((9, 1) if stage == 2 else (16, 16)), 1
+    assert (apart, merged) == (9 + weights[0] + norm, 1 + weights[1] + norm)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_flat_collectives_are_half_as_many_and_keep_each_ranks_shard(ranks, stage):
+    flat, by_hops = (
+        config(stage, clip=0.5, zeropp=NODES | {"flat_collectives": on}) for on in (True, False)
+    )
+    one, two = (ranks.run(4, count_a_steady_step, Stack, each)[0][2] for each in (flat, by_hops))
+    assert 2 * one == two
+    expected = oracle.train_plain(Stack, 4, flat, sgd)
+    oracle.assert_same(ranks.run(4, oracle.train_sharded, Stack, flat, sgd), expected)
+    for ours, theirs in zip(*(ranks.run(4, shards_and_bytes, each) for each in (flat, by_hops))):
+        torch.testing.assert_close(ours, theirs)
+
+
+def shards_and_bytes(settings):
+    engine = oracle.start(Stack, settings, sgd)
+    oracle.advance(engine, range(1))
+    sent = [engine.stats()[key] for key in ("bytes_inside_node", "bytes_across_nodes")]
+    return [bucket.shard().cpu() for bucket in engine._runtime.model.buckets], sent
+
+
+def queues_in_backward():
+    """For gathers and for reductions: the streams and the communicators that they used."""
+    engine = oracle.start(Stack, config(3, zero=HPZ, zeropp=NODES))
+    oracle.advance(engine, range(1))
+    loss, used, launch = engine(oracle.draw(engine, 1, 0)), {}, nccl.NcclLink._launch
+
+    def note(link, collective, calls):
+        queues = {torch.cuda.current_stream().cuda_stream, link._group.group_name}
+        used.setdefault(collective.__name__, set()).update(queues)
+        launch(link, collective, calls)
+
+    with mock.patch.object(nccl.NcclLink, "_launch", note):
+        engine.backward(loss)
+    return used["all_gather"], used["reduce_scatter"]
+
+
+def test_gathers_inside_a_node_share_no_queue_with_reductions(ranks):
+    for gathers, reductions in ranks.run(4, queues_in_backward):
+        assert (len(gathers), len(reductions)) == (2, 3) and not gathers & reductions
+
+
+class Skipping(Stack):
+    """All ranks leave out a block in some steps."""
+
+    def run(self, x):
+        for index, block in enumerate(self.blocks):
+            if (self.step_number, index) not in [(3, 1), (4, 1), (6, 0)]:
+                x = block(x)
+        return x
+
+
+def evaluate(model, step):
+    if step in (2, 5):
+        with torch.no_grad():
+            model(oracle.draw(model, 9, 0))
+
+
+def depart_alike(settings):
+    engine = oracle.start(Skipping, settings, sgd)
+    return oracle.advance(engine, range(8), between=evaluate), oracle.weights(engine)
+
+
+@pytest.mark.parametrize(("size", "stage", "zero"), [(2, 2, {}), (2, 3, {}), (4, 3, HPZ)])
+def test_ranks_that_leave_the_routine_alike_go_on(ranks, size, stage, zero):
+    settings = config(stage, zero=zero, zeropp=NODES)
+    expected = oracle.train_plain(Skipping, size, settings, sgd, 8)
+    oracle.assert_same(ranks.run(size, depart_alike, settings), expected)
+
+
+def collectives_before_and_after_freezing():
+    engine = oracle.start(Stack, config(2))
+    found = []
+    for step in range(7):
+        engine.module.blocks[1].requires_grad_(step < 3)
+        with counting() as counts:
+            oracle.advance(engine, [step])
+        found.append(counts.collectives)
+    return found[2], found[6]
+
+
+def test_a_bucket_that_no_longer_gets_gradients_stops_travelling(ranks):
+    for before, after in ranks.run(2, collectives_before_and_after_freezing):
+        assert after == before - 2  # its reduction, and its weights
+
+
+def evaluate_on_one_node():
+    engine = oracle.start(Stack, config(3, zero=HPZ, zeropp=NODES), sgd)
+
+    def evaluate_unevenly(*_):
+        with torch.no_grad():
+            for _ in range(1 + dist.get_rank() // 2):  # the first brings the replicas up to date
+                engine(oracle.draw(engine, 9, 0))
+
+    return oracle.advance(engine, range(3), between=evaluate_unevenly), oracle.weights(engine)
+
+
+def test_nodes_may_differ_in_the_calls_that_stay_inside_them(ranks):
+    oracle.assert_same(ranks.run(4, evaluate_on_one_node), oracle.train_plain(Stack, 4, config(3), sgd))
+
+
+class Swapping(Stack):
+    """Blocks are of one size, so NCCL itself would notice nothing."""
+
+    def run(self, x):
+        swaps = self.step_number == 3 and dist.get_rank() == 1
+        for index in (0, 2, 1) if swaps else range(3):
+            x = self.blocks[index](x)
+        return x
+
+
+def train_until_stopped(settings):
+    engine, start = oracle.start(Swapping, settings), time.monotonic()
+    with pytest.raises(Exception) as error:
+        oracle.advance(engine, range(5))
+    return type(error.value).__name__, str(error.value), engine.global_steps, time.monotonic() - start
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_rank_that_leaves_the_routine_alone_stops_all_before_the_update(ranks, size):
+    results = ranks.run(size, train_until_stopped, config(3, zeropp=NODES))
+    ranks.stop()
+    for kind, message, steps, seconds in results:
+        assert (kind, steps) == ("RankError", 3) and seconds < 60, "it must not take a timeout"
+        assert re.search(r"ranks? 0[, \d]*: waiting to gather .* backward", message)
+        assert "rank 1: waiting to gather the weights of blocks.1 for forward" in message
