@@ -37,13 +37,11 @@ plain_tensor_behaviour = torch._C.DisableTorchFunctionSubclass  # skips `__torch
 rebuild_tensor = torch._utils._rebuild_tensor_v3  # the function that `torch.save` names in a file
 
 
-def has_storage(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor)
-
-
-def storage_id(tensor: Tensor) -> int:
-    """A number that is the same for all views of one buffer."""
-    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
+# A number that is the same for all views of one buffer.
+storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+# How many in-place operations autograd has seen on a tensor.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def holders(tensor: Tensor) -> int:
@@ -52,17 +50,40 @@ def holders(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
-def version(tensor: Tensor) -> int:
-    """How many in-place operations autograd has seen on this tensor."""
-    return tensor._version
-
-
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor of which this is a view, or else itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
+
+
+# Streams. The public functions spend ten times as long finding out which device is meant.
+
+
+def current_stream(device: torch.device) -> torch.Stream:
+    return torch._C._accelerator_getStream(device.index)
+
+
+def raw_cuda_stream(index: int) -> int | None:
+    """The current `cudaStream_t`, or None unless `index` is the current device."""
+    is_current = torch._C._cuda_getDevice() == index
+    return torch._C._cuda_getCurrentRawStream(index) if is_current else None
 
 
 # Autograd
+
+
+def without_autograd(function: Callable[[], Result]) -> Result:
+    """Call it under `no_grad` and outside `inference_mode`, at a fraction of their cost."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return function()
+    if not torch.is_grad_enabled():
+        return function()
+    torch._C._set_grad_enabled(False)
+    try:
+        return function()
+    finally:
+        torch._C._set_grad_enabled(True)
 
 
 # `tensor.grad` as torch defines it, whatever a subclass has put in its place.
@@ -98,9 +119,8 @@ def call_when_graph_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def use_count(tensor: Tensor) -> int:
-    """How many owners in C++ the tensor has. Compare it with `sole_use_count`."""
-    return int(tensor._use_count())  # type: ignore[attr-defined]
+# How many owners in C++ a tensor has. Compare it with `sole_use_count`.
+use_count: Callable[[Tensor], int] = vars(torch._C.TensorBase)["_use_count"]
 
 
 @functools.cache

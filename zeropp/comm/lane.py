@@ -6,7 +6,7 @@ touch what a job reads or writes only after `wait` on that job or a later one.
 
 On CUDA this needs no `record_stream`. Memory that a job allocates is reused only by later jobs,
 which start after the compute that read it. Memory that compute allocated stays referenced by the
-job's ticket, which its owner keeps until it has waited.
+job's ticket, which its owner keeps until it has waited. Lasting buffers are freed behind a `fence`.
 
 A stream lane has a second track for the jobs that are submitted `aside`. All of the above holds
 within each track, and only `drain` orders one after the other.
@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 
+from zeropp import torch_private
 from zeropp.errors import RankError
 
 Job = Callable[[], Any]
@@ -65,6 +66,9 @@ class Lane(ABC):
         """Order compute, and with `host` this thread too, after every job so far."""
         self.wait(self.submit(lambda: None))
 
+    def fence(self) -> None:  # noqa: B027 (a thread's queue keeps what its jobs use alive)
+        """Let compute free whatever the jobs so far use. Safe from any thread, and never raises."""
+
     def fail(self, error: RankError) -> None:
         """From any thread: the ranks are out of step for good."""
         if self.failure is None:
@@ -82,8 +86,7 @@ class Lane(ABC):
         if self.failure is not None:
             return None
         try:
-            with torch.inference_mode(False), torch.no_grad():
-                return job()
+            return torch_private.without_autograd(job)
         except RankError as error:
             self.fail(error)
         except BaseException as error:
@@ -124,28 +127,32 @@ class StreamLane(Lane):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._api = torch.get_device_module(device)
-        self._streams = {False: self._api.Stream(device, priority=-1)}  # by `aside`
+        self._streams = {False: torch.Stream(device, priority=-1)}  # by `aside`
+        self._compute = torch_private.current_stream(device)  # as of the latest job
         self._launching = False
 
     def submit(self, job: Job, aside: bool = False) -> Ticket:
         if aside not in self._streams:
-            self._streams[aside] = self._api.Stream(self._device, priority=-1)
-        stream = self._streams[aside]
-        stream.wait_stream(self._api.current_stream(self._device))
+            self._streams[aside] = torch.Stream(self._device, priority=-1)
+        stream, self._compute = self._streams[aside], torch_private.current_stream(self._device)
+        stream.wait_stream(self._compute)
         self._launching = True
         try:
-            with self._api.stream(stream):
+            with stream:
                 result = self._execute(job)
         finally:
             self._launching = False
         done = stream.record_event()
 
         def ticket(_inputs: Job = job) -> Any:
-            self._api.current_stream(self._device).wait_event(done)
+            torch_private.current_stream(self._device).wait_event(done)
             return result
 
         return ticket
+
+    def fence(self) -> None:
+        for stream in list(self._streams.values()):
+            self._compute.wait_stream(stream)
 
     def drain(self, *, host: bool = False) -> None:
         for aside, stream in self._streams.items():

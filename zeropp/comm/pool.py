@@ -15,18 +15,18 @@ class Pool:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._on_host = device, device.type == "cpu"
         self._blocks: list[Tensor] = []
         self._lock = threading.Lock()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Inside a lane job, which is never in inference mode."""
+        if not self._on_host:  # the caching allocator is a pool already
+            return torch.empty(numel, dtype=dtype, device=self.device)
         size = numel * dtype.itemsize
-        with torch.inference_mode(False):
-            if self.device.type != "cpu":  # the caching allocator is a pool already
-                return torch.empty(numel, dtype=dtype, device=self.device)
-            with self._lock:
-                # `.data` drops the version counter that the block's earlier users bumped.
-                return self._block(size)[:size].view(dtype).data
+        with self._lock:
+            # `.data` drops the version counter that the block's earlier users bumped.
+            return self._block(size)[:size].view(dtype).data
 
     def _block(self, size: int) -> Tensor:
         near = [b for b in self._blocks if size // 2 <= len(b) <= 2 * size and holders(b) == 1]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from zeropp import torch_private
 from zeropp.errors import UsageError
 from zeropp.op_builder import OpBuilder
 
@@ -26,9 +27,11 @@ class Op(NamedTuple):
         function = getattr(self.load(device), name)
         if device.type == "cpu":
             function((threads, -1, 0), *args)
+        elif (stream := torch_private.raw_cuda_stream(device.index)) is not None:
+            function((threads, device.index, stream), *args)
         else:
             with torch.cuda.device(device):
-                function((threads, device.index, torch.cuda.current_stream().cuda_stream), *args)
+                self.call(name, device, *args, threads=threads)
 
 
 def export(tensor: Tensor | None) -> Any:

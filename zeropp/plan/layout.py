@@ -64,10 +64,11 @@ class Slot:
 
     def __post_init__(self) -> None:
         self.numel = self.shape.numel()
-        self._strides = torch.empty(self.shape, device="meta").stride()
+        strides = torch.empty(self.shape, device="meta").stride()
+        self._place = tuple(self.shape), strides, self.offset  # as `as_strided` takes it
 
     def view(self, flat: Tensor) -> Tensor:
-        return flat.as_strided(self.shape, self._strides, self.offset)
+        return flat.as_strided(*self._place)
 
 
 class Piece(NamedTuple):

@@ -28,7 +28,7 @@ from zeropp.state import parameter
 from zeropp.state.edits import Watch, reclaim
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store
-from zeropp.torch_private import span
+from zeropp.torch_private import span, without_autograd
 
 
 class Weights(enum.Enum):
@@ -66,6 +66,10 @@ class Bucket:
         self.working = Store.zeros(plan.working)
         self._working_shard = self.working.part(self.publishing.hops)
         self._write_working(self.gathering.own_part(initial))
+        # Whether the working weights are whole, and can be used as they are.
+        self.gathers_in_place = (
+            not self.gathering.links and not self.working.offloaded and plan.stored == EXACT
+        )
 
         # A frozen bucket has no master apart from its working weights.
         self.master, self.step_copy = self._working_shard, None
@@ -148,15 +152,11 @@ class Bucket:
         own = self.gathering.own_part(whole)
         return Gathered(whole, take(own.numel(), self.dtype).copy_(own))
 
-    @property
-    def gathers_in_place(self) -> bool:
-        """Whether the working weights are whole, and can be used as they are."""
-        return not self.gathering.links and not self.working.offloaded and self.plan.stored == EXACT
-
     def write_back_now(self, gathered: Gathered) -> None:
-        """Inside a job: keep whatever was done to this rank's part of a gathered buffer.
+        """Keep whatever was done to this rank's part of a gathered buffer.
 
         Copying the part is cheaper than looking for edits, and the host need not wait for it.
+        Only offloaded weights need this to be inside a job.
         """
         own, before = self.gathering.own_part(gathered.whole), gathered.as_received
         access = Access.WRITE if before is None else Access.UPDATE
@@ -242,7 +242,7 @@ class Bucket:
     def _restart_watch(self, working: Tensor) -> None:
         """The masters account for these working weights, so only later changes are edits."""
         if self.has_own_master:
-            self._watch = Watch(self.publishing.own_part(working))
+            self._watch = Watch(self.publishing.own_part(working), self.working.device)
 
     # Checkpoints
 
@@ -282,8 +282,10 @@ def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
         if any(bucket in exact for bucket in buckets):  # other messages, so another call
             what += " after an edit"
         mesh.submit(what, job, routine=True)
-    else:
+    elif any(bucket.master.offloaded or bucket.working.offloaded for bucket in buckets):
         mesh.submit_local(job)
+    else:  # nothing travels, so a job would cost more than it hides
+        without_autograd(job)
 
 
 def publish_now(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:

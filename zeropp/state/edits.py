@@ -27,8 +27,9 @@ class Watch:
     It compares a hash of each group, since edits through `.data` bump no version counter.
     """
 
-    def __init__(self, values: Tensor) -> None:
-        self._hashes = _hash_groups(values)
+    def __init__(self, values: Tensor, home: torch.device | None = None) -> None:
+        """If `values` are on their way to a `home` on the host, the hashes are queued to follow."""
+        self._hashes = _hash_groups(values).to(home, non_blocking=True)
 
     def changed_groups(self, values: Tensor) -> Tensor:
         return _hash_groups(values) != self._hashes.to(values.device)

@@ -69,7 +69,9 @@ class Gradients:
         with torch_private.plain_tensor_behaviour():
             if not slot.param.requires_grad:  # frozen since the forward, which autograd honours too
                 return
-        grad = (grad.to_dense() if grad.is_sparse else grad).detach().contiguous()
+        if grad.is_sparse:
+            grad = grad.to_dense()
+        grad = (grad.detach() if grad.requires_grad else grad).contiguous()
         earlier = self.arrived.get(slot)
         self.arrived[slot] = grad if earlier is None else earlier + grad
         self.active.add(slot)

@@ -30,6 +30,10 @@ class ZeroParamStatus(enum.Enum):
     INFLIGHT = 3
 
 
+# Looking a member up takes longer than the rest of `bind`.
+_AVAILABLE, _NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
+
+
 class Keeper(Protocol):
     """Whoever has the shards of a parameter: `Init` before `initialize`, an engine after."""
 
@@ -102,14 +106,14 @@ def unmark(param: nn.Parameter) -> None:
 def bind(param: nn.Parameter, values: Tensor) -> None:
     if isinstance(param, _Released):
         param.__class__ = param.plain_class  # type: ignore[assignment]
-        vars(param)["ds_status"] = ZeroParamStatus.AVAILABLE
+        param.__dict__["ds_status"] = _AVAILABLE
     param.data = values
 
 
 def release(param: nn.Parameter, empty: Tensor) -> None:
     bind(param, empty)
     param.__class__ = _released_class(type(param))
-    vars(param)["ds_status"] = ZeroParamStatus.NOT_AVAILABLE
+    param.__dict__["ds_status"] = _NOT_AVAILABLE
 
 
 _SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"}

@@ -30,6 +30,7 @@ class Store:
         self._tensor, self.offloaded = tensor, offloaded
         self.numel, self.dtype, self.device = tensor.numel(), tensor.dtype, tensor.device
         self.shape = tuple(tensor.shape)
+        self._in_place = contextlib.nullcontext(tensor)
         self._parked: Tensor | None = None
 
     @staticmethod
@@ -61,17 +62,18 @@ class Store:
         """The memory itself, for views that outlast any `open`, as parameters do below stage 3."""
         return self._tensor
 
-    @contextlib.contextmanager
-    def open(self, access: Access) -> Iterator[Tensor]:
+    def open(self, access: Access) -> contextlib.AbstractContextManager[Tensor]:
         """The values, for a kernel that runs where they are. In memory, this costs nothing."""
-        yield self._tensor
+        return self._in_place
+
+    def open_on_device(
+        self, access: Access, pool: Pool
+    ) -> contextlib.AbstractContextManager[Tensor]:
+        """Inside a lane job: the values on the device. Any copies are queued, not waited for."""
+        return self._staged(access, pool) if self.offloaded else self._in_place
 
     @contextlib.contextmanager
-    def open_on_device(self, access: Access, pool: Pool) -> Iterator[Tensor]:
-        """Inside a lane job: the values on the device. Any copies are queued, not waited for."""
-        if not self.offloaded:
-            yield self._tensor
-            return
+    def _staged(self, access: Access, pool: Pool) -> Iterator[Tensor]:
         staged = pool.take(self.numel, self.dtype)
         if Access.READ in access:
             staged.copy_(self._tensor, non_blocking=True)

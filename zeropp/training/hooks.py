@@ -47,14 +47,12 @@ def hook_gradients(runtime: Runtime) -> list[Hook]:
 def _take_gradient(
     runtime_ref: weakref.ref[Runtime], slot_ref: Any, sole_use_count: int, grads: tuple[Any, ...]
 ) -> tuple[None] | None:
-    runtime, slot = runtime_ref(), slot_ref()
-    if runtime is None or slot is None or grads[0] is None:
+    runtime, slot, grad = runtime_ref(), slot_ref(), grads[0]
+    if runtime is None or slot is None or grad is None:
         return None
     # If anyone else holds the gradient, they may change it in place before it is reduced.
-    shared = torch_private.use_count(grads[0]) > sole_use_count
-    runtime.receive_gradient(
-        runtime.model.homes[slot.param], grads[0].clone() if shared else grads[0]
-    )
+    shared = torch_private.use_count(grad) > sole_use_count
+    runtime.receive_gradient(runtime.model.slot_homes[slot], grad.clone() if shared else grad)
     return (None,)
 
 

@@ -3,6 +3,7 @@
 This is a record, with no phase of its own. `Runtime` drives it.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -44,12 +45,16 @@ class ShardedModel:
             for bucket in unit.buckets
             for slot in bucket.slots
         }
+        self.slot_homes = {home.slot: home for home in self.homes.values()}  # quicker to hash
+        dtypes = {bucket.dtype for bucket in self.buckets}
+        self.sole_dtype = dtypes.pop() if len(dtypes) == 1 else None  # no cast of a weight has it
         # Each live table of parameters or children, beside a copy of how it is now.
         self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (table, dict(table))
             for each in module.modules()
             for table in torch_private.registries(each)
         ]
+        weakref.finalize(self, mesh.world.lane.fence).atexit = False
 
     @property
     def gradients(self) -> list[Gradients]:

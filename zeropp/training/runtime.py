@@ -109,17 +109,23 @@ class Runtime:
             return
         if self.phase is not Phase.BACKWARD:
             self._join_backward()
-        self._ask_for_graph_end()
+        if not self._engine_runs_backward:
+            self._ask_for_graph_end()
         self._reductions.receive(gradients, home.slot, grad)
 
-    @torch_private.outside_transforms
     def retrace(self, trace: Trace, index: int) -> None:
-        self._ask_for_graph_end()
+        if not self._engine_runs_backward:
+            self._ask_for_graph_end()
+        if not self.schedule.has_reached(trace, index):
+            self._move_back(trace, index)
+
+    @torch_private.outside_transforms
+    def _move_back(self, trace: Trace, index: int) -> None:
         self.schedule.retrace(trace, index)
 
     @torch_private.outside_transforms
-    def whole_weights(self, bucket: Bucket) -> Tensor:
-        return self.schedule.whole_weights(bucket)
+    def borrow_weights(self, bucket: Bucket) -> Tensor:
+        return self.schedule.borrow_weights(bucket)
 
     def _begin_backward(self, scale: float, own: bool) -> None:
         self.restore_parked()
@@ -139,8 +145,6 @@ class Runtime:
         self._begin_backward(self.scaler.cur_scale * share / factor, own=False)
 
     def _ask_for_graph_end(self) -> None:
-        if self._engine_runs_backward:
-            return
         graph = torch_private.running_graph()
         if graph is not None and graph != self._graph_to_end:
             self._graph_to_end = graph
@@ -326,6 +330,7 @@ class Runtime:
         self.restore_parked()
         self._clear_gradients()
         self.accumulation.restart()
+        self.model.mesh.world.lane.fence()
         for bucket in self.model.buckets:
             bucket.gradients = None
         self._reductions = self.schedule.reductions = Reductions(self.model, self.accumulation)

@@ -7,7 +7,8 @@ the schedule how far backward has come. Outputs are never inspected, so they may
 A view that escapes all this keeps its buffer alive: that costs memory, and is never wrong.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,17 +22,16 @@ from zeropp.training.runtime import Runtime
 from zeropp.training.schedule import Call
 
 
-class _View(NamedTuple):
-    shape: torch.Size
-    strides: tuple[int, ...]
-    offset: int
-
-    @staticmethod
-    def of(tensor: Tensor) -> "_View":
-        return _View(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+_View = tuple[torch.Size, tuple[int, ...], Any]  # as `as_strided` takes it
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-class _Address(NamedTuple):
+def _view_of(tensor: Tensor) -> _View:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+@dataclass(slots=True)
+class _Address:
     bucket: Bucket
     generation: int
     view: _View
@@ -67,41 +67,39 @@ class _Saver:
 
     def pack(self, tensor: Tensor) -> tuple[int, Any]:
         """What to keep of `tensor`, and how many calls had returned when it was saved."""
-        self._call.in_graph = True
-        saved = self._save(tensor)
-        # A unit stays gathered until the next one starts, so its weights can be read just after
-        # it has returned. Backward will need the unit for that, so we date the read before then.
-        lingering = isinstance(saved, _Address) and not self._schedule.in_use(saved.bucket)
-        return max(0, len(self._call.trace.calls) - lingering), saved
+        call = self._call
+        call.in_graph, returned = True, len(call.trace.calls)
+        if type(tensor) not in _PLAIN and is_released(tensor):
+            tensor = tensor.detach()  # a custom Function saves a weight that it has not read
+        if address := self._find_address(tensor):
+            # A unit stays gathered until the next one starts, so its weights can be read just after
+            # it has returned. Backward will need the unit for that, so we date the read earlier.
+            lingering = returned and not self._schedule.in_use(address.bucket)
+            return returned - lingering, address
+        if self._outer:
+            return returned, self._outer[0](tensor)
+        return returned, (tensor.detach(), torch_private.version(tensor))
 
-    def _save(self, tensor: Tensor) -> Any:
-        if is_released(tensor):  # a custom Function saves a weight that it has not read
-            tensor = tensor.detach()
-        if type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_storage(tensor):
-            original = _cast_from(tensor)
-            weight = tensor if original is None else original
-            bucket = self._schedule.bucket_of(weight)
-            if (
-                bucket is not None
-                and bucket.dtype == weight.dtype
-                and self._can_remake(tensor, original, bucket)
-            ):
-                cast = None if original is None else (tensor.dtype, _View.of(tensor))
-                return _Address(bucket, bucket.generation, _View.of(weight), cast)
-            if bucket is None and self._outer:
+    def _find_address(self, tensor: Tensor) -> _Address | None:
+        if type(tensor) not in _PLAIN or not torch_private.has_storage(tensor):
+            return None
+        original = None if tensor.dtype is self._runtime.model.sole_dtype else _cast_from(tensor)
+        weight = tensor if original is None else original
+        bucket = self._schedule.bucket_of(weight)
+        if bucket is None:
+            if self._outer:
                 base = torch_private.view_base(weight)
                 self._call.trace.saved_replaced_data |= base in self._runtime.model.homes
-        return (
-            self._outer[0](tensor)
-            if self._outer
-            else (tensor.detach(), torch_private.version(tensor))
-        )
-
-    def _can_remake(self, tensor: Tensor, original: Tensor | None, bucket: Bucket) -> bool:
+            return None
+        if bucket.dtype is not weight.dtype:
+            return None
         if original is None:
-            return True
+            return _Address(bucket, bucket.generation, _view_of(weight), None)
         name = bucket, original.storage_offset(), tensor.dtype
-        return self._runtime.casts.is_unedited(torch_private.view_base(tensor), original, name)
+        if not self._runtime.casts.is_unedited(torch_private.view_base(tensor), original, name):
+            return None
+        cast = tensor.dtype, _view_of(tensor)
+        return _Address(bucket, bucket.generation, _view_of(weight), cast)
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
@@ -112,7 +110,10 @@ class _Saver:
                     f"The weights of {saved.bucket.name} changed between a forward and its "
                     "backward. Run backward before engine.step, or run the forward again."
                 )
-            weight = self._runtime.whole_weights(saved.bucket).as_strided(*saved.view)
+            whole = saved.bucket.whole
+            if whole is None:
+                whole = self._runtime.borrow_weights(saved.bucket)
+            weight = whole.as_strided(*saved.view)
             return weight.to(saved.cast[0]).as_strided(*saved.cast[1]) if saved.cast else weight
         if self._outer:
             try:

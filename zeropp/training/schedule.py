@@ -137,12 +137,20 @@ class Schedule:
 
     def in_use(self, bucket: Bucket) -> bool:
         """Whether an open call owns it or has borrowed it."""
-        return self._unit_of[bucket] in self._units_in_use()
+        unit = self._unit_of[bucket]
+        for call in reversed(self.stack):  # noqa: SIM110 (`any` is slower, and this runs often)
+            if unit in call.units:
+                return True
+        return False
 
     def _units_in_use(self) -> set[Unit]:
         return {unit for call in self.stack for unit in call.units}
 
     # Backward
+
+    def has_reached(self, trace: Trace, index: int) -> bool:
+        """Whether `retrace` would have nothing to do."""
+        return trace is self._retracing and self._cursors.get(trace, index + 1) <= index
 
     def retrace(self, trace: Trace, index: int) -> None:
         """Autograd wants a tensor that was saved when only `index` of the calls had returned.
@@ -163,9 +171,8 @@ class Schedule:
                 self._borrowed = trace.calls[position][1:]
             self._move_to(trace.calls[position], Direction.BACKWARD)
 
-    def whole_weights(self, bucket: Bucket) -> Tensor:
-        if bucket.whole is None:
-            self.borrow(self._unit_of[bucket])
+    def borrow_weights(self, bucket: Bucket) -> Tensor:
+        self.borrow(self._unit_of[bucket])
         assert bucket.whole is not None
         return bucket.whole
 

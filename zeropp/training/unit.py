@@ -9,7 +9,7 @@ from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import together
 from zeropp.state.bucket import Bucket, Gathered, Weights, publish_now
 from zeropp.state.edits import reclaim
-from zeropp.torch_private import span
+from zeropp.torch_private import span, without_autograd
 
 
 class UnitState(enum.Enum):
@@ -30,6 +30,8 @@ class Unit:
         self.is_outer = is_outer  # whether other units run in the middle of this one
         self.numel = sum(bucket.numel for bucket in buckets)
         self.trainable = any(bucket.trainable for bucket in buckets)
+        self._is_copy = not all(bucket.gathers_in_place for bucket in buckets)  # when gathered
+        self._offloaded = any(bucket.working.offloaded for bucket in buckets)
         self.state = UnitState.RELEASED
         self._ticket: Ticket | None = None  # while FETCHING
         self._gathered: list[Gathered] = []  # while FETCHED or BOUND
@@ -84,20 +86,23 @@ class Unit:
         finally:
             for bucket in self.buckets:
                 bucket.release()
-        if not all(bucket.gathers_in_place for bucket in self.buckets):
+        if self._is_copy:
             self._write_back()
 
     def _write_back(self) -> None:
         """A module may have edited its weights, as a codebook or a momentum encoder does."""
-        all_gathered, self._gathered = self._gathered, []
+        all_gathered = self._gathered
 
         def job() -> list[Gathered]:
             for bucket, gathered in zip(self.buckets, all_gathered, strict=True):
                 bucket.write_back_now(gathered)
             return all_gathered
 
-        # If the unit is bound again, it waits for this job as it would for a gather.
-        self._ticket, self.state = self._mesh.submit_local(job), UnitState.FETCHING
+        if self._offloaded:  # if the unit is bound again, it waits for this as for a gather
+            self._ticket, self._gathered = self._mesh.submit_local(job), []
+            self.state = UnitState.FETCHING
+        else:  # nothing travels, so a job would cost more than it hides
+            without_autograd(job)
 
     def release(self) -> None:
         if self.state is UnitState.PINNED:
