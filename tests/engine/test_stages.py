@@ -111,7 +111,7 @@ def call_each_collective_alone():
     values = torch.arange(8.0, device=mesh.world.device)
 
     def job():
-        alone(link.all_gather(values))
+        alone(link.all_gather(values, values.chunk(link.hop.size)[link.hop.position]))
         link.broadcast(values, 0)
         return alone(link.reduce_scatter(values))[0]
 

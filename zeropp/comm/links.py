@@ -21,11 +21,11 @@ class Link(ABC):
         self.hop, self._control, self._pool = hop, control, pool
         self.bytes_sent = 0  # of weights and gradients; broadcasts are not counted
 
-    def all_gather(self, buffer: Tensor, counted: bool = True) -> Transfer[None]:
-        """Fill every member's row of `buffer` from that member."""
-        yield Exchange(self._all_gather, buffer)
+    def all_gather(self, buffer: Tensor, own: Tensor, counted: bool = True) -> Transfer[None]:
+        """Fill each row of `buffer` with that member's `own`, which may be that very row."""
+        yield Exchange(self._all_gather, (buffer, own))
         if counted:
-            self._count(buffer.nbytes // self.hop.size)
+            self._count(own.nbytes)
 
     def all_to_all(self, outgoing: Rows) -> Transfer[Tensor]:
         """Send one row to each peer; returns a row from each."""
@@ -50,15 +50,11 @@ class Link(ABC):
         """Set up whatever the backend would otherwise set up in the middle of training."""
 
     @abstractmethod
-    def _all_gather(self, buffers: list[Tensor]) -> None: ...
+    def _all_gather(self, pairs: list[tuple[Tensor, Tensor]]) -> None: ...
 
     @abstractmethod
     def _all_to_all(self, pairs: list[tuple[Rows, Rows]]) -> None:
         """Each pair is the outgoing rows and the incoming ones."""
-
-    def _own_row(self, buffer: Tensor) -> Tensor:
-        length = buffer.numel() // self.hop.size
-        return buffer[self.hop.position * length : (self.hop.position + 1) * length]
 
     def _count(self, row_bytes: int) -> None:
         self.bytes_sent += (self.hop.size - 1) * row_bytes
@@ -87,12 +83,14 @@ class HostLink(Link):
             elif have <= own < 2 * have:
                 self._exchange([], [(ranks[(source + own - have) % size], buffer)])
 
-    def _all_gather(self, buffers: list[Tensor]) -> None:
-        pairs: list[tuple[Rows, Rows]] = []
-        for buffer in buffers:
+    def _all_gather(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        messages: list[tuple[Rows, Rows]] = []
+        for buffer, own in pairs:
             rows = list(buffer.chunk(self.hop.size))
-            pairs.append(([rows.pop(self.hop.position).cpu()] * len(rows), rows))
-        self._all_to_all(pairs)
+            if (place := rows.pop(self.hop.position)).data_ptr() != own.data_ptr():
+                place.copy_(own)
+            messages.append(([own.cpu()] * len(rows), rows))
+        self._all_to_all(messages)
 
     def _all_to_all(self, pairs: list[tuple[Rows, Rows]]) -> None:
         sends: list[tuple[int, Tensor]] = []

@@ -201,13 +201,23 @@ class Mesh:
 
     # Collectives on tensors
 
-    def all_gather(self, buffer: Tensor, counted: bool = True) -> Transfer[None]:
-        """Complete `buffer`, of which this rank has its own part."""
+    def all_gather(
+        self, buffer: Tensor, own: Tensor | None = None, counted: bool = True
+    ) -> Transfer[None]:
+        """Complete `buffer` from every rank's `own` part, which by default is in its place."""
+        if own is None:
+            own = self.own_part(buffer)
+        elif not (self.links and (own.dtype, own.device) == (buffer.dtype, buffer.device)):
+            place = self.own_part(buffer)
+            if place.data_ptr() != own.data_ptr():
+                own = place.copy_(own, non_blocking=True)
         if self.flat:
-            yield from self.flat.all_gather(buffer, counted)
+            yield from self.flat.all_gather(buffer, own, counted)
             return
         for depth in reversed(range(len(self.links))):
-            yield from self.links[depth].all_gather(own_part(buffer, self.hops[:depth]), counted)
+            wider = own_part(buffer, self.hops[:depth])
+            yield from self.links[depth].all_gather(wider, own, counted)
+            own = wider
 
     def all_gather_numbers(self, what: str, numbers: Tensor) -> list[list[float]]:
         """Every rank's few `numbers`, by rank. If they are on the GPU, the host waits just once."""
@@ -215,8 +225,8 @@ class Mesh:
             return self.all_gather_object(what, numbers.tolist())
 
         def job() -> Tensor:
-            rows = numbers.repeat(self.shards)
-            alone(self.all_gather(rows, counted=False))
+            rows = numbers.new_empty(self.shards * len(numbers))
+            alone(self.all_gather(rows, numbers, counted=False))
             return rows
 
         rows = self.wait(self.submit(what, job, routine=True)).view(self.shards, -1).tolist()

@@ -82,7 +82,7 @@ class NcclLink(Link):
         _start_nccl(self._control.timeout_seconds, lambda: self._send_first_messages(rows))
 
     def _send_first_messages(self, rows: Tensor) -> None:
-        self._all_gather([rows[0].view(-1)])
+        self._all_gather([(rows[0].view(-1), rows[1, 0])])
         self._all_to_all([(rows[0, 1:].unbind(), rows[1, 1:].unbind())])
 
     def reduce_scatter(self, values: Tensor) -> Transfer[tuple[Tensor, Tensor | None]]:
@@ -96,8 +96,8 @@ class NcclLink(Link):
     def broadcast(self, buffer: Tensor, source: int) -> None:
         dist.broadcast(buffer, self.hop.ranks[source], group=self._group)
 
-    def _all_gather(self, buffers: list[Tensor]) -> None:
-        self._launch(torch_private.all_gather, [(each, self._own_row(each)) for each in buffers])
+    def _all_gather(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        self._launch(torch_private.all_gather, pairs)
 
     def _reduce_scatter(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         self._launch(torch_private.reduce_scatter, pairs)
@@ -138,7 +138,8 @@ class FlatLink(NcclLink):
         self._chain = chain
 
     def _send_first_messages(self, rows: Tensor) -> None:
-        self._all_gather([rows[0].view(-1)])  # an all-to-all would connect every pair of ranks
+        # An all-to-all would connect every pair of ranks.
+        self._all_gather([(rows[0].view(-1), rows[1, 0])])
 
     def _count(self, row_bytes: int) -> None:
         """NCCL does not say what went where, so this counts as the hops would have."""

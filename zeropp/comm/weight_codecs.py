@@ -27,10 +27,7 @@ class WeightCodec(ABC):
 
 class ExactWeights(WeightCodec):
     def all_gather(self, mesh: Mesh, own: Tensor, out: Tensor) -> Transfer[None]:
-        place = mesh.own_part(out)
-        if place.data_ptr() != own.data_ptr():
-            place.copy_(own, non_blocking=True)
-        yield from mesh.all_gather(out)
+        return mesh.all_gather(out, own)
 
 
 class QuantizedWeights(WeightCodec):

@@ -17,9 +17,10 @@ class Op(NamedTuple):
 
     def load(self, device: torch.device) -> Any:
         """The build that serves `device`, which is compiled now if it has not been."""
-        if device.type not in ("cpu", "cuda"):
+        kind = device.type  # slow to read
+        if kind not in ("cpu", "cuda"):
             raise UsageError(f"zeropp's kernels run on the CPU and on CUDA, not on {device}.")
-        return (self.cpu if device.type == "cpu" else self.cuda).load()
+        return (self.cpu if kind == "cpu" else self.cuda).load()
 
     def call(self, name: str, device: torch.device, *args: Any, threads: int | None = None) -> None:
         """Runs a function of the op now, or on CUDA queues it on the device's current stream."""
@@ -38,7 +39,7 @@ def export(tensor: Tensor | None) -> Any:
     """A DLPack capsule. Unlike `__dlpack__`, this syncs no stream and accepts parameters."""
     if tensor is None:
         return None
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_neg():
         raise UsageError(
             f"zeropp's kernels need plain dense tensors, not a {tensor.layout} one on "
             f"{tensor.device}. Turn off `sparse=True`, or pass a dense copy."

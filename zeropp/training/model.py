@@ -3,8 +3,10 @@
 This is a record, with no phase of its own. `Runtime` drives it.
 """
 
+import itertools
+import operator
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.autograd.graph import Node
@@ -48,12 +50,10 @@ class ShardedModel:
         self.slot_homes = {home.slot: home for home in self.homes.values()}  # quicker to hash
         dtypes = {bucket.dtype for bucket in self.buckets}
         self.sole_dtype = dtypes.pop() if len(dtypes) == 1 else None  # no cast of a weight has it
-        # Each live table of parameters or children, beside a copy of how it is now.
-        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
-            (table, dict(table))
-            for each in module.modules()
-            for table in torch_private.registries(each)
-        ]
+        # Live views of each table of parameters or children, and what they hold now.
+        tables = (table for each in module.modules() for table in torch_private.registries(each))
+        self._tables = [table.values() for table in tables]
+        self._members = list(itertools.chain.from_iterable(self._tables))
         weakref.finalize(self, mesh.world.lane.fence).atexit = False
 
     @property
@@ -63,10 +63,8 @@ class ShardedModel:
 
     def check_unchanged(self) -> None:
         """Refuse to train a model that is no longer the one that was sharded."""
-        if all(
-            len(now) == len(then) and all(now.get(key) is value for key, value in then.items())
-            for now, then in self._tables
-        ):
+        members = list(itertools.chain.from_iterable(self._tables))
+        if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
             return
         for name, param in self.module.named_parameters():
             if param not in self.homes and param.requires_grad:

@@ -1,7 +1,6 @@
 """Guessing which units come next, from the path that the last forward or backward took."""
 
 import enum
-from collections import Counter
 from typing import NamedTuple
 
 from zeropp.training.unit import Unit
@@ -9,7 +8,7 @@ from zeropp.training.unit import Unit
 _MOST_UNITS_AHEAD = 2
 
 
-class Direction(enum.Enum):
+class Direction(str, enum.Enum):  # a string, which is quick to hash
     FORWARD = "forward"
     BACKWARD = "backward"
 
@@ -26,7 +25,7 @@ class Path:
     def __init__(self, budget: int) -> None:
         self._budget = budget  # how many elements may be gathered ahead
         self.current: Stop | None = None
-        self._visits: Counter[tuple[Direction, Unit]] = Counter()
+        self._visits: dict[tuple[Direction, Unit], int] = {}
         self._successors: dict[Stop, Stop] = {}
 
     def restart(self) -> None:
@@ -35,8 +34,8 @@ class Path:
 
     def arrive(self, direction: Direction, unit: Unit) -> list[Unit]:
         """Note a stop at `unit`. Returns the units worth prefetching from there."""
-        self._visits[direction, unit] += 1
-        stop = Stop(direction, unit, self._visits[direction, unit])
+        self._visits[direction, unit] = visit = self._visits.get((direction, unit), 0) + 1
+        stop = Stop(direction, unit, visit)
         if self.current is not None and self.current.direction is direction:
             self._successors[self.current] = stop
         self.current = stop

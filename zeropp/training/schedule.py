@@ -201,10 +201,11 @@ class Schedule:
         finished = [each for each in self._live if each not in needed]
         for each in finished:
             self.release(each)
+        way = direction.value
         for each in units:
-            self._fetch(each, f" for {direction.value}")
+            self._fetch(each, f" for {way}")
         for each in ahead:
-            self._fetch(each, f", ahead of the {direction.value} of {unit.name}")
+            self._fetch(each, f", ahead of the {way} of {unit.name}")
         if direction is Direction.BACKWARD:  # after the gathers, which compute will need sooner
             self._reduce(finished)
         for each in units:
