@@ -20,8 +20,9 @@ from zeropp.training.unit import Unit
 
 # In this model all ranks do alike, so one rank's flag is everyone's.
 NO_CHECKS = [
-    (Control, "agree", lambda _self, _what, flag=False, inside_node=False: flag),
+    (Control, "agree", lambda _self, _what, flags=0, *_: flags),
     (Runtime, "_check_usage", lambda _self, _stepper: None),
+    (Publisher, "suspect_edits", lambda _self: None),
     (Publisher, "absorb_edits", lambda _self, _buckets: None),
     (Unit, "_write_back", lambda _self: None),
 ]

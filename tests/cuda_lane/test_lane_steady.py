@@ -1,5 +1,6 @@
 """What a steady step on NCCL asks of the host, and what happens when ranks leave the routine."""
 
+import gc
 import re
 import time
 from functools import partial
@@ -26,8 +27,8 @@ CPU = {"device": "cpu"}
 def count_a_steady_step(make, settings):
     """Waits for the device, messages between hosts, and collectives."""
     engine = oracle.start(make, settings)
-    oracle.advance(engine, range(2))
-    batch = oracle.draw(engine, 2, dist.get_rank())
+    oracle.advance(engine, range(3))  # the first learns to prefetch, and the second repeats
+    batch = oracle.draw(engine, 3, dist.get_rank())
     with (
         mock.patch.object(Control, "exchange", autospec=True, side_effect=Control.exchange) as talk,
         counting() as counts,
@@ -145,6 +146,32 @@ def test_gathers_inside_a_node_share_no_queue_with_reductions(ranks):
         assert (len(gathers), len(reductions)) == (2, 3) and not gathers & reductions
 
 
+def step_beside_queued_jobs():
+    engine = oracle.start(Stack, config(3, zero=HPZ, zeropp=NODES), sgd)
+    engine.backward(engine(oracle.draw(engine, 0, 0)))
+    for param in engine.parameters():
+        param.grad = None  # zeroes its sum, by a job on the second track
+    engine.step()
+    return engine.get_global_grad_norm()
+
+
+def test_the_step_follows_both_tracks(ranks):
+    assert ranks.run(4, step_beside_queued_jobs) == [0.0] * 4
+
+
+def drop_an_engine_whose_jobs_are_queued():
+    engine = oracle.start(Stack, MODES["stage 3, weights offloaded"])
+    oracle.advance(engine, range(1))
+    sizes = [bucket.master.numel for bucket in engine._runtime.model.buckets]
+    del engine
+    gc.collect()
+    return sum(torch.zeros(size, device="cuda").sum().item() for size in sizes * 8)
+
+
+def test_a_dropped_engines_memory_is_not_reused_under_its_jobs(ranks):
+    assert ranks.run(2, drop_an_engine_whose_jobs_are_queued) == [0, 0]
+
+
 class Skipping(Stack):
     """All ranks leave out a block in some steps."""
 
@@ -201,7 +228,9 @@ def evaluate_on_one_node():
 
 
 def test_nodes_may_differ_in_the_calls_that_stay_inside_them(ranks):
-    oracle.assert_same(ranks.run(4, evaluate_on_one_node), oracle.train_plain(Stack, 4, config(3), sgd))
+    oracle.assert_same(
+        ranks.run(4, evaluate_on_one_node), oracle.train_plain(Stack, 4, config(3), sgd)
+    )
 
 
 class Swapping(Stack):
@@ -218,7 +247,12 @@ def train_until_stopped(settings):
     engine, start = oracle.start(Swapping, settings), time.monotonic()
     with pytest.raises(Exception) as error:
         oracle.advance(engine, range(5))
-    return type(error.value).__name__, str(error.value), engine.global_steps, time.monotonic() - start
+    return (
+        type(error.value).__name__,
+        str(error.value),
+        engine.global_steps,
+        time.monotonic() - start,
+    )
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -6,7 +6,6 @@ numbers or let gradients pile up. A crash proves nothing, so it fails the test.
 """
 
 import ast
-import contextlib
 import sys
 from collections import deque
 from functools import partial
@@ -21,6 +20,7 @@ from staging import CPU, separate_host_memory
 from torch.utils._pytree import tree_leaves
 
 import zeropp
+from zeropp import torch_private
 from zeropp.checkpoint.local_state import local_state, restore_replicas
 from zeropp.comm import lane as lanes
 from zeropp.comm.mesh import Mesh
@@ -229,11 +229,16 @@ def test_the_latest_allowed_order_changes_no_bit(ranks, references):
         sites |= waited
         piles.append(most_reductions)
     assert max(piles) == MOST_REDUCTIONS
-    assert sites == WAITS.keys(), "the search of the source and the run must find the same waits"
+    # The search of the source and the run must find the same waits.
+    assert sites == WAITS.keys() - {"mesh.all_gather_numbers"}  # which waits only on NCCL
 
 
-# `Mesh.any` returns a flag from the host, which no order of streams can change.
-@pytest.mark.parametrize("site", sorted(WAITS.keys() - {"mesh.any"}))
+# `Mesh.any` returns a flag from the host, which no order of streams can change. The other two
+# matter only on NCCL, where test_lane_steady.py meets a race without them.
+UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step"}
+
+
+@pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))
 def test_removing_a_wait_changes_the_result(ranks, references, site):
     for settings, expected in zip(SETTINGS, references):
         seen, most_reductions, _ = ranks.run(2, run, settings, True, site)[0]
@@ -261,16 +266,18 @@ class FakeStream:
     def synchronize(self):
         self.calls.append(f"host waits for {self.name}")
 
+    def __enter__(self):
+        self.calls.append(f"on {self.name}")
 
-def test_the_stream_lane_orders_by_events_and_keeps_inputs_alive():
+    def __exit__(self, *error):
+        pass
+
+
+def test_the_stream_lane_orders_by_events_and_keeps_inputs_alive(monkeypatch):
     calls = []
-    api = mock.Mock(
-        Stream=lambda device, priority: FakeStream("side", calls),
-        current_stream=lambda device: FakeStream("compute", calls),
-        stream=lambda stream: contextlib.nullcontext(calls.append(f"on {stream.name}")),
-    )
-    with mock.patch("torch.get_device_module", return_value=api):
-        lane = lanes.StreamLane(torch.device("cuda"))
+    monkeypatch.setattr(torch, "Stream", lambda device, priority: FakeStream("side", calls))
+    monkeypatch.setattr(torch_private, "current_stream", lambda _: FakeStream("compute", calls))
+    lane = lanes.StreamLane(torch.device("cuda"))
     gradient = torch.ones(3)
     ticket = lane.submit(partial(torch.sum, gradient[:2]))
     assert calls == ["side waits for compute", "on side", "side records"]
@@ -278,3 +285,5 @@ def test_the_stream_lane_orders_by_events_and_keeps_inputs_alive():
     assert lane.wait(ticket) == 2 and calls[3:] == ["compute waits for the event"]
     lane.drain(host=True)
     assert calls[-1] == "host waits for side"
+    lane.fence()
+    assert calls[-1] == "compute waits for side"

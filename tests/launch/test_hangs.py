@@ -100,8 +100,8 @@ PLACES = {
     "in_the_step": (None, control.Control, "all_reduce_object", "step the optimizer"),
     "starting_NCCL": (None, nccl.NcclLink, "connect", ""),
 }
-# On NCCL only torch's watchdog ends a collective that the ranks have agreed on.
-GLOO_ONLY = ["sharding_under_Init", "gathering_after_Init", "in_a_gather", "in_a_reduction"]
+# NCCL does not pass through these calls.
+GLOO_ONLY = ["sharding_under_Init", "in_a_reduction", "in_the_step"]
 
 
 @contextlib.contextmanager
