@@ -21,6 +21,7 @@ from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.grad_attribute import watch_grad_attribute
 from zeropp.params.keeper import EngineKeeper
 from zeropp.training.accumulation import Accumulation
+from zeropp.training.compiling import compile_regions, keep_compiled
 from zeropp.training.progress import Progress
 from zeropp.training.runtime import Phase
 
@@ -57,6 +58,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self.optimizer = ShardedOptimizer(self, runtime, stepper) if stepper else None
         if stepper:
             watch_grad_attribute(runtime)
+        keep_compiled(runtime.model)
 
     def __getattr__(self, name: str) -> Any:
         if name in _COUNTERS:
@@ -313,7 +315,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._runtime.restore_parked()
 
     def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
-        self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+        """Run `torch.compile` on the model, unit by unit. See Note [Regions]."""
+        compile_regions(self._runtime.model, {"backend": backend, **(compile_kwargs or {})})
 
     def destroy(self) -> None:
         """Free gradients and optimizer state. The module keeps its weights and can still run."""

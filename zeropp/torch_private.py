@@ -19,6 +19,7 @@ from torch._functorch import pyfunctorch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
+from torch.utils.checkpoint import CheckpointPolicy
 
 from zeropp.errors import ZeroppError
 
@@ -364,3 +365,103 @@ def _observe() -> dict[str, bool]:
         hooks.remove()
     loss.backward()
     return found | {"autograd's callbacks": events == ["saved", "ended"] and sole_use_count() > 0}
+
+
+# torch.compile. Dynamo takes seconds to import, so torch loads it when it is first named.
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of the hooks before and after the module's forward."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def graph_breaks_raise() -> contextlib.AbstractContextManager[Any]:
+    """Unlike `fullgraph=True`, this does not change what dynamo tries to capture."""
+    return torch._dynamo.error_on_graph_break(True)
+
+
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What dynamo raises under `graph_breaks_raise` where it would otherwise run code eagerly."""
+    errors = torch._dynamo.exc
+    return errors.Unsupported, errors.UserError, errors.UncapturedHigherOrderOpError
+
+
+@contextlib.contextmanager
+def _configured(config: Any, **values: Any) -> Iterator[None]:
+    """Like `config.patch`, which makes a class and leaks a context variable at every call."""
+    before = {name: getattr(config, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+
+
+def graphs_shared_by(modules: int) -> contextlib.AbstractContextManager[None]:
+    """Dynamo's settings for a function through which that many like modules are called."""
+    config = torch._dynamo.config
+    limit = modules * config.recompile_limit  # each may need its own, as when it reads its index
+    return _configured(
+        config,
+        recompile_limit=limit,
+        accumulated_recompile_limit=max(limit, config.accumulated_recompile_limit),
+        # Or a module with a hook inside would be given the graph of one without, and skip the hook.
+        skip_nnmodule_hook_guards=False,
+        # Or a checkpointed function that sets any Python state, as transformers' attention can,
+        # would not compile. Now the state is set in forward, and not again in the recompute.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    )
+
+
+@contextlib.contextmanager
+def weights_cast_again_in_backward(shapes: set[torch.Size]) -> Iterator[None]:
+    """Graphs compiled in here save a weight for backward, and never a cast of it.
+
+    By then torch has forgotten which inputs are parameters, so they are known by their `shapes`.
+    Another input of such a shape is only cast once more than it need be.
+    """
+    passes, cache = torch._functorch.config, torch.compiler.config
+    mark = functools.partial(_mark_casts_of_weights, shapes, passes.joint_custom_pass)
+    # The pass is no part of the key under which inductor caches a graph on disk, but the tag is.
+    with (
+        _configured(passes, joint_custom_pass=mark),
+        _configured(cache, cache_key_tag=f"{cache.cache_key_tag}+zeropp-recast"),
+    ):
+        yield
+
+
+def _mark_casts_of_weights(
+    shapes: set[torch.Size], users_pass: Any, joint: Any, inputs: Any
+) -> Any:
+    """`joint` is the graph of forward and backward together, before torch chooses what to save."""
+    casts = torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default
+    weights = {
+        node
+        for node in joint.graph.find_nodes(op="placeholder")
+        if node.name.startswith("primals") and _fixed_shape(node.meta.get("val")) in shapes
+    }
+    for node in joint.graph.nodes:
+        same_values = node.target in casts or getattr(node.target, "is_view", False)
+        if same_values and node.args[0] in weights:
+            weights.add(node)
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+    return users_pass(joint, inputs) if users_pass else joint
+
+
+def _fixed_shape(value: object) -> torch.Size | None:
+    if isinstance(value, Tensor) and all(type(size) is int for size in value.shape):
+        return value.shape
+    return None
+
+
+def uses_cuda_graphs(options: dict[str, Any]) -> bool:
+    """Whether these arguments of `torch.compile` ask for them."""
+    mode = options.get("mode") or "default"
+    settings = options.get("options") or torch._inductor.list_mode_options().get(mode, {})
+    return options["backend"] == "cudagraphs" or bool(settings.get("triton.cudagraphs"))
+
+
+def dispatch_mode_stops_compiling() -> bool:
+    return torch.utils._python_dispatch.any_torch_dispatch_mode_on_stack()

@@ -131,9 +131,9 @@ def saved_bytes(flat):
 
 
 def compiled(flat):
-    with mock.patch.object(Model, "compile") as compile_:
+    with mock.patch.object(torch, "compile") as compile_:
         start(flat)
-    return repr(compile_.mock_calls)
+    return repr([call.kwargs for call in compile_.mock_calls])
 
 
 def said(flat):

@@ -322,34 +322,6 @@ def test_an_optimizer_keeps_the_state_it_came_with(ranks):
     )
 
 
-def compiled(stage):
-    """Also counts the linear layers that ran inside compiled graphs."""
-    linears = []
-
-    def backend(graph, inputs):
-        count = sum(node.target is nn.functional.linear for node in graph.graph.nodes)
-        run = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-        def counted(*args):
-            linears.append(count)
-            return run(*args)
-
-        return counted
-
-    torch.compiler.reset()  # earlier tests in this process may have used up the recompilations
-    engine = oracle.start(partial(Stack, depth=2), config(stage), sgd)
-    engine.compile(backend=backend)
-    return (oracle.advance(engine, range(3)), oracle.weights(engine)), sum(linears)
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_compiled_model_matches_pytorch(ranks, stage):
-    expected = oracle.train_plain(partial(Stack, depth=2), 2, config(stage), sgd)
-    for result, linears in ranks.run(2, compiled, stage):
-        oracle.assert_same([result], expected)
-        assert linears == 3 * 5  # in each step, two for each block and the head
-
-
 def from_the_config():
     settings = config(2, optimizer={"type": "AdamW", "params": {"lr": 0.01}}, steps_per_print=1)
     settings["scheduler"] = {

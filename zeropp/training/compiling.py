@@ -1,0 +1,219 @@
+"""`engine.compile`: a graph for each module that lies inside one unit.
+
+Note [Regions]
+A *region* is a largest module that has parameters and runs no other unit: a block, a child of a
+block that was split, the embedding, or all of a model that has no blocks. Only its `forward` is
+compiled, so the hooks that gather it run outside the graph, and its gradients arrive as soon as its
+own backward is done. The code between regions stays eager: a graph across them would need all
+their weights at once, and would hold every gradient back until its end.
+"""
+
+import contextlib
+import functools
+import itertools
+import types
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeropp import log, torch_private
+from zeropp.plan.layout import full_shape
+from zeropp.state.parameter import is_released, keeper_of
+from zeropp.training import hooks
+from zeropp.training.model import ShardedModel
+from zeropp.training.unit import Unit
+
+_Forward = Callable[..., Any]
+_kind_numbers = itertools.count()
+
+
+def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
+    """`options` are those of `torch.compile`. They replace any that the model was compiled with."""
+    unit_of = {module: unit for unit, modules in model.entries.items() for module in modules}
+    regions = dict.fromkeys(_find_regions(model.module, unit_of[model.module], unit_of))
+    alike: dict[object, list[nn.Module]] = defaultdict(list)
+    for region in regions:
+        shapes = tuple((full_shape(param), param.dtype) for param in region.parameters())
+        alike[type(region), shapes].append(region)
+    kinds = [_Kind(members, model, options) for members in alike.values()]  # may refuse options
+
+    for earlier in _compiled_forwards(model.module):
+        earlier.remove()
+    for kind, members in zip(kinds, alike.values(), strict=True):
+        for region in members:
+            _hide_inner_hooks(region)
+            samples = {model.homes[p].unit: p for p in region.parameters() if p in model.homes}
+            _CompiledForward(region, kind, list(samples.values()))
+    _report(model, list(regions), options)
+
+
+def keep_compiled(model: ShardedModel) -> None:
+    """If an earlier engine compiled the module, do so again: its units and hooks are new."""
+    earlier = next(_compiled_forwards(model.module), None)
+    if earlier is not None and earlier.kind.model() is not model:
+        compile_regions(model, earlier.kind.options)
+
+
+def _compiled_forwards(root: nn.Module) -> Iterator["_CompiledForward"]:
+    for module in root.modules():
+        if isinstance(forward := vars(module).get("forward"), _CompiledForward):
+            yield forward
+
+
+def _find_regions(
+    module: nn.Module, unit: Unit, unit_of: dict[nn.Module, Unit]
+) -> Iterator[nn.Module]:
+    if next(module.parameters(), None) is None:
+        return
+    unit = unit_of.get(module, unit)
+    # A block may share a module with a unit that encloses it, which is gathered by then.
+    at_hand = {unit, *unit.ancestors}
+    has_forward = type(module).forward is not nn.Module.forward
+    if has_forward and all(unit_of.get(inner, unit) in at_hand for inner in module.modules()):
+        yield module
+    else:
+        for child in module.children():
+            yield from _find_regions(child, unit, unit_of)
+
+
+def _report(model: ShardedModel, regions: list[nn.Module], options: dict[str, Any]) -> None:
+    if not regions:
+        log.warn(
+            "compile found no module that lies inside one unit, so the model stays eager. "
+            "Give its blocks a `forward`, or call torch.compile on the functions that do the work."
+        )
+    elif regions != [model.module]:
+        log.info(
+            f"Compiling {len(regions)} modules one by one. The code that calls them, such as the "
+            "loss, stays eager unless you give it to torch.compile yourself."
+        )
+    if split := next((unit for unit in model.units if unit.is_outer and unit.ancestors), None):
+        log.warn(
+            f"{split.name} is too large for one unit, so each of its children is compiled apart. "
+            "For one graph, name its class in zero_optimization.leaf_module.classes."
+        )
+    if not model.policy.resident and torch_private.uses_cuda_graphs(options):
+        log.warn(
+            "A CUDA graph holds the addresses of its weights, which stage 3 changes as it gathers "
+            'them, so it may be recorded over and over. Use the mode "default" or '
+            '"max-autotune-no-cudagraphs".'
+        )
+
+
+def _hide_inner_hooks(region: nn.Module) -> None:
+    """Stage 3 hooks each of the root's modules, and every such hook would break the graph."""
+    for module in itertools.islice(region.modules(), 1, None):
+        for table in torch_private.forward_hooks(module):
+            for key, hook in table.items():
+                if getattr(hook, "__module__", None) == hooks.__name__:
+                    table[key] = _unless_traced(hook)
+
+
+def _unless_traced(hook: Callable[..., None]) -> Callable[..., None]:
+    """The hook is still needed when the script calls its module directly."""
+
+    def call(*args: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            hook(*args)
+
+    return call
+
+
+def _call(forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+class _Kind:
+    """Regions of one class and the same shapes, which share their graphs."""
+
+    def __init__(
+        self, members: list[nn.Module], model: ShardedModel, options: dict[str, Any]
+    ) -> None:
+        self.name, self._size = type(members[0]).__name__, len(members)
+        self.model, self.options = weakref.ref(model), options
+        # Stage 3 frees a saved weight, but cannot tell what a graph's cast was made from. Under
+        # autocast, every rank would hold a 16-bit copy of the whole model until backward.
+        shapes = set(map(full_shape, members[0].parameters()))
+        self._saving: Callable[[], contextlib.AbstractContextManager[None]] = (
+            contextlib.nullcontext
+            if model.policy.resident
+            else functools.partial(torch_private.weights_cast_again_in_backward, shapes)
+        )
+        self._expects_one_graph = "fullgraph" not in options
+        self._compiled = self._compile()
+
+    def _compile(self) -> _Forward:
+        # Dynamo keeps graphs by code object, and the sizes that it has seen by that object's name.
+        # With a copy each, kinds do not use up each other's recompiles or make their sizes dynamic.
+        name = f"{self.name}_{next(_kind_numbers)}"
+        entry = types.FunctionType(_call.__code__.replace(co_name=name), globals())
+        compiled: _Forward = torch.compile(entry, **self.options)
+        return compiled
+
+    def run(self, forward: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch_private.graphs_shared_by(self._size), self._saving():
+            if self._expects_one_graph:
+                try:
+                    with torch_private.graph_breaks_raise():
+                        return self._compiled(forward, *args, **kwargs)
+                except torch_private.tracing_errors() as error:  # raised before anything has run
+                    self._allow_breaks(error)
+            return self._compiled(forward, *args, **kwargs)
+
+    def _allow_breaks(self, error: Exception) -> None:
+        reason = str(error).strip().partition("\n")[0]
+        log.warn_once(
+            f"{self.name} does not compile as one graph, so some or all of it runs eagerly: "
+            f'{reason}. To find the line to change, compile with {{"fullgraph": True}}.'
+        )
+        self._expects_one_graph, self._compiled = False, self._compile()
+
+
+class _CompiledForward:
+    """Replaces a region's `forward`. A copy or a pickle of the model gets the eager one."""
+
+    def __init__(self, region: nn.Module, kind: _Kind, samples: list[nn.Parameter]) -> None:
+        self._attributes, self.kind = vars(region), kind
+        self._samples = samples  # a parameter from each unit that the region has any in
+        self._was_overridden = "forward" in self._attributes
+        self.__wrapped__: _Forward = region.forward  # transformers reads its signature
+        self._attributes["forward"] = self
+
+    def remove(self) -> None:
+        del self._attributes["forward"]
+        if self._was_overridden:
+            self._attributes["forward"] = self.__wrapped__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # as part of a larger graph
+            return self.__wrapped__(*args, **kwargs)
+        if torch_private.dispatch_mode_stops_compiling():  # dynamo would give the code up for good
+            occasion = "under a TorchDispatchMode. Leave the mode to run it compiled"
+        elif not self._gather():
+            occasion = "when its forward is called directly at stage 3. Call the module instead"
+        else:
+            return self.kind.run(self.__wrapped__, args, kwargs)
+        log.warn_once(f"{self.kind.name} runs eagerly {occasion}.")
+        return self.__wrapped__(*args, **kwargs)
+
+    def _gather(self) -> bool:
+        """Borrow what no hook has gathered, such as a tied weight, since a graph cannot."""
+        for param in filter(is_released, self._samples):
+            keeper = keeper_of(param)
+            if keeper is None or not keeper.in_use(param):
+                return False
+            keeper.lend(param, [])
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries take `forward` for a function. With `__func__` they would call around us."""
+        if name not in ("__name__", "__qualname__", "__code__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.__wrapped__,)
