@@ -21,7 +21,6 @@ from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
 from zeropp.training.schedule import Call
 
-
 _View = tuple[torch.Size, tuple[int, ...], Any]  # as `as_strided` takes it
 _PLAIN = (Tensor, torch.nn.Parameter)
 
