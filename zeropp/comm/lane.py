@@ -159,7 +159,12 @@ class StreamLane(Lane):
             self.wait(self.submit(lambda: None, aside))
             last = stream
         if host:  # each job follows the compute before it, and that has followed the other track
-            self.wait(lambda: (self._started, last.synchronize()))
+
+            def finished() -> tuple[int, None]:
+                last.synchronize()
+                return self._started, None
+
+            self.wait(finished)
 
     def is_busy(self) -> bool:
         """From any thread: whether some job has yet to finish on the device."""
