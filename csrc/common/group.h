@@ -25,30 +25,6 @@ ZPP_INLINE void process(const Job& job, Batch batch) {
   for (uint32_t index = 0; index < batch.count; ++index) process(job, batch.first + index);
 }
 
-// For items that count through rows of `groups` groups, calls body(row, the batch's groups in it).
-template <class Body>
-ZPP_INLINE void each_row(Batch batch, uint32_t groups, Body body) {
-  uint32_t row = batch.first / groups;
-  uint32_t first = batch.first - row * groups;
-  for (uint32_t left = batch.count; left > 0; ++row, first = 0) {
-    const uint32_t count = kBatch == 1 || left < groups - first ? left : groups - first;
-    body(row, Batch{first, count});
-    left -= count;
-  }
-}
-
-// Calls stage(state, item) on the whole batch, then the next stage. Finding a scale is a long chain
-// of dependent instructions. At the end of a stage, the CPU overlaps it with the next item's work.
-template <class State, class... Stages>
-ZPP_INLINE void in_stages(Batch batch, Stages... stages) {
-  State states[kBatch];
-  const auto run_stage = [&](auto stage) {
-    for (uint32_t index = 0; index < batch.count; ++index)
-      stage(states[index], batch.first + index);
-  };
-  (run_stage(stages), ...);
-}
-
 template <class Body>
 ZPP_INLINE void with_format(DType dtype, Body body) {
   if (dtype == DType::fp32) return body(Fp32{});
@@ -69,6 +45,18 @@ ZPP_INLINE void write(const Span& span, uint32_t group, Make make) {
   with_format(span.dtype, [&](auto format) {
     write_as<decltype(format)>(span, int64_t{group} * kGroup, make);
   });
+}
+
+// The same two for a group that the span is known to hold whole.
+template <class Take>
+ZPP_INLINE void read_whole(const Span& span, uint32_t group, Take take) {
+  with_format(span.dtype, [&](auto format) { Fetched<decltype(format)>(span, group).each(take); });
+}
+
+template <class Make>
+ZPP_INLINE void write_whole(const Span& span, uint32_t group, Make make) {
+  with_format(span.dtype,
+              [&](auto format) { write_whole_as<decltype(format)>(span, group, make); });
 }
 
 ZPP_LARGE void write_from(const Group& x, const Span& span, uint32_t group) {
@@ -108,19 +96,20 @@ class Held {
   Group copy_;
 };
 
-// Combines the lanes' values. Every lane gets the result.
-template <int distance = kLanes / 2, class Vector, class Combine>
-ZPP_INLINE auto across_lanes(Vector vector, Combine combine) {
-  if constexpr (distance == 0) {
-    return first_lane(vector);
+// Combines by Rule::combine the values of all lanes that are a multiple of `distance` apart. Each
+// of them gets the result.
+template <class Rule, int distance = 1, class Vector>
+ZPP_INLINE Vector across_lanes(Vector vector) {
+  if constexpr (distance == kLanes) {
+    return vector;
   } else {
-    return across_lanes<distance / 2>(combine(vector, swap_lanes<distance>(vector)), combine);
+    return across_lanes<Rule, 2 * distance>(Rule::combine(vector, swap_lanes<distance>(vector)));
   }
 }
 
-ZPP_INLINE uint32_t sum_across_lanes(Bits lanes) {
-  return across_lanes(lanes, [](Bits a, Bits b) { return a + b; });
-}
+struct Addition {
+  static ZPP_INLINE Bits combine(Bits a, Bits b) { return a + b; }
+};
 
 // Where in its group the value in a slot of each lane lies.
 ZPP_INLINE Bits position_of(int slot) {
@@ -128,22 +117,22 @@ ZPP_INLINE Bits position_of(int slot) {
 }
 
 // The largest magnitude seen. Magnitudes order as their bits do, with NaN on top.
-class Peak {
- public:
+struct Peak {
+  static ZPP_INLINE Ints combine(Ints a, Ints b) { return a > b ? a : b; }
+
   ZPP_INLINE Floats operator()(Floats x) {
-    lanes_ = larger(lanes_, bit_cast<Ints>(x) & 0x7fffffff);
+    lanes = combine(lanes, bit_cast<Ints>(x) & 0x7fffffff);
     return x;
   }
 
-  [[nodiscard]] ZPP_INLINE int32_t bits() const {
-    return across_lanes(lanes_, [](Ints a, Ints b) { return larger(a, b); });
-  }
-
- private:
-  static ZPP_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
-
-  Ints lanes_{};
+  Ints lanes{};
 };
+
+constexpr int32_t kSmallestNormalBits = 0x00800000;
+constexpr int32_t kInfinityBits = 0x7f800000;
+
+// Whether a group with this peak has no codes: it is zero or denormal throughout, or not finite.
+ZPP_INLINE auto is_blank(Ints peak) { return peak < kSmallestNormalBits || peak >= kInfinityBits; }
 
 template <class Row>
 ZPP_INLINE Row row_of(const Rows<Row>& rows, uint32_t index) {

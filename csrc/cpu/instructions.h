@@ -2,6 +2,10 @@
 // A part of cpu/lanes.h.
 #pragma once
 
+#ifndef __AVX2__
+#include "common/plain_instructions.h"
+#endif
+
 namespace zeropp {
 inline namespace ZPP_ISA {
 
@@ -16,25 +20,35 @@ ZPP_INLINE Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
 ZPP_INLINE Floats from_fp16(Shorts x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
 ZPP_INLINE Shorts to_fp16(Floats x) { return Shorts(_mm512_maskz_cvtps_ph(kAll, x, 0)); }
 
+ZPP_INLINE uint32_t lanes_where(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
+
 ZPP_INLINE Floats from_bf16(Shorts x) {
-  return Floats(Bits(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))) << 16);
+  constexpr __mmask32 kHighHalves = 0xaaaaaaaa;
+  return Floats(_mm512_maskz_permutexvar_epi16(kHighHalves, __m512i(lane_index() << 16),
+                                               _mm512_castsi256_si512(__m256i(x))));
 }
 
-ZPP_INLINE Ints load_bytes(const uint8_t* from) {
-  return Ints(_mm512_maskz_cvtepi8_epi32(kAll, load<__m128i>(from)));
+ZPP_INLINE void store_high_halves(char* to, Bits low, Bits high) {
+  const Ints odd_halves = lane_index() * 0x40004 + 0x30001;
+  store(to, _mm512_permutex2var_epi16(__m512i(low), __m512i(odd_halves), __m512i(high)));
 }
 
-ZPP_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
-  const __m512i mixed = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(a), __m512i(b)),
-                                           _mm512_packs_epi32(__m512i(c), __m512i(d)));
-  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  return Bits(_mm512_maskz_permutexvar_epi32(kAll, __m512i(order), mixed));
+ZPP_INLINE Bits add_or_subtract(Bits x, Bits y, Ints subtracts) {
+  return subtracts != 0 ? x - y : x + y;
 }
 
-ZPP_INLINE Shorts pack_nibbles(Bits bytes) {
-  const __m512i pairs =
-      _mm512_maddubs_epi16(__m512i(bytes & 0x0f0f0f0f), _mm512_set1_epi16(0x1001));
-  return Shorts(_mm512_maskz_cvtepi16_epi8(~__mmask32{0}, pairs));
+ZPP_INLINE Floats add_exact_product(Floats x, Floats a, Floats b) {
+  return _mm512_fmadd_ps(a, b, x);
+}
+
+ZPP_INLINE Floats within(Floats x, float limit) {
+  constexpr int kSmallerMagnitudeWithFirstSign = 2;
+  return _mm512_maskz_range_ps(kAll, x, Floats{} + limit, kSmallerMagnitudeWithFirstSign);
+}
+
+ZPP_INLINE Floats level_of(Ints codes) {
+  const Floats levels = to_floats(lane_index() << 29 >> 29) + 0.5F;
+  return _mm512_maskz_permutexvar_ps(kAll, __m512i(codes), levels);
 }
 
 ZPP_INLINE Doubles squares(Floats x) {
@@ -61,21 +75,27 @@ ZPP_INLINE Shorts narrow(Bits x) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
 }
 
-ZPP_INLINE Ints load_bytes(const uint8_t* from) {
-  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+ZPP_INLINE uint32_t lanes_where(Ints condition) { return _mm256_movemask_ps(Floats(condition)); }
+
+ZPP_INLINE void store_high_halves(char* to, Bits low, Bits high) {
+  store(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(low >> 16), __m256i(high >> 16)),
+                                     0xd8));
 }
 
-ZPP_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
-  const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
-                                           _mm256_packs_epi32(__m256i(c), __m256i(d)));
-  return Bits(_mm256_permutevar8x32_epi32(mixed, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+ZPP_INLINE Bits add_or_subtract(Bits x, Bits y, Ints subtracts) {
+  return x + Bits(_mm256_sign_epi32(__m256i(y), __m256i(subtracts != 0 ? -1 : 1)));
 }
 
-ZPP_INLINE Shorts pack_nibbles(Bits bytes) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(__m256i(bytes & 0x0f0f0f0f), _mm256_set1_epi16(0x1001));
-  return Shorts(
-      _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
+ZPP_INLINE Floats add_exact_product(Floats x, Floats a, Floats b) {
+  return _mm256_fmadd_ps(a, b, x);
+}
+
+ZPP_INLINE Floats within(Floats x, float limit) {
+  return _mm256_max_ps(_mm256_min_ps(x, Floats{} + limit), Floats{} - limit);
+}
+
+ZPP_INLINE Floats level_of(Ints codes) {
+  return _mm256_permutevar8x32_ps(to_floats(lane_index() << 29 >> 29) + 0.5F, __m256i(codes));
 }
 
 ZPP_INLINE Doubles squares(Floats x) {
@@ -85,9 +105,6 @@ ZPP_INLINE Doubles squares(Floats x) {
 }
 
 #else
-
-// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-ZPP_INLINE Ints nearest_int(Floats x) { return Ints(x + 0x1.8p23F) - 0x4b400000; }
 
 ZPP_INLINE Floats square_root(Floats x) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
@@ -116,23 +133,18 @@ ZPP_INLINE Shorts to_fp16(Floats x) {
   return narrow(half | (Bits(x) >> 16 & 0x8000));
 }
 
-ZPP_INLINE Ints load_bytes(const uint8_t* from) {
-  return __builtin_convertvector(load<Bytes>(from), Ints);
+ZPP_INLINE uint32_t lanes_where(Ints condition) {
+  uint32_t lanes = 0;
+  for (int lane = 0; lane < kLanes; ++lane) lanes |= condition[lane] & 1 << lane;
+  return lanes;
 }
 
-ZPP_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
-  const Ints parts[4] = {a, b, c, d};
-  int32_t wide[4 * kLanes];
-  int8_t bytes[4 * kLanes];
-  std::memcpy(wide, parts, sizeof wide);
-  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = static_cast<int8_t>(wide[i]);
-  return bit_cast<Bits>(bytes);
+ZPP_INLINE void store_high_halves(char* to, Bits low, Bits high) {
+  store(to, narrow(low >> 16));
+  store(to + sizeof(Shorts), narrow(high >> 16));
 }
 
-ZPP_INLINE Shorts pack_nibbles(Bits bytes) {
-  return narrow((bytes & 0xf) | (bytes >> 4 & 0xf0) | (bytes >> 8 & 0xf00) |
-                (bytes >> 12 & 0xf000));
-}
+ZPP_INLINE Floats add_exact_product(Floats x, Floats a, Floats b) { return x + a * b; }
 
 ZPP_INLINE Doubles squares(Floats x) {
   Doubles sums{};

@@ -10,8 +10,14 @@
 #include <immintrin.h>
 #endif
 
+// `flatten` in cpu/run.h inlines a whole kernel. GCC's stops at a function marked always_inline,
+// and leaves the lambdas inside it as calls.
+#ifdef __clang__
 #define ZPP_INLINE inline __attribute__((always_inline))
-#define ZPP_LARGE inline __attribute__((noinline))
+#else
+#define ZPP_INLINE inline
+#endif
+#define ZPP_LARGE inline __attribute__((noinline, flatten))
 #ifndef ZPP_UNROLL  // a build with sanitizers does without, to compile faster
 #define ZPP_UNROLL _Pragma("GCC unroll kUnroll")
 #endif
@@ -25,7 +31,8 @@ constexpr int kSlots = kGroup / kLanes;
 constexpr int kLaneStride = 1;
 constexpr int kSlotStride = kLanes;
 constexpr int kUnroll = kTarget == Target::portable ? 1 : kSlots;
-constexpr int kBatch = 4;
+constexpr int kBatch = kLanes < 8 ? kLanes : 8;  // 16 would crowd the L1 cache
+constexpr int kBytesInFlight = 0;                // a CPU runs ahead of its loads by itself
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 // At any address that a float may have.

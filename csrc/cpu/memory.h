@@ -1,7 +1,7 @@
 // How a CPU thread moves a group between memory and its lanes. A part of cpu/lanes.h.
 #pragma once
 
-#include "common/bit_stream.h"
+#include "cpu/packing.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "The wire format is little-endian");
 
@@ -11,21 +11,39 @@ inline namespace ZPP_ISA {
 struct Fp32 {
   using Stored = Floats;
   static ZPP_INLINE Floats expand(Stored x) { return x; }
-  static ZPP_INLINE Stored round(Floats x) { return x; }
+  static ZPP_INLINE Floats nearest(Floats x) { return x; }
+
+  static ZPP_INLINE void store_two(char* to, Floats low, Floats high) {
+    store(to, low);
+    store(to + sizeof(Stored), high);
+  }
 };
 
 struct Fp16 {
   using Stored = Shorts;
   static ZPP_INLINE Floats expand(Stored x) { return from_fp16(x); }
-  static ZPP_INLINE Stored round(Floats x) { return to_fp16(x); }
+  static ZPP_INLINE Floats nearest(Floats x) { return from_fp16(to_fp16(x)); }
+
+  static ZPP_INLINE void store_two(char* to, Floats low, Floats high) {
+    store(to, to_fp16(low));
+    store(to + sizeof(Stored), to_fp16(high));
+  }
 };
 
 struct Bf16 {
   using Stored = Shorts;
   static ZPP_INLINE Floats expand(Stored x) { return from_bf16(x); }
-  static ZPP_INLINE Stored round(Floats x) {
-    const Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
-    return narrow(x == x ? nearest_even : 0x7fc0);  // NOLINT(misc-redundant-expression): NaN
+  static ZPP_INLINE Floats nearest(Floats x) { return Floats(rounded_above(x) & 0xffff0000); }
+
+  static ZPP_INLINE void store_two(char* to, Floats low, Floats high) {
+    store_high_halves(to, rounded_above(low), rounded_above(high));
+  }
+
+ private:
+  // The nearest bfloat16 is in the high half.
+  static ZPP_INLINE Bits rounded_above(Floats x) {
+    const Bits nearest_even = Bits(x) + 0x7fff + (Bits(x) >> 16 & 1);
+    return x == x ? nearest_even : 0x7fc00000;  // NOLINT(misc-redundant-expression): NaN
   }
 };
 
@@ -52,82 +70,129 @@ ZPP_LARGE void read_tail(void* group, const void* data, int64_t size, int64_t fi
   std::memcpy(group, static_cast<const char*>(data) + first * element, (size - first) * element);
 }
 
+template <class Format>
+constexpr int kElement = sizeof(typename Format::Stored) / kLanes;
+
+template <class Format>
+ZPP_INLINE char* address_of(const Span& span, int64_t first) {
+  return static_cast<char*>(span.data) + first * kElement<Format>;
+}
+
 template <class Format, class Take>
-ZPP_INLINE void read_as(const Span& span, int64_t first, Take take) {
+ZPP_INLINE void load_group(const char* group, Take take) {
   using Stored = typename Format::Stored;
-  constexpr int kElement = sizeof(Stored) / kLanes;
-  Stored padded[kSlots];
-  const void* group = padded;
-  if (first + kGroup <= span.size) {
-    group = static_cast<const char*>(span.data) + first * kElement;
-    prefetch_after(group, sizeof padded);
-  } else {
-    read_tail(padded, span.data, span.size, first, kElement);
-  }
+  prefetch_after(group, kGroup * kElement<Format>);
   ZPP_UNROLL
   for (int slot = 0; slot < kSlots; ++slot) {
-    take(slot,
-         Format::expand(load<Stored>(static_cast<const char*>(group) + slot * sizeof(Stored))));
+    take(slot, Format::expand(load<Stored>(group + slot * sizeof(Stored))));
   }
 }
 
 template <class Format, class Make>
-ZPP_INLINE void write_as(const Span& span, int64_t first, Make make) {
-  using Stored = typename Format::Stored;
-  constexpr int kElement = sizeof(Stored) / kLanes;
-  Stored padded[kSlots];
-  char* target = static_cast<char*>(span.data) + first * kElement;
-  const bool whole = first + kGroup <= span.size;
-  char* group = whole ? target : reinterpret_cast<char*>(padded);
-  prefetch_after(target, sizeof padded);
+ZPP_INLINE void store_group(char* group, Make make) {
+  prefetch_after(group, kGroup * kElement<Format>);
   ZPP_UNROLL
-  for (int slot = 0; slot < kSlots; ++slot) {
-    store(group + slot * sizeof(Stored), Format::round(make(slot)));
+  for (int slot = 0; slot < kSlots; slot += 2) {
+    const Floats low = make(slot), high = make(slot + 1);
+    Format::store_two(group + slot * sizeof(typename Format::Stored), low, high);
   }
-  if (!whole) std::memcpy(target, padded, (span.size - first) * kElement);
 }
 
-template <int bits, class Take>
-ZPP_INLINE void read_codes(const uint8_t* codes, Take take) {
-  prefetch_after(codes, kGroup / 8 * bits);
-  ZPP_UNROLL
-  for (int slot = 0; slot < kSlots; ++slot) {
-    if constexpr (bits == 8) {
-      take(slot, load_bytes(codes + slot * kLanes));
-    } else {
-      // Each 8 lanes share a word. It may reach 2 bytes past the codes, where the scales are.
-      const uint8_t* word = codes + slot * kLanes / 8 * bits;
-      Bits words = Bits{} + load<uint32_t>(word);
-      if constexpr (kLanes > 8) words = lane_index() < 8 ? words : load<uint32_t>(word + bits);
-      take(slot, code_in<bits, Ints>(words, (Bits(lane_index()) + slot * kLanes % 8) % 8));
-    }
-  }
+template <class Format, class Take>
+ZPP_INLINE void read_as(const Span& span, int64_t first, Take take) {
+  char padded[kGroup * kElement<Format>];
+  const bool whole = first + kGroup <= span.size;
+  if (!whole) read_tail(padded, span.data, span.size, first, kElement<Format>);
+  load_group<Format>(whole ? address_of<Format>(span, first) : padded, take);
 }
+
+template <class Format, class Make>
+ZPP_INLINE void write_as(const Span& span, int64_t first, Make make) {
+  char padded[kGroup * kElement<Format>];
+  char* target = address_of<Format>(span, first);
+  const bool whole = first + kGroup <= span.size;
+  store_group<Format>(whole ? target : padded, make);
+  if (!whole) std::memcpy(target, padded, (span.size - first) * kElement<Format>);
+}
+
+template <class Format, class Make>
+ZPP_INLINE void write_whole_as(const Span& span, uint32_t group, Make make) {
+  store_group<Format>(address_of<Format>(span, int64_t{group} * kGroup), make);
+}
+
+// One whole group of a span. A CPU has no registers to spare, so it loads each slot when taken.
+template <class Format>
+class Fetched {
+ public:
+  Fetched() = default;
+  ZPP_INLINE Fetched(const Span& span, uint32_t group)
+      : values_(address_of<Format>(span, int64_t{group} * kGroup)) {}
+
+  template <class Take>
+  ZPP_INLINE void each(Take take) const {
+    load_group<Format>(values_, take);
+  }
+
+ private:
+  const char* values_;
+};
+
+// The same for a group's codes.
+template <int bits>
+class FetchedCodes {
+ public:
+  FetchedCodes() = default;
+  ZPP_INLINE explicit FetchedCodes(const uint8_t* codes) : codes_(codes) {
+    prefetch_after(codes, kGroup / 8 * bits);
+  }
+
+  // The codes of four slots, from 4 * index on, each in the low bits of a byte.
+  [[nodiscard]] ZPP_INLINE Bits quad(int index) const { return load_quad<bits>(codes_, index); }
+
+  template <class Take>
+  ZPP_INLINE void each(Take take) const {
+    ZPP_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) take(slot, load_codes<bits>(codes_, slot));
+  }
+
+ private:
+  const uint8_t* codes_;
+};
 
 ZPP_LARGE void clear_codes(uint8_t* codes, int bits) { std::memset(codes, 0, kGroup / 8 * bits); }
 
 template <int bits, class Make>
-ZPP_INLINE void write_codes(uint8_t* codes, Make make) {
-  using Words = uint64_t __attribute__((vector_size(4 * kLanes)));
-  prefetch_after(codes, kGroup / 8 * bits);
-  ZPP_UNROLL
-  for (int slot = 0; slot < kSlots; slot += 4) {
+ZPP_INLINE FetchedCodes<bits> write_codes(uint8_t* codes, Make make) {
+  const auto four_slots = [&](int slot) {
     const Ints a = make(slot), b = make(slot + 1), c = make(slot + 2), d = make(slot + 3);
-    const Bits bytes = pack_bytes(a, b, c, d);
-    uint8_t* out = codes + slot * kLanes / 8 * bits;
-    if constexpr (bits == 8) {
-      store(out, bytes);
-    } else if constexpr (bits == 4) {
-      store(out, pack_nibbles(bytes));
-    } else {
-      const Words words = squeeze<bits>(Words(bytes));
-      ZPP_UNROLL
-      for (int index = 0; index < kLanes / 2; ++index) {
-        const uint64_t word = words[index];
-        std::memcpy(out + index * bits, &word, bits);
-      }
-    }
+    return pack_bytes(a, b, c, d);
+  };
+  ZPP_UNROLL
+  for (int slot = 0; slot < kSlots; slot += 8) {
+    const Bits low = four_slots(slot), high = four_slots(slot + 4);
+    store_codes<bits>(codes + slot * kLanes / 8 * bits, low, high);
   }
+  return FetchedCodes<bits>(codes);
+}
+
+ZPP_INLINE void copy_scales(void* to, const void* from, Batch batch) {
+  if (batch.count == kBatch) {
+    std::memcpy(to, from, kBatch * sizeof(uint16_t));  // of a constant size, it is one move
+  } else {
+    std::memcpy(to, from, batch.count * sizeof(uint16_t));
+  }
+}
+
+// The scales of a batch, a lane for each group.
+ZPP_INLINE Floats read_scales(const uint16_t* scales, Batch batch) {
+  Shorts lanes{};
+  copy_scales(&lanes, scales + batch.first, batch);
+  return from_bf16(lanes);
+}
+
+ZPP_INLINE void write_scales(uint16_t* scales, Batch batch, Bits lanes) {
+  const Shorts narrowed = narrow(lanes);
+  copy_scales(scales + batch.first, &narrowed, batch);
 }
 
 }  // namespace ZPP_ISA

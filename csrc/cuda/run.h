@@ -9,7 +9,7 @@ namespace zeropp {
 inline namespace ZPP_ISA {
 
 constexpr int kBlockThreads = 256;
-constexpr int kLeastBlocks = 3;  // on each SM: this allows 80 registers, and LoCo spills with 64
+constexpr int kLeastBlocks = 4;  // on each SM: this allows 64 registers, and LoCo spills with 56
 constexpr int kBlockItems = kBlockThreads / kLanes;
 
 // A __grid_constant__ job can be indexed where it lies, with no copy for each thread.

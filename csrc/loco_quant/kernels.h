@@ -7,27 +7,44 @@
 namespace zeropp {
 inline namespace ZPP_ISA {
 
-// Returns the peak of the sum.
-ZPP_INLINE Peak add_up(Group& x, const Sum& sum, uint32_t group) {
-  Peak peak;
-  read(sum.own, group, [&](int slot, Floats values) { x[slot] = peak(values); });
-  const auto add_rows = [&](const auto& rows) {
-    for (int peer = 0; peer < rows.count; ++peer) {
-      peak = {};
-      read(row_of(rows, peer), group,
-           [&](int slot, Floats values) { x[slot] = peak(x[slot] + values); });
-    }
-  };
-  add_rows(sum.exact);
-  add_rows(sum.coded);
-  return peak;
+// Adds one group of each row to x, in the order of the rows. A GPU thread stalls at its first use
+// of a load, so it starts those of several rows before it adds any.
+template <class Source, class Row>
+ZPP_INLINE void add_rows(Group& x, const Rows<Row>& rows, uint32_t group) {
+  constexpr int kFit = kBytesInFlight / sizeof(Source);
+  constexpr int kFetchedTogether = kFit < 1 ? 1 : kFit > 4 ? 4 : kFit;
+  for (int first = 0; first < rows.count; first += kFetchedTogether) {
+    Source fetched[kFetchedTogether] = {};
+    const auto each_present = [&](auto body) {
+      ZPP_UNROLL
+      for (int index = 0; index < kFetchedTogether; ++index) {
+        if (first + index < rows.count) body(index);
+      }
+    };
+    each_present([&](int index) { fetched[index] = Source(row_of(rows, first + index), group); });
+    each_present([&](int index) {
+      fetched[index].each([&](int slot, Floats values) { x[slot] += values; });
+    });
+  }
+}
+
+ZPP_INLINE void add_up(Group& x, const Sum& sum, uint32_t group) {
+  read_whole(sum.own, group, [&](int slot, Floats values) { x[slot] = values; });
+  if (sum.exact.count > 0) {
+    with_format(sum.exact.first.dtype,
+                [&](auto format) { add_rows<Fetched<decltype(format)>>(x, sum.exact, group); });
+  }
+  if (sum.coded.count > 0) {
+    with_codec(sum.coded.first.bits,
+               [&](auto codec) { add_rows<FetchedGroup<decltype(codec)>>(x, sum.coded, group); });
+  }
 }
 
 ZPP_INLINE bool has_nonzero(const Group& x) {
   if (kTarget != Target::cuda && first_lane(x[0]) != 0) return true;  // nearly always
   Peak peak;
   each_slot([&](int slot) { peak(x[slot]); });
-  return peak.bits() != 0;
+  return first_lane(across_lanes<Peak>(peak.lanes)) != 0;
 }
 
 // The swizzle: the first group of the chunk that a row encodes.
@@ -40,63 +57,58 @@ ZPP_INLINE uint32_t source_of(const Quantize& job, uint32_t row) {
 ZPP_INLINE void process(const Quantize& job, Batch batch) {
   each_row(batch, job.out.first.groups, [&](uint32_t row, Batch groups) {
     const uint32_t source = source_of(job, row);
-    encode(row_of(job.out, row), groups, Fit::unbiased,
-           [&](Group& x, uint32_t group) { return add_up(x, job.sum, source + group); });
+    encode<Fit::unbiased>(row_of(job.out, row), groups, [&](Group& x, uint32_t group) {
+      Group sum;
+      add_up(sum, job.sum, source + group);
+      Peak peak;
+      each_slot([&](int slot) { x[slot] = peak(sum[slot]); });
+      return peak;
+    });
   });
 }
 
-ZPP_INLINE void send_with_feedback(const Compensate& job, uint32_t row, Batch groups) {
-  struct State {
-    Group x;
-    Group error;
-    Plan plan;
-    Plan error_plan;
-    float old_scale;
-  };
-  const uint32_t source = source_of(job, row);
-  const Message out = row_of(job.out, row);
+ZPP_INLINE void send_with_feedback(const Compensate& job, uint32_t row, Batch batch) {
+  const uint32_t source = source_of(job, row) + batch.first;
   const Message errors = row_of(job.error, row);
+  const Floats old_scales = read_scales(scales_of(errors), batch) * job.gain;
+  const PerGroup<float> old_scale(old_scales);
+  Groups x;
+  Groups error;
 
-  const auto compensate = [&](State& state, uint32_t group) {
-    add_up(state.x, job.sum, source + group);
-    const bool has_gradient = has_nonzero(state.x);
-    const Uniform<8> stored(errors, group);
+  Tallies<Peak> peaks(batch);
+  each_group(batch, [&](uint32_t index) {
+    const FetchedCodes<8> stored(codes_of<8>(errors, batch.first + index));
+    Group gradient;
+    add_up(gradient, job.sum, source + index);
+    const bool has_gradient = has_nonzero(gradient);
     Peak peak;
-    state.old_scale = stored.scale() * job.gain;
-    stored.decode(state.old_scale, [&](int slot, Floats error) {
-      state.error[slot] = error;
-      state.x[slot] = peak(state.x[slot] + error);
+    Uniform<8>::decode(stored, old_scale[index], [&](int slot, Floats old) {
+      error[index][slot] = old;
+      x[index][slot] = peak(gradient[slot] + old);
     });
-    state.plan = plan_for(has_gradient ? peak.bits() : 0, out.bits);
-  };
+    peaks.set(index, has_gradient ? peak : Peak{});
+  });
 
-  const auto send = [&](State& state, uint32_t group) {
-    Peak peak;
-    with_codec(out, group, [&](auto coded) {
-      if (is_blank(state.plan.peak)) return coded.encode_blank(state.plan.peak);
-      coded.encode(state.x, state.plan, Fit::unbiased, [&](int slot, Floats sent) {
-        const Floats missed = state.x[slot] - sent;
-        state.error[slot] = peak(state.error[slot] * job.beta + missed * job.one_minus_beta);
+  const Ints sent_peaks = peaks.combined();
+  encode<Fit::unbiased>(
+      row_of(job.out, row), batch, x, sent_peaks, [&](uint32_t index, auto decode) {
+        Peak peak;
+        decode([&](int slot, Floats sent) {
+          const Floats missed = x[index][slot] - sent;
+          error[index][slot] = peak(error[index][slot] * job.beta + missed * job.one_minus_beta);
+        });
+        peaks.set(index, peak);
       });
-    });
-    state.error_plan = plan_for(peak.bits(), 8);
-  };
 
-  const auto remember = [&](State& state, uint32_t group) {
-    const Uniform<8> stored(errors, group);
-    wait_for_lanes();  // all have read the scale that the leader is about to replace
-    if (is_blank(state.plan.peak)) {
-      // Nothing was sent, so the error stays as it was, at the new loss scale.
-      stored.set_scale(state.old_scale < 0x1p120F ? nearest_scale(state.old_scale) : 0);
-    } else if (is_blank(state.error_plan.peak)) {
-      stored.encode_blank(0);  // even if a huge group overflowed it
-    } else {
-      stored.encode(state.error, state.error_plan, Fit::closest, Discard{});
-    }
-  };
-
-  in_stages<State>(groups, compensate, send, remember);
-  pad(out, groups);
+  // Where nothing was sent, the error stays as it was, at the new loss scale. One that a huge group
+  // overflowed is dropped.
+  const auto unsent = is_blank(sent_peaks);
+  const Ints error_peaks = unsent ? 0 : peaks.combined();
+  const Bits kept = old_scales < 0x1p120F ? nearest_scale(old_scales) : 0;
+  const Bits fresh = Uniform<8>::encode<Fit::closest>(errors, batch, error, error_peaks, Discard{});
+  clear(errors, batch, groups_where(!unsent && is_blank(error_peaks), batch));
+  wait_for_lanes();  // all have read the scale that the leader is about to replace
+  write_scales(scales_of(errors), batch, unsent ? kept : is_blank(error_peaks) ? 0 : fresh);
 }
 
 ZPP_INLINE void process(const Compensate& job, Batch batch) {
@@ -107,9 +119,9 @@ ZPP_INLINE void process(const Compensate& job, Batch batch) {
 ZPP_INLINE void process(const Accumulate& job, uint32_t item) {
   Group x;
   add_up(x, job.sum, job.first_group + item);
-  if (!job.add) return write(job.out, item, [&](int slot) { return x[slot] * job.scale; });
-  read(job.out, item, [&](int slot, Floats old) { x[slot] = old + x[slot] * job.scale; });
-  write(job.out, item, [&](int slot) { return x[slot]; });
+  if (!job.add) return write_whole(job.out, item, [&](int slot) { return x[slot] * job.scale; });
+  read_whole(job.out, item, [&](int slot, Floats old) { x[slot] = old + x[slot] * job.scale; });
+  write_whole(job.out, item, [&](int slot) { return x[slot]; });
 }
 
 }  // namespace ZPP_ISA

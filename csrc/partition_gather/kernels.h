@@ -7,42 +7,49 @@
 namespace zeropp {
 inline namespace ZPP_ISA {
 
-ZPP_INLINE void put(Group& x, const Span& out, uint32_t group, bool add) {
-  if (add) read(out, group, [&](int slot, Floats old) { x[slot] += old; });
-  write(out, group, [&](int slot) { return x[slot]; });
-}
-
 ZPP_INLINE void process(const Copy& job, uint32_t item) {
   const Piece& piece = locate(job.table, item);
   Group x;
   read(piece.source, item, [&](int slot, Floats values) { x[slot] = values * job.scale; });
-  put(x, piece.target, item, job.add);
+  if (job.add) read(piece.target, item, [&](int slot, Floats old) { x[slot] += old; });
+  write(piece.target, item, [&](int slot) { return x[slot]; });
 }
 
 ZPP_INLINE void process(const Encode& job, Batch batch) {
-  encode(job.out, batch, Fit::closest, [&](Group& x, uint32_t group) {
+  encode<Fit::closest>(job.out, batch, [&](Group& x, uint32_t group) {
     Peak peak;
-    read(job.values, group, [&](int slot, Floats values) { x[slot] = peak(values); });
+    read_whole(job.values, group, [&](int slot, Floats values) { x[slot] = peak(values); });
     if (job.base.size == 0) return peak;
     // Aim at the nearest value that the replica can hold. What it could never add would otherwise
     // stay in every difference, and set the scale for those that it can.
     peak = {};
     with_format(job.base.dtype, [&](auto format) {
       using Format = decltype(format);
-      read_as<Format>(job.base, int64_t{group} * kGroup, [&](int slot, Floats base) {
-        x[slot] = peak(Format::expand(Format::round(x[slot])) - base);
+      Fetched<Format>(job.base, group).each([&](int slot, Floats base) {
+        x[slot] = peak(Format::nearest(x[slot]) - base);
       });
     });
     return peak;
   });
 }
 
-ZPP_INLINE void process(const Decode& job, uint32_t item) {
+ZPP_INLINE void process(const Decode& job, Batch batch) {
   const uint32_t groups = job.messages.first.groups;
-  Group x;
-  read(row_of(job.messages, item / groups), item % groups,
-       [&](int slot, Floats values) { x[slot] = values; });
-  put(x, job.out, item, job.add);
+  each_row(batch, groups, [&](uint32_t row, Batch in_row) {
+    const Message message = row_of(job.messages, row);
+    each_group(in_row, [&](uint32_t index) {
+      const uint32_t group = in_row.first + index;
+      Group x;
+      with_codec(message.bits, [&](auto codec) {
+        FetchedGroup<decltype(codec)>(message, group).each([&](int slot, Floats values) {
+          x[slot] = values;
+        });
+      });
+      const uint32_t item = row * groups + group;
+      if (job.add) read_whole(job.out, item, [&](int slot, Floats old) { x[slot] += old; });
+      write_whole(job.out, item, [&](int slot) { return x[slot]; });
+    });
+  });
 }
 
 // Each step can be undone, so a change to one value always changes the sum.
@@ -55,7 +62,7 @@ ZPP_INLINE void process(const Fingerprint& job, uint32_t item) {
     hash = (hash ^ hash >> 16) * (lane_key + slot * (2 * kSlotStride * kOdd));
     sum += hash ^ hash >> 15;
   });
-  const uint32_t total = sum_across_lanes(sum);
+  const uint32_t total = first_lane(across_lanes<Addition>(sum));
   if (is_leader()) job.out[item] = bit_cast<int32_t>(total);
 }
 

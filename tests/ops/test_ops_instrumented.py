@@ -124,9 +124,9 @@ def cuda_build(toolkit, tmp_path_factory):
     steps.append(link_step("gpu.so", [step.output for step in steps], linker))
 
     faulty = shutil.copytree(CSRC, folder / "csrc")
-    lanes = (faulty / "cuda/lanes.h").read_text()
+    lanes = (faulty / "cuda/memory.h").read_text()
     assert lanes.count("if (slot < left_) data_") == 1
-    (faulty / "cuda/lanes.h").write_text(lanes.replace("if (slot < left_)", "if (slot <= left_)"))
+    (faulty / "cuda/memory.h").write_text(lanes.replace("if (slot < left_)", "if (slot <= left_)"))
     flags = [f"-I{HERE / 'shim'}", "-isystem", str(toolkit.home / "include")]
     flags += [*SANITIZERS, "-O0", "-ffp-contract=off", "-Wno-attributes"]
     for name, csrc in (("shim", CSRC), ("planted", faulty)):
