@@ -41,6 +41,12 @@ ZPP_INLINE Shorts shorts_to_bytes(Bits x) {
   return Shorts(_mm512_maskz_cvtepi16_epi8(~__mmask32{0}, __m512i(x)));
 }
 
+// A memcpy of part of a register would go through the stack.
+ZPP_INLINE void store_three_quarters(uint8_t* to, Bits x) {
+  store(to, _mm512_maskz_extracti64x4_epi64(0xf, __m512i(x), 0));
+  store(to + 32, _mm512_maskz_extracti32x4_epi32(0xf, __m512i(x), 2));
+}
+
 #else
 
 #define ZPP_X86(name, a, b) Bits(_mm256_##name(__m256i(a), __m256i(b)))
@@ -63,6 +69,11 @@ ZPP_INLINE Bits interleave_shorts(Bits x) {
 ZPP_INLINE Shorts shorts_to_bytes(Bits x) {
   const auto both = __m256i(x);
   return Shorts(_mm_packus_epi16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+}
+
+ZPP_INLINE void store_three_quarters(uint8_t* to, Bits x) {
+  store(to, _mm256_castsi256_si128(__m256i(x)));
+  store(to + 16, _mm256_extract_epi64(__m256i(x), 2));
 }
 
 #endif
@@ -142,7 +153,7 @@ ZPP_INLINE void store_codes(uint8_t* to, Bits low, Bits high) {
       const Bits eights = weigh_shorts(fours, Bits{} + 0x10000001);
       const Bits dense =
           permute(shuffle_bytes(eights, repeat_16_bytes(kThreeBytesOfFour)), lane + lane / 3);
-      std::memcpy(to, &dense, 3 * kLanes);
+      store_three_quarters(to, dense);
     }
   }
 }

@@ -1,4 +1,4 @@
-"""Time and memory of a training step, beside DDP, FSDP2 and DeepSpeed, on 2 gloo ranks.
+"""Time and memory of a training step, beside DDP, FSDP2 and DeepSpeed, on 2 CPU ranks.
 
     python step.py {25M,250M,tensors,offload,quantizing} [--rounds N] [--only NAME ...]
 
@@ -23,7 +23,7 @@ from step_crews import (
 SMALL, LARGE = partial(transformer, 8, 512), partial(transformer, 20, 1024)
 PEERS = {
     "zeropp 2": ["DDP", "DeepSpeed 2"],
-    "zeropp 3": ["FSDP2", "DeepSpeed 3"],
+    "zeropp 3": ["DDP", "FSDP2", "DeepSpeed 3"],
 }
 
 
