@@ -40,7 +40,7 @@ rebuild_tensor = torch._utils._rebuild_tensor_v3  # the function that `torch.sav
 
 has_storage = torch._C._has_storage
 # A number that is the same for all views of one buffer.
-storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+storage_id: Callable[[Tensor], int] = getattr(torch._C, "_storage_address", None)  # type: ignore[assignment]
 # How many in-place operations autograd has seen on a tensor.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
@@ -384,6 +384,11 @@ def tracing_errors() -> tuple[type[Exception], ...]:
     """What dynamo raises under `graph_breaks_raise` where it would otherwise run code eagerly."""
     errors = torch._dynamo.exc
     return errors.Unsupported, errors.UserError, errors.UncapturedHigherOrderOpError
+
+
+def is_recompile_limit(error: Exception) -> bool:
+    """Whether one of `tracing_errors` says that dynamo will make no more graphs of a function."""
+    return str(error).lstrip().startswith("Dynamo recompile limit exceeded")
 
 
 @contextlib.contextmanager

@@ -332,9 +332,9 @@ def memory(folder):
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that resident means in use
     model = nn.Sequential(*(nn.Linear(1024, 2048, bias=False) for _ in range(10)))
     engine = start(tiny.config(3, UNITS), model=model)
-    engine.save_checkpoint(folder)  # the first use of each imports and builds things
-    engine.load_checkpoint(folder)
     actions = [engine.save_checkpoint, engine.load_checkpoint, engine.save_16bit_model]
+    for action in actions:
+        action(folder)  # the first use imports things, and touches the rings of shared memory
     return [peak_growth(lambda: action(folder)) for action in actions]  # noqa: B023
 
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from zeropp.comm import nccl
 from zeropp.comm.control import Control
+from zeropp.errors import RankError
 from zeropp.training import batcher
 
 BF16 = {"bf16": {"enabled": True}}
@@ -59,9 +60,10 @@ def test_a_step_waits_for_the_device_once_and_for_hosts_a_few_times(ranks, mode)
     make = partial(Stack, recompute="plain")
     for waits, exchanges, _ in ranks.run(size, count_a_steady_step, make, settings):
         assert waits == 1
-        # An agreement ends each backward and another begins the step. An offloaded norm adds a
-        # third, and a length and a value.
-        agreements = settings["gradient_accumulation_steps"] + 1
+        # An agreement ends each backward, and each forward at stage 3, and another begins the
+        # step. An offloaded norm adds one more, and a length and a value.
+        passes = 1 + (settings["zero_optimization"]["stage"] == 3)
+        agreements = passes * settings["gradient_accumulation_steps"] + 1
         assert exchanges <= (agreements + 3 * (", offload" in mode)) * (size.bit_length() - 1)
 
 
@@ -71,12 +73,12 @@ def test_hosts_talk_no_more_with_64_units_than_with_4(ranks, stage):
         ranks.run(2, count_a_steady_step, partial(Stack, depth), config(stage))[0]
         for depth in (3, 63)
     )
-    assert many[:2] == few[:2] == (1, 2) and many[2] > 5 * few[2]
+    assert many[:2] == few[:2] == (1, stage) and many[2] > 5 * few[2]
 
 
 def test_the_rounds_of_a_step_grow_with_the_logarithm_of_the_ranks(ranks):
     found = {n: ranks.run(n, count_a_steady_step, Stack, config(3))[0][1] for n in (2, 3, 4)}
-    assert found == {2: 2, 3: 4, 4: 4}
+    assert found == {2: 3, 3: 6, 4: 6}
 
 
 class Lora(oracle.Block):
@@ -116,6 +118,24 @@ def test_flat_collectives_are_half_as_many_and_keep_each_ranks_shard(ranks, stag
     oracle.assert_same(ranks.run(4, oracle.train_sharded, Stack, flat, sgd), expected)
     for ours, theirs in zip(*(ranks.run(4, shards_and_bytes, each) for each in (flat, by_hops))):
         torch.testing.assert_close(ours, theirs)
+
+
+class Branching(Stack):
+    """The second node, which draws micro-batches 4 to 7, leaves out a block."""
+
+    def batch(self, generator):
+        self.first = generator.initial_seed() % 1000 // 4
+        return super().batch(generator)
+
+    def run(self, x):
+        for block in self.blocks[self.first :]:
+            x = block(x)
+        return x
+
+
+def test_nodes_take_one_route_though_only_some_have_a_sum_waiting(ranks):
+    settings = config(2, 2, zeropp=NODES | {"flat_collectives": True, "cross_node_every": "step"})
+    oracle.check(ranks, 4, Branching, settings, optimizer=sgd)
 
 
 def shards_and_bytes(settings):
@@ -233,18 +253,40 @@ def test_nodes_may_differ_in_the_calls_that_stay_inside_them(ranks):
     )
 
 
+def evaluate_one_batch_more(settings):
+    engine = oracle.start(Stack, settings)
+    batch = oracle.draw(engine, 0, 0)
+    with torch.no_grad(), pytest.raises(RankError) as error:
+        for _ in range(4):
+            engine(batch)
+        if dist.get_rank() % 2:
+            oracle.weights(engine)
+        else:  # real NCCL only queues a call, and leaves anything in its output if it is aborted
+            with mock.patch.object(nccl.NcclLink, "_launch"):
+                engine(batch)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(("size", "zero"), [(2, {}), (4, HPZ)])
+def test_a_forward_that_the_others_never_joined_returns_nothing(ranks, size, zero):
+    messages = ranks.run(size, evaluate_one_batch_more, config(3, zero=zero, zeropp=NODES))
+    ranks.stop()
+    for message in messages:
+        assert "waiting to gather the weights" in message and "waiting to read" in message
+
+
 class Swapping(Stack):
     """Blocks are of one size, so NCCL itself would notice nothing."""
 
     def run(self, x):
         swaps = self.step_number == 3 and dist.get_rank() == 1
-        for index in (0, 2, 1) if swaps else range(3):
+        for index in (0, 2, 1, *range(3, len(self.blocks))) if swaps else range(len(self.blocks)):
             x = self.blocks[index](x)
         return x
 
 
-def train_until_stopped(settings):
-    engine, start = oracle.start(Swapping, settings), time.monotonic()
+def train_until_stopped(depth, settings):
+    engine, start = oracle.start(partial(Swapping, depth), settings), time.monotonic()
     with pytest.raises(Exception) as error:
         oracle.advance(engine, range(5))
     return (
@@ -256,10 +298,12 @@ def train_until_stopped(settings):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_a_rank_that_leaves_the_routine_alone_stops_all_before_the_update(ranks, size):
-    results = ranks.run(size, train_until_stopped, config(3, zeropp=NODES))
+@pytest.mark.parametrize(("depth", "call"), [(3, "finish a forward"), (8, "gather the weights")])
+def test_a_rank_that_leaves_the_routine_alone_stops_all_before_the_update(ranks, size, depth, call):
+    """By then the others have launched all of a short forward, or are stuck inside a long one."""
+    results = ranks.run(size, train_until_stopped, depth, config(3, zeropp=NODES))
     ranks.stop()
     for kind, message, steps, seconds in results:
         assert (kind, steps) == ("RankError", 3) and seconds < 60, "it must not take a timeout"
-        assert re.search(r"ranks? 0[, \d]*: waiting to gather .* backward", message)
-        assert "rank 1: waiting to gather the weights of blocks.1 for forward" in message
+        assert re.search(rf"ranks? 0[, \d]*: waiting to {call}", message)
+        assert "rank 1: waiting to gather the weights of blocks." in message

@@ -233,6 +233,40 @@ def test_blocks_that_need_a_graph_each_all_get_one(ranks):
     assert compiled[:3] == ([0, 1, *[2] * 10], {0: 1, 1: 1, 2: 10}, 0)
 
 
+class Labelled(nn.Linear):
+    def forward(self, x, label):
+        return super().forward(x) * len(label)
+
+
+def call_with_ten_labels():
+    engine, counting = oracle.start(partial(Labelled, 2, 2), config(2), sgd), Counting("eager")
+    with Log() as log:
+        engine.compile(counting)
+        for length in [*range(10), 0]:
+            engine(torch.ones(2, device=engine.device), "x" * length)
+    return len(counting.graphs), counting.runs[1], log.text
+
+
+def test_too_many_graphs_are_reported_as_such_and_the_first_are_kept(ranks):
+    [(graphs, runs, said)] = ranks.run(1, call_with_ten_labels)
+    assert (graphs, runs) == (8, 9)
+    assert "Labelled has been compiled too often" in said and "one graph" not in said
+
+
+def script_after_compiling():
+    engine, x = oracle.start(Block, config(2), sgd), torch.ones(13, device=oracle.device())
+    engine.compile(Counting())
+    models = copy.deepcopy(engine.module), pickle.loads(pickle.dumps(engine.module)), engine.module
+    for model in models:
+        with Log() as log:
+            torch.testing.assert_close(torch.jit.script(model)(x), engine(x))
+        assert ("has undone engine.compile" in log.text) == (model is engine.module)
+
+
+def test_a_compiled_model_and_its_copies_can_be_scripted(ranks):
+    ranks.run(1, script_after_compiling)
+
+
 def order_of_backward():
     """When each block's backward starts, and when its first weight's gradient is ready."""
     engine, events = oracle.start(Stack, config(2), sgd), []

@@ -34,6 +34,12 @@ def built():
     SharedMemoryBuilder().load()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_engines_memory(ranks):
+    """Ranks that have trained hold shared memory of their own."""
+    ranks.stop()
+
+
 def all_gather(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group=host_group())

@@ -55,17 +55,17 @@ def test_every_private_call_of_torch_is_in_one_file():
 
 
 @pytest.mark.parametrize(
-    ("name", "changed"),
+    ("owner", "name", "changed"),
     [
-        ("_storage_Use_Count", lambda pointer: 7),
-        ("_current_graph_task_id", lambda: -1),
-        ("_storage_address", None),
+        (torch._C, "_storage_Use_Count", lambda pointer: 7),
+        (torch._C, "_current_graph_task_id", lambda: -1),
+        (torch_private, "storage_id", None),
     ],
 )
-def test_a_torch_whose_internals_changed_is_refused(name, changed):
+def test_a_torch_whose_internals_changed_is_refused(owner, name, changed):
     torch_private.self_check.__wrapped__()
     with (
-        mock.patch.object(torch._C, name, changed),
+        mock.patch.object(owner, name, changed),
         pytest.raises(zeropp.ZeroppError, match="has changed"),
     ):
         torch_private.self_check.__wrapped__()

@@ -7,6 +7,8 @@ expects. A rank that wants anything else launches nothing, and waits to agree. I
 as for an evaluation, they agree and go on. Otherwise the ones that went ahead are stuck in a
 collective that will never finish, and a sentry thread on each answers for it from the history. All
 then raise and abort their communicators, and no two mismatched collectives were ever launched.
+An aborted collective leaves anything in its output, so ranks agree again before a script is given
+what came of a guess: at the end of each forward and backward.
 
 Nodes may differ in the calls that stay inside them. So a node has a history of all its calls, and
 the job one of those that cross nodes. Such a call must get past both.
@@ -50,6 +52,10 @@ class Agreement:
     def add_node(self, node: range) -> None:
         """From now on there may be calls that stay inside `node`. Collective."""
 
+    def take_guessed(self) -> range:
+        """The most ranks with which a call was launched on a guess, since this was last asked."""
+        return range(0)
+
     def relearn(self) -> None:
         """Agree on each routine call once more, as some may no longer be needed. Collective."""
 
@@ -68,6 +74,7 @@ class LearntAgreement(Agreement):
         self._talking = threading.RLock()  # held by whichever thread speaks for this rank
         self._latest: tuple[Control, Call, bool] | None = None
         self._calls = 0
+        self._guessed = range(0)
         self._departure: tuple[str, int] | None = None  # for the sentry to post, if it drags on
         self._closed = threading.Event()
         self._sentry = threading.Thread(target=self._watch, name="zeropp-sentry", daemon=True)
@@ -76,6 +83,10 @@ class LearntAgreement(Agreement):
     def add_node(self, node: range) -> None:
         if len(node) > 1 and all(each.ranks != node for each in (*self._nodes, self._everyone)):
             self._nodes = sorted([*self._nodes, History(node)], key=lambda each: len(each.ranks))
+
+    def take_guessed(self) -> range:
+        guessed, self._guessed = self._guessed, range(0)
+        return guessed
 
     def relearn(self) -> None:
         for history in (*self._nodes, self._everyone):
@@ -122,6 +133,7 @@ class LearntAgreement(Agreement):
         expected = history.routine_call()
         if call == expected:
             history.add(call)
+            self._guessed = max(self._guessed, history.ranks, key=len)
             return ALL_PARTS  # other ranks may have something to send, and cannot be asked
         self._departure = (_key(history), history.length) if expected else None
         try:

@@ -137,7 +137,9 @@ class Control:
         self._node = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)
         same_local_rank = range(local_rank, self.size, ranks_per_node)
         in_node = _doubling_rounds(self._node, self.rank)
-        self._rounds = in_node + _doubling_rounds(same_local_rank, self.rank)
+        self._across_nodes = _doubling_rounds(same_local_rank, self.rank)
+        self._rounds = in_node + self._across_nodes
+        self._vetoes: list[Any] = []  # messages that may never be read, and must stay alive
         # For the report, if an exchange fails: what was last agreed on, and by which ranks.
         self._doing, self._involved = "start", self._everyone
 
@@ -177,10 +179,24 @@ class Control:
             lowest, highest, flags = min(lowest, vote[0]), max(highest, vote[1]), flags | vote[4]
             in_job, in_node = min(in_job, vote[2]), min(in_node, vote[3])
         if lowest != highest:
+            if not everyone:
+                self._veto_across_nodes()
             if parting := history and history.at(in_job if everyone else in_node):
                 self._doing = parting.what
             raise RankError(_DISAGREE.format(self._report()))
         return flags
+
+    def _veto_across_nodes(self) -> None:
+        """Fail the agreement in which other nodes wait for this one, or will."""
+        veto = _VOTE.pack(0, 1, _NEVER, _NEVER, 0)
+        shared = self._shared_memory
+        with contextlib.suppress(RuntimeError):  # they may be dead
+            for to, source in self._across_nodes:
+                sends, receives = [(to, bytearray(veto))], [(source, bytearray(veto))]
+                if shared and to in shared.ranks:  # a pretended node, and a ring has room for it
+                    shared.transfer(sends, [], _AGREE_TAG, self.timeout_seconds)
+                    sends = []
+                self._vetoes += self._post(sends, receives, _AGREE_TAG)
 
     def all_reduce_object(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
         """Merge every rank's `value`. Some arrive twice, so `merge` must be a union, not a sum."""

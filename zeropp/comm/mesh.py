@@ -186,6 +186,12 @@ class Mesh:
     def barrier(self, what: str) -> None:
         self.any(what, False)
 
+    def confirm_guesses(self, what: str) -> None:
+        """Wait until the others are known to have made the calls that this rank went ahead with."""
+        guessed = self.world.agreement.take_guessed()
+        if guessed and not self.world.lane.failure:  # which is raised where it is found
+            Mesh(self.world, self.control, inside_node=len(guessed) < self.world.size).barrier(what)
+
     def any(self, what: str, flag: bool) -> bool:
         return bool(self.wait(self._submit(what, False, lambda: int(flag), bool)))
 

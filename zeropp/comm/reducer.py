@@ -13,11 +13,12 @@ from zeropp.comm.gradient_codecs import (
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer
 from zeropp.plan.bucket import TrainingPlan
-from zeropp.plan.policy import EXACT, Encoding
+from zeropp.plan.policy import EXACT, Encoding, Policy
 
 
 class Reducer:
-    def __init__(self, mesh: Mesh, encodings: tuple[Encoding, ...], plan: TrainingPlan) -> None:
+    def __init__(self, mesh: Mesh, policy: Policy, plan: TrainingPlan) -> None:
+        encodings = policy.reducing
         self.errors = {
             depth: torch.zeros(error.numel, dtype=error.dtype, device=error.place.device).view(
                 mesh.hops[depth].size - 1, -1
@@ -31,7 +32,9 @@ class Reducer:
         ]
         # 16-bit terms go hop by hop, so that each node sends its sum: Note [Sums are made in fp32].
         summed_by_nccl = set(encodings) == {EXACT} and plan.wire_dtype == torch.float32
-        flat = mesh.flat if summed_by_nccl else None
+        # A node with a sum waiting part of the way must go on by hops, and others may have none.
+        rests_midway = 0 < policy.partial_depth < len(encodings)
+        flat = mesh.flat if summed_by_nccl and not rests_midway else None
         self._flat_codec = flat and ExactGradients(flat, mesh.world.pool, plan.wire_dtype)
 
     def _make_codec(

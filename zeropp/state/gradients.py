@@ -48,7 +48,7 @@ class Gradients:
         self._policy, self._plan = plan.policy, plan.training
         self._params = [slot.param for slot in slots]
         self._partial_mesh, _ = mesh.split(plan.policy.partial_depth)
-        self.reducer = Reducer(mesh, plan.policy.reducing, plan.training)
+        self.reducer = Reducer(mesh, plan.policy, plan.training)
 
         self.arrived: dict[Slot, Tensor] = {}
         self.active: set[Slot] = set()  # those that got a gradient on this rank since the step

@@ -11,6 +11,7 @@ their weights at once, and would hold every gradient back until its end.
 import contextlib
 import functools
 import itertools
+import operator
 import types
 import weakref
 from collections import defaultdict
@@ -29,6 +30,7 @@ from zeropp.training.unit import Unit
 
 _Forward = Callable[..., Any]
 _kind_numbers = itertools.count()
+_BEFORE_SCRIPTING = "__prepare_scriptable__"  # torch.jit.script scripts what this returns
 
 
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
@@ -144,15 +146,14 @@ class _Kind:
             else functools.partial(torch_private.weights_cast_again_in_backward, shapes)
         )
         self._expects_one_graph = "fullgraph" not in options
-        self._compiled = self._compile()
+        self._start_afresh()
 
-    def _compile(self) -> _Forward:
+    def _start_afresh(self) -> None:
         # Dynamo keeps graphs by code object, and the sizes that it has seen by that object's name.
         # With a copy each, kinds do not use up each other's recompiles or make their sizes dynamic.
         name = f"{self.name}_{next(_kind_numbers)}"
-        entry = types.FunctionType(_call.__code__.replace(co_name=name), globals())
-        compiled: _Forward = torch.compile(entry, **self.options)
-        return compiled
+        self._entry = types.FunctionType(_call.__code__.replace(co_name=name), globals())
+        self._compiled: _Forward = torch.compile(self._entry, **self.options)
 
     def run(self, forward: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch_private.graphs_shared_by(self._size), self._saving():
@@ -165,12 +166,22 @@ class _Kind:
             return self._compiled(forward, *args, **kwargs)
 
     def _allow_breaks(self, error: Exception) -> None:
+        self._expects_one_graph = False
+        if torch_private.is_recompile_limit(error):
+            log.warn_once(
+                f"{self.name} has been compiled too often, so it runs eagerly for any further kind "
+                "of input. TORCH_LOGS=recompiles shows what varies. Change that, or raise "
+                "torch._dynamo.config.recompile_limit."
+            )
+            # The old wrapper would go on raising. This one finds its graphs.
+            self._compiled = torch.compile(self._entry, **self.options)
+            return
         reason = str(error).strip().partition("\n")[0]
         log.warn_once(
             f"{self.name} does not compile as one graph, so some or all of it runs eagerly: "
             f'{reason}. To find the line to change, compile with {{"fullgraph": True}}.'
         )
-        self._expects_one_graph, self._compiled = False, self._compile()
+        self._start_afresh()
 
 
 class _CompiledForward:
@@ -182,9 +193,10 @@ class _CompiledForward:
         self._was_overridden = "forward" in self._attributes
         self.__wrapped__: _Forward = region.forward  # transformers reads its signature
         self._attributes["forward"] = self
+        self._attributes[_BEFORE_SCRIPTING] = _BeforeScripting(region)
 
     def remove(self) -> None:
-        del self._attributes["forward"]
+        del self._attributes["forward"], self._attributes[_BEFORE_SCRIPTING]
         if self._was_overridden:
             self._attributes["forward"] = self.__wrapped__
 
@@ -216,4 +228,25 @@ class _CompiledForward:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self.__wrapped__,)
+        return operator.getitem, ((self.__wrapped__,), 0)  # it loads without zeropp
+
+
+class _BeforeScripting:
+    """TorchScript reads the source of `forward`, so that must be the plain method again."""
+
+    def __init__(self, region: nn.Module) -> None:
+        self._region = region
+        self._prepare = getattr(region, _BEFORE_SCRIPTING, None) or functools.partial(
+            operator.getitem, (region,), 0
+        )
+
+    def __call__(self) -> Any:
+        log.warn_once(
+            "torch.jit.script has undone engine.compile. To go on training compiled, call that "
+            "again, or script a copy.deepcopy of the model."
+        )
+        vars(self._region)["forward"].remove()
+        return self._prepare()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self._prepare,), 0)

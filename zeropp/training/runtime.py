@@ -74,16 +74,20 @@ class Runtime:
         if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
         self._loans.take_back()
+        self.model.mesh.world.agreement.take_guessed()  # not this forward's to confirm
 
     @torch_private.outside_transforms
     def leave_module(self, module: nn.Module) -> None:
         stack = self.schedule.stack
         if stack and stack[-1].module is module:  # not if an earlier hook kept it from entering
+            ends_forward = self.phase is Phase.FORWARD and len(stack) == 1
             try:
                 self.schedule.leave()
             finally:
-                if self.phase is Phase.FORWARD and not stack:
+                if ends_forward:
                     self.phase = Phase.IDLE
+            if ends_forward:
+                self.model.mesh.confirm_guesses("finish a forward")
 
     # Backward
 
