@@ -180,16 +180,20 @@ def test_the_step_follows_both_tracks(ranks):
 
 
 def drop_an_engine_whose_jobs_are_queued():
-    engine = oracle.start(Stack, MODES["stage 3, weights offloaded"])
-    oracle.advance(engine, range(1))
-    sizes = [bucket.master.numel for bucket in engine._runtime.model.buckets]
-    del engine
+    engine = oracle.start(Stack, config(3))
+    model = engine._runtime.model
+    master = model.buckets[0].shard()
+    model.mesh.submit_local(master.sum)
+    size, address = master.nbytes, master.data_ptr()
+    del engine, model, master
     gc.collect()
-    return sum(torch.zeros(size, device="cuda").sum().item() for size in sizes * 8)
+    taken = [torch.zeros(size, dtype=torch.uint8, device="cuda") for _ in range(1000)]
+    return any(0 <= each.data_ptr() - address < size for each in taken)
 
 
 def test_a_dropped_engines_memory_is_not_reused_under_its_jobs(ranks):
-    assert ranks.run(2, drop_an_engine_whose_jobs_are_queued) == [0, 0]
+    """The memory is reused, and the stand-in reports a race unless that waits for the job."""
+    assert ranks.run(2, drop_an_engine_whose_jobs_are_queued) == [True, True]
 
 
 class Skipping(Stack):

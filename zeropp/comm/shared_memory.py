@@ -33,7 +33,7 @@ class SharedMemory:
 
     def transfer(
         self,
-        sends: Sequence[tuple[int, Tensor | bytes]],
+        sends: Sequence[tuple[int, Tensor | bytes | bytearray]],
         receives: Sequence[tuple[int, Tensor | bytearray]],
         tag: int,
         seconds: float,
