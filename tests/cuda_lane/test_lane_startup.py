@@ -77,4 +77,5 @@ def timeouts_of_nccl_during_steps():
 
 
 def test_nccl_gets_the_timeout_of_the_engine_that_uses_it(ranks):
-    assert ranks.run(2, timeouts_of_nccl_during_steps) == [[5000, 70, 9000]] * 2
+    """With half a minute more, in which zeropp's own timeout names the cause."""
+    assert ranks.run(2, timeouts_of_nccl_during_steps) == [[5030, 100, 9030]] * 2

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
 from unittest import mock
 
 import oracle
@@ -14,6 +13,8 @@ from oracle import LOCO, Stack, config, sgd
 from ranks import Ranks
 from stand_in import counting, take_faults
 from torch import nn
+
+from zeropp import torch_private
 
 CPU = {"device": "cpu"}
 OFFLOAD = {"offload_optimizer": CPU, "offload_param": CPU}
@@ -165,21 +166,27 @@ def test_fp16_gradients_whose_mean_fits_do_not_overflow(ranks, size, stage):
     assert results == [(True, {-40_000 / 1024})] * size
 
 
+class Impatient(torch.Stream):
+    @classmethod
+    def of(cls, stream):
+        return cls(stream.stream_id, stream.device_index, stream.device_type)
+
+    def wait_event(self, _):
+        pass
+
+    wait_stream = wait_event
+
+
 def train_without_waits(of_compute):
-    """Drops the waits of the default stream, where the model computes, or those of the others."""
-
-    def dropping(wait):
-        def wait_or_not(stream, other):
-            if (stream == torch.cuda.default_stream()) != of_compute:
-                wait(stream, other)
-
-        return wait_or_not
-
+    """Drops the waits of the stream where the model computes, or those of the lane's."""
     engine = oracle.start(Stack, config(3))
-    with ExitStack() as patches:
-        for name in ("wait_event", "wait_stream"):
-            wait = dropping(getattr(torch.cuda.Stream, name))
-            patches.enter_context(mock.patch.object(torch.cuda.Stream, name, wait))
+    if of_compute:
+        compute = Impatient.of(torch.cuda.current_stream())
+        patch = mock.patch.object(torch_private, "current_stream", lambda _: compute)
+    else:
+        streams = engine._keeper.mesh.world.lane._streams
+        patch = mock.patch.dict(streams, {key: Impatient.of(each) for key, each in streams.items()})
+    with patch:
         oracle.advance(engine, range(2))
 
 
