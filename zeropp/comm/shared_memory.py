@@ -16,7 +16,7 @@ from zeropp.op_builder import SharedMemoryBuilder
 from zeropp.ops.native import export
 
 _SWITCH = "ZEROPP_SHARED_MEMORY"
-_OUTGOING_BYTES, _SMALLEST_RING = 4 << 20, 64 << 10
+_OUTGOING_BYTES, _SMALLEST_RING = 1 << 20, 64 << 10
 
 _BUILD_FIX = "Run `zeropp build shared_memory` there to see more"
 _MAKE_FIX = "Allow memfd_create, and raise the limits in `ulimit -a`"
