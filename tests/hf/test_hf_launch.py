@@ -88,7 +88,8 @@ WAIT = """
 import os, signal, sys, time
 signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
 os.write(1, b"%d\\n" % os.getpid())
-time.sleep(120)
+for _ in range(1200):  # a signal that comes just before a sleep is handled only after it
+    time.sleep(0.1)
 """
 
 
