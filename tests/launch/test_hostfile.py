@@ -97,7 +97,8 @@ def on_sigterm(*_):
 signal.signal(signal.SIGTERM, on_sigterm)
 signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
 os.write(1, f"{socket.gethostname()} {os.getpid()}\\n".encode())
-time.sleep(170)
+for _ in range(1700):  # a signal that comes just before a sleep is handled only after it
+    time.sleep(0.1)
 """
 
 
