@@ -193,6 +193,7 @@ def drop_an_engine_whose_jobs_are_queued():
 
 def test_a_dropped_engines_memory_is_not_reused_under_its_jobs(ranks):
     """The memory is reused, and the stand-in reports a race unless that waits for the job."""
+    ranks.stop()  # or the allocator has other free blocks to give out first
     assert ranks.run(2, drop_an_engine_whose_jobs_are_queued) == [True, True]
 
 
