@@ -67,13 +67,13 @@ def test_a_step_waits_for_the_device_once_and_for_hosts_a_few_times(ranks, mode)
         assert exchanges <= (agreements + 3 * (", offload" in mode)) * (size.bit_length() - 1)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_hosts_talk_no_more_with_64_units_than_with_4(ranks, stage):
+@pytest.mark.parametrize(("stage", "exchanges"), [(2, 2), (3, 3)])
+def test_hosts_talk_no_more_with_64_units_than_with_4(ranks, stage, exchanges):
     few, many = (
         ranks.run(2, count_a_steady_step, partial(Stack, depth), config(stage))[0]
         for depth in (3, 63)
     )
-    assert many[:2] == few[:2] == (1, stage) and many[2] > 5 * few[2]
+    assert many[:2] == few[:2] == (1, exchanges) and many[2] > 5 * few[2]
 
 
 def test_the_rounds_of_a_step_grow_with_the_logarithm_of_the_ranks(ranks):
@@ -284,9 +284,11 @@ class Swapping(Stack):
     """Blocks are of one size, so NCCL itself would notice nothing."""
 
     def run(self, x):
-        swaps = self.step_number == 3 and dist.get_rank() == 1
-        for index in (0, 2, 1, *range(3, len(self.blocks))) if swaps else range(len(self.blocks)):
-            x = self.blocks[index](x)
+        blocks = list(self.blocks)
+        if self.step_number == 3 and dist.get_rank() == 1:
+            blocks[1], blocks[2] = blocks[2], blocks[1]
+        for block in blocks:
+            x = block(x)
         return x
 
 
@@ -303,12 +305,20 @@ def train_until_stopped(depth, settings):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize(("depth", "call"), [(3, "finish a forward"), (8, "gather the weights")])
-def test_a_rank_that_leaves_the_routine_alone_stops_all_before_the_update(ranks, size, depth, call):
+@pytest.mark.parametrize(
+    ("depth", "call", "gathered"),
+    [
+        (3, "finish a forward", "blocks.1 for forward"),
+        (8, "gather the weights", "blocks.3, ahead of the forward of blocks.2"),
+    ],
+)
+def test_a_rank_that_leaves_the_routine_alone_stops_all_before_the_update(
+    ranks, size, depth, call, gathered
+):
     """By then the others have launched all of a short forward, or are stuck inside a long one."""
     results = ranks.run(size, train_until_stopped, depth, config(3, zeropp=NODES))
     ranks.stop()
     for kind, message, steps, seconds in results:
         assert (kind, steps) == ("RankError", 3) and seconds < 60, "it must not take a timeout"
         assert re.search(rf"ranks? 0[, \d]*: waiting to {call}", message)
-        assert "rank 1: waiting to gather the weights of blocks." in message
+        assert f"rank 1: waiting to gather the weights of {gathered}" in message
