@@ -1,10 +1,12 @@
 """Held-out loss of each way of crossing nodes, against exact training, on real ranks.
 
     torchrun --standalone --nproc-per-node 2 convergence.py train runs.jsonl input.txt
+    torchrun ... train runs.jsonl input.txt --modes exact --seeds 1 --rates 0.004 0.008 0.016
     python convergence.py report runs.jsonl --plot convergence.svg
 
 Every rank plays a node. A seed fixes the first weights and the batches, so each run is compared
-with the exact run of its own seed. Runs that the results file already holds are skipped.
+with the exact run of its own seed and optimizer. The second command is how the rates in
+convergence_tasks.py were chosen. Runs that the results file already holds are skipped.
 """
 
 import argparse
@@ -44,7 +46,14 @@ def held_out_loss(model, task, tokens):
     return total.item() / task.held_out_windows
 
 
-def train(task, mode, seed, tokens):
+def optimizer_block(task, name, rate):
+    params = {"lr": rate, "betas": [0.9, 0.99], "weight_decay": task.weight_decay}
+    if name == "Muon":  # `rate` is for the hidden matrices alone
+        params["adam_lr"] = task.rates["AdamW"]
+    return {"type": name, "params": params}
+
+
+def train(task, optimizer, mode, seed, tokens):
     torch.manual_seed(seed)
     model = task.build(int(tokens.max()) + 1, task.context)
     cut = len(tokens) * 9 // 10
@@ -59,12 +68,10 @@ def train(task, mode, seed, tokens):
     config = mode.config(stage=2, ranks_per_node=1)
     # One unit for the small model: fewer messages, and the same groups.
     config["zero_optimization"]["stage3_param_persistence_threshold"] = 1_000_000
-    config |= {"train_batch_size": task.batch, "gradient_clipping": 1.0}
-    optimizer = torch.optim.AdamW(model.parameters(), task.lr, betas=(0.9, 0.99))
+    config |= {"train_batch_size": task.batch, "gradient_clipping": 1.0, "optimizer": optimizer}
     engine, *_ = zeropp.initialize(
         model=model,
-        optimizer=optimizer,
-        lr_scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, schedule),
+        lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, schedule),
         config=config,
     )
     for batch in batches:
@@ -80,12 +87,14 @@ def train_missing(args):
     task, nodes = TASKS[args.task], dist.get_world_size()
     tokens = task.tokenize(args.text.read_text())
     done = read_runs(args.results)
-    for name, seed in itertools.product(args.modes, range(args.seeds)):
-        run = {"task": args.task, "nodes": nodes, "mode": name, "seed": seed}
+    rates = args.rates or [task.rates[args.optimizer]]
+    for rate, name, seed in itertools.product(rates, args.modes, range(args.seeds)):
+        run = {"task": args.task, "nodes": nodes, "optimizer": args.optimizer, "rate": rate}
+        run |= {"mode": name, "seed": seed}
         if any(run.items() <= earlier.items() for earlier in done):
             continue
         start = time.perf_counter()
-        run |= train(task, MODES[name], seed, tokens)
+        run |= train(task, optimizer_block(task, args.optimizer, rate), MODES[name], seed, tokens)
         if dist.get_rank() == 0:
             line = json.dumps(run | {"seconds": round(time.perf_counter() - start)})
             print(line, flush=True)
@@ -94,27 +103,45 @@ def train_missing(args):
     dist.destroy_process_group()
 
 
+def title_of(run):
+    return f"{TASKS[run['task']].title}, {run['optimizer']}, {run['nodes']} nodes"
+
+
+def print_tuning(runs):
+    losses = defaultdict(dict)
+    for run in runs:
+        if run["mode"] == "exact" and run["seed"] == 0:
+            losses[title_of(run)][run["rate"]] = run["loss"]
+    for title, by_rate in losses.items():
+        listed = ", ".join(f"{loss:.4f} at {rate:g}" for rate, loss in sorted(by_rate.items()))
+        print(f"{title}, exact: {listed}")
+
+
 def compare(runs):
-    """{title: {mode: [(loss, percent above the exact run of that seed)]}}"""
-    exact = {(r["task"], r["nodes"], r["seed"]): r["loss"] for r in runs if r["mode"] == "exact"}
+    """At the tuned rates: {title: {mode: [(loss, percent above the exact run of that seed)]}}"""
+    tuned = [run for run in runs if run["rate"] == TASKS[run["task"]].rates[run["optimizer"]]]
+    exact = {(title_of(run), run["seed"]): run["loss"] for run in tuned if run["mode"] == "exact"}
     tables = defaultdict(lambda: defaultdict(list))
-    for run in sorted(runs, key=lambda run: list(MODES).index(run["mode"])):
-        if baseline := exact.get((run["task"], run["nodes"], run["seed"])):
-            title = f"{TASKS[run['task']].title}, {run['nodes']} nodes"
-            tables[title][run["mode"]].append((run["loss"], 100 * (run["loss"] / baseline - 1)))
+    for run in sorted(tuned, key=lambda run: list(MODES).index(run["mode"])):
+        if baseline := exact.get((title_of(run), run["seed"])):
+            rise = 100 * (run["loss"] / baseline - 1)
+            tables[title_of(run)][run["mode"]].append((run["loss"], rise))
     return tables
 
 
 def print_table(title, table):
-    print(f"\n{title}\n\n| Mode | Seeds | Loss ± s.d. | Above exact | Lowest, highest seed |")
+    print(
+        f"\n{title}\n\n| Mode | Seeds | Loss ± s.d. | Above exact ± s.e. | Lowest, highest seed |"
+    )
     print("|---|---|---|---|---|")
     for name, pairs in table.items():
         losses, rises = zip(*pairs)
-        spread = f" ± {statistics.stdev(losses):.4f}" if len(losses) > 1 else ""
-        print(
-            f"| `{name}` | {len(pairs)} | {statistics.mean(losses):.4f}{spread} "
-            f"| {statistics.mean(rises):+.2f}% | {min(rises):+.2f}%, {max(rises):+.2f}% |"
-        )
+        loss, rise = f"{statistics.mean(losses):.4f}", f"{statistics.mean(rises):+.2f}%"
+        if len(pairs) > 1:
+            loss += f" ± {statistics.stdev(losses):.4f}"
+            rise += f" ± {statistics.stdev(rises) / math.sqrt(len(pairs)):.2f}"
+        gaps = " | " if name == "exact" else f"{rise} | {min(rises):+.2f}%, {max(rises):+.2f}%"
+        print(f"| `{name}` | {len(pairs)} | {loss} | {gaps} |")
 
 
 def plot(tables, path):
@@ -140,7 +167,9 @@ def plot(tables, path):
 
 
 def report(args):
-    tables = compare(read_runs(args.results))
+    runs = read_runs(args.results)
+    print_tuning(runs)
+    tables = compare(runs)
     for title, table in tables.items():
         print_table(title, table)
     if args.plot:
@@ -157,6 +186,8 @@ def main():
     training.add_argument("results", type=Path)
     training.add_argument("text", type=Path, help="its last tenth is held out")
     training.add_argument("--task", choices=TASKS, default="gpt")
+    training.add_argument("--optimizer", choices=["AdamW", "Muon"], default="AdamW")
+    training.add_argument("--rates", nargs="+", type=float, help="in place of the tuned one")
     training.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     training.add_argument("--seeds", type=int, default=3)
     reporting = commands.add_parser("report")

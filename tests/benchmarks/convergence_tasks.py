@@ -16,7 +16,8 @@ class Task(NamedTuple):
     build: Callable
     steps: int
     warmup: int
-    lr: float
+    rates: dict  # by optimizer: the best for exact training, of rates a factor of 2 apart
+    weight_decay: float
     batch: int  # windows a step, on all ranks together
     context: int
     held_out_windows: int
@@ -38,7 +39,7 @@ class Block(nn.Module):
 
 
 class CharacterGPT(nn.Module):
-    def __init__(self, vocabulary, context, width=64, layers=2):
+    def __init__(self, vocabulary, context, width=96, layers=3):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, width // 32) for _ in range(layers)))
@@ -85,12 +86,13 @@ TASKS = {
         "Character GPT from scratch",
         characters,
         CharacterGPT,
-        steps=1500,
+        steps=1000,
         warmup=100,
-        lr=1.5e-3,
-        batch=16,
-        context=32,
-        held_out_windows=3072,
+        rates={"AdamW": 8e-3, "Muon": 0.02},
+        weight_decay=0.1,
+        batch=48,
+        context=64,
+        held_out_windows=1728,
     ),
     "distilgpt2": Task(
         "distilgpt2 fine-tuned",
@@ -98,7 +100,8 @@ TASKS = {
         Pretrained,
         steps=30,
         warmup=3,
-        lr=1e-4,
+        rates={"AdamW": 1e-4},
+        weight_decay=0.01,
         batch=2,
         context=64,
         held_out_windows=48,
