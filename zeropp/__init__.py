@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from zeropp.comm.bootstrap import init_distributed
     from zeropp.engine import DeepSpeedEngine
     from zeropp.errors import ZeroppError, ZeRORuntimeException
+    from zeropp.optim.combined import CombinedOptimizer
     from zeropp.startup import add_config_arguments, initialize
 
 __version__ = "0.1.0"
 __all__ = [
+    "CombinedOptimizer",
     "DeepSpeedEngine",
     "ZeRORuntimeException",
     "ZeroppError",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Imported on first use, so that building the ops and `zeropp --help` need no torch.
 _HOMES = {
+    "CombinedOptimizer": "optim.combined",
     "DeepSpeedEngine": "engine",
     "ZeRORuntimeException": "errors",
     "ZeroppError": "errors",

@@ -301,9 +301,10 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             raise UsageError(f'offload_states moves state to "cpu" only, not to {device!r}.')
         self.empty_partition_cache()
         stepper, model = self._require_stepper("offload state"), self._runtime.model
+        masters = [bucket.master for bucket in model.buckets if bucket.has_own_master]
         kinds = {  # under DeepSpeed's names
             "optim_states": stepper.updater.stores(),
-            "hp_params": [bucket.master for bucket in model.buckets if bucket.has_own_master],
+            "hp_params": masters + stepper.updater.master_stores(),
             "lp_grads": [store for each in model.gradients for store in each.stores()],
         }
         names = [getattr(kind, "name", kind) for kind in include or kinds]

@@ -189,7 +189,8 @@ class ShardedOptimizer(Optimizer):
     def updating(self) -> Iterator[None]:
         """Around each update: call the step hooks, in torch's order."""
         self._client.check_usage()
-        owners = [(None, self.optimizer), (self, self), (self.optimizer, self.optimizer)]
+        hooked = dict.fromkeys((self, self.optimizer, *self._stepper.parts))
+        owners = [(None, self.optimizer), *((each, each) for each in hooked)]
         for owner, optimizer in owners:
             if owner is not None or not self._stepper.updater.calls_global_pre_hooks:
                 call_step_hooks(owner, optimizer, "step_pre")

@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -17,9 +17,11 @@ from zeropp.comm.world import current_world
 from zeropp.config import Config, ConfigSource, load_config, read_config
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import ConfigError, UsageError
+from zeropp.optim.combined import CombinedOptimizer, CombinedScheduler, parts_of
 from zeropp.optim.factory import build_optimizer, check_optimizer
 from zeropp.optim.schedules import build_scheduler
 from zeropp.optim.stepper import Stepper, group_indices
+from zeropp.optim.stepping import choose_stepping
 from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.keeper import EngineKeeper, make_keeper
 from zeropp.plan.layout import is_shardable
@@ -38,7 +40,7 @@ _FLAT_FROM_NODES = 8
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
-    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | Callable[..., Any] | None = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Dataset[Any] | None = None,
     lr_scheduler: Any = None,
@@ -53,7 +55,7 @@ def initialize(
     """Shard `model` in place. Returns the engine, its optimizer, a loader and the scheduler.
 
     Every rank must call it, and all start from rank 0's weights. `optimizer` and `lr_scheduler`
-    may be callables that build them, and take the place of the config's.
+    may be lists of several, or callables that build them, and take the place of the config's.
     """
     if isinstance(model, DeepSpeedEngine):
         model = model.module
@@ -73,17 +75,21 @@ def initialize(
     raw, settings = _agreed_settings(source, hosts)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
-    if client is not None:
-        _drop_empty_groups(client, lr_scheduler)
+    for part in parts_of(client) if client else ():
+        _drop_empty_groups(part, lr_scheduler)
     groups = group_indices(client)
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups))
     adoption.check_model(model, set(groups))
+    parts = choose_stepping(client, settings, hosts) if client else {}
+    trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
     keeper = None if client else _keeper_in_training(model, timeout_seconds)
-    keeper = keeper or _shard(model, set(groups), settings, hosts)
+    keeper = keeper or _shard(model, trainers, settings, hosts)
     stepper = None
     if client is not None:
         sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
-        stepper = Stepper(client, sharded.buckets, sharded.mesh, sharded.policy, scaler, settings)
+        stepper = Stepper(
+            client, parts, sharded.buckets, sharded.mesh, sharded.policy, scaler, settings
+        )
         keeper.stepper = stepper
     scheduler = _scheduler(lr_scheduler, client, settings)
 
@@ -139,16 +145,18 @@ def _client_optimizer(
     model: nn.Module, given: Any, parameters: Iterable[Any] | None, settings: Config
 ) -> Optimizer | None:
     optimizer = given.optimizer if isinstance(given, ShardedOptimizer) else given
-    if not isinstance(optimizer, Optimizer):
+    if not isinstance(optimizer, Optimizer | list | tuple):
         parameters = list(model.parameters() if parameters is None else parameters)
         if callable(optimizer):
             optimizer = optimizer(parameters)
         elif optimizer is not None:
             raise UsageError(f"optimizer is a {type(given).__name__}, not a torch optimizer.")
         elif settings.optimizer is not None:
-            optimizer = build_optimizer(settings, parameters)
+            optimizer = build_optimizer(settings, parameters, model)
         else:
             return None
+    if isinstance(optimizer, list | tuple):
+        optimizer = CombinedOptimizer(optimizer)
     if given is not None and settings.optimizer is not None:
         log.warn("The optimizer passed to initialize takes the place of the config's.")
     check_optimizer(settings, optimizer, from_client=given is not None)
@@ -170,7 +178,7 @@ def _is_built(scheduler: Any) -> bool:
 
 
 def _shard(
-    model: nn.Module, trained: set[nn.Parameter], settings: Config, hosts: Mesh
+    model: nn.Module, trained: dict[nn.Parameter, int], settings: Config, hosts: Mesh
 ) -> EngineKeeper:
     # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
     torch_private.self_check()
@@ -219,7 +227,8 @@ def _scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any
     if given is not None and settings.scheduler is not None:
         log.warn("The scheduler passed to initialize takes the place of the config's.")
     if given is not None:
-        return given if _is_built(given) else given(optimizer)
+        built = given if _is_built(given) or isinstance(given, list | tuple) else given(optimizer)
+        return CombinedScheduler(built) if isinstance(built, list | tuple) else built
     if settings.scheduler is None or optimizer is None:
         return None
     return build_scheduler(settings.scheduler.type, settings.scheduler.params, optimizer)

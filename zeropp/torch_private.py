@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zeropp.errors import ZeroppError
@@ -55,6 +55,15 @@ def view_base(tensor: Tensor) -> Tensor:
     """The tensor of which this is a view, or else itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Each Python object gets the other's values, gradient and place in autograd's graph."""
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+
+
+# Whether a value is a tensor subclass made of other tensors, as torchao's quantized state is.
+is_wrapper: Callable[[object], bool] = _python_dispatch.is_traceable_wrapper_subclass
 
 
 # Streams. The public functions spend ten times as long finding out which device is meant.
@@ -208,6 +217,10 @@ def add_hook_tables(optimizer: Optimizer) -> None:
         vars(optimizer).setdefault(name, OrderedDict())
 
 
+def attributes_but_hooks(optimizer: Optimizer) -> dict[str, Any]:
+    return {name: value for name, value in vars(optimizer).items() if name not in _HOOK_TABLES}
+
+
 def optimizer_hooks(optimizer: Optimizer | None, when: str) -> list[Callable[..., Any]]:
     """Those for a moment such as "step_pre". With no optimizer, those for the step of every one."""
     if optimizer is None:
@@ -237,6 +250,19 @@ def mark_stepped(optimizer: Any) -> None:
 
 
 # Process groups
+
+
+class BeforeCollectives(_python_dispatch.TorchDispatchMode):
+    """Calls `notify` before anything in the block communicates through `torch.distributed`."""
+
+    def __init__(self, notify: Callable[[], None]) -> None:
+        super().__init__()
+        self._notify = notify
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            self._notify()
+        return func(*args, **(kwargs or {}))
 
 
 def default_store() -> dist.Store:
@@ -307,6 +333,15 @@ def all_to_all(group: Any, incoming: list[Tensor], outgoing: list[Tensor]) -> No
     _follow(group.alltoall(incoming, outgoing, _on_this_stream("AllToAllOptions")))
 
 
+def send(group: Any, tensor: Tensor, position: int) -> None:
+    """Only while `coalescing`, or NCCL would make a communicator for each pair of ranks."""
+    group.send([tensor], position, 0)
+
+
+def receive(group: Any, tensor: Tensor, position: int) -> None:
+    group.recv([tensor], position, 0)
+
+
 @functools.cache
 def _on_this_stream(kind: str) -> Any:
     options = getattr(dist.distributed_c10d, kind)()
@@ -343,6 +378,9 @@ def _observe() -> dict[str, bool]:
         "counts of views": (alone, holders(buffer)) == (1, 2),
         "versions": version(buffer) == 1 and view_base(view) is buffer,
     }
+
+    swap_contents(buffer, view)
+    found["swaps"] = (len(buffer), len(view)) == (3, 4)
 
     events: list[str] = []
 

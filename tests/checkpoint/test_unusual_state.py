@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from unittest import mock
 
 import pytest
 import tiny
@@ -13,6 +14,8 @@ from torch import nn
 
 from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.errors import CheckpointError
+from zeropp.optim import stepping
+from zeropp.optim.probe import Finding
 from zeropp.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 UNITS = {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
@@ -116,7 +119,9 @@ def keeping(kind, stage, seed):
     model = nn.Linear(129, 1, bias=False)  # on two ranks, the second has one element
     config = {"train_batch_size": 2, "zero_allow_untested_optimizer": True}
     config["zero_optimization"] = {"stage": stage}
-    return start(config, model=model, optimizer=Keeping(model.parameters(), kind))
+    # Any of these is run on slices if the probe cannot tell that it should not be.
+    with mock.patch.object(stepping, "probe", return_value=Finding(False, False)):
+        return start(config, model=model, optimizer=Keeping(model.parameters(), kind))
 
 
 def advance(engine):

@@ -1,6 +1,5 @@
 import inspect
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -183,7 +182,7 @@ def test_named_optimizers_step_as_torch_does(name, params, reference, offload):
     config = config_of(offload=offload, optimizer={"type": name, "params": params})
     known = inspect.signature(reference).parameters
     optimizers = [
-        build_optimizer(config, ours),
+        build_optimizer(config, ours, torch.nn.Module()),
         reference(theirs, **{key: value for key, value in params.items() if key in known}),
     ]
     for step in range(3):
@@ -196,7 +195,9 @@ def test_named_optimizers_step_as_torch_does(name, params, reference, offload):
 def test_offload_picks_the_cpu_classes():
     built = {
         (name, offload): type(
-            build_optimizer(config_of(offload=offload, optimizer={"type": name}), weights())
+            build_optimizer(
+                config_of(offload=offload, optimizer={"type": name}), weights(), torch.nn.Module()
+            )
         )
         for name in OPTIMIZERS
         for offload in (False, True)
@@ -227,25 +228,13 @@ def test_untested_optimizers_need_permission(kind):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.parametrize(
-    "name",
-    ["MuonWithAuxAdam", "FusedLAMB", "LBFGS", "DistributedShampoo", "SOAP", "PagedAdamW8bit"],
-)
-def test_optimizers_that_need_whole_tensors_are_refused(name, stage):
+@pytest.mark.parametrize("name", ["LBFGS", "Prodigy", "DAdaptAdam", "AdamWScheduleFree", "AdaLomo"])
+def test_optimizers_that_cannot_be_sharded_are_refused(name, stage):
     base = type(name, (torch.optim.SGD,), {})
     config = config_of(stage, zero_allow_untested_optimizer=True)
     for kind in (base, type("Mine", (base,), {})):
-        with pytest.raises(UsageError, match=f"{name} is not element-wise"):
+        with pytest.raises(UsageError, match=f"cannot run {name}: it"):
             check_optimizer(config, kind(weights()), from_client=True)
-
-
-def test_block_wise_state_is_told_by_its_width():
-    optimizer = type("AdamW", (type("Optimizer8bit", (torch.optim.SGD,), {}),), {})(weights())
-    optimizer.args = SimpleNamespace(optim_bits=32)
-    check_optimizer(config_of(0), optimizer, from_client=True)
-    optimizer.args.optim_bits = 8
-    with pytest.raises(UsageError, match="8-bit state is not element-wise"):
-        check_optimizer(config_of(0), optimizer, from_client=True)
 
 
 def test_ranks_share_out_each_epoch_in_a_new_order():

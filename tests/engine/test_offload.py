@@ -73,9 +73,9 @@ def guarded():
     with pytest.raises(zeropp.ZeRORuntimeException) as caught:
         zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=settings)
     assert caught.type is ZeRORuntimeException and model.head.weight.shape == (17, 13)
-    with pytest.raises(zeropp.ZeroppError, match="Adafactor"):
+    with pytest.raises(zeropp.ZeroppError, match="LBFGS"):
         zeropp.initialize(
-            model=model, optimizer=torch.optim.Adafactor(model.parameters()), config=config(3)
+            model=model, optimizer=torch.optim.LBFGS(model.parameters()), config=config(3)
         )
     zeropp.initialize(model=model, optimizer=DeepSpeedCPUAdam(model.parameters()), config=settings)
     return str(caught.value)

@@ -428,8 +428,8 @@ class BesideItsGroups(torch.optim.Optimizer):
 def meet_optimizers_that_cannot_be_sharded():
     with pytest.raises(UsageError, match=r"BesideItsGroups\.slow holds tensors in the shapes"):
         Sharded(config(1), partial(BesideItsGroups, copies=True))
-    with pytest.raises(UsageError, match="Adafactor is not element-wise"):
-        Sharded(config(1), lambda model: Lookahead(torch.optim.Adafactor(model.parameters())))
+    with pytest.raises(UsageError, match="cannot run LBFGS"):
+        Sharded(config(1), lambda model: Lookahead(torch.optim.LBFGS(model.parameters())))
     with Log() as log, pytest.raises(UsageError, match="would train nothing"):
         six_steps(Sharded(config(1), BesideItsGroups))
     return log.text

@@ -196,8 +196,6 @@ def test_the_offload_guard_reaches_a_trainer_user(train, pair, pretrained, tmp_p
         assert '"zero_force_ds_cpu_optimizer": false' in str(error)
     allowed = config | {"zero_force_ds_cpu_optimizer": False}
     assert_same_run(train(allowed, optim="sgd"), train(None, optim="sgd"))
-    error = pair.run(three_steps, pretrained, tmp_path, config, optim="adafactor")[0]
-    assert "Adafactor is not element-wise" in str(error)
 
 
 def test_trainer_reads_files_as_people_save_them(train, ddp, tmp_path):

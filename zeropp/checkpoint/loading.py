@@ -205,13 +205,20 @@ class _Loader:
         for bucket in self._model.buckets:
             for piece in bucket.pieces:
                 if name := self._slots.get(piece.slot):
-                    moments = self._moments.get(name, {}) if bucket.trainable else {}
-                    for stored in [self.checkpoint.weight(name), *moments.values()]:
-                        stored.verify(piece.start, piece.length)
+                    self.checkpoint.weight(name).verify(piece.start, piece.length)
         for stored in [*self._buffers.values(), *self._local.values()]:
             stored.verify(0, stored.numel)
         if self.run.optimizer and (stepper := self._state.stepper):
             names = {p: self._slots[p.slot] for p in stepper.pieces if p.slot in self._slots}
+            for piece, name in names.items():
+                moments, keys = self._moments.get(name, {}), stepper.updater.keys_of(piece.slot)
+                if keys and moments and moments.keys() != {*keys}:
+                    raise CheckpointError(
+                        f"In {self.checkpoint.folder} another optimizer stepped {name}: it holds "
+                        f"{sorted(moments)}, not {sorted(keys)}. Pass load_optimizer_states=False."
+                    )
+                for stored in moments.values():
+                    stored.verify(piece.start, piece.length)
             self._unsliced = read_unsliced(self.checkpoint, names)
 
     def load_weights(self) -> None:
@@ -239,7 +246,8 @@ class _Loader:
             name = self._slots.get(piece.slot, "")
             moments = self._moments.get(name, {})
             # Blanks, which take no memory, make the optimizer set aside the places to be filled.
-            blanks = dict.fromkeys(moments, torch.zeros(1).expand(piece.length))
+            zeros = {key: torch.zeros(1, dtype=stored.dtype) for key, stored in moments.items()}
+            blanks = {key: zero.expand(piece.length) for key, zero in zeros.items()}
             device = model.homes[piece.slot.param].bucket.master.read().device
             unsliced = on_device(self._unsliced.get(piece, {}), device)
             stepper.updater.write_state(piece, unsliced | blanks)

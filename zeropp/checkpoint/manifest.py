@@ -26,7 +26,9 @@ from zeropp.errors import CheckpointError
 
 NAME = "manifest.json"
 VERSIONS = (1, 2)
-INDEXES = "indexes/"  # format 2 is format 1 with tensors under this prefix
+# Format 2 is format 1 with either of these.
+INDEXES = "indexes/"  # a prefix of tensors
+SUBCLASSES = "subclasses"  # an empty tensor, there if any record holds a tensor subclass
 MAX_BYTES = 256 << 20
 TOO_LARGE = (
     "Listing this checkpoint's tensors would take {:,} bytes, over the limit of {:,}, so nothing "
@@ -82,7 +84,7 @@ class Manifest(_Model):
     @property
     def version(self) -> int:
         """The oldest that can express it, so that older releases read all that they can."""
-        return 2 if any(key.startswith(INDEXES) for key in self.tensors) else 1
+        return 2 if any(key.startswith((INDEXES, SUBCLASSES)) for key in self.tensors) else 1
 
     def text(self) -> bytes:
         body = self.model_dump_json().encode()[1:] + b"\n"

@@ -6,7 +6,8 @@ one key is *element-wise* if every piece has a vector of its own length, and a *
 made of single numbers. Both load on any ranks. Anything else, such as a stack of past gradients,
 means something only for that very piece. It is saved with the piece, and so is a scalar that
 differs among the pieces. One rank cannot tell the kinds apart: for a piece of one element, a
-counter of shape [1] looks element-wise.
+counter of shape [1] looks element-wise. On an owner (Note [Owners]) the piece is the whole
+parameter however many ranks there are, so there all three kinds load anywhere.
 """
 
 import collections
@@ -22,7 +23,7 @@ from zeropp import log
 from zeropp.checkpoint import values
 from zeropp.checkpoint.stored import Checkpoint, raw, reading
 from zeropp.errors import CheckpointError
-from zeropp.optim.updaters import State
+from zeropp.optim.updaters import State, is_elementwise
 from zeropp.plan.layout import Piece
 
 UNEVEN = "optimizer_uneven"  # the record that lists the keys which are saved with each piece
@@ -49,7 +50,7 @@ def outline(state: State, piece: Piece, name: str) -> dict[Any, Outline]:
     for key, value in state.items():
         text, tensors = values.encode({key: value}, f"The optimizer's state[{name}]")
         nameable = isinstance(key, str) and "/" not in key
-        fits = nameable and isinstance(value, Tensor) and value.shape == (piece.length,)
+        fits = nameable and is_elementwise(value) and value.shape == (piece.length,)
         digest = None
         if all(tensor.numel() <= 1 for tensor in tensors):
             digest = hashlib.blake2b(text + b"".join(map(raw, tensors)), digest_size=8).digest()

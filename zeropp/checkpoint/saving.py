@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
-from zeropp.checkpoint import background, optimizer_state, values
+from zeropp.checkpoint import background, manifest, optimizer_state, values
 from zeropp.checkpoint.background import PendingSave
 from zeropp.checkpoint.commit import Plan, carry_out, together
 from zeropp.checkpoint.data_file import DataFile, Slice
@@ -118,8 +118,7 @@ def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
         values.check_tensor(tensor, name)
         checksums[name] = zlib.crc32(raw(tensor))
     outlines, scalars = {}, {}
-    for bucket, piece, name in _pieces(state, inventory):
-        own = _optimizer_state(state, bucket, piece)
+    for piece, name, own in _optimizer_states(state, inventory):
         outlines[name] = optimizer_state.outline(own, piece, name)
         if piece.start == 0:
             scalars[name] = {
@@ -160,8 +159,13 @@ def _check_tags(state: TrainingState, tags: list[str]) -> None:
             log.warn(f"{message} All of them use rank 0's.")
 
 
-def _optimizer_state(state: TrainingState, bucket: Bucket, piece: Piece) -> State:
-    return state.stepper.updater.read_state(piece) if state.stepper and bucket.trainable else {}
+def _optimizer_states(
+    state: TrainingState, inventory: Inventory
+) -> Iterator[tuple[Piece, str, State]]:
+    if stepper := state.stepper:
+        for piece in stepper.pieces:
+            if name := inventory.sharded.get(piece.slot):
+                yield piece, name, stepper.updater.read_state(piece)
 
 
 def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket, Piece, str]]:
@@ -182,7 +186,8 @@ def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted])
         dtype = torch.float32 if bucket.trainable else bucket.dtype
         place = tuple(piece.slot.shape), piece.start, piece.length
         yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece))
-        own = _optimizer_state(state, bucket, piece)
+    for piece, name, own in _optimizer_states(state, inventory):
+        place = tuple(piece.slot.shape), piece.start, piece.length
         for key in keys[name].elementwise:
             yield from _cut(f"optimizer/{key}/{name}", own[key].dtype, *place, own[key].detach)
         if keys[name].uneven:
@@ -239,6 +244,8 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
 def _record(name: str, record: _Record) -> Iterator[Slice]:
     text, tensors = record
     yield from _whole(f"records/{name}/json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
+    if values.has_subclass(text):
+        yield from _whole(manifest.SUBCLASSES, torch.empty(0, dtype=torch.uint8, device="cpu"))
     for index, tensor in enumerate(tensors):
         yield from _whole(f"records/{name}/{index}", tensor)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zeropp import torch_private
 from zeropp.checkpoint.stored import DTYPE_NAMES, DTYPES, checked_shape, raw
 from zeropp.errors import CheckpointError
 
@@ -57,6 +58,35 @@ def _text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -
     return _Form(kind, lambda value: [write(value)], lambda parts: read(parts[0]))
 
 
+def _safe_subclasses() -> dict[str, Any]:
+    """Those that their libraries have told torch are safe to load, by their full names."""
+    allowed = (each for each in torch.serialization.get_safe_globals() if isinstance(each, type))
+    kinds = (kind for kind in allowed if hasattr(kind, "__tensor_unflatten__"))
+    return {f"{kind.__module__}.{kind.__qualname__}": kind for kind in kinds}
+
+
+def _split_subclass(value: Any) -> list[Any]:
+    name = {kind: name for name, kind in _safe_subclasses().items()}[type(value)]
+    inner, context = value.__tensor_flatten__()
+    tensors = {each: getattr(value, each) for each in inner}
+    return [name, tensors, context, value.shape, value.stride()]
+
+
+def _join_subclass(parts: list[Any]) -> Tensor:
+    name, *arguments = parts
+    if name not in (kinds := _safe_subclasses()):
+        raise CheckpointError(
+            f"This checkpoint holds a {name!s:.200}. Import the library that has that class, or "
+            "pass load_optimizer_states=False."
+        )
+    tensor: Tensor = kinds[name].__tensor_unflatten__(*arguments)
+    return tensor
+
+
+def has_subclass(text: bytes) -> bool:
+    return b'{"subclass":' in text  # inside a string, the quotes would be escaped
+
+
 # In the JSON an object {tag: [parts]} stands for each of these. The tags are part of the format.
 _FORMS = {
     **{kind.__name__: _Form(kind, list, kind) for kind in (tuple, set, frozenset, torch.Size)},
@@ -80,6 +110,7 @@ _FORMS = {
     "dtype": _text(torch.dtype, DTYPE_NAMES.__getitem__, DTYPES.__getitem__),
     "ndarray": _Form(np.ndarray, _split_array, lambda p: array(p[0], p[1], bytes(raw(p[2])))),
     "numpy": _Form(np.generic, lambda value: [np.asarray(value)], lambda parts: parts[0][()]),
+    "subclass": _Form(Tensor, _split_subclass, _join_subclass),
 }
 _TAGS = {form.kind: tag for tag, form in _FORMS.items()}
 
@@ -101,14 +132,15 @@ def encode(root: Any, name: str) -> tuple[bytes, list[Tensor]]:
             return value
         if depth > MAX_DEPTH:
             raise CheckpointError(f"{name} contains itself or nests over {MAX_DEPTH} deep.")
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not torch_private.is_wrapper(value):
             check_tensor(value, where)
             tensors.append(value)
             return {"tensor": len(tensors) - 1}
         if type(value) is list:
             return [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
         try:
-            tag = "numpy" if isinstance(value, np.generic) else _TAGS[type(value)]
+            bases = (base for base in (np.generic, Tensor) if isinstance(value, base))
+            tag = _TAGS[next(bases, type(value))]
             parts = _FORMS[tag].split(value)
         except (KeyError, ValueError):
             raise CheckpointError(

@@ -89,7 +89,8 @@ def _try_building(config: Config) -> None:
     """The optimizer and the scheduler check their own arguments best."""
     if config.optimizer is None:
         return
-    optimizer = build_optimizer(config, [torch.nn.Parameter(torch.zeros(1))])
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    optimizer = build_optimizer(config, model.parameters(), model)
     check_optimizer(config, optimizer, from_client=False)
     # A list has a value for each of the model's groups, which are not known here.
     if config.scheduler and not any(isinstance(v, list) for v in config.scheduler.params.values()):

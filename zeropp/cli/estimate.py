@@ -11,7 +11,7 @@ from torch import nn
 from zeropp.cli.table import print_table
 from zeropp.config import load_config, read_config
 from zeropp.errors import UsageError
-from zeropp.estimate import estimate, stand_in
+from zeropp.estimate import OWNED_STATE, estimate, optimizer_of, stand_in
 
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 _LEGEND = """
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--link-gbps", type=float, default=100, help="a node's link, in Gbit/s (default: 100)")
     add("--micro-batches", type=int, default=1, help="accumulated in a step (default: 1)")
     add("--dtype", choices=["bf16", "fp16", "fp32"], default="bf16", help="(default: bf16)")
+    add("--optimizer", choices=["Adam", *OWNED_STATE], help="(default: the config's, or Adam)")
     add("--config", help="add a row for this DeepSpeed config, with the flags' dtype and batch")
 
 
@@ -41,23 +42,24 @@ def run(args: argparse.Namespace) -> int:
     for flag in ("nodes", "ranks_per_node", "micro_batches", "link_gbps"):
         if not 0 < getattr(args, flag) <= 2**20:
             raise UsageError(f"--{flag.replace('_', '-')} must be above 0 and at most {2**20}.")
-    model, ranks = _model(args.model), args.nodes * args.ranks_per_node
-    settings = _settings(args.ranks_per_node)
+    ranks, settings = args.nodes * args.ranks_per_node, _settings(args.ranks_per_node)
     if args.config:
         settings[args.config] = read_config(args.config)
     precision = {key: {"enabled": key == args.dtype} for key in ("bf16", "fp16")}
+    configs = {n: load_config(s | precision, ranks, allow_auto=True) for n, s in settings.items()}
+    optimizer = args.optimizer or optimizer_of(configs[args.config or "stage 0"])
+    model = _model(args.model, matrices=optimizer in OWNED_STATE)
     rows = [["setting", "device", "errors", "in flight", "host", "inside", "across", "link"]]
-    for name, setting in settings.items():
-        config = load_config(setting | precision, ranks, allow_auto=True)
+    for name, config in configs.items():
         config = config.model_copy(update={"gradient_accumulation_steps": args.micro_batches})
-        found = estimate(model, config, args.nodes, args.ranks_per_node)
+        found = estimate(model, config, args.nodes, args.ranks_per_node, optimizer=optimizer)
         sizes = [found.on_device, found.memory["errors"], found.in_flight, found.offloaded]
         sizes += [found.bytes_inside_node, found.bytes_across_nodes]
         seconds = 8 * args.ranks_per_node * found.bytes_across_nodes / (1e9 * args.link_gbps)
         rows.append([name, *map(_bytes, sizes), f"{seconds:.3g} s" if seconds else "-"])
     print(
         f"{sum(param.numel() for param in model.parameters()):,} parameters in {args.dtype} with "
-        f"Adam, on {args.nodes} x {args.ranks_per_node} ranks; micro-batches a step: "
+        f"{optimizer}, on {args.nodes} x {args.ranks_per_node} ranks; micro-batches a step: "
         f"{args.micro_batches}\n"
     )
     print_table(rows)
@@ -84,9 +86,11 @@ def _settings(ranks_per_node: int) -> dict[str, dict[str, Any]]:
     }
 
 
-def _model(source: str) -> nn.Module:
+def _model(source: str, matrices: bool) -> nn.Module:
     if count := re.fullmatch(r"(\d[\d_,]*\.?\d*(?:E\+?\d+)?)([KMBT]?)", source.upper()):
-        return stand_in(float(re.sub("[_,]", "", count[1])) * _SUFFIXES[count[2]])
+        return stand_in(
+            float(re.sub("[_,]", "", count[1])) * _SUFFIXES[count[2]], matrices=matrices
+        )
     if not Path(source).exists():
         raise UsageError(f"{source!r} is neither a parameter count, such as 7B, nor a path.")
     try:

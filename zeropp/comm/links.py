@@ -12,6 +12,7 @@ from zeropp.comm.transfer import Exchange, Transfer
 from zeropp.plan.topology import Hop
 
 Rows = Sequence[Tensor]  # one for each peer
+Messages = Sequence[tuple[int, Tensor]]  # each with the position of a peer
 
 
 class Link(ABC):
@@ -41,6 +42,12 @@ class Link(ABC):
         own = rows.pop(self.hop.position)
         return own, (yield from self.all_to_all(rows))
 
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """Messages of any sizes, all at once. Two members must list theirs in the same order."""
+        if sends or receives:
+            self._send_and_receive(sends, receives)
+            self.bytes_sent += sum(message.nbytes for _, message in sends)
+
     @abstractmethod
     def broadcast(self, buffer: Tensor, source: int) -> None:
         """Overwrite `buffer` with that of the member at position `source`."""
@@ -55,6 +62,9 @@ class Link(ABC):
     @abstractmethod
     def _all_to_all(self, pairs: list[tuple[Rows, Rows]]) -> None:
         """Each pair is the outgoing rows and the incoming ones."""
+
+    @abstractmethod
+    def _send_and_receive(self, sends: Messages, receives: Messages) -> None: ...
 
     def _count(self, row_bytes: int) -> None:
         self.bytes_sent += (self.hop.size - 1) * row_bytes
@@ -99,6 +109,13 @@ class HostLink(Link):
             sends += [(peer, row.cpu()) for peer, row in zip(self._peers, outgoing, strict=True)]
             receives += zip(self._peers, incoming, strict=True)
         self._exchange(sends, receives)
+
+    def _send_and_receive(self, sends: Messages, receives: Messages) -> None:
+        ranks = self.hop.ranks
+        self._exchange(
+            [(ranks[peer], message.cpu()) for peer, message in sends],
+            [(ranks[peer], message) for peer, message in receives],
+        )
 
     def _exchange(
         self, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]

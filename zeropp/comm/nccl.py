@@ -19,7 +19,7 @@ from torch import Tensor
 from zeropp import torch_private
 from zeropp.comm.control import Control
 from zeropp.comm.deadline import first_line, if_only_slow, within
-from zeropp.comm.links import Link, Rows
+from zeropp.comm.links import Link, Messages, Rows
 from zeropp.comm.pool import Pool
 from zeropp.comm.transfer import Exchange, Transfer
 from zeropp.errors import RankError
@@ -113,6 +113,14 @@ class NcclLink(Link):
             nothing = outgoing[0][:0]
             calls.append((with_own(incoming, nothing), with_own(outgoing, nothing)))
         self._launch(torch_private.all_to_all, calls)
+
+    def _send_and_receive(self, sends: Messages, receives: Messages) -> None:
+        group = self._group
+        with torch_private.coalescing(group, self._pool.device):
+            for peer, message in sends:
+                torch_private.send(group, message, peer)
+            for peer, message in receives:
+                torch_private.receive(group, message, peer)
 
     def _launch(self, collective: Callable[..., None], calls: Sequence[tuple[Any, Any]]) -> None:
         """One kernel of NCCL's serves all the calls, each an output and an input."""

@@ -98,6 +98,7 @@ HINTS: dict[str, Hint] = {
         "communication_data_type sets the precision in which gradients travel"
     ),
     ZERO + "ignore_unused_parameters": Hint("a parameter with no gradient is skipped", Flag),
+    ZERO + "save_muon_momentum_buffer_in_memory": Hint("Muon's momentum always is", Flag),
     ZERO + "log_trace_cache_warnings": Hint("there is no trace cache", Flag),
     ZERO + "cpu_offload_use_pin_memory": Hint("set pin_memory in the offload block", Flag, ()),
     ZERO + "offload_optimizer.ratio": Hint("the whole optimizer is offloaded", Real, (1,)),

@@ -54,6 +54,7 @@ _TORCH_SCHEDULERS = (
     "CosineAnnealingWarmRestarts CyclicLR OneCycleLR LambdaLR MultiplicativeLR"
 )
 
+ELEMENTWISE_IN_TORCH = ("SGD", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop")
 OPTIMIZERS = {
     "Adam": Signature(_ADAM),
     "AdamW": Signature(_ADAM),
@@ -61,10 +62,22 @@ OPTIMIZERS = {
     "Adagrad": Signature(
         {**_STEP, "eps": Real, "lr_decay": Real, "initial_accumulator_value": Real}
     ),
-} | {
-    name: _of_torch(getattr(torch.optim, name))
-    for name in ("SGD", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop")
-}
+    "Muon": Signature(
+        {
+            **_ADAM,
+            **dict.fromkeys(("muon_lr", "adam_lr"), Real),
+            "momentum": Fraction,
+            "ns_method": Annotated[Literal["standard", "gram"], Choice],
+        }
+    ),
+    "Lamb": Signature(
+        {
+            **_LION,
+            **dict.fromkeys(("eps", "max_coeff", "min_coeff"), Real),
+            **dict.fromkeys(("bias_correction", "eps_inside_sqrt"), Flag),
+        }
+    ),
+} | {name: _of_torch(getattr(torch.optim, name)) for name in ("Adafactor", *ELEMENTWISE_IN_TORCH)}
 
 SCHEDULERS = {
     "WarmupLR": Signature(_WARMUP_RATES),

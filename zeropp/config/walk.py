@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from zeropp.config import elementwise, keys
+from zeropp.config import keys, optimizer_names
 from zeropp.config.findings import Findings, nearest, show
 from zeropp.config.params import OPTIMIZERS, SCHEDULERS
 from zeropp.config.schema import Block, Config, Fp16, Named, Zero, Zeropp
@@ -95,7 +95,7 @@ def _named(settings: dict[str, Any], key: str, found: Findings) -> Any:
         advice = f"Did you mean {guess}? " if guess else ""
         advice += f"Use one of {', '.join(known)}, or pass your own to initialize()."
         stated = show(written) if written else "missing"
-        advice = elementwise.refusal(written) or advice
+        advice = optimizer_names.refusal(written) or advice
         found.refuse(f"{key}.type", f"{key}.type is {stated}. {advice}")
         return _INVALID
     prefix = f"{key}.params."

@@ -120,8 +120,11 @@ class Monitor:
             "weights": [bucket.working for bucket in buckets],
             "masters": [store for bucket in buckets for store in bucket.master_stores()],
             "gradients": [store for each in gradients for store in each.stores()],
-            "optimizer": self._stepper.updater.stores() if self._stepper else [],
+            "optimizer": [],
         }
+        if self._stepper:
+            kinds["masters"] += self._stepper.updater.master_stores()
+            kinds["optimizer"] += self._stepper.updater.stores()
         memory = {kind: sum(store.nbytes for store in stores) for kind, stores in kinds.items()}
         errors = sum(error.nbytes for each in gradients for error in each.reducer.errors.values())
         return memory | {"errors": errors, "buffers": self._world.pool.nbytes}

@@ -1,13 +1,14 @@
 """Running an optimizer for which we have no kernel, by its own `step`.
 
 Note [Stand-ins]
-For the length of its step, the optimizer's groups list this rank's pieces of the masters in place
-of the parameters, and its `state` is theirs. Everything else is the script's own object, so inner
-optimizers, counters and settings need no care. At stage 0 a piece is a whole parameter and is
-given its real shape, so that the optimizer computes what it would without us.
+For the length of its step, the optimizer's groups list fp32 stand-ins for what this rank steps in
+place of the parameters, and its `state` is theirs. Everything else is the script's own object, so
+inner optimizers, counters and settings need no care. An element-wise optimizer gets this rank's
+flat pieces of the masters. Any other gets whole tensors: see `owner_updater.py`.
 """
 
 import contextlib
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,11 +19,11 @@ from torch.optim import Optimizer
 from zeropp import torch_private
 from zeropp.optim.nesting import StateTable
 from zeropp.optim.step_hooks import call_step_hooks
-from zeropp.optim.updaters import State, Updater, is_elementwise
+from zeropp.optim.updaters import State, Updater, is_elementwise, plain_tensors
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
-from zeropp.state.store import Access, Store
+from zeropp.state.store import Store
 
 _SHARED = "shared."  # starts a key that the optimizer keeps once for all its parameters
 _COUNTER = "attribute."  # starts a key for a number that the optimizer keeps as an attribute
@@ -31,36 +32,33 @@ _ALREADY_FLAT = ".flat"  # ends the key of a vector that would pass for flattene
 
 class ClientUpdater(Updater):
     calls_global_pre_hooks = True
+    _lists_frozen = False  # whether the groups keep the parameters that have no stand-in
 
     def __init__(
-        self, nest: list[Optimizer], tables: list[StateTable], buckets: list[Bucket], whole: bool
+        self,
+        nest: list[Optimizer],
+        tables: list[StateTable],
+        masters: dict[Piece, Tensor],
+        threads: int | None,
     ) -> None:
-        self._nest, self._tables, self._whole = nest, tables, whole
-        self._cut = _in_its_shape if whole else Piece.of_shard
-        self._stand_ins = {
-            piece.slot: self._make_stand_in(bucket, piece)
-            for bucket in buckets
-            for piece in bucket.pieces
-        }
-        self._by_param = {slot.param: each for slot, each in self._stand_ins.items()}
+        """`masters` are the values to step, in the shapes that the optimizer is to see."""
+        self._nest, self._tables, self.threads = nest, tables, threads
+        self.pieces = list(masters)
+        self._masters = {piece.slot: master for piece, master in masters.items()}
+        self._stand_ins = {slot: m.detach().requires_grad_() for slot, m in self._masters.items()}
+        self._by_param = {slot.param: self._seen_as(slot) for slot in self._masters}
         # By the id of a group's list of parameters: that list, the places in it that this rank
         # steps, and their stand-ins.
         self._substitutes: dict[int, tuple[list[Tensor], list[int], list[Tensor]]] = {}
         self._counters: set[tuple[int, str]] = set()  # attributes that a step has changed
 
-    def _make_stand_in(self, bucket: Bucket, piece: Piece) -> Tensor:
-        param = piece.slot.param
-        is_own_master = bucket.gradients and bucket.gradients.shown and not bucket.has_own_master
-        # Then it serves an optimizer that also reaches it in other ways. torch's do not, and read
-        # the `.grad` of a plain tensor faster.
-        if is_own_master and not _is_torchs(self._nest[0]):
-            return param
-        return self._cut(piece, bucket.master.resident()).detach().requires_grad_()
+    @abstractmethod
+    def _seen_as(self, slot: Slot) -> Tensor:
+        """The object that the optimizer finds in its groups, and files the state under."""
 
-    def _copy_tags(self) -> None:
-        """Scripts tag parameters for their own optimizers, as with `param.lr_scale = 0.1`."""
-        for param, stand_in in () if _is_torchs(self._nest[0]) else self._by_param.items():
-            vars(stand_in).update({k: v for k, v in vars(param).items() if not k.startswith("ds_")})
+    @abstractmethod
+    def _disguised(self) -> contextlib.AbstractContextManager[None]:
+        """Around the step: make each stand-in answer for its parameter."""
 
     def _numbers(self) -> dict[tuple[int, str], float]:
         """The attributes that may be counters, by their optimizer's place in the nest and name."""
@@ -71,46 +69,37 @@ class ClientUpdater(Updater):
             if type(value) in (int, float)
         }
 
-    def update(
-        self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
-    ) -> Iterator[Bucket]:
-        for bucket, gradients in sums.items():
-            with gradients.total.open(Access.UPDATE) as total:
-                scaled = total.float().mul_(grad_scale)
-            for piece in bucket.pieces:
-                grad = self._cut(piece, scaled) if piece.slot in active else None
-                torch_private.set_grad(self._stand_ins[piece.slot], grad)
+    def _step(self, grads: dict[Slot, Tensor], scale: float) -> None:
+        """Step the masters once. `grads` are flat, and are scaled in place."""
+        for slot, grad in grads.items():
+            grad = grad.float() if scale == 1 else grad.float().mul_(scale)
+            torch_private.set_grad(self._stand_ins[slot], grad.view_as(self._masters[slot]))
         client, before = self._nest[0], self._numbers()
-        self._copy_tags()
         try:
-            with self._standing_in(), torch.no_grad():
+            with self._standing_in(), _on_threads(self.threads), torch.no_grad():
                 call_step_hooks(None, client, "step_pre")
                 # The engine calls the other hooks, at times when the model is as they expect.
                 with torch_private.without_step_hooks(client):
                     type(client).step(client)
             self._counters |= {key for key, _ in self._numbers().items() - before.items()}
         finally:
-            for bucket in sums:
-                self._finish(bucket)
-        for bucket in sums:
-            if bucket.step_copy is not None:
-                bucket.step_copy.write(bucket.master.read())
-            yield bucket
+            for slot, stand_in in self._stand_ins.items():
+                torch_private.set_grad(stand_in, None)
+                if stand_in.data_ptr() != self._masters[slot].data_ptr():  # by `p.data = ...`
+                    stand_in.data = self._masters[slot].copy_(stand_in.data)
 
-    def _finish(self, bucket: Bucket) -> None:
-        master = bucket.master.resident()
-        start, width = master.data_ptr(), master.element_size()
-        for piece in bucket.pieces:
-            stand_in = self._stand_ins[piece.slot]
-            torch_private.set_grad(stand_in, None)
-            if stand_in.data_ptr() != start + width * piece.offset:  # by `p.data = p.data - ...`
-                stand_in.data = self._cut(piece, master).copy_(stand_in.data)
+    @staticmethod
+    def _finish(bucket: Bucket) -> Bucket:
+        if bucket.step_copy is not None:
+            bucket.step_copy.write(bucket.master.read())
+        return bucket
 
     @contextlib.contextmanager
     def _standing_in(self) -> Iterator[None]:
         """See Note [Stand-ins]."""
         groups = {id(group): group for each in self._nest for group in each.param_groups}
         with contextlib.ExitStack() as undo:
+            undo.enter_context(self._disguised())
             for group in groups.values():
                 undo.enter_context(self._substituted(group))
             for table in self._tables:
@@ -121,17 +110,11 @@ class ClientUpdater(Updater):
     def _substituted(self, group: dict[str, Any]) -> Iterator[None]:
         params = group["params"]
         if id(params) not in self._substitutes:
-            places = [n for n, param in enumerate(params) if self._whole or param in self._by_param]
+            places = [n for n, p in enumerate(params) if self._lists_frozen or p in self._by_param]
             stand_ins = [self._by_param.get(params[n], params[n]) for n in places]
             self._substitutes[id(params)] = params, places, stand_ins
         _, places, stand_ins = self._substitutes[id(params)]
-        # A list with an item for each parameter, such as `param_names`, must stay beside them.
-        beside = {
-            key: value
-            for key, value in group.items()
-            if isinstance(value, list | tuple) and len(value) == len(params) > len(places)
-            if key != "params" and not any(key in each.defaults for each in self._nest)
-        }
+        beside = lists_beside(group, self._nest) if len(places) < len(params) else {}
         group.update({key: [items[n] for n in places] for key, items in beside.items()})
         group["params"] = stand_ins
         try:
@@ -144,17 +127,17 @@ class ClientUpdater(Updater):
             group.update(beside, params=params)
 
     def stores(self) -> list[Store]:
-        states = (state for table in self._tables for state in table.live.values())
-        values = (value for state in states if isinstance(state, dict) for value in state.values())
-        return [Store(value) for value in values if is_elementwise(value)]
+        tensors = plain_tensors([list(table.live.values()) for table in self._tables])
+        return [Store(tensor) for tensor in dict.fromkeys(tensors) if tensor.dim()]
 
     def read_state(self, piece: Piece) -> State:
-        stand_in, state = self._stand_ins[piece.slot], {}
+        shape, state = self._masters[piece.slot].shape, {}
         for table in self._tables:
-            for key, value in table.live.get(stand_in, {}).items():
-                if isinstance(value, Tensor) and value.shape == stand_in.shape and key != "step":
+            for key, value in table.live.get(self._seen_as(piece.slot), {}).items():
+                plain = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
+                if plain and value.shape == shape and key != "step":
                     value = value.detach().reshape(-1)
-                elif isinstance(value, Tensor) and value.shape == (piece.length,):
+                elif plain and value.shape == (piece.length,):
                     key = f"{key}{_ALREADY_FLAT}"
                 state[table.label(key)] = value
             state |= {table.label(_SHARED + key): table.live[key] for key in table.shared_keys}
@@ -163,7 +146,7 @@ class ClientUpdater(Updater):
         return state
 
     def write_state(self, piece: Piece, state: State) -> None:
-        stand_in, state = self._stand_ins[piece.slot], dict(state)
+        master, state = self._masters[piece.slot], dict(state)
         for label in [label for label in state if str(label).startswith(_COUNTER)]:
             place, name = label.removeprefix(_COUNTER).split(".", 1)
             value = state.pop(label)
@@ -173,35 +156,97 @@ class ClientUpdater(Updater):
         for table in self._tables:
             if piece.slot.param not in table.params:
                 continue
-            own = table.live[stand_in] = {}
+            own = table.live[self._seen_as(piece.slot)] = {}
             for label in filter(table.owns, state):
                 key, value = table.key_of(label), state[label]
                 if str(key).startswith(_SHARED):
                     table.share(key.removeprefix(_SHARED), value)
                 elif str(key).endswith(_ALREADY_FLAT):
-                    own[key.removesuffix(_ALREADY_FLAT)] = value.to(stand_in.device, copy=True)
+                    own[key.removesuffix(_ALREADY_FLAT)] = value.to(master.device, copy=True)
                 else:
-                    own[key] = _adopt(key, value, stand_in, table.owner)
+                    own[key] = _adopt(key, value, master, table.owner)
 
     def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
         self.read_state(piece)[key][start : start + len(values)].copy_(values)
 
 
-def _in_its_shape(piece: Piece, flat: Tensor) -> Tensor:
-    return piece.slot.view(flat)
+class SliceUpdater(ClientUpdater):
+    """For an optimizer that updates each element on its own."""
+
+    def __init__(
+        self,
+        nest: list[Optimizer],
+        tables: list[StateTable],
+        buckets: list[Bucket],
+        threads: int | None,
+    ) -> None:
+        masters = {p: p.of_shard(b.master.resident()) for b in buckets for p in b.pieces}
+        super().__init__(nest, tables, masters, threads)
+
+    def _seen_as(self, slot: Slot) -> Tensor:
+        return self._stand_ins[slot]
+
+    @contextlib.contextmanager
+    def _disguised(self) -> Iterator[None]:
+        """Scripts tag parameters for their own optimizers, as with `param.lr_scale = 0.1`."""
+        for param, stand_in in () if _is_torchs(self._nest[0]) else self._by_param.items():
+            vars(stand_in).update(tags_of(param))
+        yield
+
+    def update(
+        self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
+    ) -> Iterator[Bucket]:
+        grads = {
+            piece.slot: piece.of_shard(gradients.total.resident())
+            for bucket, gradients in sums.items()
+            for piece in bucket.pieces
+            if piece.slot in active
+        }
+        self._step(grads, grad_scale)
+        yield from map(self._finish, sums)
+
+
+def tags_of(param: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(param).items() if not name.startswith("ds_")}
+
+
+def lists_beside(group: dict[str, Any], nest: list[Optimizer]) -> dict[str, Any]:
+    """A group's lists with an item for each parameter, such as `param_names`."""
+    return {
+        key: value
+        for key, value in group.items()
+        if isinstance(value, list | tuple) and len(value) == len(group["params"])
+        if key != "params" and not any(key in getattr(each, "defaults", ()) for each in nest)
+    }
+
+
+@contextlib.contextmanager
+def _on_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if threads:
+        torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        if threads:
+            torch.set_num_threads(before)
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.")
 
 
-def _adopt(key: Any, value: Any, stand_in: Tensor, owner: Optimizer) -> Any:
+def _adopt(key: Any, value: Any, master: Tensor, owner: Optimizer) -> Any:
     """A copy of `value` in the form in which the optimizer would have made it."""
+    if torch_private.is_wrapper(value):
+        return value.to(master.device)
     if is_elementwise(value):
-        dtype = stand_in.dtype if value.is_floating_point() else value.dtype
-        value = value.detach().to(stand_in.device, dtype, copy=True)
-        return value.view(stand_in.shape) if value.shape == (stand_in.numel(),) else value
+        dtype = master.dtype if value.is_floating_point() and _is_torchs(owner) else value.dtype
+        value = value.detach().to(
+            master.device, dtype, copy=True, memory_format=torch.contiguous_format
+        )
+        return value.view(master.shape) if value.shape == (master.numel(),) else value
     if key == "step" and _is_torchs(owner):
         on_device = owner.defaults.get("fused") or owner.defaults.get("capturable")
-        return torch.tensor(float(value), device=stand_in.device if on_device else "cpu")
+        return torch.tensor(float(value), device=master.device if on_device else "cpu")
     return value.clone() if isinstance(value, Tensor) else value

@@ -1,21 +1,24 @@
 """Build the optimizer that a config names, and refuse those that ZeRO cannot serve."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from zeropp import log
-from zeropp.config import Config, elementwise
+from zeropp.config import Config, optimizer_names
 from zeropp.errors import ConfigError, UntestedOptimizerError, UsageError, ZeRORuntimeException
 from zeropp.ops.adagrad import DeepSpeedCPUAdagrad
 from zeropp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from zeropp.ops.lion import DeepSpeedCPULion, FusedLion
-from zeropp.optim.nesting import held_values, nested_optimizers
+from zeropp.optim import nesting
+from zeropp.optim.combined import parts_of
+from zeropp.optim.lamb import Lamb
+from zeropp.optim.muon_with_adam import build_muon
+from zeropp.optim.stepping import TENSORWISE
 from zeropp.plan.layout import full_shape
 
 _TESTED = (
@@ -27,11 +30,12 @@ _TESTED = (
     DeepSpeedCPUAdam,
     DeepSpeedCPULion,
     DeepSpeedCPUAdagrad,
+    *TENSORWISE,
 )
 
 
-def build_optimizer(config: Config, parameters: Iterable[Any]) -> Optimizer:
-    """The config's optimizer over `parameters`, which may be tensors or groups."""
+def build_optimizer(config: Config, parameters: Iterable[Any], model: nn.Module) -> Optimizer:
+    """The config's optimizer over `parameters` of `model`, which may be tensors or groups."""
     if config.optimizer is None:
         raise ConfigError('The config has no "optimizer" block. Add one, or pass an optimizer.')
     name, params = config.optimizer.type, dict(config.optimizer.params)
@@ -39,6 +43,11 @@ def build_optimizer(config: Config, parameters: Iterable[Any]) -> Optimizer:
     try:
         if name in ("Adam", "AdamW"):
             return _build_adam(name, parameters, params, offloaded)
+        if name == "Muon":
+            adam = functools.partial(_build_adam, "Adam", offloaded=offloaded)
+            return build_muon(list(parameters), model, params, adam, config.scheduler)
+        if name == "Lamb":
+            return Lamb(parameters, **params)
         if name == "Lion":
             return (DeepSpeedCPULion if offloaded else FusedLion)(parameters, **params)
         if name == "Adagrad" and params.keys() <= {"lr", "eps", "weight_decay"}:
@@ -67,11 +76,17 @@ def _build_adam(
 
 def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> None:
     """Raise if `optimizer` may not run under `config`. It spends no memory."""
+    for part in parts_of(optimizer):
+        for each in nesting.nested_optimizers(part):
+            for refusal in filter(None, map(optimizer_names.refusal, nesting.names_of(each))):
+                raise UsageError(refusal)
+            if config.zero_optimization.stage:
+                _check_attributes(each)
+        _check_guards(config, part, from_client)
+
+
+def _check_guards(config: Config, optimizer: Optimizer, from_client: bool) -> None:
     name, zero = type(optimizer).__name__, config.zero_optimization
-    for each in nested_optimizers(optimizer):
-        _check_name(each)
-        if zero.stage:
-            _check_attributes(each)
     if (
         from_client
         and zero.offload_optimizer.device == "cpu"
@@ -86,40 +101,19 @@ def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> 
         )
     if zero.stage and not config.zero_allow_untested_optimizer and type(optimizer) not in _TESTED:
         raise UntestedOptimizerError(
-            f"{name} is an untested ZeRO optimizer. If it updates each element on its own, as "
-            'SGD and RMSprop do, set "zero_allow_untested_optimizer": true in the config.'
+            f'{name} is an untested ZeRO optimizer. Set "zero_allow_untested_optimizer": true in '
+            "the config, and zeropp will try it on small tensors to find how it can be sharded."
         )
 
 
-def _check_name(optimizer: Optimizer) -> None:
-    names = [cls.__name__ for cls in type(optimizer).__mro__]
-    # bitsandbytes has one class for both widths, on top of one named for 8 bits.
-    bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
-    if bits is not None:
-        names = [names[0], f"{names[0]} with {bits}-bit state"]
-    for refusal in filter(None, map(elementwise.refusal, names)):
-        raise UsageError(refusal)
-
-
 def _check_attributes(optimizer: Optimizer) -> None:
-    """Only what is in the groups and the state is cut into pieces. See Note [Stand-ins]."""
+    """Only what is in the groups and the state is sharded. See Note [Stand-ins]."""
     params = {param for group in optimizer.param_groups for param in group["params"]}
-    by_id = {id(param): param for param in params}
-    held: dict[str, list[Tensor]] = defaultdict(list)
-    for attribute, value in held_values(optimizer):
-        held_tensor = by_id.get(value) if isinstance(value, int) else value
-        if isinstance(held_tensor, Tensor):
-            held[f"{type(optimizer).__name__}.{attribute}"].append(held_tensor)
-    for where, tensors in held.items():
+    for where, tensors in nesting.held_tensors(optimizer).items():
         trained = {full_shape(p) for p in params if p.requires_grad and not is_lazy(p)}
         shapes = {full_shape(tensor) for tensor in tensors if tensor not in params}
         if any(shape.numel() > 1 for shape in trained) and trained <= shapes:
             raise UsageError(
                 f"{where} holds tensors in the shapes of the parameters, which zeropp cannot "
                 "shard. Keep them in the optimizer's state[param], or use stage 0."
-            )
-        if not params.isdisjoint(tensors):
-            log.warn_once(
-                f"{where} holds parameters of the model or their ids, but the step works on "
-                "shards. What it looks up or changes through that attribute misses those."
             )

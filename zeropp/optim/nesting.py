@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import torch_private
@@ -45,6 +46,25 @@ def held_values(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
                 yield from leaves(item)
 
     return ((name, leaf) for name, value in attributes for leaf in leaves(value))
+
+
+def held_tensors(optimizer: Optimizer) -> dict[str, list[Tensor]]:
+    """By the full name of the attribute. The id of a parameter counts as that parameter."""
+    by_id = {id(param): param for group in optimizer.param_groups for param in group["params"]}
+    held = defaultdict(list)
+    for attribute, value in held_values(optimizer):
+        tensor = by_id.get(value) if isinstance(value, int) else value
+        if isinstance(tensor, Tensor):
+            held[f"{type(optimizer).__name__}.{attribute}"].append(tensor)
+    return held
+
+
+def names_of(optimizer: Optimizer) -> list[str]:
+    """Those of its class and of its bases."""
+    names = [cls.__name__ for cls in type(optimizer).__mro__]
+    # bitsandbytes has one class for both widths, on top of one named for 8 bits.
+    bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
+    return names if bits is None else [names[0], f"{names[0]} with {bits}-bit state"]
 
 
 class StateTable:

@@ -35,7 +35,8 @@ class _Schedule:
         self.last_batch_iteration: int = last_batch_iteration
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            group["lr"] = rate
+            old = group["lr"]  # a tensor stays one, as torchao's optimizers require
+            group["lr"] = torch.full_like(old, float(rate)) if torch.is_tensor(old) else rate
 
     def state_dict(self) -> dict[str, int]:
         return {"last_batch_iteration": self.last_batch_iteration}

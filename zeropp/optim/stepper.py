@@ -18,8 +18,11 @@ from zeropp.config import Config
 from zeropp.errors import UsageError
 from zeropp.ops.step import add_squared_norm, rule_for
 from zeropp.optim import nesting
-from zeropp.optim.client_updater import ClientUpdater
+from zeropp.optim.client_updater import SliceUpdater
+from zeropp.optim.owner_updater import OwnerUpdater
 from zeropp.optim.scaler import LossScaler
+from zeropp.optim.side_by_side import SideBySide
+from zeropp.optim.stepping import Stepping
 from zeropp.optim.updaters import FusedUpdater, Groups, State, Updater, is_elementwise
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.policy import Place, Policy
@@ -47,16 +50,17 @@ class Stepper:
     def __init__(
         self,
         client: Optimizer,
+        parts: dict[Optimizer, Stepping],
         buckets: list[Bucket],
         mesh: Mesh,
         policy: Policy,
         scaler: LossScaler,
         config: Config,
     ) -> None:
-        self.client, self.scaler = client, scaler
+        """Collective. `parts` are the optimizers in `client`, which is usually the only one."""
+        self.client, self.parts, self.scaler = client, parts, scaler
         self._mesh, self._policy, self._config = mesh, policy, config
         self._buckets = buckets
-        self.pieces: list[Piece] = [piece for bucket in self._sums for piece in bucket.pieces]
         self.overflow = False  # whether the last step was skipped
         self.grad_norm: float | None = None
         unchecked = config.bf16.enabled and not config.bf16.check_grad_overflow
@@ -65,11 +69,12 @@ class Stepper:
         self.nest = nesting.nested_optimizers(client)
         nesting.complete(self.nest)
         self.tables = nesting.state_tables(self.nest)
-        self._piece_of = {piece.slot.param: piece for piece in self.pieces}
         self._listed = _listing(client)
         listed = (param for group in client.param_groups for param in group["params"])
         self._frozen = [param for param in listed if not param.requires_grad]
         self.updater = self._make_updater()
+        self.pieces = self.updater.pieces
+        self._piece_of = {piece.slot.param: piece for piece in self.pieces}
         for table in self.tables:  # carry on from the state that it has, and free the whole copy
             self.put_state(table, dict(dict.items(table.owner.state)), replace=False)
             dict.clear(table.owner.state)
@@ -80,15 +85,22 @@ class Stepper:
         return {bucket: bucket.gradients for bucket in self._buckets if bucket.gradients}
 
     def _make_updater(self) -> Updater:
-        client, buckets = self.client, list(self._sums)
-        if rule := rule_for(client):
-            threads = _step_threads(self._policy.optimizer_place, self._mesh.world)
-            return FusedUpdater(client, rule, buckets, group_indices(client), threads)
-        log.info(
-            f"{type(client).__name__} as configured has no fused kernel, so its own step runs on "
-            "the shards. Plain Adam, AdamW, Lion and Adagrad take one pass over memory."
-        )
-        return ClientUpdater(self.nest, self.tables, buckets, whole=self._policy.stage == 0)
+        threads = _step_threads(self._policy.optimizer_place, self._mesh.world)
+        updaters = {}
+        for part in self.parts:
+            groups = group_indices(part)
+            buckets = [bucket for bucket in self._sums if bucket.slots[0].param in groups]
+            updaters[self._updater_for(part, buckets, threads)] = buckets
+        return SideBySide(updaters) if len(updaters) > 1 else next(iter(updaters))
+
+    def _updater_for(self, part: Optimizer, buckets: list[Bucket], threads: int | None) -> Updater:
+        if rule := rule_for(part):
+            return FusedUpdater(part, rule, buckets, group_indices(part), threads)
+        nest = nesting.nested_optimizers(part)
+        tables = [table for table in self.tables if table.owner in nest]
+        if self.parts[part] is Stepping.SLICES:
+            return SliceUpdater(nest, tables, buckets, threads)
+        return OwnerUpdater(nest, tables, buckets, self._mesh, self._policy, threads)
 
     def put_state(self, table: nesting.StateTable, entries: dict[Any, Any], replace: bool) -> None:
         """Take this rank's pieces of `entries`, which are laid out as an optimizer's `state`."""
@@ -104,6 +116,10 @@ class Stepper:
                 cut = _cut(piece, state)
                 self.add_state(key, {table.label(name): value for name, value in cut.items()})
 
+    def piece_of(self, slot: Slot) -> Piece:
+        """The part of a parameter whose state this rank has, which may be empty."""
+        return self._piece_of.get(slot.param, Piece(slot, 0, 0, 0))
+
     def own_state(self, table: nesting.StateTable, param: Any) -> State | None:
         """A copy of this rank's piece of what `table` has for `param`, if it has that one."""
         if param not in table.params:
@@ -111,7 +127,7 @@ class Stepper:
         piece = self._piece_of.get(param)
         state = self.updater.read_state(piece) if piece else {}
         return {
-            key: value.clone() if isinstance(value, torch.Tensor) else value
+            key: value.clone() if type(value) is Tensor else value
             for key, value in state.items()
             if table.owns(key)
         }
@@ -121,7 +137,7 @@ class Stepper:
             self.updater.write_state(piece, self.updater.read_state(piece) | state)
 
     def _check_fits(self, slot: Slot, state: State) -> None:
-        for key in self.updater.state_keys or ():
+        for key in self.updater.keys_of(slot) or ():
             # State that was made for a released parameter is as empty as that.
             if is_elementwise(state.get(key)) and state[key].shape not in (slot.shape, (0,)):
                 raise UsageError(
@@ -169,6 +185,8 @@ class Stepper:
         """
         sums, mesh, what = self._sums, self._mesh, "step the optimizer"
         device = mesh.world.device
+        if (stale := self.updater.suspect_edits()) is not None:
+            suspicions = [*suspicions, stale]
         suspicious = torch.stack([torch.zeros((), dtype=torch.bool, device=device), *suspicions])
         suspicious = suspicious.any()
         # The hosts talk first, while the device still has backward to work on.
@@ -182,6 +200,7 @@ class Stepper:
         reports = mesh.all_gather_numbers(what, torch.stack([own, suspicious.to(own.dtype)]))
         alarmed = any(flag for _, flag in reports)
         look_into(alarmed)
+        self.updater.follow_edits(alarmed)
         if alarmed:
             active, edited = self._share_flags(what)
         if any(Sums.TOTAL in g.state and active.isdisjoint(b.slots) for b, g in sums.items()):
@@ -216,7 +235,8 @@ class Stepper:
 
     def finish(self, number: int) -> None:
         """After update `number`, applied or skipped: adjust the loss scale, and tell the codecs."""
-        torch_private.mark_stepped(self.client)
+        for optimizer in (self.client, *self.parts):
+            torch_private.mark_stepped(optimizer)
         old_scale = self.scaler.cur_scale
         try:
             self.scaler.update(self.overflow)
@@ -242,11 +262,16 @@ def _listing(optimizer: Optimizer) -> dict[int, set[int]]:
 
 
 def _cut(piece: Piece, state: State) -> State:
-    def is_whole(key: str, value: Any) -> bool:
-        # The count of steps would pass for element-wise state of a scalar.
-        return isinstance(value, Tensor) and value.shape == piece.slot.shape and key != "step"
+    """As torch's `load_state_dict` does, this casts to the dtype of what is stepped."""
 
-    return {k: piece.of_whole(v.detach()) if is_whole(k, v) else v for k, v in state.items()}
+    def cut(key: str, value: Any) -> Any:
+        # The count of steps would pass for element-wise state of a scalar.
+        if not isinstance(value, Tensor) or torch_private.is_wrapper(value) or key == "step":
+            return value
+        value = piece.of_whole(value.detach()) if value.shape == piece.slot.shape else value
+        return value.float() if value.is_floating_point() else value
+
+    return {key: cut(key, value) for key, value in state.items()}
 
 
 def _step_threads(place: Place, world: World) -> int | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from zeropp import torch_private
 from zeropp.errors import UsageError
 from zeropp.ops.step import Rule, Segment, fused_step, unsupported_options
 from zeropp.plan.layout import Piece, Slot
@@ -23,18 +24,47 @@ Groups = dict[nn.Parameter, int]  # each trained parameter, with the index of it
 
 def is_elementwise(value: Any) -> bool:
     """Whether this entry of a `State` has a value for each element of the piece."""
-    return isinstance(value, Tensor) and value.dim() > 0
+    return isinstance(value, Tensor) and value.dim() > 0 and not torch_private.is_wrapper(value)
+
+
+def plain_tensors(value: Any) -> Iterator[Tensor]:
+    """Those that hold the memory of an entry of a `State`, inside any containers and subclasses."""
+    for leaf in torch_private.tree_flatten(value)[0]:
+        if torch_private.is_wrapper(leaf):
+            yield from plain_tensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+        elif isinstance(leaf, Tensor):
+            yield leaf
 
 
 class Updater(ABC):
     """Steps the masters, and owns the optimizer's state. A new kind of optimizer is a subclass."""
 
+    pieces: list[Piece]  # those whose state this rank has
     state_keys: tuple[str, ...] | None = None  # of element-wise state, if known before a step
     threads: int | None = None  # for kernels on the host; None leaves it to torch
     calls_global_pre_hooks = False  # torch's; one that can show them the gradients does
 
     def check_usage(self) -> None:  # noqa: B027
         """Raise if a step would ignore one of the optimizer's present settings."""
+
+    def keys_of(self, slot: Slot) -> tuple[str, ...] | None:
+        """The `state_keys` of one parameter."""
+        return self.state_keys
+
+    def owner_of(self, slot: Slot) -> int | None:
+        """The rank that has all of its state, unless that is laid out like the masters."""
+        return None
+
+    def master_stores(self) -> list[Store]:
+        """Its own copies of masters."""
+        return []
+
+    def suspect_edits(self) -> Tensor | None:
+        """Whether those copies are out of date, as a flag that stays on the device."""
+        return None
+
+    def follow_edits(self, suspicious: bool) -> None:  # noqa: B027
+        """Update those copies, knowing whether any rank had any suspicion. Collective."""
 
     @abstractmethod
     def update(
@@ -48,7 +78,7 @@ class Updater(ABC):
 
     @abstractmethod
     def stores(self) -> list[Store]:
-        """All the element-wise state, to be counted or moved."""
+        """All the state but single numbers, to be counted or moved."""
 
     @abstractmethod
     def read_state(self, piece: Piece) -> State:
@@ -74,6 +104,7 @@ class FusedUpdater(Updater):
     ) -> None:
         self._client, self._rule, self._groups = client, rule, groups
         self.state_keys, self.threads = rule.state_keys, threads
+        self.pieces = [piece for bucket in buckets for piece in bucket.pieces]
         self._steps: dict[Slot, int] = defaultdict(int)
         self._stores: list[Store] = []
         self._state: dict[Slot, dict[str, Store]] = {}  # the slots of a bucket share their stores

@@ -26,6 +26,7 @@ class _Handle:
         self.stepper, self.loss_scale = keeper.stepper, keeper.runtime.scaler.cur_scale
         _, self.bucket, self.slot = self.model.homes[param]
         self.piece = self.bucket.piece_of(self.slot)
+        self._owner: int | None = None  # the rank whose piece is the whole, if one's is
 
     def weights(self) -> Tensor:
         self.settle_master()
@@ -39,18 +40,27 @@ class _Handle:
         return gradients if gradients and Sums.TOTAL in gradients.state else None
 
     def state(self, key: str) -> Tensor | None:
+        """From here on, `piece` is the one whose state this rank has: see Note [Owners]."""
         if self.stepper is None or not self.bucket.trainable:
             return None
+        self.piece = self.stepper.piece_of(self.slot)
+        self._owner = self.stepper.updater.owner_of(self.slot)
         if not self.piece.length:  # an empty piece has an empty part of whatever state there is
             return self.piece.of_shard(self.bucket.shard())
         value = self.stepper.updater.read_state(self.piece).get(key)
-        return value if is_elementwise(value) else None
+        return value if is_elementwise(value) and value.shape == (self.piece.length,) else None
 
     def join(self, local: Tensor | None) -> Tensor | None:
         """The whole tensor of which each rank has a `local` piece, or None if any has none."""
         if self.model.mesh.any(f"read {self.slot.name}", local is None):
             return None
         assert local is not None
+        if self._owner is not None:
+            mesh = self.model.mesh
+            whole = torch.empty(self.slot.shape, dtype=torch.float32, device=mesh.world.device)
+            self.piece.of_whole(whole).copy_(local)
+            mesh.broadcast(f"read {self.slot.name}", whole, self._owner)
+            return whole
         shard = torch.zeros_like(self.bucket.shard(), dtype=torch.float32)
         self.piece.of_shard(shard).copy_(local)
         return self.slot.view(self.bucket.unshard(shard, torch.float32)).clone()

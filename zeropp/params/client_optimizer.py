@@ -34,7 +34,7 @@ class ClientOptimizer:
         self._loading: dict[Any, Any] = {}  # the state that `load_state_dict` was given
         for table, inbox in self._inboxes.items():
             table.install(inbox)
-        if stepper.client in _attached:
+        if any(part in _attached for part in stepper.parts):
             log.warn(
                 "This optimizer's state stayed with the engine that had it before, so it starts "
                 "afresh. To carry it over, save a checkpoint there and load it here."
@@ -52,9 +52,13 @@ class ClientOptimizer:
     def stepping(self) -> bool:
         return self._runtime.phase is Phase.STEP
 
+    @property
+    def _is_in_charge(self) -> bool:
+        return all(_owner_of(part) is self for part in self._stepper.parts)
+
     def take_state(self) -> None:
         """Carry what the script has put into `optimizer.state` over to the engine."""
-        if _owner_of(self._stepper.client) is not self:
+        if not self._is_in_charge:
             return
         for table, inbox in self._inboxes.items():
             assigned = [state for state in table.installed() if state is not inbox]
@@ -87,16 +91,11 @@ class ClientOptimizer:
         self._stepper.add_state(removed.param, removed.share)
 
     def check_usage(self) -> None:
-        client, *inner = self._stepper.nest
-        step = vars(client).get("step")
-        # torch's schedulers wrap the class's method, only to see that it is called.
-        if step is not None and getattr(step, "__wrapped__", None) is not type(client).step:
-            log.warn_once(
-                "optimizer.step was replaced on the instance, but the engine does not call it. "
-                "Use register_step_pre_hook and register_step_post_hook, or a subclass."
-            )
-        for optimizer in inner:
-            if step_hooks(optimizer, "step_pre") or step_hooks(optimizer, "step_post"):
+        client = self._stepper.client
+        for optimizer in self._stepper.nest:
+            if optimizer is client or optimizer in self._stepper.parts:
+                _warn_of_replaced_step(optimizer)
+            elif step_hooks(optimizer, "step_pre") or step_hooks(optimizer, "step_post"):
                 log.warn_once(
                     f"The {type(optimizer).__name__} inside {type(client).__name__} has step "
                     "hooks. They run in the middle of the update, where its groups hold this "
@@ -128,7 +127,7 @@ class ClientOptimizer:
 
     def close(self) -> None:
         """Give the optimizer back to the script, unless a newer engine has it."""
-        if _owner_of(self._stepper.client) is self:
+        if self._is_in_charge:
             for table in self._inboxes:
                 table.install(defaultdict(dict))
             for optimizer in self._stepper.nest:
@@ -167,6 +166,16 @@ def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] 
 def _after_load(optimizer: Optimizer) -> None:
     if owner := _owner_of(optimizer):
         owner.after_load(optimizer)
+
+
+def _warn_of_replaced_step(optimizer: Optimizer) -> None:
+    step = vars(optimizer).get("step")
+    # torch's schedulers wrap the class's method, only to see that it is called.
+    if step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step:
+        log.warn_once(
+            "optimizer.step was replaced on the instance, but the engine does not call it. "
+            "Use register_step_pre_hook and register_step_post_hook, or a subclass."
+        )
 
 
 def _warn_of_missing_state() -> None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from zeropp import log, torch_private
 from zeropp.errors import UsageError
+from zeropp.optim.owner_updater import is_being_stepped
 from zeropp.plan.layout import Slot
 from zeropp.state.gradients import Gradients
 from zeropp.training.runtime import Phase, Runtime
@@ -62,7 +63,7 @@ def _report_hidden(runtime: Runtime, gradients: Gradients, slot: Slot) -> None:
             'or edits them there, does nothing. Set "gradient_clipping" in the config, or use '
             "zeropp.utils.safe_get_full_grad and safe_set_full_grad."
         )
-    elif not gradients.shown:  # see Note [Stand-ins]
+    elif not (gradients.shown or is_being_stepped(slot.param)):  # see Note [Stand-ins]
         raise UsageError(
             f"The optimizer's step looked for the gradient of {slot.name} on the model's own "
             "parameter, which has none, so it would train nothing. It must take the "

@@ -108,11 +108,11 @@ class BucketPlan:
 
 def plan_buckets(
     params: Iterable[nn.Parameter],
-    is_trained: Callable[[nn.Parameter], bool],
+    optimizer_of: Callable[[nn.Parameter], int | None],
     stays_fp32: Callable[[nn.Parameter], bool],
     policy: Policy,
 ) -> list[BucketPlan]:
-    """One bucket for each dtype among the trained parameters, and among the frozen ones.
+    """One bucket for each dtype among each optimizer's parameters, and among the frozen ones.
 
     Parameters that cannot be sharded are in none.
     """
@@ -124,10 +124,10 @@ def plan_buckets(
     for param in filter(is_shardable, params):
         kept = stays_fp32(param)
         dtype = torch.float32 if kept else policy.dtype or param.dtype
-        kinds[dtype, is_trained(param), kept].append(param)
+        kinds[dtype, optimizer_of(param), kept].append(param)
     return [
-        _plan_bucket(alike, dtype, trained, precise if kept else policy)
-        for (dtype, trained, kept), alike in kinds.items()
+        _plan_bucket(alike, dtype, optimizer is not None, precise if kept else policy)
+        for (dtype, optimizer, kept), alike in kinds.items()
     ]
 
 

@@ -199,7 +199,7 @@ class _Absent:
 
 def _needs_shapes(caller: str) -> bool:
     """torch's own utilities know nothing of sharding: pruning an empty tensor prunes nothing."""
-    return caller.startswith(("torch.nn.utils", "torch.nn.init"))
+    return caller.startswith(("torch.nn.utils", "torch.nn.init", "torch.optim._muon"))
 
 
 def _edges(inputs: Any) -> Any:

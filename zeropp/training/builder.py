@@ -21,9 +21,12 @@ from zeropp.training.unit import Unit
 
 
 def shard_module(
-    module: nn.Module, trained: set[nn.Parameter], config: Config, mesh: Mesh, policy: Policy
+    module: nn.Module, trained: dict[nn.Parameter, int], config: Config, mesh: Mesh, policy: Policy
 ) -> ShardedModel:
-    """Collective. One bucket is whole at a time, so the model need never fit on a rank."""
+    """Collective. One bucket is whole at a time, so the model need never fit on a rank.
+
+    `trained` gives each trained parameter the number of its optimizer.
+    """
     for key, why in idle_settings(config, policy).items():
         log.warn_once(f"{key} has no effect: {why}.")
     precision = Precision(module, config.dtype, config.data_types)
@@ -37,7 +40,7 @@ def shard_module(
     gradient_nodes: dict[Slot, Node] = {}
     for plan in plan_units(module, config):
         buckets = []
-        for planned in plan_buckets(plan.params, trained.__contains__, precision.keeps, policy):
+        for planned in plan_buckets(plan.params, trained.get, precision.keeps, policy):
             buckets.append(_fill_bucket(plan.name, planned, names, mesh))
             gradient_nodes |= _gradient_nodes(buckets[-1])
             _mark_parameters(buckets[-1])

@@ -1,0 +1,107 @@
+"""Carrying one tensor's pieces from the shards to its owner, and back. See Note [Owners].
+
+Pieces go hop by hop, first across nodes and then inside the owner's. So they use only connections
+that exist already, and all the network cards of the owner's node.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.mesh import Mesh
+from zeropp.plan.owners import Span, positions
+from zeropp.plan.topology import Hops, fan_out
+
+_Messages = list[tuple[int, range]]  # a peer's position in the hop, and elements of the tensor
+
+
+class Route(NamedTuple):
+    """This rank's part in it. Ranges count from the start of the tensor."""
+
+    piece: range  # what lies in this rank's shard
+    reach: range  # all that passes through this rank, which for the owner is the whole
+    collects: dict[int, _Messages]  # by the depth of the hop, on the way to the owner
+    passes_on: dict[int, _Messages]
+
+    @property
+    def travels(self) -> bool:
+        return any(self.collects.values()) or any(self.passes_on.values())
+
+
+def plan_route(span: Span, owner: int, hops: Hops) -> Route:
+    index = 0  # of this rank's part of the bucket, at the depth in hand
+    for hop in hops:
+        index = index * hop.size + hop.position
+    piece = reach = span.within(index, fan_out(hops))
+    collects, targets = {}, positions(owner, hops)
+    for depth, hop in reversed(list(enumerate(hops))):
+        if hop.position != targets[depth]:
+            passes_on = {depth: [(targets[depth], reach)]} if reach else {}
+            return Route(piece, reach, collects, passes_on)
+        index, parts = index // hop.size, fan_out(hops[: depth + 1])
+        theirs = ((peer, span.within(index * hop.size + peer, parts)) for peer in hop.peers)
+        collects[depth] = [(peer, part) for peer, part in theirs if part]
+        reach = span.within(index, parts // hop.size)
+    return Route(piece, reach, collects, {})
+
+
+class Move(NamedTuple):
+    """Flat tensors of one dtype. Offloaded ones may be on the host."""
+
+    route: Route
+    piece: Tensor
+    whole: Tensor | None  # on the owner
+
+
+def to_owners(mesh: Mesh, moves: Sequence[Move]) -> None:
+    """Inside a job: fill each `whole`. Ranks list the tensors that they share in one order."""
+    buffers = [_buffer(mesh, move) for move in moves]
+    for (route, piece, _), buffer in zip(moves, buffers, strict=True):
+        if buffer is not piece:
+            _cut(buffer, route, route.piece).copy_(piece, non_blocking=True)
+    for depth in reversed(range(len(mesh.links))):
+        collected, passed_on = _messages(moves, buffers, depth)
+        mesh.links[depth].exchange(passed_on, collected)
+    for (_, _, whole), buffer in zip(moves, buffers, strict=True):
+        if whole is not None and whole is not buffer:
+            whole.copy_(buffer, non_blocking=True)
+
+
+def to_shards(mesh: Mesh, moves: Sequence[Move]) -> None:
+    """Inside a job: fill each `piece` from its owner's `whole`."""
+    buffers = [_buffer(mesh, move) for move in moves]
+    for (_, _, whole), buffer in zip(moves, buffers, strict=True):
+        if whole is not None and whole is not buffer:
+            buffer.copy_(whole, non_blocking=True)
+    for depth, link in enumerate(mesh.links):
+        link.exchange(*_messages(moves, buffers, depth))
+    for (route, piece, _), buffer in zip(moves, buffers, strict=True):
+        if buffer is not piece:
+            piece.copy_(_cut(buffer, route, route.piece), non_blocking=True)
+
+
+def _buffer(mesh: Mesh, move: Move) -> Tensor:
+    """Memory on the device for the route's `reach`."""
+    route, piece, whole = move
+    at_hand = piece if whole is None else whole
+    if len(at_hand) == len(route.reach) and at_hand.device == mesh.world.device:
+        return at_hand
+    return torch.empty(len(route.reach), dtype=piece.dtype, device=mesh.world.device)
+
+
+def _cut(buffer: Tensor, route: Route, part: range) -> Tensor:
+    start = part.start - route.reach.start
+    return buffer[start : start + len(part)]
+
+
+def _messages(
+    moves: Sequence[Move], buffers: Sequence[Tensor], depth: int
+) -> tuple[list[tuple[int, Tensor]], list[tuple[int, Tensor]]]:
+    """What this rank collects over one hop, and what it passes on."""
+    collected, passed_on = [], []
+    for (route, _, _), buffer in zip(moves, buffers, strict=True):
+        collected += [(at, _cut(buffer, route, part)) for at, part in route.collects.get(depth, ())]
+        passed_on += [(at, buffer) for at, _ in route.passes_on.get(depth, ())]
+    return collected, passed_on

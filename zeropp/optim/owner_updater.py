@@ -1,0 +1,211 @@
+"""Running an optimizer that needs whole tensors, each on one rank. See Note [Owners].
+
+The optimizer's `step` is called once an update, as in one process, since many count their calls.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zeropp import torch_private
+from zeropp.comm import routes
+from zeropp.comm.mesh import Mesh
+from zeropp.comm.routes import Move, Route
+from zeropp.optim.client_updater import ClientUpdater
+from zeropp.optim.nesting import StateTable
+from zeropp.plan.layout import Piece, Slot
+from zeropp.plan.owners import Span, assign_owners
+from zeropp.plan.policy import Policy
+from zeropp.plan.topology import owners
+from zeropp.state.bucket import Bucket
+from zeropp.state.edits import Watch, any_changed
+from zeropp.state.gradients import Gradients
+from zeropp.state.store import Store
+
+_stepping: set[int] = set()  # the ids of the parameters that hold their stand-in's values
+
+
+class _Traveller(NamedTuple):
+    """A tensor that this rank sends, receives or passes on."""
+
+    bucket: Bucket
+    piece: Piece  # may be empty
+    route: Route
+    copy: Tensor | None  # of the whole master, on the owner
+
+
+class OwnerUpdater(ClientUpdater):
+    def __init__(
+        self,
+        nest: list[Optimizer],
+        tables: list[StateTable],
+        buckets: list[Bucket],
+        mesh: Mesh,
+        policy: Policy,
+        threads: int | None,
+    ) -> None:
+        """Collective."""
+        self._buckets, self._place = buckets, policy.optimizer_place
+        self._mesh, _ = mesh.split(policy.shard_depth)
+        self._lists_frozen = policy.stage == 0
+        self._weights_offloaded = policy.weights_place.offloaded
+        self._name = type(nest[0]).__name__
+        self._turns: dict[int, list[_Traveller]] = defaultdict(list)
+        self._owners: dict[Slot, int] = {}  # by their ranks, unless every rank has every tensor
+        super().__init__(nest, tables, self._assign(), threads)
+        travellers = [each for turn in self._turns.values() for each in turn]
+        self._copies = [Store(each.copy) for each in travellers if each.copy is not None]
+        self._shared = list({each.bucket: None for each in travellers if each.piece.length})
+        self._watches: list[Watch] | None = None  # None if the copies may be out of date
+        if self._mesh.links:
+            self._refresh_copies()
+
+    def _assign(self) -> dict[Piece, Tensor]:
+        """Plan the routes. Returns the whole masters that this rank is to step."""
+        hops, masters = self._mesh.hops, {}
+        homes = {slot: bucket for bucket in self._buckets for slot in bucket.slots if slot.numel}
+        pieces = {piece.slot: piece for bucket in self._buckets for piece in bucket.pieces}
+        spans = [Span(slot.offset, slot.numel, bucket.numel) for slot, bucket in homes.items()]
+        ranks = owners(hops)
+        for (slot, bucket), span, owner in zip(homes.items(), spans, assign_owners(spans, hops)):
+            route = routes.plan_route(span, owner.shard, hops)
+            piece, copy = pieces.get(slot, Piece(slot, 0, 0, 0)), None
+            if hops:
+                self._owners[slot] = ranks[owner.shard]
+            if not hops or self._owners[slot] == self._mesh.world.rank:
+                copy = self._allocate(slot.numel, torch.float32) if route.travels else None
+                whole = piece.of_shard(bucket.master.resident()) if copy is None else copy
+                masters[Piece(slot, 0, 0, slot.numel)] = whole.view(slot.shape)
+            if route.travels:
+                self._turns[owner.turn].append(_Traveller(bucket, piece, route, copy))
+        return masters
+
+    def _allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(numel, dtype=dtype, device=self._place.device)
+
+    def owner_of(self, slot: Slot) -> int | None:
+        return self._owners.get(slot)
+
+    def master_stores(self) -> list[Store]:
+        return self._copies
+
+    def _seen_as(self, slot: Slot) -> Tensor:
+        return slot.param
+
+    @contextlib.contextmanager
+    def _disguised(self) -> Iterator[None]:
+        """Each parameter object trades its contents with its stand-in.
+
+        Optimizers also know parameters by their ids and through modules, as bitsandbytes does to
+        keep an embedding's state in 32 bits. Assigning to `.data` would not do: a change of dtype
+        makes autograd drop the node from which the engine takes the gradient.
+        """
+        torch.clear_autocast_cache()  # it refers to the parameters, which forbids a swap
+        with contextlib.ExitStack() as undo:
+            for slot, stand_in in self._stand_ins.items():
+                param, kind = slot.param, type(slot.param)
+                undo.callback(setattr, param, "__class__", kind)
+                param.__class__ = getattr(kind, "plain_class", kind)  # a released one has another
+                stand_in.requires_grad = param.requires_grad
+                torch_private.swap_contents(param, stand_in)
+                undo.callback(torch_private.swap_contents, param, stand_in)
+                _stepping.add(id(param))
+                undo.callback(_stepping.discard, id(param))
+            yield
+
+    # A script may load, set or edit the masters between steps, and the owners' copies must follow.
+
+    def suspect_edits(self) -> Tensor | None:
+        if not self._mesh.links or self._place.offloaded:
+            return None
+        return self._find_edits()
+
+    def _find_edits(self) -> Tensor | None:
+        if self._watches is None:
+            return torch.ones((), dtype=torch.bool, device=self._place.device)
+        masters = (bucket.master.read() for bucket in self._shared)
+        return any_changed(list(zip(self._watches, masters, strict=True)))
+
+    def follow_edits(self, suspicious: bool) -> None:
+        # What is on the host was not looked at with the rest.
+        if self._mesh.links and (suspicious or self._place.offloaded or self._weights_offloaded):
+            what = f"compare the weights with {self._name}'s copies"
+            if self._mesh.any(what, bool(self._find_edits())):
+                self._refresh_copies()
+
+    def _refresh_copies(self) -> None:
+        self._move_masters(f"send the weights to {self._name}", routes.to_owners, routine=False)
+
+    # The step
+
+    def update(
+        self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
+    ) -> Iterator[Bucket]:
+        grads = {
+            piece.slot: piece.of_shard(gradients.total.resident())
+            for bucket, gradients in sums.items()
+            for piece in bucket.pieces
+            if piece.slot in active and piece.slot in self._masters
+        }
+        if self._mesh.links:
+            grads |= self._collect_gradients(sums, active)
+        self._watches = None  # in case the step fails
+        self._step(grads, grad_scale)
+        del grads
+        # An optimizer may also move a tensor that got no gradient, as Lookahead does.
+        if self._mesh.links:
+            self._move_masters(f"return {self._name}'s weights", routes.to_shards, routine=True)
+        yield from map(self._finish, self._buckets)
+
+    def _collect_gradients(
+        self, sums: dict[Bucket, Gradients], active: set[Slot]
+    ) -> dict[Slot, Tensor]:
+        """Those of the tensors that this rank owns and has only a part of."""
+        wholes: dict[Slot, Tensor] = {}
+
+        def move(traveller: _Traveller) -> Move | None:
+            bucket, piece, route, copy = traveller
+            if bucket not in sums or piece.slot not in active:
+                return None
+            total = sums[bucket].total.read()
+            if copy is not None:
+                wholes[piece.slot] = self._allocate(len(copy), total.dtype)
+            return Move(route, piece.of_shard(total), wholes.get(piece.slot))
+
+        self._carry(f"send the gradients to {self._name}", routes.to_owners, move, routine=True)
+        return wholes
+
+    def _move_masters(
+        self, what: str, carry: Callable[[Mesh, Sequence[Move]], None], routine: bool
+    ) -> None:
+        def move(traveller: _Traveller) -> Move:
+            bucket, piece, route, copy = traveller
+            return Move(route, piece.of_shard(bucket.master.resident()), copy)
+
+        self._carry(what, carry, move, routine)
+        self._watches = [Watch(bucket.master.read()) for bucket in self._shared]
+
+    def _carry(
+        self,
+        what: str,
+        carry: Callable[[Mesh, Sequence[Move]], None],
+        move: Callable[[_Traveller], Move | None],
+        routine: bool,
+    ) -> None:
+        def job() -> None:
+            with torch_private.span("zeropp::owners"):
+                for turn in sorted(self._turns):
+                    carry(self._mesh, list(filter(None, map(move, self._turns[turn]))))
+
+        self._mesh.submit(what, job, routine=routine)
+        self._mesh.drain(host=self._place.offloaded)
+
+
+def is_being_stepped(param: Tensor) -> bool:
+    return id(param) in _stepping
