@@ -49,6 +49,25 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
 
 
+def configured(model):
+    """Leaves the optimizer to the config."""
+
+
+class NormedMomentum(torch.optim.Optimizer):
+    """It needs whole tensors, and amplifies no rounding."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                momentum = self.state[param].setdefault("momentum", torch.zeros_like(param))
+                param -= group["lr"] * momentum.lerp_(param.grad, 0.5) / (momentum.norm() + 0.1)
+
+
+def normed(model):
+    return NormedMomentum(model.parameters(), {"lr": 0.05})
+
+
 class Block(nn.Module):
     def __init__(self, width=13, hidden=29):
         super().__init__()

@@ -1,6 +1,6 @@
 """Time and memory of a training step, beside DDP, FSDP2 and DeepSpeed, on 2 CPU ranks.
 
-    python step.py {25M,250M,tensors,offload,quantizing} [--rounds N] [--only NAME ...]
+    python step.py {25M,250M,tensors,offload,quantizing,muon} [--rounds N] [--only NAME ...]
 
 Figures are medians with the range of the middle half. Each rank has one thread.
 """
@@ -66,6 +66,13 @@ def quantizing(pick, rounds):
     print_steps(SMALL, [stage_2, stage_3], rounds or 20)
 
 
+def muon(pick, rounds):
+    """The first two run the same optimizer. The others build their own from the config."""
+    given = "zeropp 3, torch's Muon", "DDP, torch's Muon"
+    named = "zeropp 3, Muon", "DeepSpeed 2, Muon", "DeepSpeed 3, Muon"
+    print_steps(SMALL, [pick(*given), pick(*named)], rounds or 6)
+
+
 def tensors(pick, rounds):
     print_header("", "tensors", "ms of set-up", "ms a step", "ms added to one process's")
     for count in (1000, 2000, 4000, 8000):
@@ -93,6 +100,7 @@ SUITES = {
     "tensors": tensors,
     "offload": offload,
     "quantizing": quantizing,
+    "muon": muon,
 }
 
 

@@ -1,7 +1,7 @@
 """The models of the step benchmarks, and each library set up to train them as fast as it can.
 
 A contender takes a model and returns `backward(batch)` and `update()`. All do the same work:
-AdamW, with gradients averaged over the ranks and clipped to norm 1.
+AdamW unless they name Muon, with gradients averaged over the ranks and clipped to norm 1.
 """
 
 from functools import partial
@@ -14,12 +14,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from zeropp import initialize
+from zeropp import CombinedOptimizer, initialize
 from zeropp.cli.demo_model import GPT
+from zeropp.plan.matrices import hidden_matrices
 
 LEARNING_RATE = 1e-4
 CONFIG = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
 ADAMW = {"optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.01}}}
+MUON = {"optimizer": ADAMW["optimizer"] | {"type": "Muon"}}
 
 
 def transformer(layers, width, tokens=128):
@@ -51,9 +53,21 @@ def _backward_of(model):
     return lambda batch: model(*batch).backward()
 
 
-def _torch_update(model):
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, fused=True)
+def _adamw(model):
+    return torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+
+
+def _torch_muon(model):
+    hidden = hidden_matrices(model)
+    matrices, others = (
+        [p for p in model.parameters() if (p in hidden) is use] for use in (True, False)
+    )
+    adamw = torch.optim.AdamW(others, LEARNING_RATE, fused=True)
+    return CombinedOptimizer([torch.optim.Muon(matrices, LEARNING_RATE, 0.01), adamw])
+
+
+def _torch_update(model, build=_adamw):
+    parameters, optimizer = list(model.parameters()), build(model)
 
     def update():
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
@@ -72,11 +86,11 @@ def unsharded(model, dtype=None):
     return _backward_of(model), _torch_update(model)
 
 
-def ddp(model, compress=False):
+def ddp(model, compress=False, optimizer=_adamw):
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if compress:
         wrapped.register_comm_hook(None, fp16_compress_hook)
-    return _backward_of(wrapped), _torch_update(model)
+    return _backward_of(wrapped), _torch_update(model, optimizer)
 
 
 def fsdp2(model, reshard=True, dtype=None):
@@ -99,17 +113,21 @@ def deepspeed(model, stage, cpu_adam=False, config=None, **zero):
     # Its default bucket, 5e8 elements, is allocated afresh every step and costs a third more time.
     zero = {"stage": stage, "reduce_bucket_size": 4_000_000, "overlap_comm": True} | zero
     config = CONFIG | (config or {}) | {"zero_optimization": zero}
-    if cpu_adam:
+    if "optimizer" in config:
+        optimizer = None
+    elif cpu_adam:
         optimizer = peer.ops.adam.DeepSpeedCPUAdam(model.parameters(), LEARNING_RATE)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
-    return _engine_calls(peer.initialize(model=model, optimizer=optimizer, config=config)[0])
+        optimizer = _adamw(model)
+    return _engine_calls(
+        peer.initialize(None, model, optimizer, model.parameters(), config=config)[0]
+    )
 
 
-def ours(model, stage, mode="exact", config=None, **zero):
+def ours(model, stage, mode="exact", config=None, optimizer=lambda model: None, **zero):
     config = CONFIG | ADAMW | (config or {}) | MODES[mode].config(stage, ranks_per_node=None)
     config["zero_optimization"] |= zero
-    return _engine_calls(initialize(model=model, config=config)[0])
+    return _engine_calls(initialize(model=model, optimizer=optimizer(model), config=config)[0])
 
 
 OFFLOAD = {"config": {"bf16": {"enabled": True}}, "offload_optimizer": {"device": "cpu"}}
@@ -135,4 +153,9 @@ CONTENDERS = {
     "zeropp 2, LoCo and deltas": partial(ours, stage=2, mode="g4-loco-d4"),
     "zeropp 3, ZeRO++ and LoCo": partial(ours, stage=3, mode="zeropp-loco"),
     "zeropp 3, LoCo and deltas": partial(ours, stage=3, mode="g4-loco-d4"),
+    "DDP, torch's Muon": partial(ddp, optimizer=_torch_muon),
+    "zeropp 3, torch's Muon": partial(ours, stage=3, optimizer=_torch_muon),
+    "zeropp 3, Muon": partial(ours, stage=3, config=MUON),
+    "DeepSpeed 2, Muon": partial(deepspeed, stage=2, config=MUON),
+    "DeepSpeed 3, Muon": partial(deepspeed, stage=3, config=MUON),
 }

@@ -25,9 +25,9 @@ HPZ = {"zero_hpz_partition_size": 2}
 CPU = {"device": "cpu"}
 
 
-def count_a_steady_step(make, settings):
+def count_a_steady_step(make, settings, optimizer=oracle.adamw):
     """Waits for the device, messages between hosts, and collectives."""
-    engine = oracle.start(make, settings)
+    engine = oracle.start(make, settings, optimizer)
     oracle.advance(engine, range(3))  # the first learns to prefetch, and the second repeats
     batch = oracle.draw(engine, 3, dist.get_rank())
     with (
@@ -65,6 +65,14 @@ def test_a_step_waits_for_the_device_once_and_for_hosts_a_few_times(ranks, mode)
         passes = 1 + (settings["zero_optimization"]["stage"] == 3)
         agreements = passes * settings["gradient_accumulation_steps"] + 1
         assert exchanges <= (agreements + 3 * (", offload" in mode)) * (size.bit_length() - 1)
+
+
+@pytest.mark.parametrize(("name", "stage"), [("Muon", 3), ("Lamb", 2)])
+def test_owners_add_no_wait_and_no_talk(ranks, name, stage):
+    settings = config(stage, clip=1.0, zeropp=NODES, optimizer={"type": name}, **BF16)
+    adam = ranks.run(4, count_a_steady_step, Stack, settings)
+    owned = ranks.run(4, count_a_steady_step, Stack, settings, oracle.configured)
+    assert [counts[:2] for counts in owned] == [counts[:2] for counts in adam]
 
 
 @pytest.mark.parametrize(("stage", "exchanges"), [(2, 2), (3, 3)])

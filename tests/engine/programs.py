@@ -457,7 +457,7 @@ def draw_program(seed):
         draw_model(draw),
         draw_setup(draw, ranks, quantized),
         actions=[],
-        optimizer=draw.choice(["sgd", "adamw"]),
+        optimizer=draw.choice(["sgd", "adamw", "normed"]),
         clip=draw.choice([0.0, 0.1]),
         precision=draw.choice(["fp32"] * 4 + ["bf16", "fp16"]),
         quantized=quantized,

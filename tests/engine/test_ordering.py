@@ -198,6 +198,7 @@ SETTINGS = [
     config(3, 2, zero=LOCO | OFFLOAD, zeropp=DELTAS | {"cross_node_every": "step"}),
     config(1, 2, zero={"offload_optimizer": CPU}),
     config(0),
+    config(2, optimizer={"type": "Lamb"}),
 ]
 
 
@@ -211,7 +212,8 @@ def run(settings, hostile, ignored=None):
     with mock.patch.object(world, "lane", lane), separate_host_memory():
         with torch.no_grad(), zeropp.zero.Init():
             model = oracle.build(partial(Stack, depth=5, recompute="plain"), world.rank)
-        engine = zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=settings)[0]
+        optimizer = None if "optimizer" in settings else oracle.adamw(model)
+        engine = zeropp.initialize(model=model, optimizer=optimizer, config=settings)[0]
         seen = exercise(engine)
     return (seen, lane.most_reductions, lane.sites) if hostile else seen
 

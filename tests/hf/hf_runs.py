@@ -88,7 +88,7 @@ def logged(trainer):
     return {name: [float(row[name]) for row in history if name in row] for name in names}
 
 
-def fine_tune(pretrained, output, config, prepare=None, resume=None, **changes):
+def fine_tune(pretrained, output, config, prepare=None, resume=None, compiles=True, **changes):
     """20 samples on 2 ranks: each epoch ends with a step of one micro-batch, not two."""
     args = arguments(output, config, **changes)
     model = AutoModelForCausalLM.from_pretrained(pretrained)
@@ -97,7 +97,8 @@ def fine_tune(pretrained, output, config, prepare=None, resume=None, **changes):
     model = prepare(model) if prepare else model
     trainer = Trainer(model, args, train_dataset=samples(20), eval_dataset=samples(8, seed=1))
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train(resume_from_checkpoint=resume)
+    with torch.compiler.set_stance("default" if compiles else "force_eager"):  # torchao's is slow
+        trainer.train(resume_from_checkpoint=resume)
     final_loss = trainer.evaluate()["eval_loss"]
     trainer.save_model()
     probe = PROBE.to(args.device)

@@ -59,6 +59,26 @@ def test_trainer_logs_what_it_logs_under_ddp(train, ddp, stage, zero, changes):
     assert_same_run(run, ddp)
 
 
+@pytest.mark.parametrize(
+    ("optim", "library"),
+    [
+        ("adafactor", "transformers"),
+        ("adamw_bnb_8bit", "bitsandbytes"),
+        ("paged_adamw_8bit", "bitsandbytes"),
+        ("adamw_torch_8bit", "torchao"),
+        ("adamw_torch_4bit", "torchao"),
+    ],
+)
+def test_optimizers_that_need_whole_tensors_work_by_trainers_names(train, alone, optim, library):
+    pytest.importorskip(library)
+    changes = {"optim": optim, "compiles": False}
+    run = train(config_for(3), save_strategy="steps", save_steps=2, **changes)
+    assert_same_run(run, train(None, **changes))
+    checkpoint = str(run["output"] / "checkpoint-2")
+    changes |= {"resume": checkpoint, "gradient_accumulation_steps": 4}
+    assert train(config_for(2), alone, **changes)["loss"] == pytest.approx(run["loss"], rel=1e-4)
+
+
 def test_loco_stays_close(train, ddp):
     run = train(config_for(3, zero_quantized_gradients=True, zeropp_loco_param={}))
     assert run["final_loss"] != ddp["final_loss"]

@@ -57,9 +57,9 @@ SETTINGS = {
 }
 
 
-def second_step(settings):
+def second_step(settings, optimizer=oracle.adamw):
     with separate_host_memory():
-        engine = oracle.start(model, settings)
+        engine = oracle.start(model, settings, optimizer)
     oracle.advance(engine, range(1))
     before = engine.stats()
     oracle.advance(engine, range(1, 2))
@@ -75,6 +75,34 @@ def test_the_estimate_is_what_an_engine_holds_and_sends(ranks, name):
     for memory, sent in ranks.run(4, second_step, SETTINGS[name]):
         assert found.memory == pytest.approx(memory, rel=0.01)
         assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(sent, rel=0.01)
+
+
+def eight_bit_adam(model):
+    return pytest.importorskip("bitsandbytes.optim").AdamW8bit(model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("Muon", "stage 3"),
+        ("Muon", "offload optimizer"),
+        ("Lamb", "ZeRO++"),
+        ("Adafactor", "stage 0"),
+        ("Adafactor", "stage 2"),
+        ("Adam8bit", "stage 1"),
+    ],
+)
+def test_with_owners_it_is_the_most_held_and_the_mean_sent(ranks, name, setting):
+    settings, optimizer = SETTINGS[setting] | {"optimizer": {"type": name}}, oracle.configured
+    if name == "Adam8bit":
+        pytest.importorskip("bitsandbytes")
+        settings, optimizer = SETTINGS[setting], eight_bit_adam
+    found = estimate(model(), load_config(settings, 4), 2, 2, optimizer=name)
+    held, sent = zip(*ranks.run(4, second_step, settings, optimizer))
+    most = {kind: max(memory[kind] for memory in held) for kind in held[0]}
+    assert found.memory == pytest.approx(most, rel=0.01, abs=2100)  # steps, and two tables of codes
+    means = [sum(each) / 4 for each in zip(*sent)]
+    assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(means, rel=0.01)
 
 
 def test_parameters_that_cannot_be_sharded_count_whole():
