@@ -88,7 +88,7 @@ TASKS = {
         CharacterGPT,
         steps=1000,
         warmup=100,
-        rates={"AdamW": 8e-3, "Muon": 0.02},
+        rates={"AdamW": 0.012, "Muon": 0.02},
         weight_decay=0.1,
         batch=48,
         context=64,

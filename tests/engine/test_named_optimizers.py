@@ -14,6 +14,7 @@ import zeropp
 from zeropp import log
 from zeropp.config import load_config
 from zeropp.errors import ConfigError
+from zeropp.optim import muon
 from zeropp.optim.factory import build_optimizer
 from zeropp.optim.muon import Muon
 from zeropp.plan.matrices import hidden_matrices
@@ -42,7 +43,7 @@ def torch_muon(params):
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (32, 32), (1, 9)])
 def test_muon_is_torchs(shape):
-    ours = moves(lambda params: Muon(params, weight_decay=0.1), shape)
+    ours = moves(lambda params: Muon(params, weight_decay=0.1, ns_method="standard"), shape)
     torch.testing.assert_close(ours, moves(torch_muon, shape), rtol=0, atol=1e-6)
 
 
@@ -54,18 +55,29 @@ def in_fp64(grad):
     return x.float()
 
 
-def test_the_gram_method_computes_the_same_rounds():
-    param = nn.Parameter(torch.zeros(24, 100))
-    param.grad = torch.randn(24, 100, generator=torch.Generator().manual_seed(0))
-    Muon([param], lr=1, ns_method="gram").step()
+@pytest.mark.parametrize("columns", [24, 100])
+def test_the_gram_method_computes_the_same_rounds(columns):
+    param = nn.Parameter(torch.zeros(24, columns))
+    param.grad = torch.randn(24, columns, generator=torch.Generator().manual_seed(0))
+    Muon([param], lr=1).step()
     torch.testing.assert_close(-param.detach(), in_fp64(param.grad), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("decay", [0, 1, 2])
+def test_the_gram_method_in_a_gpus_fp16_is_as_close_as_torchs_rounds_in_bf16(decay):
+    rows = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(rows, full_matrices=False)
+    grad = left * torch.arange(1.0, 65) ** -decay @ right
+    grad /= grad.norm()
+    gram, standard = muon._iterate_on_gram(grad.half()), muon._iterate(grad.bfloat16())
+    assert (gram - in_fp64(grad)).norm() < (standard - in_fp64(grad)).norm()
 
 
 def test_experts_are_a_matrix_each_and_filters_a_row_each():
     def step(grad):
         param = nn.Parameter(torch.zeros_like(grad))
         param.grad = grad
-        Muon([param], ns_method="gram").step()
+        Muon([param]).step()
         return param.detach()
 
     grad = torch.randn(3, 8, 12, generator=torch.Generator().manual_seed(0))
@@ -154,7 +166,7 @@ def follow_by_name(name, stage, born_sharded):
     params, plain = copy.deepcopy(NAMED[name])
     shadow = whole.Shadow(plain)
     if name == "Muon":
-        params["weight_decay"] = 0.1
+        params |= {"weight_decay": 0.1, "ns_method": "standard"}
         for group in shadow.optimizer.param_groups:
             group["weight_decay"] = 0.1
     settings = config(stage, clip=0.1, optimizer={"type": name, "params": params})

@@ -102,8 +102,8 @@ def edit_between_steps(settings):
 
     def through_data():
         with zeropp.zero.GatheredParameters(theirs):
-            theirs.data.fill_(0.125)
-        ours.data.fill_(0.125)
+            theirs.data.fill_(0.75)
+        ours.data.fill_(0.75)
 
     def one_master():
         ours.data[-1, -1] += 1

@@ -14,7 +14,7 @@ _GRAM_ROUNDS = (2, 3)  # starting afresh in between keeps rounding errors from g
 
 
 class Muon(torch.optim.Optimizer):
-    """On matrices it computes what `torch.optim.Muon` does.
+    """On matrices, with `ns_method="standard"`, it computes what `torch.optim.Muon` does.
 
     A tensor of three dimensions is a stack of matrices, as experts are. One of more is a
     convolution's filters, a row each.
@@ -26,7 +26,7 @@ class Muon(torch.optim.Optimizer):
         lr: float = 0.02,
         momentum: float = 0.95,
         weight_decay: float = 0.0,
-        ns_method: str = "standard",
+        ns_method: str = "gram",
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"ns_method": ns_method})
@@ -47,8 +47,7 @@ class Muon(torch.optim.Optimizer):
         matrices = ahead.flatten(1) if ahead.dim() > 3 else ahead
         rows, columns = matrices.shape[-2:]
         wide = matrices.mT if rows > columns else matrices
-        by_gram = group["ns_method"] == "gram" and rows != columns
-        wide = _orthogonalize_gram(wide) if by_gram else _orthogonalize(wide)
+        wide = _orthogonalize(wide, group["ns_method"])
         update = (wide.mT if rows > columns else wide).reshape(param.shape)
         if group["weight_decay"]:
             param.mul_(1 - rate * group["weight_decay"])
@@ -64,17 +63,23 @@ def _multiply_add(base: Tensor, left: Tensor, right: Tensor, beta: float, alpha:
     return product(base, left, right, beta=beta, alpha=alpha)
 
 
-def _orthogonalize(x: Tensor) -> Tensor:
-    x = _normalized(x.bfloat16())
+def _orthogonalize(x: Tensor, method: str) -> Tensor:
+    if method == "standard":
+        return _iterate(_normalized(x.bfloat16()))
+    # The Gram method needs more bits than bf16 has, and most CPUs are slow in any 16 bits.
+    x = _normalized(x).to(torch.float32 if x.is_cpu else torch.float16)
+    return _iterate(x) if x.shape[-2] == x.shape[-1] else _iterate_on_gram(x)
+
+
+def _iterate(x: Tensor) -> Tensor:
     for _ in range(_ROUNDS):
         gram = x @ x.mT
         x = _multiply_add(x, _multiply_add(gram, gram, gram, _B, _C), x, _A, 1)
     return x
 
 
-def _orthogonalize_gram(x: Tensor) -> Tensor:
-    """The same rounds on the small square XXᵀ, which takes fewer products but needs more bits."""
-    x = _normalized(x).to(torch.float32 if x.is_cpu else torch.float16)
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """The same rounds on the small square XXᵀ, which takes fewer large products."""
     for rounds in _GRAM_ROUNDS:
         gram, factor = x @ x.mT, None
         for left in reversed(range(rounds)):
