@@ -157,5 +157,5 @@ CONTENDERS = {
     "zeropp 3, torch's Muon": partial(ours, stage=3, optimizer=_torch_muon),
     "zeropp 3, Muon": partial(ours, stage=3, config=MUON),
     "DeepSpeed 2, Muon": partial(deepspeed, stage=2, config=MUON),
-    "DeepSpeed 3, Muon": partial(deepspeed, stage=3, config=MUON),
+    "DeepSpeed 3, Muon": partial(deepspeed, stage=3, config=MUON, reduce_scatter=False),
 }
