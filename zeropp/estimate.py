@@ -11,9 +11,10 @@ from torch import nn
 from zeropp.config import Config, load_config
 from zeropp.errors import UsageError
 from zeropp.plan.bucket import BucketPlan, plan_buckets
-from zeropp.plan.layout import full_shape, is_shardable
+from zeropp.plan.layout import full_shape
 from zeropp.plan.matrices import hidden_matrices
 from zeropp.plan.owners import Span, assign_owners, values_crossing
+from zeropp.plan.packed import whole_bytes
 from zeropp.plan.policy import Policy, choose_policy, hpz_size
 from zeropp.plan.precision import Precision
 from zeropp.plan.topology import fan_out, plan_hops
@@ -45,10 +46,7 @@ OWNED_STATE: dict[str, Callable[[torch.Size], int]] = {
 
 
 class Estimate(NamedTuple):
-    """Bytes for one rank. The kinds of `memory` and the bytes sent are those of `engine.stats`.
-
-    Unlike those, its weights include the parameters that cannot be sharded and stay whole.
-    """
+    """Bytes for one rank. The kinds of `memory` and the bytes sent are those of `engine.stats`."""
 
     memory: dict[str, int]
     offloaded: int  # the part of `memory` that is on the host
@@ -118,7 +116,7 @@ def estimate(
     precision = Precision(model, config.dtype, config.data_types)
 
     memory = dict.fromkeys(("weights", "masters", "gradients", "optimizer", "errors"), 0)
-    memory["weights"] = sum(p.nbytes for p in model.parameters() if not is_shardable(p))
+    memory["weights"] = whole_bytes(model.parameters(), policy.resident)
     offloaded, in_use, with_owners = 0, [], []
     sent: Counter[int] = Counter()
     for unit in units:

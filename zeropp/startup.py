@@ -24,7 +24,7 @@ from zeropp.optim.stepper import Stepper, group_indices
 from zeropp.optim.stepping import choose_stepping
 from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.keeper import EngineKeeper, make_keeper
-from zeropp.plan.layout import is_shardable
+from zeropp.plan.packed import is_plain, with_parts
 from zeropp.plan.policy import Policy, choose_policy, hpz_size
 from zeropp.state.parameter import keeper_of
 from zeropp.training import adoption
@@ -188,7 +188,7 @@ def _shard(
     mesh = _add_links(mesh, policy, settings)
 
     # This list also keeps earlier keepers alive until they have handed their values over.
-    earlier = list({keeper_of(param): None for param in model.parameters()})
+    earlier = list({keeper_of(param): None for param in with_parts([*model.parameters()])})
     for keeper in filter(None, earlier):
         keeper.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(keeper, EngineKeeper):
@@ -208,7 +208,7 @@ def _add_links(mesh: Mesh, policy: Policy, settings: Config) -> Mesh:
 
 def _keeper_in_training(model: nn.Module, timeout_seconds: float | None) -> EngineKeeper | None:
     """A second engine for inference shares the first one's shards, which may still be training."""
-    keepers = {keeper_of(param) for param in model.parameters() if is_shardable(param)}
+    keepers = {keeper_of(param) for param in model.parameters() if is_plain(param)}
     keeper = keepers.pop() if len(keepers) == 1 else None
     if not isinstance(keeper, EngineKeeper):
         return None

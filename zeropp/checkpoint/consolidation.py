@@ -20,6 +20,7 @@ from zeropp.checkpoint.writers import WriteBehind, write_safetensors, write_torc
 from zeropp.errors import CheckpointError
 from zeropp.log import warn
 from zeropp.ops.partition import reassemble
+from zeropp.plan.packed import packed_names
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -56,10 +57,12 @@ def lazy_state_dict(
     if checkpoint.frozen_excluded and not exclude_frozen:
         warn(f"{checkpoint.folder} was saved without frozen parameters, so the result has none.")
     state: dict[str, Any] = {}
+    packed = packed_names(checkpoint.kinds)  # their dtypes only say how their bits are stored
     for name, kind in checkpoint.kinds.items():
         stored = checkpoint.weight(name)
         # Buffers are never narrowed: rotary frequencies and running statistics need their bits.
         cast = stored.dtype in FLOATS.values() and (kind != "buffer" or dtype == torch.float32)
+        cast &= name not in packed
         if kind != "frozen" or not exclude_frozen:
             state[name] = Weight(dtype if cast else stored.dtype, stored.shape, stored)
     state |= {alias: state[name] for alias, name in checkpoint.aliases.items() if name in state}

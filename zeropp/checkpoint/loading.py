@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
-from zeropp.checkpoint import manifest
+from zeropp.checkpoint import manifest, packed_state
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
 from zeropp.checkpoint.folder import find, open_checkpoint, tag_folder
@@ -26,6 +26,7 @@ from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
+from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import Piece
 from zeropp.state.store import Access
 
@@ -109,7 +110,7 @@ def _choose(state: TrainingState, directory: Path, tag: object) -> Callable[[], 
 
 def _keeps_fp32_weights(state: TrainingState) -> bool:
     dtype = state.config.dtype
-    return dtype is not None and any(bucket.dtype != dtype for bucket in state.model.buckets)
+    return dtype is not None and any(b.dtype not in (dtype, BYTES) for b in state.model.buckets)
 
 
 class _Loader:
@@ -177,8 +178,9 @@ class _Loader:
         resized = [
             f"{name} is {list(shapes[name])} here and {list(saved.shape)} there"
             for name, saved in (stored | self._buffers).items()
-            if saved.shape != shapes.get(name, saved.shape)
+            if saved.shape != shapes.get(name, saved.shape) and packed_state.SETTINGS not in name
         ]
+        packed_state.check_storage(self._model.module, stored)
         if resized and (self.run.optimizer or not custom):
             raise CheckpointError(f"{checkpoint.folder} is of another model: {_some(resized)}.")
         ours = [*inventory.kinds, *inventory.extra_state]
@@ -234,6 +236,7 @@ class _Loader:
         if buffers:
             unsharded = {name: stored.whole() for name, stored in self._buffers.items()}
             model.module.load_state_dict(unsharded | self._extra_state, strict=False)
+            packed_state.load_attached(model.module, unsharded)
         for gradients in model.gradients:
             gradients.reducer.forget_errors()
         live = local_state(model.buckets)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Container, Iterable
 
 from zeropp.comm.transfer import alone
+from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.store import Store
@@ -43,7 +44,8 @@ def local_signature(model: ShardedModel) -> str:
     policy = model.policy
     hops = [(hop.size, hop.crosses_nodes) for hop in policy.hops]
     weights = (policy.working_depth, policy.publishing.bits, policy.publishing.delta)
-    buckets = [(b.slots[0].name, b.numel, str(b.dtype), b.trainable) for b in model.buckets]
+    floats = [bucket for bucket in model.buckets if bucket.dtype is not BYTES]
+    buckets = [(b.slots[0].name, b.numel, str(b.dtype), b.trainable) for b in floats]
     shapes = {key: store.shape for key, store in local_state(model.buckets).items()}
     return hashlib.sha256(repr((hops, weights, buckets, shapes)).encode()).hexdigest()
 

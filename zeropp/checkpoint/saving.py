@@ -183,7 +183,7 @@ def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted])
         return lambda: piece.of_shard(shard_of(bucket))
 
     for bucket, piece, name in _pieces(state, inventory):
-        dtype = torch.float32 if bucket.trainable else bucket.dtype
+        dtype = torch.float32 if bucket.trainable else piece.slot.dtype or bucket.dtype
         place = tuple(piece.slot.shape), piece.start, piece.length
         yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece))
     for piece, name, own in _optimizer_states(state, inventory):

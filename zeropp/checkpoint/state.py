@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from zeropp.checkpoint.packed_state import unwrap
 from zeropp.checkpoint.stored import Kind
+from zeropp.checkpoint.values import check_tensor
 from zeropp.config import Config
 from zeropp.errors import CheckpointError
 from zeropp.optim.stepper import Stepper
 from zeropp.plan.layout import Slot
+from zeropp.plan.packed import packed_names
 from zeropp.state.parameter import is_absent
 from zeropp.training.model import ShardedModel
 from zeropp.training.progress import Progress
@@ -40,18 +43,19 @@ class Inventory:
         self.unsharded: dict[str, Tensor] = {}  # buffers, mostly
         self.extra_state: dict[str, Any] = {}
 
-        entries = model.module.state_dict(keep_vars=True)
+        entries = unwrap(model.module.state_dict(keep_vars=True))
         listed = {id(value) for value in entries.values()}
         # The module as it is now: a script may have replaced or removed parts since `initialize`.
         for name, param in model.module.named_parameters():
             if param in model.homes and id(param) not in listed:  # hidden by a state dict hook
                 entries[name] = param
         first_names: dict[int, str] = {}
+        parts = packed_names(entries)
         for name, value in entries.items():
             if not isinstance(value, Tensor):
                 self.extra_state[name] = value
                 continue
-            kind: Kind = "buffer"
+            kind: Kind = "frozen" if name in parts else "buffer"
             home = None
             if isinstance(value, nn.Parameter):
                 home = model.homes.get(value)
@@ -69,6 +73,9 @@ class Inventory:
                 self.sharded[home.slot] = name
 
     def check_readable(self) -> None:
+        for slot, name in self.sharded.items():
+            if slot.dtype:
+                check_tensor(slot.param, name)
         if foreign := [name for name, tensor in self.unsharded.items() if is_absent(tensor)]:
             raise CheckpointError(
                 f"{foreign[0]} was put into the model after zeropp.initialize, and its values are "

@@ -35,7 +35,7 @@ def save_weights(
     inventory = _prepare(state, exclude_frozen, "save the model's weights")
     specs = {name: Spec(t.dtype, tuple(t.shape)) for name, t in inventory.unsharded.items()}
     for slot, name in inventory.sharded.items():
-        specs[name] = Spec(model.homes[slot.param].bucket.dtype, tuple(slot.shape))
+        specs[name] = Spec(slot.dtype or model.homes[slot.param].bucket.dtype, tuple(slot.shape))
     gathered = _gather(model, inventory)
 
     def write() -> None:

@@ -126,6 +126,7 @@ class Monitor:
             kinds["masters"] += self._stepper.updater.master_stores()
             kinds["optimizer"] += self._stepper.updater.stores()
         memory = {kind: sum(store.nbytes for store in stores) for kind, stores in kinds.items()}
+        memory["weights"] += self._model.whole_bytes
         errors = sum(error.nbytes for each in gradients for error in each.reducer.errors.values())
         return memory | {"errors": errors, "buffers": self._world.pool.nbytes}
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from zeropp.errors import UsageError
 from zeropp.optim.updaters import is_elementwise
 from zeropp.params.keeper import EngineKeeper
+from zeropp.plan.packed import is_plain
 from zeropp.state.gradients import Gradients, Sums
 from zeropp.state.parameter import keeper_of
 from zeropp.state.store import Access
@@ -77,7 +78,7 @@ def _get(
     param: nn.Parameter, whole: bool, select: Callable[[_Handle], Tensor | None]
 ) -> Tensor | None:
     keeper = keeper_of(param)
-    if not isinstance(keeper, EngineKeeper):
+    if not isinstance(keeper, EngineKeeper) or not is_plain(param):
         return None
     handle = _Handle(param, keeper, collective=whole)
     local = select(handle)
@@ -86,6 +87,8 @@ def _get(
 
 def _handle(param: nn.Parameter, collective: bool) -> _Handle:
     keeper = keeper_of(param)
+    if not is_plain(param):
+        raise UsageError("A packed weight has no fp32 values. Edit it under GatheredParameters.")
     if not isinstance(keeper, EngineKeeper):
         raise UsageError("This parameter belongs to no engine. Call zeropp.initialize first.")
     return _Handle(param, keeper, collective)

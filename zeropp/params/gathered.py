@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
+from zeropp.plan.packed import with_parts
 from zeropp.state.parameter import Keeper, keeper_of, params_by_id
 
 _open_for_modifier: list["GatheredParameters"] = []  # the `with` blocks that this code is inside
@@ -27,7 +28,8 @@ class GatheredParameters:
         enabled: bool = True,
     ) -> None:
         given = [params] if isinstance(params, Tensor) or params is None else list(params)
-        kept = [param for param in given if enabled and param is not None and keeper_of(param)]
+        tensors = [param for param in given if enabled and param is not None]
+        kept = filter(keeper_of, with_parts(tensors))
         self._params: list[Any] = sorted({id(param): param for param in kept}.values(), key=_id_of)
         self._modifier_rank = modifier_rank
         self._pinned: dict[Keeper, list[nn.Parameter]] = {}

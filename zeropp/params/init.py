@@ -9,12 +9,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
+from zeropp import torch_private
 from zeropp.config import load_config, read_config
 from zeropp.errors import UsageError
 from zeropp.params.init_keeper import InitKeeper
-from zeropp.plan.layout import is_shardable
+from zeropp.plan import packed
 from zeropp.plan.precision import Precision
 from zeropp.state import parameter
+from zeropp.training import packed_weights
 from zeropp.training.adoption import cast_buffers, default_for_buffers
 
 # Blocks nest, and a model may be built in one and resized in another, so all share one keeper.
@@ -91,7 +93,7 @@ class Init(contextlib.ContextDecorator):
             p
             for m in modules
             for p in m.parameters(recurse=False)
-            if parameter.keeper_of(p) is _keeper
+            if parameter.keeper_of(p) is _keeper and packed.is_plain(p)
         }
         buffers = {buffer for module in modules for buffer in module.buffers(recurse=False)}
         default = default_for_buffers(params, self._dtype)
@@ -110,8 +112,10 @@ class Init(contextlib.ContextDecorator):
         self._modules.add(module)
         if param is None or parameter.keeper_of(param) is not None:
             return
-        if is_shardable(param) and not param.is_meta and not nn.parameter.is_lazy(param):
-            _keeper.admit(param, f"{type(module).__name__}.{name}", module, self._place)
+        if param.is_meta or nn.parameter.is_lazy(param):
+            return
+        for tensor in _to_shard(param, module):
+            _keeper.admit(tensor, f"{type(module).__name__}.{name}", module, self._place)
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """Catch the modules that were copied or built earlier, which register nothing."""
@@ -120,6 +124,18 @@ class Init(contextlib.ContextDecorator):
             self._modules.add(module)
             for param_name, param in module.named_parameters(recurse=False):
                 self._on_parameter(module, param_name, param)
+
+
+def _to_shard(param: nn.Parameter, owner: nn.Module) -> list[nn.Parameter]:
+    if packed.is_plain(param):
+        return [param]
+    # These wait for `initialize`. The first has yet to get its final form, and the second works
+    # on its parts below `__torch_function__`, where a released one cannot ask for its values.
+    if packed.awaits_quantizing(param) or torch_private.is_wrapper(param):
+        return []
+    packed_weights.drop_aliases(param, owner)
+    packed_weights.make_parameters(param)
+    return [part for part in packed.shardable_parts([param]) if not parameter.keeper_of(part)]
 
 
 def _dtype_of(settings: dict[str, Any]) -> torch.dtype | None:

@@ -30,6 +30,7 @@ from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
 from zeropp.params.gathered import pin_for_modifier
 from zeropp.plan import policy
+from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import full_shape
 from zeropp.plan.topology import own_range
 from zeropp.state import parameter
@@ -227,8 +228,8 @@ class InitKeeper:
 
         def job() -> Tensor:
             whole: Tensor = shard.new_empty(shard.numel() * mesh.shards, device=mesh.world.device)
-            if whole.numel():
-                alone(EXACT_WEIGHTS.all_gather(mesh, shard, whole))
+            if whole.numel():  # as bytes, since NCCL lacks some of the dtypes of packed weights
+                alone(EXACT_WEIGHTS.all_gather(mesh, shard.view(BYTES), whole.view(BYTES)))
             return whole
 
         whole = mesh.run(f"gather {record.name} of shape {tuple(shape)}", job)

@@ -15,6 +15,7 @@ from zeropp.params.gathered import pin_for_modifier
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
 from zeropp.training.hooks import Hook, hook_gradients, hook_units
+from zeropp.training.packed_hooks import hook_packed_layers
 from zeropp.training.runtime import Runtime
 from zeropp.training.unit import Unit
 
@@ -26,7 +27,7 @@ class EngineKeeper:
         self.runtime, self.mesh, self._homes = runtime, runtime.model.mesh, runtime.model.homes
         self._stepper: Callable[[], Stepper | None] = lambda: None
         self._handing_over: tuple[Bucket, Tensor] | None = None
-        self._hooks: list[Hook] = hook_gradients(runtime)
+        self._hooks: list[Hook] = hook_gradients(runtime) + hook_packed_layers(runtime)
         for param in self._homes:
             parameter.set_keeper(param, self)
 
@@ -81,7 +82,8 @@ class EngineKeeper:
         _, bucket, slot = self._homes[param]
         # A bucket's parameters are mostly asked for in a row, so the last one joined is kept.
         if self._handing_over is None or self._handing_over[0] is not bucket:
-            self._handing_over = bucket, bucket.unshard(bucket.shard(), torch.float32)
+            dtype = bucket.dtype if slot.dtype else torch.float32  # bytes stay bytes
+            self._handing_over = bucket, bucket.unshard(bucket.shard(), dtype)
         return slot.view(self._handing_over[1])
 
 

@@ -16,7 +16,7 @@ buffer. Where two forms would hold equal values, the plan makes them share memor
 import dataclasses
 import enum
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,11 +24,13 @@ import torch
 from torch import nn
 
 from zeropp.ops.quant import message_bytes
-from zeropp.plan.layout import full_shape, is_shardable, plan_layout
+from zeropp.plan.layout import full_shape, plan_layout
+from zeropp.plan.packed import is_plain, shardable_parts
 from zeropp.plan.policy import EXACT, Encoding, Place, Policy
 from zeropp.plan.topology import fan_out
 
 _ERROR_BITS = 8
+BYTES = torch.uint8  # the dtype of a bucket of packed weights: see Note [Packed weights]
 
 
 class Buffer(NamedTuple):
@@ -107,24 +109,26 @@ class BucketPlan:
 
 
 def plan_buckets(
-    params: Iterable[nn.Parameter],
+    params: Sequence[nn.Parameter],
     optimizer_of: Callable[[nn.Parameter], int | None],
     stays_fp32: Callable[[nn.Parameter], bool],
     policy: Policy,
 ) -> list[BucketPlan]:
     """One bucket for each dtype among each optimizer's parameters, and among the frozen ones.
 
-    Parameters that cannot be sharded are in none.
+    At stage 3, one more has the bytes of the packed weights.
     """
     # Weights that cannot bear 16 bits cannot bear 8 either.
     precise = dataclasses.replace(
         policy, dtype=torch.float32, publishing=EXACT, gathering=EXACT, frozen=EXACT
     )
     kinds = defaultdict(list)
-    for param in filter(is_shardable, params):
+    for param in filter(is_plain, params):
         kept = stays_fp32(param)
         dtype = torch.float32 if kept else policy.dtype or param.dtype
         kinds[dtype, optimizer_of(param), kept].append(param)
+    if not policy.resident and (parts := shardable_parts(params)):
+        kinds[BYTES, None, True] = parts
     return [
         _plan_bucket(alike, dtype, optimizer is not None, precise if kept else policy)
         for (dtype, optimizer, kept), alike in kinds.items()
@@ -134,7 +138,7 @@ def plan_buckets(
 def _plan_bucket(
     params: list[nn.Parameter], dtype: torch.dtype, trained: bool, policy: Policy
 ) -> BucketPlan:
-    sizes = [full_shape(param).numel() for param in params]
+    sizes = [full_shape(p).numel() * (p.element_size() if dtype is BYTES else 1) for p in params]
     offsets, numel = plan_layout(sizes, fan_out(policy.hops))
     stored = EXACT if trained else policy.frozen
     working = Buffer(policy.part(numel, policy.working_depth), dtype, policy.weights_place)

@@ -12,14 +12,6 @@ from torch import Tensor, nn
 from zeropp import torch_private
 from zeropp.ops.quant import GROUP
 
-_SHARDABLE = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def is_shardable(param: Tensor) -> bool:
-    """Others, such as the integer weights of a quantized model, stay whole like buffers."""
-    plain = not (hasattr(param, "quant_state") or is_distributed(param))
-    return plain and param.dtype in _SHARDABLE
-
 
 def is_distributed(param: Tensor) -> bool:
     """Whether it is a DTensor. Their module is slow to import, and without it there are none."""
@@ -61,14 +53,16 @@ class Slot:
     param: nn.Parameter
     shape: torch.Size
     offset: int
+    dtype: torch.dtype | None = None  # in a buffer of bytes, as which they are read
 
     def __post_init__(self) -> None:
         self.numel = self.shape.numel()
+        self.width = self.dtype.itemsize if self.dtype else 1  # the buffer's elements for each
         strides = torch.empty(self.shape, device="meta").stride()
-        self._place = tuple(self.shape), strides, self.offset  # as `as_strided` takes it
+        self._place = tuple(self.shape), strides, self.offset // self.width  # for `as_strided`
 
     def view(self, flat: Tensor) -> Tensor:
-        return flat.as_strided(*self._place)
+        return (flat.view(self.dtype) if self.dtype else flat).as_strided(*self._place)
 
 
 class Piece(NamedTuple):
@@ -76,11 +70,12 @@ class Piece(NamedTuple):
 
     slot: Slot
     start: int  # within the flattened parameter
-    offset: int  # within the shard
+    offset: int  # within the shard, in its elements
     length: int
 
     def of_shard(self, shard: Tensor) -> Tensor:
-        return shard[self.offset : self.offset + self.length]
+        part = shard[self.offset : self.offset + self.length * self.slot.width]
+        return part.view(self.slot.dtype) if self.slot.dtype else part
 
     def of_whole(self, whole: Tensor) -> Tensor:
         return whole.reshape(-1)[self.start : self.start + self.length]
@@ -89,7 +84,9 @@ class Piece(NamedTuple):
 def cut_pieces(slots: Sequence[Slot], shard: range) -> list[Piece]:
     pieces = []
     for slot in slots:
-        start, stop = max(slot.offset, shard.start), min(slot.offset + slot.numel, shard.stop)
-        if start < stop:
-            pieces.append(Piece(slot, start - slot.offset, start - shard.start, stop - start))
+        start = max(slot.offset, shard.start)
+        stop = min(slot.offset + slot.numel * slot.width, shard.stop)
+        if start < stop:  # both lie between elements, since shards are whole groups
+            first, length = (start - slot.offset) // slot.width, (stop - start) // slot.width
+            pieces.append(Piece(slot, first, start - shard.start, length))
     return pieces

@@ -61,7 +61,10 @@ class Bucket:
         self.generation = 0  # counts steps and assignments, so that backward can notice one
         self.edited = False  # whether this rank took an edit into its master since the last step
         self.whole: Tensor | None = None  # what the parameters are views of, while they are
-        self._empty = torch.empty(0, dtype=self.dtype, device=mesh.world.device)
+        self._empty = {
+            dtype: torch.empty(0, dtype=dtype or self.dtype, device=mesh.world.device)
+            for dtype in {slot.dtype for slot in slots}
+        }
 
         self.working = Store.zeros(plan.working)
         self._working_shard = self.working.part(self.publishing.hops)
@@ -124,7 +127,7 @@ class Bucket:
     def release(self) -> None:
         self.whole = None
         for slot in self.slots:
-            parameter.release(slot.param, self._empty)
+            parameter.release(slot.param, self._empty[slot.dtype])
 
     # From the masters to the parameters
 

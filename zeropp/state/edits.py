@@ -107,6 +107,8 @@ def reclaim(slots: Sequence[Slot], whole: Tensor) -> None:
 
 
 def _hash_groups(values: Tensor) -> Tensor:
+    if not values.is_floating_point():  # the kernel takes floats, and bf16 holds any byte exactly
+        values = values.bfloat16()
     hashes = torch.empty(values.numel() // GROUP, dtype=torch.int32, device=values.device)
     partition.fingerprint(values, hashes)
     return hashes

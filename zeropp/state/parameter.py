@@ -6,6 +6,7 @@ transformers and PEFT test for that. It also changes class, so that any operatio
 values asks its keeper for them first. While gathered it is a plain parameter and costs nothing.
 """
 
+import copy
 import enum
 import functools
 import itertools
@@ -22,6 +23,7 @@ from zeropp import log, torch_private
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 from zeropp.plan.layout import full_shape
+from zeropp.plan.packed import is_bitsandbytes
 
 
 class ZeroParamStatus(enum.Enum):
@@ -76,6 +78,10 @@ def set_keeper(param: nn.Parameter, keeper: Keeper) -> None:
     _keepers[param] = weakref.ref(keeper)
 
 
+def drop_keeper(param: nn.Parameter) -> None:
+    del _keepers[param]
+
+
 def keeper_of(param: Tensor) -> Keeper | None:
     reference = _keepers.get(param)
     return reference() if reference else None
@@ -98,8 +104,11 @@ def mark_sharded(param: nn.Parameter, shape: torch.Size) -> None:
         params_by_id[attributes["ds_id"]] = param
 
 
+_MARKS = ("ds_shape", "ds_numel", "ds_active_sub_modules", "ds_id", "ds_status")
+
+
 def unmark(param: nn.Parameter) -> None:
-    for name in ("ds_shape", "ds_numel", "ds_active_sub_modules", "ds_id", "ds_status"):
+    for name in _MARKS:
         vars(param).pop(name, None)
 
 
@@ -251,8 +260,12 @@ class _Released(_Absent):
         if id(self) not in memo:
             param = self.source
             memo[id(self)] = nn.Parameter(param.clone().detach(), param.requires_grad)
-        copy: nn.Parameter = memo[id(self)]
-        return copy
+            if is_bitsandbytes(param):  # whose codes mean nothing without its attributes
+                own = {name: value for name, value in vars(param).items() if name not in _MARKS}
+                memo[id(self)].__class__ = self.plain_class
+                vars(memo[id(self)]).update(copy.deepcopy(own, memo))
+        twin: nn.Parameter = memo[id(self)]
+        return twin
 
 
 class _Detached(_Absent, Tensor):
@@ -275,7 +288,10 @@ def _released_class(plain: type[nn.Parameter]) -> type[nn.Parameter]:
     # The plain class comes first, since `__class__` can only change between equal layouts.
     ours = {name: vars(_Absent)[name] for name in ("__torch_function__", "__reduce_ex__")}
     ours |= {"__deepcopy__": _Released.__deepcopy__, "plain_class": plain}
-    return type("ShardedParameter", (plain, _Released), ours)
+    # A subclass's `to` may wrap the data in a new parameter, which would stay empty. And PEFT
+    # knows a quantized weight by the name of its class.
+    name = "ShardedParameter" if plain is nn.Parameter else plain.__name__
+    return type(name, (plain, _Released), ours | {"to": Tensor.to})
 
 
 def _living_keeper(param: nn.Parameter) -> Keeper:

@@ -13,7 +13,9 @@ from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.keys import KEEP_IN_FP32
 from zeropp.errors import RankError, UsageError
-from zeropp.plan.layout import Slot, full_shape, is_distributed, is_shardable
+from zeropp.plan.bucket import BYTES
+from zeropp.plan.layout import Slot, full_shape, is_distributed
+from zeropp.plan.packed import is_plain
 from zeropp.plan.precision import Precision, matching
 from zeropp.state.parameter import is_released, keeper_of
 
@@ -34,9 +36,10 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
                 f"{name} is on the meta device and has no values. To build a model too large "
                 "for one rank, build it under zeropp.zero.Init."
             )
-        if param in trained and not is_shardable(param):
+        if param in trained and not is_plain(param):
+            kind = param.dtype if type(param) is nn.Parameter else f"a {type(param).__name__}"
             raise UsageError(
-                f"{name} is {param.dtype}, and zeropp trains float32, bfloat16 and float16. "
+                f"{name} is {kind}, and zeropp trains float32, bfloat16 and float16. "
                 "Cast it, or freeze it."
             )
         if not is_released(param) and param.numel():
@@ -143,23 +146,20 @@ def _differ(exact: Tensor, cast: Tensor) -> bool:
     return bool(((exact != cast.to(exact.dtype)) & ~exact.isnan()).any())
 
 
-def replicate_unsharded(module: nn.Module, mesh: Mesh) -> None:
-    """Move buffers and unshardable parameters to the device, with rank 0's values."""
-    params = [(name, p) for name, p in module.named_parameters() if not is_shardable(p)]
-    for name, tensor in itertools.chain(module.named_buffers(), params):
-        if tensor.device != mesh.world.device:
-            tensor.data = tensor.data.to(mesh.world.device)
-        if not tensor.is_sparse:
-            mesh.broadcast(f"share {name}", tensor)
+def replicate(name: str, tensor: Tensor, mesh: Mesh) -> None:
+    """Move a tensor that is not sharded to the device, with rank 0's values."""
+    if tensor.device != mesh.world.device:
+        tensor.data = tensor.data.to(mesh.world.device)
+    if not tensor.is_sparse:
+        mesh.broadcast(f"share {name}", tensor)
 
 
 def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:
     """Rank 0's values in the flat layout, at the precision that they came in."""
     dtypes = {slot.param.dtype for slot in slots}
     precise = len(dtypes) > 1 or any(keeper_of(slot.param) for slot in slots)
-    whole = torch.zeros(
-        numel, dtype=torch.float32 if precise else dtypes.pop(), device=mesh.world.device
-    )
+    dtype = BYTES if slots[0].dtype else torch.float32 if precise else dtypes.pop()
+    whole = torch.zeros(numel, dtype=dtype, device=mesh.world.device)
     for slot in slots:
         keeper = keeper_of(slot.param)
         if keeper is not None:  # every rank must take part in this

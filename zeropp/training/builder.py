@@ -1,13 +1,16 @@
 """Sharding a module in place: planning its units and buckets, and moving its weights into them."""
 
+import itertools
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from zeropp import log
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
-from zeropp.plan.bucket import BucketPlan, plan_buckets
+from zeropp.plan import packed
+from zeropp.plan.bucket import BYTES, BucketPlan, plan_buckets
 from zeropp.plan.idle import idle_settings
 from zeropp.plan.layout import Slot, full_shape
 from zeropp.plan.policy import Policy
@@ -15,7 +18,7 @@ from zeropp.plan.precision import Precision
 from zeropp.plan.units import UnitPlan, plan_units
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket, make_bucket
-from zeropp.training import adoption
+from zeropp.training import adoption, packed_weights
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
 
@@ -33,12 +36,18 @@ def shard_module(
     adoption.check_patterns(module, config)
     default = adoption.default_for_buffers(module.parameters(), config.dtype)
     adoption.cast_buffers(module.named_buffers(), precision, default)
-    adoption.replicate_unsharded(module, mesh)
+    for name, buffer in module.named_buffers():
+        adoption.replicate(name, buffer, mesh)
 
-    names = {param: name for name, param in module.named_parameters()}
+    names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
+    owners = {param: each for each in module.modules() for param in each.parameters(recurse=False)}
     units: dict[UnitPlan, Unit] = {}
     gradient_nodes: dict[Slot, Node] = {}
     for plan in plan_units(module, config):
+        for param in itertools.filterfalse(packed.is_plain, plan.params):
+            name = names[param]
+            packed_weights.take_in(name, param, owners[param], mesh, shards=not policy.resident)
+            names |= {part.tensor: name + part.suffix for part in packed.parts(param)}
         buckets = []
         for planned in plan_buckets(plan.params, trained.get, precision.keeps, policy):
             buckets.append(_fill_bucket(plan.name, planned, names, mesh))
@@ -47,13 +56,16 @@ def shard_module(
         ancestors = [units[ancestor] for ancestor in plan.lineage[1:]]
         units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, mesh)
     entries = {unit: plan.entries for plan, unit in units.items()}
+    if not policy.resident:
+        packed_weights.report_whole(module)
     return ShardedModel(module, mesh, policy, entries, gradient_nodes)
 
 
-def _fill_bucket(name: str, plan: BucketPlan, names: dict[nn.Parameter, str], mesh: Mesh) -> Bucket:
+def _fill_bucket(name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh) -> Bucket:
     """A bucket with rank 0's values, and the parameters bound to it."""
+    in_bytes = plan.dtype is BYTES
     slots = [
-        Slot(names[param], param, full_shape(param), offset)
+        Slot(names[param], param, full_shape(param), offset, param.dtype if in_bytes else None)
         for param, offset in zip(plan.params, plan.offsets, strict=True)
     ]
     initial = adoption.initial_values(name, slots, plan.numel, mesh)

@@ -24,7 +24,7 @@ from torch import nn
 from zeropp import log, torch_private
 from zeropp.plan.layout import full_shape
 from zeropp.state.parameter import is_released, keeper_of
-from zeropp.training import hooks
+from zeropp.training import hooks, packed_hooks
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
 
@@ -111,7 +111,7 @@ def _hide_inner_hooks(region: nn.Module) -> None:
     for module in itertools.islice(region.modules(), 1, None):
         for table in torch_private.forward_hooks(module):
             for key, hook in table.items():
-                if getattr(hook, "__module__", None) == hooks.__name__:
+                if getattr(hook, "__module__", None) in (hooks.__name__, packed_hooks.__name__):
                     table[key] = _unless_traced(hook)
 
 

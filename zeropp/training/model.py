@@ -14,7 +14,9 @@ from torch.autograd.graph import Node
 from zeropp import torch_private
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
+from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import Slot
+from zeropp.plan.packed import whole_bytes
 from zeropp.plan.policy import Policy
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
@@ -48,8 +50,9 @@ class ShardedModel:
             for slot in bucket.slots
         }
         self.slot_homes = {home.slot: home for home in self.homes.values()}  # quicker to hash
-        dtypes = {bucket.dtype for bucket in self.buckets}
+        dtypes = {bucket.dtype for bucket in self.buckets} - {BYTES}
         self.sole_dtype = dtypes.pop() if len(dtypes) == 1 else None  # no cast of a weight has it
+        self.whole_bytes = whole_bytes(module.parameters(), policy.resident)  # in no bucket
         # Live views of each table of parameters or children, and what they hold now.
         tables = (table for each in module.modules() for table in torch_private.registries(each))
         self._tables = [table.values() for table in tables]

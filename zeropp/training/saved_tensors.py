@@ -5,16 +5,26 @@ A weight that autograd saves is replaced by its address in the bucket, so the gr
 gathered memory and a unit is released by dropping a reference. Unpacking any saved tensor tells
 the schedule how far backward has come. Outputs are never inspected, so they may be of any type.
 A view that escapes all this keeps its buffer alive: that costs memory, and is never wrong.
+
+Note [Weights on a context]
+A custom autograd Function may keep a weight as an attribute of its `ctx`, which no saved-tensor
+hook sees. bitsandbytes does, so its graph would hold every gathered layer until backward, even
+under activation checkpointing. So after a layer with packed weights has run, we look at the
+Functions that it added to the graph. Their views of weights are addresses too, except while their
+backward runs, and the start of that backward counts as unpacking a saved tensor.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from zeropp import torch_private
 from zeropp.errors import UsageError
+from zeropp.plan.bucket import BYTES
 from zeropp.state.bucket import Bucket
 from zeropp.state.parameter import is_released
 from zeropp.training import refusals
@@ -33,8 +43,16 @@ def _view_of(tensor: Tensor) -> _View:
 class _Address:
     bucket: Bucket
     generation: int
+    dtype: torch.dtype  # which in a bucket of bytes is not the bucket's
     view: _View
     cast: tuple[torch.dtype, _View] | None  # if what was saved is a view of the weight's cast
+
+
+@dataclass(slots=True)
+class _Itself:
+    """A weight whose parts are bound again by the time that backward reads it."""
+
+    weight: Tensor
 
 
 def _cast_from(tensor: Tensor) -> Tensor | None:
@@ -50,6 +68,27 @@ def _cast_from(tensor: Tensor) -> Tensor | None:
 def hook_saved_tensors(runtime: Runtime, call: Call) -> torch_private.SavedTensorHooks:
     saver = _Saver(runtime, call)
     return torch_private.SavedTensorHooks(saver.pack, saver.unpack)
+
+
+def hook_contexts(runtime: Runtime, inputs: Any, outputs: Any) -> None:
+    """Note [Weights on a context], for a layer that has just made `outputs` from `inputs`."""
+    stack = runtime.schedule.stack
+    if stack and stack[-1].hooks is not None:
+        for node in _nodes_between(inputs, outputs):
+            if isinstance(node, FunctionCtx):
+                _Saver(runtime, stack[-1]).hook_context(node)
+
+
+def _nodes_between(inputs: Any, outputs: Any) -> Iterator[Any]:
+    def makers(tensors: Any) -> list[Any]:
+        return [t.grad_fn for t in torch_private.tree_flatten(tensors)[0] if isinstance(t, Tensor)]
+
+    seen, waiting = {None, *makers(inputs)}, makers(outputs)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node
 
 
 class _Saver:
@@ -68,7 +107,9 @@ class _Saver:
         """What to keep of `tensor`, and how many calls had returned when it was saved."""
         call = self._call
         call.in_graph, returned = True, len(call.trace.calls)
-        if type(tensor) not in _PLAIN and is_released(tensor):
+        if type(tensor) not in _PLAIN and isinstance(tensor, torch.nn.Parameter):
+            if torch_private.is_wrapper(tensor):  # a detached one would have views of its parts
+                return returned, _Itself(tensor)
             tensor = tensor.detach()  # a custom Function saves a weight that it has not read
         if address := self._find_address(tensor):
             # A unit stays gathered until the next one starts, so its weights can be read just after
@@ -78,6 +119,25 @@ class _Saver:
         if self._outer:
             return returned, self._outer[0](tensor)
         return returned, (tensor.detach(), torch_private.version(tensor))
+
+    def hook_context(self, node: Any) -> None:
+        self._call.in_graph, returned = True, len(self._call.trace.calls)
+        attributes = vars(node)  # a hook that held the node itself would keep it alive for ever
+        kept = {}
+        for name, value in attributes.items():
+            leaves, structure = torch_private.tree_flatten(value)
+            found = [isinstance(leaf, Tensor) and self._find_address(leaf) for leaf in leaves]
+            if any(found):
+                leaves = [address or leaf for address, leaf in zip(found, leaves, strict=True)]
+                kept[name] = torch_private.tree_unflatten(leaves, structure)
+
+        def before_backward(_: Any) -> None:
+            self._runtime.retrace(self._call.trace, returned)
+            attributes.update(torch_private.tree_map_only(_Address, self._weight_at, kept))
+
+        attributes.update(kept)
+        node.register_prehook(before_backward)
+        node.register_hook(lambda *_: attributes.update(kept))
 
     def _find_address(self, tensor: Tensor) -> _Address | None:
         if type(tensor) not in _PLAIN or not torch_private.has_storage(tensor):
@@ -90,30 +150,37 @@ class _Saver:
                 base = torch_private.view_base(weight)
                 self._call.trace.saved_replaced_data |= base in self._runtime.model.homes
             return None
-        if bucket.dtype is not weight.dtype:
+        if bucket.dtype is not weight.dtype and bucket.dtype is not BYTES:
             return None
         if original is None:
-            return _Address(bucket, bucket.generation, _view_of(weight), None)
+            return _Address(bucket, bucket.generation, weight.dtype, _view_of(weight), None)
         name = bucket, original.storage_offset(), tensor.dtype
         if not self._runtime.casts.is_unedited(torch_private.view_base(tensor), original, name):
             return None
         cast = tensor.dtype, _view_of(tensor)
-        return _Address(bucket, bucket.generation, _view_of(weight), cast)
+        return _Address(bucket, bucket.generation, weight.dtype, _view_of(weight), cast)
+
+    def _weight_at(self, saved: _Address) -> Tensor:
+        if saved.generation != saved.bucket.generation:
+            raise UsageError(
+                f"The weights of {saved.bucket.name} changed between a forward and its "
+                "backward. Run backward before engine.step, or run the forward again."
+            )
+        whole = saved.bucket.whole
+        if whole is None:
+            whole = self._runtime.borrow_weights(saved.bucket)
+        if whole.dtype is not saved.dtype:
+            whole = whole.view(saved.dtype)
+        weight = whole.as_strided(*saved.view)
+        return weight.to(saved.cast[0]).as_strided(*saved.cast[1]) if saved.cast else weight
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
         self._runtime.retrace(self._call.trace, returned)
         if isinstance(saved, _Address):
-            if saved.generation != saved.bucket.generation:
-                raise UsageError(
-                    f"The weights of {saved.bucket.name} changed between a forward and its "
-                    "backward. Run backward before engine.step, or run the forward again."
-                )
-            whole = saved.bucket.whole
-            if whole is None:
-                whole = self._runtime.borrow_weights(saved.bucket)
-            weight = whole.as_strided(*saved.view)
-            return weight.to(saved.cast[0]).as_strided(*saved.cast[1]) if saved.cast else weight
+            return self._weight_at(saved)
+        if isinstance(saved, _Itself):
+            return saved.weight
         if self._outer:
             try:
                 unpacked: Tensor = self._outer[1](saved)

@@ -1,0 +1,74 @@
+"""Hooks on the layers that have packed weights, which do things that plain layers do not."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeropp import log, torch_private
+from zeropp.plan import packed
+from zeropp.training.hooks import Hook
+from zeropp.training.runtime import Runtime
+from zeropp.training.saved_tensors import hook_contexts
+
+_REAL_BIAS = "_zeropp_bias"
+_MAY_REPACK = "support_avx512bf16_for_cpu"
+
+
+def hook_packed_layers(runtime: Runtime) -> list[Hook]:
+    """For the layers of bitsandbytes, and at stage 3 for all that have a packed weight."""
+    model = runtime.model
+    return [
+        hook
+        for module in model.module.modules()
+        if not all(map(packed.is_plain, module.parameters(recurse=False)))
+        for hook in _hook_layer(runtime, module)
+    ]
+
+
+def _hook_layer(runtime: Runtime, layer: nn.Module) -> Iterator[Hook]:
+    own = dict(layer.named_parameters(recurse=False))
+    if own.get("bias") in runtime.model.homes and any(map(packed.is_bitsandbytes, own.values())):
+        yield layer.register_forward_pre_hook(_lend_bias)
+        yield layer.register_forward_hook(_take_bias_back, prepend=True, always_call=True)
+    if runtime.model.policy.resident:
+        return
+    if getattr(layer, _MAY_REPACK, False) and runtime.model.policy.device.type == "cpu":
+        yield _NoRepacking(layer)
+
+    @torch.compiler.disable
+    def after(called: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if called is layer:  # and not a deep copy of it, which shares this function
+            hook_contexts(runtime, (args, kwargs), output)
+
+    # First, since the layer's call may be its unit's, which a later hook ends.
+    yield layer.register_forward_hook(after, prepend=True, with_kwargs=True)
+
+
+def _lend_bias(layer: nn.Module, args: Any) -> None:
+    """bitsandbytes casts the bias by assigning to its `.data`, which would take it out of its
+    bucket. So for one call the layer gets a view in its place, through which gradients pass."""
+    table = torch_private.registries(layer)[0]
+    bias = vars(layer)[_REAL_BIAS] = table["bias"]
+    table["bias"] = bias.view_as(bias)
+
+
+def _take_bias_back(layer: nn.Module, args: Any, output: Any) -> None:
+    if _REAL_BIAS in vars(layer):  # not if an earlier hook has raised
+        torch_private.registries(layer)[0]["bias"] = vars(layer).pop(_REAL_BIAS)
+
+
+class _NoRepacking:
+    """In evaluation on some CPUs, a 4-bit layer gives its weight and scales another shape."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
+        setattr(layer, _MAY_REPACK, False)
+        log.warn_once(
+            "bitsandbytes' AVX-512 kernel for inference repacks 4-bit weights, which stage 3 has "
+            "sharded, so evaluation takes the slower path that training does. Stage 2 can use it."
+        )
+
+    def remove(self) -> None:
+        setattr(self._layer, _MAY_REPACK, True)

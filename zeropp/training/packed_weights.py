@@ -1,0 +1,88 @@
+"""Taking in a model's packed weights (Note [Packed weights]), and saying what stays whole."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeropp import log, torch_private
+from zeropp.comm.mesh import Mesh
+from zeropp.plan import packed
+from zeropp.state import parameter
+from zeropp.training.adoption import replicate
+
+_FEW_BUFFER_BYTES = 2**20  # most models have some small buffers, which are not worth a message
+
+
+def take_in(name: str, param: nn.Parameter, owner: nn.Module, mesh: Mesh, shards: bool) -> None:
+    """Ready the parts that the engine `shards` for a bucket, and give the others rank 0's values.
+
+    Collective. `owner` is the module that has the weight.
+    """
+    device = mesh.world.device
+    if packed.awaits_quantizing(param):
+        param.data = param.data.cpu()  # an 8-bit weight is quantized only as it leaves the host
+        param.to(device)
+    if torch_private.is_wrapper(param) and param.device != device:
+        moved = param.to(device)
+        param.data = moved  # which moves the wrapper, but not what it holds
+        vars(param).update(vars(moved))
+    drop_aliases(param, owner)
+    if shards:
+        make_parameters(param)
+    for part in packed.parts(param):
+        if part.why_whole or not shards:
+            _make_whole(part.tensor)
+            replicate(name + part.suffix, part.tensor, mesh)
+
+
+def drop_aliases(param: Any, owner: nn.Module) -> None:
+    """bitsandbytes' 8-bit layers compute with `CB`, a second tensor over the weight's memory.
+
+    That would keep the whole weight alive, so the weight itself takes its place. The first
+    forward would also move the scales from the weight to the layer, and now both have them.
+    """
+    if not (packed.is_bitsandbytes(param) and hasattr(param, "CB")):
+        return
+    param.CB = None
+    if (state := getattr(owner, "state", None)) is not None:
+        param.SCB = state.SCB if param.SCB is None else param.SCB
+        state.CB, state.SCB = param, param.SCB
+
+
+def make_parameters(param: nn.Parameter) -> None:
+    """Only a parameter can be released, so each part that is to be sharded becomes one."""
+    for part in packed.parts(param):
+        if not part.why_whole and not isinstance(part.tensor, nn.Parameter):
+            setattr(part.holder, part.attribute, nn.Parameter(part.tensor, requires_grad=False))
+
+
+def _make_whole(part: Any) -> None:
+    """Take it back from `Init`, or from an earlier engine at stage 3."""
+    if keeper := parameter.keeper_of(part):
+        parameter.bind(part, keeper.hand_over(part).clone())
+        parameter.unmark(part)
+        parameter.drop_keeper(part)
+
+
+def report_whole(module: nn.Module) -> None:
+    """At stage 3, name what every rank still has all of."""
+    whole: dict[str, dict[str, int]] = defaultdict(dict)
+    for name, param in module.named_parameters():
+        for part in packed.parts(param):
+            if part.why_whole:
+                whole[part.why_whole][name + part.suffix] = part.nbytes
+    buffers = {name: b.nbytes for name, b in module.named_buffers() if b.layout == torch.strided}
+    if sum(buffers.values()) > _FEW_BUFFER_BYTES:
+        whole["buffers: to shard one, make it a parameter with requires_grad=False"] = buffers
+    for why, sizes in whole.items():
+        largest = sorted(sizes, key=lambda name: -sizes[name])
+        listed = ", ".join(f"{name} ({sizes[name]:,})" for name in largest[:3])
+        listed += f" and {len(sizes) - 3} more" * (len(sizes) > 3)
+        log.info(f"{sum(sizes.values()):,} bytes stay whole on every rank ({why}): {listed}.")
+    if any(map(torch_private.is_wrapper, module.parameters())):
+        log.info(
+            "Most of torchao's layers keep a dequantized copy of their weight from forward to "
+            "backward, which is whole on every rank. Gradient checkpointing avoids that."
+        )
