@@ -94,8 +94,8 @@ def base_tensors(model):
                 found = {key: getattr(param, key) for key in param.__tensor_flatten__()[0]}
             elif getattr(param, "quant_state", None):
                 keys = ["absmax", "quant_map", "nested_absmax", "nested_offset"]
-                found = {key: getattr(param, key) for key in keys if hasattr(param, key)}
-                found[""] = param
+                found = {key: getattr(param, key, None) for key in keys} | {"": param}
+                found = {key: tensor for key, tensor in found.items() if tensor is not None}
             elif hasattr(param, "SCB"):
                 found = {"": param, "SCB": block.base.state.SCB if param.SCB is None else param.SCB}
             else:

@@ -51,17 +51,6 @@ def holders(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether it has no memory of its own, and keeps its values in other tensors."""
-    return hasattr(type(tensor), "__tensor_flatten__")
-
-
-def inner_names(wrapper: Any) -> list[str]:
-    """The attributes in which it keeps them."""
-    names = wrapper.__tensor_flatten__()[0]
-    return [name for name in names if isinstance(getattr(wrapper, name), Tensor)]
-
-
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor of which this is a view, or else itself."""
     base = tensor._base
@@ -75,6 +64,12 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
 
 # Whether a value is a tensor subclass made of other tensors, as torchao's quantized state is.
 is_wrapper: Callable[[object], bool] = _python_dispatch.is_traceable_wrapper_subclass
+
+
+def inner_names(wrapper: Any) -> list[str]:
+    """The attributes in which a wrapper keeps those tensors."""
+    names = wrapper.__tensor_flatten__()[0]
+    return [name for name in names if isinstance(getattr(wrapper, name), Tensor)]
 
 
 # Streams. The public functions spend ten times as long finding out which device is meant.

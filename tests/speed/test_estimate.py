@@ -105,13 +105,13 @@ def test_with_owners_it_is_the_most_held_and_the_mean_sent(ranks, name, setting)
     assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(means, rel=0.01)
 
 
-def test_parameters_that_cannot_be_sharded_count_whole():
-    settings, quantized = load_config(two_nodes(3, **BF16), 4), model()
-    codes = torch.zeros(10_000, dtype=torch.uint8)
+@pytest.mark.parametrize(("stage", "held"), [(2, 10_240), (3, 2_560)])
+def test_packed_weights_count_whole_below_stage_3(stage, held):
+    settings, quantized = load_config(two_nodes(stage, **BF16), 4), model()
+    codes = torch.zeros(10_240, dtype=torch.uint8)
     quantized.blocks[0].codes = torch.nn.Parameter(codes, requires_grad=False)
     plain, found = (estimate(each, settings, 2, 2) for each in (model(), quantized))
-    memory = plain.memory | {"weights": plain.memory["weights"] + 10_000}
-    assert found == plain._replace(memory=memory)
+    assert found.memory == plain.memory | {"weights": plain.memory["weights"] + held}
 
 
 def table(capsys, *args):

@@ -56,6 +56,7 @@ def _apply_to_config_class(cls: type) -> None:
     """transformers is patched when its config class is first used: it is slow to import."""
     if any(base.__module__.startswith("transformers.") for base in cls.__mro__):
         importlib.import_module("zeropp.integrations.mismatched").apply()
+        importlib.import_module("zeropp.integrations.quantized").apply()
     if hasattr(cls, "trainer_config_finalize"):
         wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
 

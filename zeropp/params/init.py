@@ -126,6 +126,30 @@ class Init(contextlib.ContextDecorator):
                 self._on_parameter(module, param_name, param)
 
 
+class PackedInit(Init):
+    """For loaders that assign finished quantized weights, and expect the others to stay whole."""
+
+    def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        if param is not None and not packed.is_plain(param):
+            super()._on_parameter(module, name, param)
+
+    def _cast(self) -> None:
+        """The loader has chosen every dtype."""
+
+
+def undo_packed_init(model: nn.Module) -> int:
+    """Make whole the packed weights that no engine has adopted, and count the bytes. Collective."""
+    size = 0
+    for module in model.modules():
+        parts = [part for p in module.parameters(recurse=False) for part in packed.parts(p)]
+        if ours := [part for part in parts if parameter.keeper_of(part.tensor) is _keeper]:
+            for part in ours:
+                packed_weights.make_whole(part.tensor)
+                size += part.nbytes
+            packed_weights.restore_alias(module)
+    return size
+
+
 def _to_shard(param: nn.Parameter, owner: nn.Module) -> list[nn.Parameter]:
     if packed.is_plain(param):
         return [param]

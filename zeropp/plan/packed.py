@@ -116,11 +116,14 @@ def with_parts(params: Collection[Tensor]) -> list[Any]:
 def packed_names(names: Collection[str]) -> set[str]:
     """The entries of a state dict whose names show that they are parts of a quantized weight.
 
-    bitsandbytes saves `weight.absmax` beside `weight`, and no plain tensor has entries under it.
+    bitsandbytes saves `weight.absmax` beside a 4-bit `weight`, and no plain tensor has entries
+    under it. Beside an 8-bit one it saves `SCB` and `weight_format`.
     """
-    weights = {name.removesuffix(".absmax") for name in names if name.endswith(".absmax")}
-    weights &= set(names)
-    return {
+    given = set(names)
+    weights = given & {name.removesuffix(".absmax") for name in names if name.endswith(".absmax")}
+    layers = [name.removesuffix("SCB") for name in names if name.endswith("SCB")]
+    pairs = [{f"{layer}SCB", f"{layer}weight_format"} for layer in layers]
+    return {name for pair in pairs if pair <= given for name in pair} | {
         name
         for name in names
         if _INSIDE in name or weights & {name, name.rsplit(".", 1)[0], name.rsplit(".", 2)[0]}

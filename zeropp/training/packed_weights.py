@@ -1,5 +1,6 @@
 """Taking in a model's packed weights (Note [Packed weights]), and saying what stays whole."""
 
+import functools
 from collections import defaultdict
 from typing import Any
 
@@ -33,22 +34,41 @@ def take_in(name: str, param: nn.Parameter, owner: nn.Module, mesh: Mesh, shards
         make_parameters(param)
     for part in packed.parts(param):
         if part.why_whole or not shards:
-            _make_whole(part.tensor)
+            make_whole(part.tensor)
             replicate(name + part.suffix, part.tensor, mesh)
+    if not shards:
+        restore_alias(owner)
 
 
 def drop_aliases(param: Any, owner: nn.Module) -> None:
     """bitsandbytes' 8-bit layers compute with `CB`, a second tensor over the weight's memory.
 
-    That would keep the whole weight alive, so the weight itself takes its place. The first
-    forward would also move the scales from the weight to the layer, and now both have them.
+    That would keep the whole weight alive, so it becomes a way to ask for the weight's data. The
+    first forward would also move the scales from the weight to the layer, and now both have them.
     """
     if not (packed.is_bitsandbytes(param) and hasattr(param, "CB")):
         return
     param.CB = None
-    if (state := getattr(owner, "state", None)) is not None:
-        param.SCB = state.SCB if param.SCB is None else param.SCB
-        state.CB, state.SCB = param, param.SCB
+    state: Any = getattr(owner, "state", None)
+    if hasattr(state, "SCB"):
+        state.SCB = param.SCB = state.SCB if param.SCB is None else param.SCB
+        vars(state).update(CB=None, layer_parameters=torch_private.registries(owner)[0])
+        state.__class__ = _without_alias(getattr(state, "with_alias", type(state)))
+
+
+@functools.cache
+def _without_alias(state_class: type) -> type:
+    # Not the weight itself, whose `to` takes fewer arguments than backward gives it.
+    data = property(lambda state: state.layer_parameters["weight"].data, lambda state, _: None)
+    return type(state_class.__name__, (state_class,), {"CB": data, "with_alias": state_class})
+
+
+def restore_alias(owner: nn.Module) -> None:
+    """A layer whose weight is whole gets its own class of state back, which can be pickled."""
+    state: Any = getattr(owner, "state", None)
+    if hasattr(state, "with_alias"):
+        state.__class__ = state.with_alias
+        state.CB = vars(state).pop("layer_parameters")["weight"].data
 
 
 def make_parameters(param: nn.Parameter) -> None:
@@ -58,7 +78,7 @@ def make_parameters(param: nn.Parameter) -> None:
             setattr(part.holder, part.attribute, nn.Parameter(part.tensor, requires_grad=False))
 
 
-def _make_whole(part: Any) -> None:
+def make_whole(part: Any) -> None:
     """Take it back from `Init`, or from an earlier engine at stage 3."""
     if keeper := parameter.keeper_of(part):
         parameter.bind(part, keeper.hand_over(part).clone())
