@@ -244,7 +244,11 @@ def use_from_a_script():
         if engine.global_rank == 1:
             edit(model)
     weight = model.blocks[1].base.weight
-    assert (type(weight).__name__, weight.dtype, weight.numel()) == ("Params4bit", torch.bfloat16, 0)
+    assert (type(weight).__name__, weight.dtype, weight.numel()) == (
+        "Params4bit",
+        torch.bfloat16,
+        0,
+    )
     assert zeropp.utils.safe_get_full_fp32_param(weight) is None
     with pytest.raises(UsageError, match="Edit it under GatheredParameters"):
         zeropp.utils.safe_set_full_fp32_param(weight, torch.zeros(weight.ds_shape))

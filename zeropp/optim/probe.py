@@ -111,7 +111,10 @@ def _sample(optimizer: Optimizer) -> list[Tensor]:
 def _make_dummy(param: Tensor, number: int, device: torch.device) -> _Dummy:
     """Gradients keep a direction, and differ in size by element, by tensor and by step."""
     real = full_shape(param)
-    shape = [min(size, _LONGEST.get(len(real), 16)) for size in real]
+    longest = _LONGEST.get(len(real), 16)
+    if len(real) == 2 and min(real) < longest:  # a thin matrix, such as LoRA's, may stay longer
+        longest *= min(8, longest // min(real))
+    shape = [min(size, longest) for size in real]
     generator = torch.Generator().manual_seed(number)
     draws = torch.randn(_STEPS + 3, *shape, generator=generator, dtype=torch.float32, device="cpu")
     start, direction, spread, *noises = draws.to(device)

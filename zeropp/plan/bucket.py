@@ -93,13 +93,20 @@ class BucketPlan:
             message = encoding.nbytes(policy.part(self.numel, depth + 1), dtype)
             sent[depth] += times * (policy.hops[depth].size - 1) * message
 
-        gathering = policy.gathering if self.stored == EXACT else self.stored
-        for depth in range(policy.working_depth):
-            send(depth, gathering, self.dtype, gathers)
+        def gather(depths: range, encoding: Encoding, coded_at: int, times: int = 1) -> None:
+            """Each part is coded once, and later hops pass several such messages on."""
+            message = encoding.nbytes(policy.part(self.numel, coded_at), self.dtype)
+            for depth in depths:
+                count = (policy.hops[depth].size - 1) * fan_out(policy.hops[depth + 1 : coded_at])
+                sent[depth] += times * count * message
+
+        if self.stored == EXACT:
+            gather(range(policy.working_depth), policy.gathering, policy.working_depth, gathers)
+        else:
+            gather(range(policy.working_depth), self.stored, policy.shard_depth, gathers)
         if self.training is None:
             return sent
-        for depth in range(policy.working_depth, policy.shard_depth):
-            send(depth, self.publishing, self.dtype)
+        gather(range(policy.working_depth, policy.shard_depth), self.publishing, policy.shard_depth)
         for depth, encoding in enumerate(policy.reducing):
             times = micro_batches if depth < policy.partial_depth else 1
             send(depth, encoding, self.training.wire_dtype, times)
