@@ -150,7 +150,7 @@ class Stepper:
         for key in keys:
             if isinstance(key, str):
                 table.unshare(key)
-            elif piece := self._piece_of.get(key):
+            elif key in table.params and (piece := self._piece_of.get(key)):
                 state = self.updater.read_state(piece)
                 self.updater.write_state(piece, {k: state[k] for k in state if not table.owns(k)})
 
