@@ -59,7 +59,7 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Each Python object gets the other's values, gradient and place in autograd's graph."""
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
 
 
 # Whether a value is a tensor subclass made of other tensors, as torchao's quantized state is.

@@ -16,7 +16,7 @@ class Task(NamedTuple):
     build: Callable
     steps: int
     warmup: int
-    rates: dict  # by optimizer: the best for exact training, of rates a factor of 2 apart
+    rates: dict  # by optimizer: the best of those tried for exact training
     weight_decay: float
     batch: int  # windows a step, on all ranks together
     context: int

@@ -18,7 +18,7 @@ SETTINGS = ".quant_state.bitsandbytes__"
 
 def unwrap(entries: dict[str, Any]) -> dict[str, Any]:
     """A state dict in which each wrapper, such as a torchao weight, gives way to its parts."""
-    unwrapped = {}
+    unwrapped: dict[str, Any] = {}
     for name, value in entries.items():
         if isinstance(value, nn.Parameter) and torch_private.is_wrapper(value):
             unwrapped |= {name + part.suffix: part.tensor for part in packed.parts(value)}

@@ -35,7 +35,8 @@ def plan_route(span: Span, owner: int, hops: Hops) -> Route:
     for hop in hops:
         index = index * hop.size + hop.position
     piece = reach = span.within(index, fan_out(hops))
-    collects, targets = {}, positions(owner, hops)
+    collects: dict[int, _Messages] = {}
+    targets = positions(owner, hops)
     for depth, hop in reversed(list(enumerate(hops))):
         if hop.position != targets[depth]:
             passes_on = {depth: [(targets[depth], reach)]} if reach else {}

@@ -118,7 +118,7 @@ class _JoinedState(MutableMapping[Any, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in iter(self))
 
-    def pop(self, param: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, param: Any, *default: Any) -> Any:
         return self._homes[param].state.pop(param, *default)
 
     def clear(self) -> None:

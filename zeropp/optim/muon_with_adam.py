@@ -59,7 +59,9 @@ def _rate(settings: dict[str, Any], use_muon: bool) -> dict[str, Any]:
 
 def _divide(group: Group, hidden: set[Tensor], names: dict[Any, str]) -> list[Group]:
     shared = {key: value for key, value in group.items() if key not in _RATES.values()}
-    halves = {use: shared | _rate(group, use) | {"params": [], "use_muon": use} for use in _RATES}
+    halves: dict[bool, Group] = {
+        use: shared | _rate(group, use) | {"params": [], "use_muon": use} for use in _RATES
+    }
     for item in [group["params"]] if isinstance(group["params"], Tensor) else group["params"]:
         param = item[1] if isinstance(item, tuple) else item  # as `named_parameters` gives it
         use_muon = bool(getattr(param, "use_muon", group.get("use_muon", param in hidden)))

@@ -5,6 +5,7 @@ piece, which may be empty.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ class _Handle:
         self._owner = self.stepper.updater.owner_of(self.slot)
         if not self.piece.length:  # an empty piece has an empty part of whatever state there is
             return self.piece.of_shard(self.bucket.shard())
-        value = self.stepper.updater.read_state(self.piece).get(key)
+        value: Any = self.stepper.updater.read_state(self.piece).get(key)
         return value if is_elementwise(value) and value.shape == (self.piece.length,) else None
 
     def join(self, local: Tensor | None) -> Tensor | None:

@@ -53,7 +53,8 @@ def drop_aliases(param: Any, owner: nn.Module) -> None:
     if hasattr(state, "SCB"):
         state.SCB = param.SCB = state.SCB if param.SCB is None else param.SCB
         vars(state).update(CB=None, layer_parameters=torch_private.registries(owner)[0])
-        state.__class__ = _without_alias(getattr(state, "with_alias", type(state)))
+        if not hasattr(state, "with_alias"):
+            state.__class__ = _without_alias(state.__class__)
 
 
 @functools.cache

@@ -1,0 +1,68 @@
+"""Quantized and other packed weights go through checkpoints and exports bit for bit."""
+
+from functools import partial
+
+import oracle
+import packed_models as models
+import pytest
+import torch
+from oracle import config
+from packed_models import Model, base_bits
+from safetensors.torch import load_file
+
+import zeropp
+from zeropp.cli.main import main
+from zeropp.errors import CheckpointError
+
+pytest.importorskip("bitsandbytes")
+
+
+def save(make, stage, folder):
+    engine = oracle.start(make, config(stage, zero={"gather_16bit_weights_on_model_save": True}))
+    oracle.advance(engine, range(1))
+    engine.save_checkpoint(folder)
+    engine.save_16bit_model(folder, "weights.safetensors")
+    return base_bits(engine.module), oracle.advance(engine, range(1, 2))
+
+
+def resume(make, stage, folder, accumulation=1):
+    """Into a model with other codes and scales."""
+    model = oracle.build(make, 7)
+    settings = config(stage, accumulation)
+    engine = zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=settings)[0]
+    engine.load_checkpoint(folder)
+    return base_bits(model), oracle.advance(engine, range(1, 2))
+
+
+@pytest.mark.parametrize("bases", ["MIXED", "TORCHAO"])
+@pytest.mark.parametrize(("saved", "loaded"), [(3, 3), (3, 2), (2, 3)])
+def test_they_resume_on_other_ranks_and_stages(ranks, tmp_path, bases, saved, loaded):
+    if bases == "TORCHAO":
+        pytest.importorskip("torchao")
+    make = partial(Model, getattr(models, bases))
+    bits, norms = ranks.run(2, save, make, saved, tmp_path)[0]
+    assert ranks.run(2, resume, make, loaded, tmp_path) == [(bits, pytest.approx(norms))] * 2
+    assert [found for found, _ in ranks.run(3, resume, make, loaded, tmp_path)] == [bits] * 3
+
+
+def test_exports_hold_what_the_plain_state_dict_does(ranks, tmp_path):
+    ranks.run(2, save, Model, 3, tmp_path)
+    main(["consolidate", str(tmp_path), str(tmp_path / "out"), "--dtype", "fp16"])
+    plain = oracle.build(Model, 0).state_dict()
+    frozen = [name for name in plain if ".base." in name and not name.endswith("bias")]
+    assert len(frozen) > 20
+    for path in (tmp_path / "weights.safetensors", tmp_path / "out/model.safetensors"):
+        found = load_file(path)
+        assert {name: models.bits(found[name]) for name in frozen} == {
+            name: models.bits(plain[name]) for name in frozen
+        }
+
+
+def load_other_storage(folder):
+    save(partial(Model, [partial(models.four_bit, storage=torch.bfloat16)]), 3, folder)
+    with pytest.raises(CheckpointError, match=r"packed into torch\.float16 here, and was saved as"):
+        resume(partial(Model, [partial(models.four_bit, storage=torch.float16)]), 3, folder)
+
+
+def test_another_storage_dtype_is_refused(ranks, tmp_path):
+    ranks.run(2, load_other_storage, tmp_path)
