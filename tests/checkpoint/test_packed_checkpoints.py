@@ -2,12 +2,14 @@
 
 from functools import partial
 
+import make_packed_fixtures as released
 import oracle
 import packed_models as models
 import pytest
 import torch
 from oracle import config
 from packed_models import Model, base_bits
+from ranks import Log
 from safetensors.torch import load_file
 
 import zeropp
@@ -66,3 +68,19 @@ def load_other_storage(folder):
 
 def test_another_storage_dtype_is_refused(ranks, tmp_path):
     ranks.run(2, load_other_storage, tmp_path)
+
+
+def resume_released():
+    model, settings = oracle.build(partial(Model, released.BASES), 7), config(3, zero=oracle.LOCO)
+    engine = zeropp.initialize(model=model, optimizer=oracle.sgd(model), config=settings)[0]
+    with Log() as log:
+        engine.load_checkpoint(released.FOLDER)
+    return base_bits(model), oracle.advance(engine, range(1, 2)), log.text
+
+
+def test_a_released_checkpoint_opens_whole(ranks):
+    bits, norms = torch.load(released.FOLDER / "expected.pt")
+    found, found_norms, said = ranks.run(2, resume_released)[0]
+    assert "LoCo" not in said
+    assert found == bits
+    assert found_norms == pytest.approx(norms, rel=1e-3)
