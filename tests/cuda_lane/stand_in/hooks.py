@@ -4,6 +4,8 @@ import os
 
 from wrapt import register_post_import_hook
 
+from stand_in import bitsandbytes_kernels
+
 
 def _avoid_cudnn(torch):
     """cuDNN has a CUDA runtime of its own, which no preload can replace."""
@@ -15,3 +17,5 @@ register_post_import_hook(_avoid_cudnn, "torch")
 if os.environ.get("CUDA_LANE_IDLE") != "1":  # idle cards take the real launches
     register_post_import_hook("stand_in.torch_kernels:install", "torch")
     register_post_import_hook("stand_in.zeropp_kernels:install", "zeropp.ops.native")
+    bitsandbytes_kernels.hide_native()
+    register_post_import_hook(bitsandbytes_kernels.install, "bitsandbytes")
