@@ -2,6 +2,7 @@
 
 import os
 import string
+import sys
 
 import torch
 import transformers
@@ -57,6 +58,8 @@ def start_afresh():
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     unset_hf_deepspeed_config()
+    if bitsandbytes := sys.modules.get("bitsandbytes"):
+        bitsandbytes.optim.GlobalOptimManager.get_instance().initialize()
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]
     transformers.logging.disable_progress_bar()

@@ -198,10 +198,13 @@ class OwnerUpdater(ClientUpdater):
         move: Callable[[_Traveller], Move | None],
         routine: bool,
     ) -> None:
+        # Outside the job: memory that the lane's stream allocates is of no use to activations.
+        turns = [list(filter(None, map(move, self._turns[turn]))) for turn in sorted(self._turns)]
+
         def job() -> None:
             with torch_private.span("zeropp::owners"):
-                for turn in sorted(self._turns):
-                    carry(self._mesh, list(filter(None, map(move, self._turns[turn]))))
+                for moves in turns:
+                    carry(self._mesh, moves)
 
         self._mesh.submit(what, job, routine=routine)
         self._mesh.drain(host=self._place.offloaded)
