@@ -150,6 +150,13 @@ def monitors(flat):
     return repr(opened), sorted(Path().rglob("*.csv")) if dist.get_rank() == 0 else None
 
 
+def normed_weights(flat):
+    settings = nested(flat) | {"zero_allow_untested_optimizer": True, "train_batch_size": 2}
+    engine = oracle.start(oracle.Stack, settings, oracle.normed)
+    oracle.advance(engine, range(1))
+    return oracle.digest(oracle.weights(engine).values())
+
+
 def observe(probe, flat, folder):
     """What the probe returns on this rank, or the kind of error that refuses it."""
     before = os.getcwd()
@@ -237,6 +244,7 @@ ON_TWO_RANKS = {
     "zeropp.cross_node_every": ("step", sent, STAGE_2 | NODES | TWICE),
     "zeropp.ranks_per_node": (1, sent, STAGE_2),
     "zeropp.flat_collectives": (True, said, {}),  # what it does on NCCL is tested in the CUDA lane
+    "zeropp.optimizer_steps": ("slices", normed_weights, STAGE_2),
     "zeropp.timeout_seconds": (500, timeout, {}),
     "zeropp.save_loco_errors": (False, saved_bytes, LOCO),
     "checkpoint.tag_validation": ("fail", saved_under_own_tags, {}),

@@ -135,6 +135,13 @@ def test_a_schedule_that_would_replace_muons_rate_is_pointed_out(peak, warned):
     assert ("set scheduler.params.warmup_max_lr to [0.02, 0.001]" in str(warn.mock_calls)) == warned
 
 
+def test_so_it_is_where_muon_has_every_parameter():
+    model, scheduler = Stack(), {"type": "WarmupLR", "params": {"warmup_max_lr": 0.003}}
+    with mock.patch.object(log, "warn") as warn:
+        build("Muon", model, [model.blocks[0].up.weight], scheduler, muon_lr=0.02)
+    assert "warmup_max_lr to [0.02]" in str(warn.mock_calls)
+
+
 def test_lamb_is_the_papers_but_for_its_bounds():
     def ours(params, **more):
         settings = {"lr": 0.01, "betas": [0.9, 0.99], "eps": 0.0, "bias_correction": False}

@@ -107,6 +107,35 @@ def test_the_probe_needs_no_name_for_real_optimizers(library, name, finding):
     assert probe(optimizer, torch.device("cpu")) == finding
 
 
+class Langevin(Descent):
+    """It has a generator and a small module of its own."""
+
+    def __init__(self, model):
+        super().__init__(model, None)
+        self.generator, self.squash = torch.Generator().manual_seed(0), torch.nn.PReLU()
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            noise = torch.randn(param.shape, generator=self.generator)
+            param.data -= 0.05 * (self.squash(param.grad) + noise)
+
+
+def test_an_optimizers_own_generator_and_modules_do_not_mislead_it():
+    assert probe(Langevin(Stack()), torch.device("cpu")) == ELEMENTWISE
+
+
+def test_a_square_preconditioner_is_never_built_for_a_large_slice():
+    def preconditioned(grad, *_):
+        lengths.append(len(grad))
+        return normed(grad)
+
+    lengths = []
+    assert (
+        probe(Descent(torch.nn.Linear(256, 256), preconditioned), torch.device("cpu")) == TENSORWISE
+    )
+    assert max(lengths) < 100
+
+
 def test_the_probe_leaves_no_trace():
     model, calls = Stack(), []
     optimizer = whole.Lookahead(Descent(model, noisy))

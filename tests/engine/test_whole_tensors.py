@@ -145,6 +145,84 @@ def test_edits_of_weights_and_state_reach_the_owners(ranks, settings):
     ranks.run(4, edit_between_steps, settings)
 
 
+class Impatient(whole.PaperLamb):
+    """It counts in its group, and fails if that is empty."""
+
+    def step(self):
+        (group,) = self.param_groups
+        group["steps"] = group.get("steps", 0) + bool(group["params"][0].numel())
+        super().step()
+
+
+def step_one_tensor():
+    def of_the_head(model):
+        model.requires_grad_(False).head.weight.requires_grad_()
+        return Impatient([model.head.weight])
+
+    engine = start(of_the_head, config(2))
+    Shadow(of_the_head).follow(engine, range(2))
+    return engine.optimizer.param_groups[0].get("steps")
+
+
+def test_ranks_may_own_nothing_but_the_first_owns_something(ranks):
+    assert ranks.run(3, step_one_tensor) == [2, None, None]
+
+
+def frozen_by_position(model):
+    optimizer = whole.bitsandbytes(model)
+    optimizer.mng.index2config[0, 3] = {"lr": 0.0}
+    return optimizer
+
+
+def test_bitsandbytes_settings_by_position_reach_their_own_tensor(ranks):
+    pytest.importorskip("bitsandbytes")
+    ranks.run(2, shadowed, frozen_by_position, config(2))
+
+
+def eager_lookahead(model):
+    """As pytorch-optimizer's: defaults that no group has, and state from the start."""
+    optimizer = whole.lookahead(model)
+    optimizer.defaults = {"lookahead_k": 3}
+    optimizer.state.update({p: {"slow": p.detach().clone()} for p in model.parameters()})
+    return optimizer
+
+
+def resume_eager_lookahead(folder):
+    with pytest.raises(UsageError, match="holds copies of the weights, which differ between"):
+        start(eager_lookahead, config(2))
+    engine, shadow = start(eager_lookahead, config(2), same_seed), Shadow(eager_lookahead)
+    shadow.follow(engine, range(2))
+    engine.save_checkpoint(folder)
+    engine = start(eager_lookahead, config(3), same_seed)
+    engine.load_checkpoint(folder)
+    shadow.follow(engine, range(2, 4))
+
+
+def same_seed():
+    return oracle.build(Wide, 0)
+
+
+def test_a_wrapper_with_state_and_defaults_of_its_own_resumes(ranks, tmp_path):
+    ranks.run(2, resume_eager_lookahead, tmp_path)
+
+
+def load_another_division(folder):
+    def by_name(use_muon):
+        model = oracle.build(Stack, 0)
+        model.blocks[0].up.weight.use_muon = use_muon
+        return zeropp.initialize(model=model, config=config(2, optimizer={"type": "Muon"}))[0]
+
+    engine = by_name(False)
+    oracle.advance(engine, range(1))
+    engine.save_checkpoint(folder)
+    with pytest.raises(CheckpointError, match=r"another optimizer stepped blocks\.0\.up\.weight"):
+        by_name(True).load_checkpoint(folder)
+
+
+def test_a_matrix_that_has_changed_optimizer_is_refused_on_loading(ranks, tmp_path):
+    ranks.run(2, load_another_division, tmp_path)
+
+
 # Checkpoints
 
 
@@ -257,6 +335,7 @@ def test_owners_are_balanced_and_every_message_has_its_two_ends(cluster):
                 }
                 sent[depth] += sum(len(part) for _, part in route.passes_on.get(depth, ()))
         assert sends == receives
+    assert loads[0] > 0
     assert max(loads) <= sum(loads) / len(loads) + max(span.numel for span in spans)
     assert sent == dict(values_crossing(spans, assigned, chains[0]))
 

@@ -91,14 +91,17 @@ def logged(trainer):
     return {name: [float(row[name]) for row in history if name in row] for name in names}
 
 
-def fine_tune(pretrained, output, config, prepare=None, resume=None, compiles=True, **changes):
+def fine_tune(
+    pretrained, output, config, prepare=None, resume=None, compiles=True, optimizer=None, **changes
+):
     """20 samples on 2 ranks: each epoch ends with a step of one micro-batch, not two."""
     args = arguments(output, config, **changes)
     model = AutoModelForCausalLM.from_pretrained(pretrained)
     born_sharded = all(p.numel() == 0 for p in model.parameters())
     torch.manual_seed(1)
     model = prepare(model) if prepare else model
-    trainer = Trainer(model, args, train_dataset=samples(20), eval_dataset=samples(8, seed=1))
+    data = {"train_dataset": samples(20), "eval_dataset": samples(8, seed=1)}
+    trainer = Trainer(model, args, **data, optimizers=(optimizer and optimizer(model), None))
     trainer.remove_callback(transformers.PrinterCallback)
     with torch.compiler.set_stance("default" if compiles else "force_eager"):  # torchao's is slow
         trainer.train(resume_from_checkpoint=resume)

@@ -12,6 +12,7 @@ import transformers
 from hf_runs import PROBE, arguments, config_for, logged, samples
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from ranks import Log
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer
 
 pytest.importorskip("bitsandbytes")
@@ -53,10 +54,12 @@ def storages_alive():
 def fine_tune(base, kind, output, config, resume=None, **changes):
     args = arguments(output, config, **{"max_steps": 3, "warmup_steps": 0} | changes)
     model = prepare_model_for_kbit_training(load(base, kind), args.gradient_checkpointing)
+    weight = model.model.layers[0].mlp.up_proj.weight
     torch.manual_seed(1)
     model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
     trainer = Trainer(model, args, train_dataset=samples(24))
     trainer.remove_callback(transformers.PrinterCallback)
+    assert (weight.numel() == 0) == bool(config and args.world_size > 1)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     with torch.no_grad():  # in training mode, since bitsandbytes may evaluate in fewer bits
@@ -147,14 +150,27 @@ def test_a_rank_holds_its_share_of_the_base(hf_ranks, llama, tmp_path):
         assert whole / 4 < run["stats"]["memory"]["weights"] < 1.2 * whole / 4
 
 
-def call_a_judge(base, output, config):
+def use_on_one_rank(base, output, config):
     args = arguments(output, config)
     with Log() as log, torch.no_grad():
-        logits = load(base, "nf4").train()(PROBE.to(args.device)).logits.cpu()
-    return logits, log.text
+        with args.main_process_first():
+            model = load(base, "nf4").train()
+        logits = model(PROBE.to(args.device)).logits.cpu() if args.process_index == 0 else None
+        if args.process_index == 0:
+            load(base, "nf4").save_pretrained(output / "saved")
+    torch.manual_seed(1)
+    model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"]))
+    trainer = Trainer(model, args, train_dataset=samples(8))
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return logits, logged(trainer)["loss"], log.text
 
 
-def test_a_quantized_model_without_an_engine_becomes_whole_and_says_so(pair, llama, tmp_path):
-    logits, said = pair.run(call_a_judge, llama, tmp_path, config_for(3))[0]
-    assert torch.equal(logits, pair.run(call_a_judge, llama, tmp_path, None)[0][0])
+def test_one_rank_may_load_call_and_save_it_before_all_train(pair, llama, tmp_path):
+    logits, losses, said = pair.run(use_on_one_rank, llama, tmp_path / "ours", config_for(3))[0]
+    expected = pair.run(use_on_one_rank, llama, tmp_path / "ddp", None)[0]
+    assert torch.equal(logits, expected[0])
+    assert losses == pytest.approx(expected[1], rel=1e-4)
     assert f"{CODES // 2 + CODES // 16:,} bytes of its weights are now whole" in said
+    saved = [load_file(tmp_path / run / "saved/model.safetensors") for run in ("ours", "ddp")]
+    torch.testing.assert_close(*saved, rtol=0, atol=0)

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer
 
-from zeropp import ZeRORuntimeException
+from zeropp import CombinedOptimizer, ZeRORuntimeException
 from zeropp.errors import ConfigError, UsageError
 
 SAMPLE_CONFIGS = sorted((Path(__file__).parents[3] / "shared/data/configs").glob("*.json"))
@@ -77,6 +77,17 @@ def test_optimizers_that_need_whole_tensors_work_by_trainers_names(train, alone,
     checkpoint = str(run["output"] / "checkpoint-2")
     changes |= {"resume": checkpoint, "gradient_accumulation_steps": 4}
     assert train(config_for(2), alone, **changes)["loss"] == pytest.approx(run["loss"], rel=1e-4)
+
+
+def two_optimizers(model):
+    blocks = list(model.transformer.h.parameters())
+    others = [param for param in model.parameters() if param not in set(blocks)]
+    return CombinedOptimizer([torch.optim.Adafactor(blocks), torch.optim.SGD(others, 0.1)])
+
+
+def test_an_optimizer_that_is_given_to_trainer_is_the_one_that_steps(train):
+    run = train(config_for(3), optimizer=two_optimizers)
+    assert_same_run(run, train(None, optimizer=two_optimizers))
 
 
 def test_loco_stays_close(train, ddp):

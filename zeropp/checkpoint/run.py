@@ -48,6 +48,7 @@ class SavedRun:
         """Any two optimizers with the same state and the same numeric settings can trade places."""
         defaults, keys = live.client.defaults, live.updater.state_keys
         numeric = {k for k, v in defaults.items() if type(v) in (int, float, tuple, list)}
+        numeric &= live.client.param_groups[0].keys()  # a wrapper's are not in the groups
         if keys and saved_keys and saved_keys != {*keys}:
             cause = f"it holds {sorted(saved_keys)}, not {sorted(keys)}"
         elif self._groups and (lacking := numeric - self._groups[0].keys()):

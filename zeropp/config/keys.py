@@ -106,6 +106,7 @@ HINTS: dict[str, Hint] = {
 
 # Here "auto" is a value, and nothing that Trainer or accelerate would fill in.
 KEEP_IN_FP32 = "data_types.keep_in_fp32_modules"
+TAKE_AUTO = (KEEP_IN_FP32, "zeropp.optimizer_steps")
 
 # TRL writes these, dots and all, at the top level, where DeepSpeed ignores them too.
 STRAY = {

@@ -126,6 +126,7 @@ class Zeropp(Block):
     intra_node_bits: Annotated[Literal[8, 4, "exact"], Choice] = 8
     weight_delta_bits: Bits | None = None
     cross_node_every: Annotated[Literal["micro_batch", "step"], Choice] = "micro_batch"
+    optimizer_steps: Annotated[Literal["auto", "slices", "whole_tensors"], Choice] = "auto"
     ranks_per_node: Positive | None = None
     flat_collectives: Flag | None = None
     save_loco_errors: Flag = True

@@ -53,7 +53,7 @@ def _walk(
         elif value is None:
             continue
         elif isinstance(value, str) and value.strip().lower() == "auto":
-            if name in kinds and key != keys.KEEP_IN_FP32:
+            if name in kinds and key not in keys.TAKE_AUTO:
                 found.auto.append(key)
         elif key in keys.HINTS:
             _hint(keys.HINTS[key], value, key, shown, found)

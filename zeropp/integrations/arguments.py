@@ -7,6 +7,9 @@ is left out they do not look at.
 import dataclasses
 import math
 from typing import Any
+from unittest import mock
+
+from accelerate.optimizer import AcceleratedOptimizer
 
 from zeropp import log
 
@@ -23,17 +26,36 @@ _SAME_THING = {
 def follow_trainer(original: Any, self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
     """Around `HfTrainerDeepSpeedConfig.trainer_config_finalize`."""
     original(self, args, *more, **kwargs)
+    peak = ((self.config.get("scheduler") or {}).get("params") or {}).get("warmup_max_lr")
     _clip_unless_configured(self.config, "max_grad_norm", args.max_grad_norm)
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
     for key, names in _SAME_THING.items():
         block, _, param = key.split(".")
         named = self.config.get(block)
+        if key == "optimizer.params.lr" and peak == args.learning_rate:
+            continue  # it takes effect through the schedule
         if named and (named.get("params") or {}).get(param) is None:
             for name in (name for name in names if getattr(args, name) != defaults[name]):
                 log.warn_once(
                     f"Trainer's {name}={getattr(args, name)} has no effect: the config names the "
                     f'{block}, and leaves {key} at its default. Set that to "auto".'
                 )
+
+
+def keep_optimizer(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around `deepspeed_init`, which drops the optimizer of `Trainer(optimizers=...)`."""
+    given = trainer.optimizer
+    if given is None or isinstance(given, AcceleratedOptimizer) or kwargs.get("inference"):
+        return original(trainer, *args, **kwargs)
+    if "optimizer" in trainer.accelerator.state.deepspeed_plugin.deepspeed_config:
+        log.warn_once("Trainer was given an optimizer, but uses the config's. Keep one of them.")
+
+    def create_optimizer() -> Any:
+        trainer.optimizer = given
+        return given
+
+    with mock.patch.object(trainer, "create_optimizer", create_optimizer):
+        return original(trainer, *args, **kwargs)
 
 
 def follow_plugin(original: Any, self: Any) -> None:

@@ -18,6 +18,7 @@ from zeropp import log
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.discovery import discover
 from zeropp.config import read_config
+from zeropp.config.keys import TAKE_AUTO
 from zeropp.config.values import number_if_written_as_one
 from zeropp.errors import UsageError
 from zeropp.integrations import arguments
@@ -59,6 +60,8 @@ def _apply_to_config_class(cls: type) -> None:
         importlib.import_module("zeropp.integrations.quantized").apply()
     if hasattr(cls, "trainer_config_finalize"):
         wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
+        trainer = importlib.import_module("transformers.trainer")
+        wrap(trainer, "deepspeed_init", arguments.keep_optimizer)
 
 
 @functools.cache
@@ -101,9 +104,9 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
     zero = config.get("zero_optimization")
     if isinstance(zero, dict) and "stage" in zero:
         zero["stage"] = number_if_written_as_one(zero["stage"])
-    data_types = config.get("data_types")
-    if isinstance(data_types, dict) and data_types.get("keep_in_fp32_modules") == "auto":
-        del data_types["keep_in_fp32_modules"]  # accelerate refuses an "auto" that it cannot fill
+    for name, key in (each.split(".") for each in TAKE_AUTO):
+        if isinstance(block := config.get(name), dict) and block.get(key) == "auto":
+            del block[key]  # accelerate refuses an "auto" that it cannot fill
     original(self, config)
 
 

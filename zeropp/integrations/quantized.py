@@ -1,55 +1,73 @@
 """`from_pretrained` at stage 3, for a quantized model.
 
 transformers loads those outside `zero.Init`, so every rank would hold the whole base until
-`initialize`. Instead each weight of bitsandbytes is sharded once the loader has assigned it. The
-other weights stay whole until then, since transformers and PEFT resize and cast them ungathered.
+`initialize`. Instead each weight of bitsandbytes is sharded once the loader has assigned it: see
+Note [Loaded alone]. The other weights stay whole until then, since transformers and PEFT
+resize and cast them ungathered.
 """
 
 import contextlib
 import functools
 import importlib
 import os
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-from zeropp import log
+from zeropp import torch_private
 from zeropp.integrations.patches import wrap
-from zeropp.params.init import PackedInit, undo_packed_init
+from zeropp.params.loaded import LoadedKeeper, make_whole
 from zeropp.state.parameter import is_released
+from zeropp.training.packed_weights import say_whole
 
 _NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"
-_first_calls = weakref.WeakKeyDictionary[nn.Module, RemovableHandle]()
+# What repeats the `from_pretrained` that is running, unless that is to leave the weights whole.
+_load_again = ContextVar[Callable[[], nn.Module] | None]("load_again", default=None)
 
 
 @functools.cache
 def apply() -> None:
     modeling = importlib.import_module("transformers.modeling_utils")
     base = modeling.PreTrainedModel
-    if hasattr(modeling, "LoadStateDictConfig"):  # older loaders are left as they are
+    if hasattr(modeling, "LoadStateDictConfig"):  # with older loaders, `initialize` shards them
         wrap(base, "_load_pretrained_model", functools.partial(_load, modeling))
         base._load_pretrained_model = staticmethod(base._load_pretrained_model)
+        base.from_pretrained = base.from_pretrained.__func__
+        wrap(base, "from_pretrained", _remember_call)
+        base.from_pretrained = classmethod(base.from_pretrained)
+        wrap(base, "save_pretrained", _save_whole)
+
+
+def _remember_call(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(again: Callable[[], nn.Module] | None, **changes: Any) -> Any:
+        token = _load_again.set(again)
+        try:
+            return original(*args, **kwargs | changes)
+        finally:
+            _load_again.reset(token)
+
+    return load(functools.partial(load, None, output_loading_info=False))
 
 
 def _load(modeling: Any, original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    given = (*args, *kwargs.values())
+    given, again = (*args, *kwargs.values()), _load_again.get()
     settings = next(each for each in given if isinstance(each, modeling.LoadStateDictConfig))
-    if not (settings.is_quantized and modeling.is_deepspeed_zero3_enabled()):
+    shards = modeling.is_deepspeed_zero3_enabled() and dist.is_initialized()
+    if not (again and settings.is_quantized and shards and dist.get_world_size() > 1):
         return original(model, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         if not (why := _why_whole(settings)):
             stack.enter_context(_one_weight_at_a_time(modeling))
-            stack.enter_context(PackedInit(config=modeling.deepspeed_config()))
+            stack.enter_context(LoadedKeeper(again).taking_from(model))
         loaded = original(model, *args, **kwargs)
     size = sum(p.nbytes for p in model.parameters() if not (is_released(p) or p.is_meta))
-    why = why or "they are not quantized"
-    log.info(f"{size:,} bytes of weights stay whole on every rank until initialize ({why}).")
+    say_whole(size, f"on every rank until initialize ({why or 'they are not quantized'})")
     for module in model.modules():  # PEFT calls the outermost one's `forward`, past its hooks
-        if isinstance(module, modeling.PreTrainedModel) and module not in _first_calls:
-            _first_calls[module] = module.register_forward_pre_hook(_before_first_call)
+        if isinstance(module, modeling.PreTrainedModel):
+            module.register_forward_pre_hook(_before_first_call)
     return loaded
 
 
@@ -78,12 +96,13 @@ def _one_weight_at_a_time(modeling: Any) -> Iterator[None]:
 
 
 def _before_first_call(model: nn.Module, args: Any) -> None:
-    """A model that no engine runs, such as a judge, would gather each weight at each use."""
-    if handle := _first_calls.pop(model, None):  # a deep copy has the hook, and is whole
-        handle.remove()
-        if size := undo_packed_init(model):
-            log.warn(
-                f"A quantized {type(model).__name__} was called outside an engine, so {size:,} "
-                "bytes of its weights are now whole on every rank. To keep them sharded, pass it "
-                "to Trainer, accelerator.prepare or zeropp.initialize before its first call."
-            )
+    """Its layers would read the shapes of their weights before the values."""
+    table = torch_private.forward_hooks(model)[0]
+    for key in [key for key, hook in table.items() if hook is _before_first_call]:
+        del table[key]
+    make_whole(model)
+
+
+def _save_whole(original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    make_whole(model)
+    return original(model, *args, **kwargs)

@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import torch_private
+from zeropp.optim.lamb import Lamb
+from zeropp.optim.muon import Muon
 from zeropp.optim.nesting import StateTable
 from zeropp.optim.step_hooks import call_step_hooks
 from zeropp.optim.updaters import State, Updater, is_elementwise, plain_tensors
@@ -28,6 +30,11 @@ from zeropp.state.store import Store
 _SHARED = "shared."  # starts a key that the optimizer keeps once for all its parameters
 _COUNTER = "attribute."  # starts a key for a number that the optimizer keeps as an attribute
 _ALREADY_FLAT = ".flat"  # ends the key of a vector that would pass for flattened state
+BY_POSITION = "index2config"
+_STATE_KEYS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((Muon, torch.optim.Muon), ("momentum_buffer",)),
+    Lamb: ("exp_avg", "exp_avg_sq"),
+}
 
 
 class ClientUpdater(Updater):
@@ -44,12 +51,15 @@ class ClientUpdater(Updater):
         """`masters` are the values to step, in the shapes that the optimizer is to see."""
         self._nest, self._tables, self.threads = nest, tables, threads
         self.pieces = list(masters)
+        self._saved_keys = _STATE_KEYS.get(type(nest[0]))
         self._masters = {piece.slot: master for piece, master in masters.items()}
         self._stand_ins = {slot: m.detach().requires_grad_() for slot, m in self._masters.items()}
         self._by_param = {slot.param: self._seen_as(slot) for slot in self._masters}
         # By the id of a group's list of parameters: that list, the places in it that this rank
         # steps, and their stand-ins.
         self._substitutes: dict[int, tuple[list[Tensor], list[int], list[Tensor]]] = {}
+        self._places: dict[int, list[int]] = {}  # the same places, by the id of the group
+        self._by_position: dict[Optimizer, dict[tuple[int, int], Any]] = {}
         self._counters: set[tuple[int, str]] = set()  # attributes that a step has changed
 
     @abstractmethod
@@ -59,6 +69,9 @@ class ClientUpdater(Updater):
     @abstractmethod
     def _disguised(self) -> contextlib.AbstractContextManager[None]:
         """Around the step: make each stand-in answer for its parameter."""
+
+    def keys_of(self, slot: Slot) -> tuple[str, ...] | None:
+        return self._saved_keys
 
     def _numbers(self) -> dict[tuple[int, str], float]:
         """The attributes that may be counters, by their optimizer's place in the nest and name."""
@@ -79,7 +92,9 @@ class ClientUpdater(Updater):
             with self._standing_in(), _on_threads(self.threads), torch.no_grad():
                 call_step_hooks(None, client, "step_pre")
                 # The engine calls the other hooks, at times when the model is as they expect.
-                with torch_private.without_step_hooks(client):
+                # Not every optimizer can step nothing, as a rank must if there are few tensors.
+                idle = contextlib.suppress(*[] if self._masters else [Exception])
+                with torch_private.without_step_hooks(client), idle:
                     type(client).step(client)
             self._counters |= {key for key, _ in self._numbers().items() - before.items()}
         finally:
@@ -102,6 +117,9 @@ class ClientUpdater(Updater):
             undo.enter_context(self._disguised())
             for group in groups.values():
                 undo.enter_context(self._substituted(group))
+            for each in self._nest:
+                if hasattr(manager := getattr(each, "mng", None), BY_POSITION):
+                    undo.enter_context(self._renumbered(each, manager))
             for table in self._tables:
                 undo.enter_context(table.going_live())
             yield
@@ -114,6 +132,7 @@ class ClientUpdater(Updater):
             stand_ins = [self._by_param.get(params[n], params[n]) for n in places]
             self._substitutes[id(params)] = params, places, stand_ins
         _, places, stand_ins = self._substitutes[id(params)]
+        self._places[id(group)] = places
         beside = lists_beside(group, self._nest) if len(places) < len(params) else {}
         group.update({key: [items[n] for n in places] for key, items in beside.items()})
         group["params"] = stand_ins
@@ -125,6 +144,23 @@ class ClientUpdater(Updater):
                     for place, item in zip(places, group[key]):
                         items[place] = item
             group.update(beside, params=params)
+
+    @contextlib.contextmanager
+    def _renumbered(self, optimizer: Optimizer, manager: Any) -> Iterator[None]:
+        """bitsandbytes keeps settings by a parameter's place in its group, which has changed."""
+        table = getattr(manager, BY_POSITION)
+        if optimizer not in self._by_position:
+            self._by_position[optimizer] = {
+                (number, place): table[number, was]
+                for number, group in enumerate(optimizer.param_groups)
+                for place, was in enumerate(self._places[id(group)])
+                if (number, was) in table
+            }
+        setattr(manager, BY_POSITION, self._by_position[optimizer])
+        try:
+            yield
+        finally:
+            setattr(manager, BY_POSITION, table)
 
     def stores(self) -> list[Store]:
         tensors = plain_tensors([list(table.live.values()) for table in self._tables])

@@ -49,7 +49,7 @@ def build_muon(
         built.append(build_adam(adam, _ADAM_DEFAULTS | for_adam | _rate(params, False)))
     combined = CombinedOptimizer(built)
     _report_division(muon, adam, names)
-    _warn_of_one_rate(combined, scheduler)
+    _warn_of_lost_rates(combined, params, scheduler)
     return combined
 
 
@@ -84,13 +84,18 @@ def _report_division(muon: list[Group], adam: list[Group], names: dict[Any, str]
     )
 
 
-def _warn_of_one_rate(optimizer: Optimizer, scheduler: Named | None) -> None:
+def _warn_of_lost_rates(
+    optimizer: Optimizer, params: dict[str, Any], scheduler: Named | None
+) -> None:
     if scheduler is None or (key := _PEAK_RATES.get(scheduler.type)) is None:
         return
     rates = [group["lr"] for group in optimizer.param_groups]
     keeps_rates = scheduler.type == "WarmupLR" and key not in scheduler.params
-    if len(set(rates)) > 1 and not (keeps_rates or isinstance(scheduler.params.get(key), list)):
+    peak = scheduler.params.get(key)
+    if keeps_rates or isinstance(peak, list):
+        return
+    if len(set(rates)) > 1 or (params.keys() & _RATES.values() and rates[0] != peak):
         log.warn(
-            f"{scheduler.type} gives Muon and Adam one rate, in place of their own. To keep those, "
+            f"{scheduler.type} replaces the rates of Muon and Adam by its own. To keep them, "
             f"set scheduler.params.{key} to {rates}."
         )

@@ -24,13 +24,16 @@ from torch.optim import Optimizer
 
 from zeropp import torch_private
 from zeropp.optim import nesting
-from zeropp.optim.client_updater import lists_beside, tags_of
+from zeropp.optim.client_updater import BY_POSITION, lists_beside, tags_of
 from zeropp.plan.layout import full_shape
+from zeropp.state.parameter import keeper_of
 
 _STEPS = 12  # enough for what happens every few steps, as in Lookahead or SOAP
-_LONGEST = {1: 4096, 2: 128}  # for a dimension: from here on, state is factored or quantized
+# The length of a dimension, by the number of them. From the longest on, state may be quantized.
+_TINY, _LONGEST = {1: 64, 2: 12, 3: 4}, {1: 4096, 2: 128, 3: 16}
 _LEAST_RATE = 0.01  # a warm-up may have set the rate to zero
-_MOST_KINDS = 16
+_LEAST_DECAY = 0.1  # of one that is on, so that what it depends on shows
+_MOST_KINDS, _SMALL_HELPER = 16, 10_000
 _ROUNDING = 1e-4  # of the distance that a tensor has moved
 
 
@@ -57,11 +60,21 @@ class _Dummy(NamedTuple):
 _Share = dict[int, slice | None]
 
 
-def probe(optimizer: Optimizer, device: torch.device) -> Finding:
-    """Involves no other rank."""
+def probe(optimizer: Optimizer, device: torch.device, thorough: bool = True) -> Finding:
+    """Involves no other rank. Unless it is `thorough`, tiny tensors are enough if they work."""
+    # Tiny ones first: Shampoo would make a square matrix as wide as each large slice is long.
+    with contextlib.suppress(Inconclusive):
+        finding = _try(optimizer, device, _TINY)
+        if finding.slicing_matters or not thorough:
+            return finding
+    return _try(optimizer, device, _LONGEST)
+
+
+def _try(optimizer: Optimizer, device: torch.device, longest: dict[int, int]) -> Finding:
     nest = nesting.nested_optimizers(optimizer)
     with _leaving_no_trace(device):
-        dummies = [_make_dummy(param, n, device) for n, param in enumerate(_sample(optimizer))]
+        sample = enumerate(_sample(optimizer))
+        dummies = [_make_dummy(param, n, device, longest) for n, param in sample]
         indices = range(len(dummies))
         cuts = [max(1, dummy.start.numel() * 3 // 7) for dummy in dummies]
         heads: _Share = {n: slice(cuts[n]) for n in indices}
@@ -108,10 +121,10 @@ def _sample(optimizer: Optimizer) -> list[Tensor]:
     ]
 
 
-def _make_dummy(param: Tensor, number: int, device: torch.device) -> _Dummy:
+def _make_dummy(param: Tensor, number: int, device: torch.device, limits: dict[int, int]) -> _Dummy:
     """Gradients keep a direction, and differ in size by element, by tensor and by step."""
     real = full_shape(param)
-    longest = _LONGEST.get(len(real), 16)
+    longest = limits.get(len(real), limits[3])
     if len(real) == 2 and min(real) < longest:  # a thin matrix, such as LoRA's, may stay longer
         longest *= min(8, longest // min(real))
     shape = [min(size, longest) for size in real]
@@ -154,6 +167,7 @@ class _Twins:
     def __init__(self, nest: list[Optimizer], stand_ins: dict[Tensor, Tensor]) -> None:
         self._nest, self._stand_ins = nest, stand_ins
         self._groups = {id(group) for each in nest for group in each.param_groups}
+        self._params = {p for each in nest for group in each.param_groups for p in group["params"]}
         self._made: dict[int, Any] = {id(each): object.__new__(type(each)) for each in nest}
         for each in nest:
             attributes = torch_private.attributes_but_hooks(each)
@@ -174,8 +188,15 @@ class _Twins:
             return self._stand_ins.get(value, nn.Parameter(torch.empty(0)))
         if isinstance(value, Tensor):
             return value.detach().clone()
-        if isinstance(value, nn.Module):  # through which the step could reach real weights
-            return nn.Module()
+        if isinstance(value, nn.Module):  # through the model, the step could reach real weights
+            own = list(value.parameters())
+            small = sum(full_shape(param).numel() for param in own) < _SMALL_HELPER
+            is_helper = small and self._params.isdisjoint(own) and not any(map(keeper_of, own))
+            return copy.deepcopy(value) if is_helper else nn.Module()
+        if isinstance(value, torch.Generator):  # each copy draws other numbers, as from torch's own
+            return torch.Generator(value.device).manual_seed(random.getrandbits(62))
+        if isinstance(value, np.random.Generator):
+            return np.random.default_rng(random.getrandbits(62))
         if isinstance(value, types.MethodType) and value.__self__ in self._nest:
             return types.MethodType(value.__func__, self._copy(value.__self__))
         if id(value) in self._groups:
@@ -185,7 +206,10 @@ class _Twins:
         if type(value) in (list, tuple, set):
             return type(value)(map(self._copy, value))
         with contextlib.suppress(TypeError, copy.Error):  # such as a lock or a Python module
-            return copy.copy(value)
+            twin = copy.copy(value)
+            if hasattr(twin, BY_POSITION):  # the dummies have other places
+                setattr(twin, BY_POSITION, {})
+            return twin
         return value
 
     def _make_group(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -197,6 +221,8 @@ class _Twins:
             rate.clamp_(min=_LEAST_RATE)
         elif isinstance(rate, int | float):
             twin["lr"] = max(rate, _LEAST_RATE)
+        if isinstance(decay := twin.get("weight_decay"), float) and decay > 0:
+            twin["weight_decay"] = max(decay, _LEAST_DECAY)
         return twin
 
     def _make_table(self, table: dict[Any, Any]) -> dict[Any, Any]:

@@ -3,6 +3,7 @@
 import enum
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import log
@@ -55,10 +56,13 @@ def choose_stepping(client: Optimizer, config: Config, hosts: Mesh) -> dict[Opti
 def _choose(optimizer: Optimizer, config: Config, hosts: Mesh) -> Stepping:
     if rule_for(optimizer):
         return Stepping.FUSED
+    _check_copies_of_weights(optimizer, hosts)
     if not config.zero_optimization.stage or type(optimizer) in TENSORWISE:
         return Stepping.WHOLE
     if type(optimizer) in _ELEMENTWISE:
         return Stepping.SLICES
+    if config.zeropp.optimizer_steps != "auto":
+        return Stepping.SLICES if config.zeropp.optimizer_steps == "slices" else Stepping.WHOLE
     offloaded = config.zero_optimization.offload_optimizer.device == "cpu"
     device = torch.device("cpu") if offloaded else hosts.world.device
     # One rank decides, since rounding or random numbers could sway the others another way.
@@ -69,6 +73,28 @@ def _choose(optimizer: Optimizer, config: Config, hosts: Mesh) -> Stepping:
     return verdict
 
 
+def _check_copies_of_weights(optimizer: Optimizer, hosts: Mesh) -> None:
+    """Lookahead makes them in its constructor, before every rank is given rank 0's weights."""
+    checksums = [
+        int(value.flatten().view(torch.uint8).sum())
+        for table in nesting.state_tables(nesting.nested_optimizers(optimizer))
+        for param, state in dict.items(table.owner.state)
+        if isinstance(param, Tensor) and isinstance(state, dict)
+        for value in state.values()
+        if type(value) is Tensor and _is_copy(value, param)
+    ]
+    if len(set(hosts.all_gather_object("compare the optimizers", sum(checksums)))) > 1:
+        raise UsageError(
+            f"{type(optimizer).__name__} holds copies of the weights, which differ between ranks. "
+            "Build the model from the same seed on every rank."
+        )
+
+
+def _is_copy(value: Tensor, param: Tensor) -> bool:
+    alike = (value.shape, value.dtype, value.device) == (param.shape, param.dtype, param.device)
+    return alike and value.numel() > 0 and torch.equal(value, param)
+
+
 def _examine(optimizer: Optimizer, device: torch.device, ranks: int) -> Stepping | str:
     """The choice, or why there is none."""
     name, nest = type(optimizer).__name__, nesting.nested_optimizers(optimizer)
@@ -76,7 +102,7 @@ def _examine(optimizer: Optimizer, device: torch.device, ranks: int) -> Stepping
     famous = any(optimizer_names.needs_whole_tensors(n) for e in nest for n in nesting.names_of(e))
     usual = Stepping.WHOLE if famous else Stepping.SLICES
     try:
-        finding = probe(optimizer, device)
+        finding = probe(optimizer, device, thorough=not famous)
     except Inconclusive as error:
         if famous and isinstance(error, Communicates) and ranks > 1:
             return (
@@ -86,7 +112,7 @@ def _examine(optimizer: Optimizer, device: torch.device, ranks: int) -> Stepping
         assumed = "needs whole tensors, one at a time" if famous else "updates each element alone"
         log.warn(
             f"Tried on small tensors, {name} {error}. So zeropp could not check it, and assumes "
-            f"that it {assumed}. If it does not, use stage 0."
+            f"that it {assumed}. Otherwise set zeropp.optimizer_steps in the config."
         )
         return usual
     if usual is Stepping.SLICES and not finding.slicing_matters:
@@ -95,7 +121,8 @@ def _examine(optimizer: Optimizer, device: torch.device, ranks: int) -> Stepping
         return (
             f"{name} updates a tensor by what it finds in others, such as their joint norm, so "
             "sharing them out among ranks would change its result. If it clips, turn that off "
-            'and set "gradient_clipping" in the config. Otherwise use stage 0.'
+            'and set "gradient_clipping" in the config. Otherwise use stage 0, or accept the '
+            'change with "zeropp": {"optimizer_steps": "whole_tensors"}.'
         )
     return Stepping.WHOLE
 

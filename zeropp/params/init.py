@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from zeropp import torch_private
 from zeropp.config import load_config, read_config
 from zeropp.errors import UsageError
 from zeropp.params.init_keeper import InitKeeper
@@ -114,7 +113,8 @@ class Init(contextlib.ContextDecorator):
             return
         if param.is_meta or nn.parameter.is_lazy(param):
             return
-        for tensor in _to_shard(param, module):
+        plain = packed.is_plain(param)
+        for tensor in [param] if plain else packed_weights.ready_for_release(param, module):
             _keeper.admit(tensor, f"{type(module).__name__}.{name}", module, self._place)
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -124,42 +124,6 @@ class Init(contextlib.ContextDecorator):
             self._modules.add(module)
             for param_name, param in module.named_parameters(recurse=False):
                 self._on_parameter(module, param_name, param)
-
-
-class PackedInit(Init):
-    """For loaders that assign finished quantized weights, and expect the others to stay whole."""
-
-    def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if param is not None and not packed.is_plain(param):
-            super()._on_parameter(module, name, param)
-
-    def _cast(self) -> None:
-        """The loader has chosen every dtype."""
-
-
-def undo_packed_init(model: nn.Module) -> int:
-    """Make whole the packed weights that no engine has adopted, and count the bytes. Collective."""
-    size = 0
-    for module in model.modules():
-        parts = [part for p in module.parameters(recurse=False) for part in packed.parts(p)]
-        if ours := [part for part in parts if parameter.keeper_of(part.tensor) is _keeper]:
-            for part in ours:
-                packed_weights.make_whole(part.tensor)
-                size += part.nbytes
-            packed_weights.restore_alias(module)
-    return size
-
-
-def _to_shard(param: nn.Parameter, owner: nn.Module) -> list[nn.Parameter]:
-    if packed.is_plain(param):
-        return [param]
-    # These wait for `initialize`. The first has yet to get its final form, and the second works
-    # on its parts below `__torch_function__`, where a released one cannot ask for its values.
-    if packed.awaits_quantizing(param) or torch_private.is_wrapper(param):
-        return []
-    packed_weights.drop_aliases(param, owner)
-    packed_weights.make_parameters(param)
-    return [part for part in packed.shardable_parts([param]) if not parameter.keeper_of(part)]
 
 
 def _dtype_of(settings: dict[str, Any]) -> torch.dtype | None:

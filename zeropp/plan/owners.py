@@ -59,10 +59,12 @@ def assign_owners(spans: Sequence[Span], hops: Hops) -> list[Owner]:
     # Large tensors first, so that small ones can even out the loads.
     order = sorted(spans, key=lambda span: (span.numel, _held(span, shards).max()), reverse=True)
     found: dict[Span, list[Owner]] = {span: [] for span in spans}  # like layers have equal spans
-    for span in order:
+    for left, span in zip(reversed(range(len(order))), order, strict=True):
         held = _held(span, shards)
         on_node = np.resize(held.reshape(-1, nodes).sum(0), shards)
         best = int(np.lexsort((load, -held, -on_node, np.maximum(load + span.numel, share)))[0])
+        if not (left or load[0]):  # rank 0 saves the groups' settings, which a step may change
+            best = 0
         found[span].append(Owner(best, int(load[best]) // turn_values))
         load[best] += span.numel
     return [found[span].pop() for span in spans]

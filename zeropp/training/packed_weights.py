@@ -14,6 +14,7 @@ from zeropp.state import parameter
 from zeropp.training.adoption import replicate
 
 _FEW_BUFFER_BYTES = 2**20  # most models have some small buffers, which are not worth a message
+_MANY_BYTES = 2**26
 
 
 def take_in(name: str, param: nn.Parameter, owner: nn.Module, mesh: Mesh, shards: bool) -> None:
@@ -38,6 +39,18 @@ def take_in(name: str, param: nn.Parameter, owner: nn.Module, mesh: Mesh, shards
             replicate(name + part.suffix, part.tensor, mesh)
     if not shards:
         restore_alias(owner)
+
+
+def ready_for_release(param: nn.Parameter, owner: nn.Module) -> dict[Any, str]:
+    """Before `initialize`: the parts that can be sharded already, with their suffixes."""
+    # These must wait. The first has yet to get its final form, and the second works on its parts
+    # below `__torch_function__`, where a released one cannot ask for its values.
+    if packed.awaits_quantizing(param) or torch_private.is_wrapper(param):
+        return {}
+    drop_aliases(param, owner)
+    make_parameters(param)
+    parts = (part for part in packed.parts(param) if not part.why_whole)
+    return {part.tensor: part.suffix for part in parts if not parameter.keeper_of(part.tensor)}
 
 
 def drop_aliases(param: Any, owner: nn.Module) -> None:
@@ -80,11 +93,16 @@ def make_parameters(param: nn.Parameter) -> None:
 
 
 def make_whole(part: Any) -> None:
-    """Take it back from `Init`, or from an earlier engine at stage 3."""
+    """Take it back from `Init`, a loader, or an earlier engine at stage 3."""
     if keeper := parameter.keeper_of(part):
         parameter.bind(part, keeper.hand_over(part).clone())
         parameter.unmark(part)
         parameter.drop_keeper(part)
+
+
+def say_whole(size: int, rest: str) -> None:
+    say = log.warn if size >= _MANY_BYTES else log.info  # Trainer shows only warnings
+    say(f"{size:,} bytes stay whole {rest}.")
 
 
 def report_whole(module: nn.Module) -> None:
@@ -101,7 +119,7 @@ def report_whole(module: nn.Module) -> None:
         largest = sorted(sizes, key=lambda name: -sizes[name])
         listed = ", ".join(f"{name} ({sizes[name]:,})" for name in largest[:3])
         listed += f" and {len(sizes) - 3} more" * (len(sizes) > 3)
-        log.info(f"{sum(sizes.values()):,} bytes stay whole on every rank ({why}): {listed}.")
+        say_whole(sum(sizes.values()), f"on every rank ({why}): {listed}")
     if any(map(torch_private.is_wrapper, module.parameters())):
         log.info(
             "Most of torchao's layers keep a dequantized copy of their weight from forward to "
