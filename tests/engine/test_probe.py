@@ -188,3 +188,12 @@ def test_an_optimizer_that_cannot_be_tried_runs_as_before_with_a_warning(ranks):
     message = ranks.run(2, outcome, failing)[0]
     assert message.startswith("Tried on small tensors, Descent raised KeyError ('hessian')")
     assert "assumes that it updates each element alone" in message
+
+
+def creeping_together(*args):
+    return 1e-6 * clipped_together(*args)
+
+
+def test_an_optimizer_that_starts_too_slowly_to_tell_is_not_taken_for_sound(ranks):
+    message = ranks.run(2, outcome, creeping_together)[0]
+    assert message.startswith("Tried on small tensors, Descent hardly moved them")

@@ -85,8 +85,8 @@ def _try(optimizer: Optimizer, device: torch.device, longest: dict[int, int]) ->
             raise
         except Exception as error:
             raise Inconclusive(f"raised {type(error).__name__} ({error})") from error
-        if not any(each.any() for each in moved) or not torch.cat(moved).isfinite().all():
-            raise Inconclusive("did not move them, or moved them to Inf or NaN")
+        if not any(map(_shows, moved, dummies)) or not torch.cat(moved).isfinite().all():
+            raise Inconclusive("hardly moved them, or moved them to Inf or NaN")
 
         def matters(shares: list[_Share]) -> bool:
             try:
@@ -97,6 +97,11 @@ def _try(optimizer: Optimizer, device: torch.device, longest: dict[int, int]) ->
 
         halves = [dict.fromkeys(indices[first::2]) for first in range(2)]
         return Finding(matters([heads, tails]), matters(halves))
+
+
+def _shows(moved: Tensor, dummy: _Dummy) -> bool:
+    """A move that is hardly more than rounding would agree with any other."""
+    return bool(moved.norm() > 100 * torch.finfo(moved.dtype).eps * dummy.start.norm())
 
 
 def _agrees(found: Tensor, moved: Tensor, again: Tensor, dummy: _Dummy) -> bool:
