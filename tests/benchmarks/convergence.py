@@ -21,9 +21,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from convergence_tasks import TASKS
-from link_modes import MODES
+from link_modes import MODES as LINK_MODES
 
 import zeropp
+
+# A control that is known to be worse: exact training on one node's share of each batch.
+MODES = LINK_MODES | {"one-node": LINK_MODES["exact"]}
 
 
 def read_runs(results):
@@ -53,13 +56,16 @@ def optimizer_block(task, name, rate):
     return {"type": name, "params": params}
 
 
-def train(task, optimizer, mode, seed, tokens):
+def train(task, optimizer, name, seed, tokens):
+    mode = MODES[name]
     torch.manual_seed(seed)
     model = task.build(int(tokens.max()) + 1, task.context)
     cut = len(tokens) * 9 // 10
     windows, held_out = tokens[:cut].unfold(0, task.context + 1, 1), tokens[cut:]
     batches = torch.randint(len(windows), (task.steps, task.batch))
-    losses = {} if mode.gradient_bits else {"first_loss": held_out_loss(model, task, held_out)}
+    if name == "one-node":
+        batches = batches[:, :: dist.get_world_size()]
+    losses = {"first_loss": held_out_loss(model, task, held_out)} if name == "exact" else {}
 
     def schedule(step):
         cosine = (1 + math.cos(math.pi * step / task.steps)) / 2
@@ -68,7 +74,7 @@ def train(task, optimizer, mode, seed, tokens):
     config = mode.config(stage=2, ranks_per_node=1)
     # One unit for the small model: fewer messages, and the same groups.
     config["zero_optimization"]["stage3_param_persistence_threshold"] = 1_000_000
-    config |= {"train_batch_size": task.batch, "gradient_clipping": 1.0, "optimizer": optimizer}
+    config |= {"train_batch_size": len(batches[0]), "gradient_clipping": 1, "optimizer": optimizer}
     engine, *_ = zeropp.initialize(
         model=model,
         lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, schedule),
@@ -94,7 +100,7 @@ def train_missing(args):
         if any(run.items() <= earlier.items() for earlier in done):
             continue
         start = time.perf_counter()
-        run |= train(task, optimizer_block(task, args.optimizer, rate), MODES[name], seed, tokens)
+        run |= train(task, optimizer_block(task, args.optimizer, rate), name, seed, tokens)
         if dist.get_rank() == 0:
             line = json.dumps(run | {"seconds": round(time.perf_counter() - start)})
             print(line, flush=True)
@@ -158,8 +164,7 @@ def plot(tables, path):
         axes.scatter(*zip(*points), label=title, marker="osD^"[index % 4], alpha=0.8)
     for limit, style in ((0, "-"), (0.5, ":"), (1, "--")):
         axes.axvline(limit, color="grey", linestyle=style, linewidth=1)
-    bits = [MODES[name].gradient_bits + (MODES[name].weight_bits or 16) for name in names]
-    axes.set_yticks(range(len(names)), [f"{n} ({b} bits)" for n, b in zip(names, bits)])
+    axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.set_xlabel("Held-out loss above exact training (%), one point a seed")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
