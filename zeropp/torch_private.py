@@ -275,6 +275,12 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def collectives_made(group: Any) -> int:
+    """How many this rank has begun in `group`. Raises RuntimeError if a backend keeps no count."""
+    backends = map(group._get_backend, group._device_types)
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
 def group_timeout(group: Any, device: torch.device) -> timedelta | None:
     """None for a backend that has no such option, such as MPI."""
     options = getattr(group._get_backend(device), "options", None)

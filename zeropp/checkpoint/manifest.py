@@ -28,7 +28,7 @@ NAME = "manifest.json"
 VERSIONS = (1, 2)
 # Format 2 is format 1 with either of these.
 INDEXES = "indexes/"  # a prefix of tensors
-SUBCLASSES = "subclasses"  # an empty tensor, there if any record holds a tensor subclass
+LATER_TYPES = "later_types"  # an empty tensor, there if a record holds a type that format 1 lacks
 MAX_BYTES = 256 << 20
 TOO_LARGE = (
     "Listing this checkpoint's tensors would take {:,} bytes, over the limit of {:,}, so nothing "
@@ -84,7 +84,7 @@ class Manifest(_Model):
     @property
     def version(self) -> int:
         """The oldest that can express it, so that older releases read all that they can."""
-        return 2 if any(key.startswith((INDEXES, SUBCLASSES)) for key in self.tensors) else 1
+        return 2 if any(key.startswith((INDEXES, LATER_TYPES)) for key in self.tensors) else 1
 
     def text(self) -> bytes:
         body = self.model_dump_json().encode()[1:] + b"\n"

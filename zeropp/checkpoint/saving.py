@@ -244,8 +244,8 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
 def _record(name: str, record: _Record) -> Iterator[Slice]:
     text, tensors = record
     yield from _whole(f"records/{name}/json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
-    if values.has_subclass(text):
-        yield from _whole(manifest.SUBCLASSES, torch.empty(0, dtype=torch.uint8, device="cpu"))
+    if values.needs_version_2(text):
+        yield from _whole(manifest.LATER_TYPES, torch.empty(0, dtype=torch.uint8, device="cpu"))
     for index, tensor in enumerate(tensors):
         yield from _whole(f"records/{name}/{index}", tensor)
 

@@ -6,6 +6,7 @@ import json
 import pathlib
 import types
 from collections.abc import Callable
+from datetime import date, datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from zeropp import torch_private
+from zeropp.checkpoint import classes
 from zeropp.checkpoint.stored import DTYPE_NAMES, DTYPES, checked_shape, raw
 from zeropp.errors import CheckpointError
 
@@ -22,7 +24,7 @@ _FACTORIES = {None: None, "dict": dict, "float": float, "int": int, "list": list
 
 
 class _Form(NamedTuple):
-    kind: type
+    kind: Callable[..., Any]
     split: Callable[[Any], Any]  # a value -> its parts
     join: Callable[[Any], Any]
 
@@ -54,37 +56,12 @@ def _namespace(kind: Any) -> _Form:
     return _Form(kind, lambda value: [vars(value)], lambda parts: kind(**parts[0]))
 
 
+def _under(base: type) -> Callable[[type], bool]:
+    return lambda kind: issubclass(kind, base)
+
+
 def _text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -> _Form:
     return _Form(kind, lambda value: [write(value)], lambda parts: read(parts[0]))
-
-
-def _safe_subclasses() -> dict[str, Any]:
-    """Those that their libraries have told torch are safe to load, by their full names."""
-    allowed = (each for each in torch.serialization.get_safe_globals() if isinstance(each, type))
-    kinds = (kind for kind in allowed if hasattr(kind, "__tensor_unflatten__"))
-    return {f"{kind.__module__}.{kind.__qualname__}": kind for kind in kinds}
-
-
-def _split_subclass(value: Any) -> list[Any]:
-    name = {kind: name for name, kind in _safe_subclasses().items()}[type(value)]
-    inner, context = value.__tensor_flatten__()
-    tensors = {each: getattr(value, each) for each in inner}
-    return [name, tensors, context, value.shape, value.stride()]
-
-
-def _join_subclass(parts: list[Any]) -> Tensor:
-    name, *arguments = parts
-    if name not in (kinds := _safe_subclasses()):
-        raise CheckpointError(
-            f"This checkpoint holds a {name!s:.200}. Import the library that has that class, or "
-            "pass load_optimizer_states=False."
-        )
-    tensor: Tensor = kinds[name].__tensor_unflatten__(*arguments)
-    return tensor
-
-
-def has_subclass(text: bytes) -> bool:
-    return b'{"subclass":' in text  # inside a string, the quotes would be escaped
 
 
 # In the JSON an object {tag: [parts]} stands for each of these. The tags are part of the format.
@@ -109,10 +86,40 @@ _FORMS = {
     "device": _text(torch.device, str, torch.device),
     "dtype": _text(torch.dtype, DTYPE_NAMES.__getitem__, DTYPES.__getitem__),
     "ndarray": _Form(np.ndarray, _split_array, lambda p: array(p[0], p[1], bytes(raw(p[2])))),
-    "numpy": _Form(np.generic, lambda value: [np.asarray(value)], lambda parts: parts[0][()]),
-    "subclass": _Form(Tensor, _split_subclass, _join_subclass),
+    "numpy": _Form(_under(np.generic), lambda value: [np.asarray(value)], lambda parts: parts[0][()]),
 }
-_TAGS = {form.kind: tag for tag, form in _FORMS.items()}
+# These take version 2 of the format. A function in place of a type tells the types that it is for.
+_LATER_FORMS = {
+    "subclass": _Form(_under(Tensor), classes.split_subclass, classes.join_subclass),
+    "enum": _Form(classes.is_enum, classes.split_enum, classes.join_enum),
+    "dataclass": _Form(classes.is_dataclass, classes.split_dataclass, classes.join_dataclass),
+    "namedtuple": _Form(
+        classes.is_named_tuple, classes.split_named_tuple, classes.join_named_tuple
+    ),
+    "dict subclass": _Form(
+        classes.is_dict_subclass, classes.split_dict_subclass, classes.join_dict_subclass
+    ),
+    "OmegaConf": _Form(classes.is_omegaconf, classes.split_omegaconf, classes.join_omegaconf),
+    "class": _Form(_under(type), classes.split_class, classes.join_class),
+    "range": _Form(range, lambda v: [v.start, v.stop, v.step], lambda parts: range(*parts)),
+    "date": _text(date, date.isoformat, date.fromisoformat),
+    "datetime": _text(datetime, datetime.isoformat, datetime.fromisoformat),
+    "timedelta": _Form(
+        timedelta, lambda v: [v.days, v.seconds, v.microseconds], lambda parts: timedelta(*parts)
+    ),
+}
+_FORMS |= _LATER_FORMS
+_TAGS = {form.kind: tag for tag, form in _FORMS.items() if isinstance(form.kind, type)}
+
+
+def _tag_of(kind: type) -> str:
+    fitting = (tag for tag, form in _FORMS.items() if form.kind not in _TAGS and form.kind(kind))
+    return _TAGS.get(kind) or next(fitting)
+
+
+def needs_version_2(text: bytes) -> bool:
+    # Inside a string, the quotes would be escaped.
+    return any(f'{{"{tag}":'.encode() in text for tag in _LATER_FORMS)
 
 
 def check_tensor(value: Tensor, where: str) -> None:
@@ -139,10 +146,9 @@ def encode(root: Any, name: str) -> tuple[bytes, list[Tensor]]:
         if type(value) is list:
             return [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
         try:
-            bases = (base for base in (np.generic, Tensor) if isinstance(value, base))
-            tag = _TAGS[next(bases, type(value))]
+            tag = _tag_of(type(value))
             parts = _FORMS[tag].split(value)
-        except (KeyError, ValueError):
+        except (KeyError, StopIteration, ValueError):
             raise CheckpointError(
                 f"{where} cannot be saved: loading this {type(value).__qualname__} would run "
                 "code. Pass its state_dict(), or numbers, strings, tensors and containers of them."

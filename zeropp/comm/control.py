@@ -19,6 +19,7 @@ import os
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -115,6 +116,15 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+@dataclass
+class Presence:
+    """How this rank's agreements stand, for another thread to see. See Note [The lookout]."""
+
+    latest: "Control | None" = None
+    agreements: int = 0
+    waiting_for: range | None = None
+
+
 class Control:
     """Messages between hosts. Each mesh has its own, and so its own timeout.
 
@@ -128,7 +138,9 @@ class Control:
         timeout_seconds: float,
         number: int = 0,
         shared_memory: SharedMemory | None = None,
+        presence: Presence | None = None,
     ) -> None:
+        self._presence = presence or Presence()
         self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -172,12 +184,16 @@ class Control:
         # A node's history and the job's count differently, so each has its own earliest position.
         in_job, in_node = (position, _NEVER) if everyone else (_NEVER, position)
         heard = bytearray(_VOTE.size)
+        presence = self._presence
+        presence.latest, presence.waiting_for = self, self._involved
+        presence.agreements += 1
         for to, source in self._rounds if everyone else _doubling_rounds(self._involved, self.rank):
             said = bytearray(_VOTE.pack(lowest, highest, in_job, in_node, flags))
             self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
             vote = _VOTE.unpack(heard)
             lowest, highest, flags = min(lowest, vote[0]), max(highest, vote[1]), flags | vote[4]
             in_job, in_node = min(in_job, vote[2]), min(in_node, vote[3])
+        presence.waiting_for = None
         if lowest != highest:
             if not everyone:
                 self._veto_across_nodes()

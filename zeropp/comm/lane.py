@@ -39,11 +39,15 @@ class Lane(ABC):
         self.failed_jobs = 0  # those that raised anything else, such as for want of memory
         self.wait_seconds = 0.0
         self.on_failure: Callable[[], None] = lambda: None
-        self._started = 0
+        self._submitted = self._started = self._finished = 0
         self._unreported: deque[tuple[int, Exception]] = deque()  # each with its job's number
 
     @abstractmethod
     def submit(self, job: Job, aside: bool = False) -> Ticket: ...
+
+    def has_jobs(self) -> bool:
+        """From any thread: whether the host has yet to finish some job."""
+        return self._finished < self._submitted
 
     def wait(self, ticket: Ticket) -> Any:
         """The job's result, or None if it raised.
@@ -80,7 +84,10 @@ class Lane(ABC):
 
     def _execute(self, job: Job) -> tuple[int, Any]:
         self._started += 1
-        return self._started, self._attempt(job)
+        try:
+            return self._started, self._attempt(job)
+        finally:
+            self._finished += 1
 
     def _attempt(self, job: Job) -> Any:
         if self.failure is not None:
@@ -108,6 +115,7 @@ class ThreadLane(Lane):
 
     def submit(self, job: Job, aside: bool = False) -> Ticket:
         future: futures.Future[Any] = futures.Future()
+        self._submitted += 1
         self._jobs.put((job, future))
         return future.result
 
@@ -136,7 +144,7 @@ class StreamLane(Lane):
             self._streams[aside] = torch.Stream(self._device, priority=-1)
         stream, self._compute = self._streams[aside], torch_private.current_stream(self._device)
         stream.wait_stream(self._compute)
-        self._launching = True
+        self._launching, self._submitted = True, self._submitted + 1
         try:
             with stream:
                 result = self._execute(job)

@@ -17,9 +17,10 @@ from zeropp import log
 from zeropp.comm import nccl, timeouts
 from zeropp.comm.agreement import Agreement, LearntAgreement
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
-from zeropp.comm.control import Control, new_host_group
+from zeropp.comm.control import Control, Presence, new_host_group
 from zeropp.comm.lane import StreamLane, make_lane
 from zeropp.comm.links import HostLink, Link
+from zeropp.comm.lookout import Lookout
 from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
 from zeropp.comm.shared_memory import connect_host
@@ -61,10 +62,15 @@ class World:
             assert isinstance(self.lane, StreamLane)
             self.lane.on_failure = lambda: nccl.abort(self._nccl_groups.values(), self.device)
             self.agreement = LearntAgreement(self.lane, self.device, self.host_group.group_name)
+        self._presence, self._lookout = Presence(), None
+        if self.size > 1:
+            name = self.host_group.group_name
+            self._lookout = Lookout(name, self._presence, self.lane, self.control)
 
     def control(self, ranks_per_node: int, timeout_seconds: float, number: int = 0) -> Control:
         """A channel for jobs on the lane."""
-        return Control(self.host_group, ranks_per_node, timeout_seconds, number, self.shared_memory)
+        shared = self.shared_memory, self._presence
+        return Control(self.host_group, ranks_per_node, timeout_seconds, number, *shared)
 
     @functools.cached_property
     def background_group(self) -> Any:
@@ -91,6 +97,8 @@ class World:
         return FlatLink(hop, control, self.pool, self._nccl_groups[key], chain)
 
     def close(self) -> None:
+        if self._lookout:
+            self._lookout.close()
         self.agreement.close()
         self.lane.close()
         if self.shared_memory:

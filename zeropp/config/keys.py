@@ -99,6 +99,28 @@ HINTS: dict[str, Hint] = {
     ),
     ZERO + "ignore_unused_parameters": Hint("a parameter with no gradient is skipped", Flag),
     ZERO + "save_muon_momentum_buffer_in_memory": Hint("Muon's momentum always is", Flag),
+    ZERO + "compute_grad_norm": Hint("the norm is always computed, as it shows overflows", Flag),
+    ZERO + "parameter_alignment": Hint("parameters are always aligned", Flag),
+    ZERO + "enable_sanity_checks": Hint("ranks always check that they agree", Flag),
+    ZERO + "override_module_apply": Hint("a sharded parameter is gathered when it is used", Flag),
+    ZERO + "pipeline_loading_checkpoint": Hint("each rank reads only its own part", Flag),
+    ZERO + "retain_gpu_grad_partition_until_step": Hint(_UNITS, Flag),
+    ZERO + "offload_optimizer.cpuadam_cores_perc": Hint("it tunes super_offload", Real),
+    **_each(
+        Hint("it tunes DeepCompile"),
+        "autoep_non_moe free_activation free_activation_threshold offload_activation_pin_memory "
+        "double_buffer symmetric_memory debug_log sync_before_reduce sync_after_reduce "
+        "sync_before_allgather sync_after_allgather keep_int_input_tensors keep_all_input_tensors",
+        ("compile.",),
+    ),
+    **_each(
+        Hint("zeropp leaves Python's collector and the level of its logger to the script", Any, ()),
+        "disable_python_gc log_level",
+    ),
+    **_each(
+        Hint("it tunes a kind of parallelism that zeropp lacks"),
+        "seq_parallel_communication_data_type use_data_before_expert_parallelism",
+    ),
     ZERO + "log_trace_cache_warnings": Hint("there is no trace cache", Flag),
     ZERO + "cpu_offload_use_pin_memory": Hint("set pin_memory in the offload block", Flag, ()),
     ZERO + "offload_optimizer.ratio": Hint("the whole optimizer is offloaded", Real, (1,)),
@@ -126,6 +148,12 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "amp": Unsupported("Use bf16, fp16 or torch_autocast instead of apex"),
     "sparse_gradients": Unsupported("Use dense embeddings"),
     "compile.deepcompile": Unsupported("Use compile.enabled, which runs torch.compile"),
+    **_each(
+        Unsupported("It needs DeepCompile: remove it"), "passes offload_activation", ("compile.",)
+    ),
+    "compile.offload_opt_states": Unsupported("Use zero_optimization.offload_optimizer"),
+    "compile.offload_parameters": Unsupported("Use zero_optimization.offload_param"),
+    ZERO + "reflow": Unsupported("Remove it: offload_optimizer works without it"),
     "checkpoint.writer": Unsupported("There is one checkpoint writer: remove it"),
     "tensor_parallel": Unsupported(_DATA_PARALLEL, ({"autotp_size": 0}, {"autotp_size": 1})),
     "sequence_parallel_size": Unsupported(_DATA_PARALLEL, (1,)),

@@ -57,6 +57,7 @@ class Autocast(Block):
 
 class DataTypes(Block):
     grad_accum_dtype: Dtype = "fp32"
+    param_dtype: Dtype | None = None
     buffer_dtype: Dtype | None = None
     keep_in_fp32_modules: tuple[Annotated[str, Field(min_length=1)], ...] | Literal["auto"] = "auto"
 

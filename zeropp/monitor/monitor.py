@@ -76,10 +76,13 @@ class Monitor:
         if not self._watching:
             return
         metrics = self._measure_step(stepper)
-        for writer in self._writers:
-            writer.write({f"Train/Samples/{key}": value for key, value in metrics.items()}, samples)
+        self.write({f"Train/Samples/{key}": value for key, value in metrics.items()}, samples)
         if self._config.wall_clock_breakdown and step % (period or 1) == 0:
             log.info(f"step {step}: {_breakdown(metrics)}")
+
+    def write(self, metrics: dict[str, float], samples: int) -> None:
+        for writer in self._writers:
+            writer.write(metrics, samples)
 
     def _measure_step(self, stepper: Stepper) -> dict[str, float]:
         metrics = {f"elapsed_time_ms_{name}": 0.0 for name in _PHASES}

@@ -1,5 +1,7 @@
 """Where rank 0 logs each step's metrics: TensorBoard, Weights & Biases and CSV files."""
 
+import csv
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -8,6 +10,8 @@ from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.schema import FileMonitor, Wandb
 from zeropp.errors import ConfigError
+
+_NOT_IN_FILE_NAMES, _BEFORE_A_FORMULA = r"[/\0]", r"^(?=[=+\-@\t\r])"  # scripts name metrics too
 
 
 class Writer(Protocol):
@@ -60,9 +64,10 @@ class _Csv:
     def write(self, metrics: dict[str, float], samples: int) -> None:
         try:
             for name, value in metrics.items():
-                with open(self._folder / f"{name.replace('/', '_')}.csv", "a") as file:
-                    header = "" if file.tell() else f"step,{name.rpartition('/')[2]}\n"
-                    file.write(f"{header}{samples},{value}\n")
+                with open(self._folder / f"{re.sub(_NOT_IN_FILE_NAMES, '_', name)}.csv", "a") as file:
+                    title = re.sub(_BEFORE_A_FORMULA, "'", name.rpartition("/")[2])
+                    header = [] if file.tell() else [("step", title)]
+                    csv.writer(file, lineterminator="\n").writerows([*header, (samples, value)])
         except OSError as error:  # no reason to lose the run
             log.warn_once(f"csv_monitor is missing rows: {error.strerror} in {self._folder}.")
 

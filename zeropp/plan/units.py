@@ -50,8 +50,16 @@ def set_z3_leaf_modules(
     if not leaves and raise_if_not_found:
         raise UsageError(f"set_z3_leaf_modules: the model has no module of {classes}.")
     for module in leaves:
-        setattr(module, _LEAF_MARK, True)
+        mark_leaf(module, True)
     return leaves
+
+
+def is_leaf(module: nn.Module) -> bool:
+    return bool(getattr(module, _LEAF_MARK, False))
+
+
+def mark_leaf(module: nn.Module, flag: bool) -> None:
+    setattr(module, _LEAF_MARK, flag)
 
 
 def _is_one_of(module: nn.Module, classes: Iterable[type | str]) -> bool:

@@ -256,6 +256,10 @@ class _Released(_Absent):
     def ds_tensor(self) -> Tensor:
         return _living_keeper(self.source).local_values(self.source)
 
+    def partition_numel(self) -> int:
+        """A rank's share on average. The pieces themselves differ in size."""
+        return -(-full_shape(self.source).numel() // _living_keeper(self.source).mesh.world.size)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
             param = self.source

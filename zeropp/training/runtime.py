@@ -107,6 +107,18 @@ class Runtime:
         self._close_calls()
         self._finish_backward()
 
+    def scale(self, loss: Tensor) -> Tensor:
+        """`loss` times the loss scale, for a script that calls `backward` on it by itself."""
+        world, scale = self.model.mesh.world, self.scaler.cur_scale
+
+        def announce(_: Tensor) -> None:
+            world.loss_scaling = LossScaling(scale, per_micro_batch=True)
+            torch_private.call_when_graph_ends(lambda: setattr(world, "loss_scaling", None))
+
+        scaled = loss.float() * scale
+        scaled.register_hook(announce)
+        return scaled
+
     def receive_gradient(self, home: Home, grad: Tensor) -> None:
         gradients = home.bucket.gradients
         if gradients is None:  # nothing trains this parameter
