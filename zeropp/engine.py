@@ -73,7 +73,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         except AttributeError as error:
             raise AttributeError(
                 f"Neither zeropp's engine nor its model has {name!r} ({error}). docs/api.md lists "
-                "what the engine has, and engine.config holds the settings."
+                "what the engine has, and engine.config holds the settings. That of "
+                "deepspeed.initialize has more, after zeropp.integrations.enable()."
             ) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -308,7 +309,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             "lp_grads": [store for each in model.gradients for store in each.stores()],
         }
         names = [getattr(kind, "name", kind) for kind in include or kinds]
-        if staying := [name for name in names if name not in kinds]:
+        # The second is what `empty_partition_cache` has just freed.
+        if staying := [name for name in names if name not in (*kinds, "contiguous_grad_buffer")]:
             log.warn_once(f"offload_states leaves {staying} in place; it moves {list(kinds)}.")
         self._runtime.park((store for name in names for store in kinds.get(name, [])), pin_memory)
 

@@ -86,7 +86,9 @@ _FORMS = {
     "device": _text(torch.device, str, torch.device),
     "dtype": _text(torch.dtype, DTYPE_NAMES.__getitem__, DTYPES.__getitem__),
     "ndarray": _Form(np.ndarray, _split_array, lambda p: array(p[0], p[1], bytes(raw(p[2])))),
-    "numpy": _Form(_under(np.generic), lambda value: [np.asarray(value)], lambda parts: parts[0][()]),
+    "numpy": _Form(
+        _under(np.generic), lambda value: [np.asarray(value)], lambda parts: parts[0][()]
+    ),
 }
 # These take version 2 of the format. A function in place of a type tells the types that it is for.
 _LATER_FORMS = {

@@ -111,6 +111,10 @@ def _drop_stage3_settings(zero: dict[str, Any], found: Findings) -> None:
 def _check_precision(config: Config, found: Findings) -> None:
     if config.fp16.enabled and config.bf16.enabled:
         found.refuse("bf16.enabled", "fp16.enabled and bf16.enabled are both true. Keep one.")
+    wanted, key = config.data_types.param_dtype, "data_types.param_dtype"
+    if wanted not in (None, "fp16" if config.fp16.enabled else "bf16" if config.dtype else "fp32"):
+        message = f"{key} is {wanted}, but fp16.enabled and bf16.enabled decide that. Remove it."
+        found.refuse(key, message, given=["fp16.enabled", "bf16.enabled"])
     if config.gradient_allreduce_op == "sum" and config.zero_optimization.stage == 3:
         message = 'gradient_allreduce_op "sum" needs stage 2 or lower. Use "mean".'
         found.refuse("gradient_allreduce_op", message)

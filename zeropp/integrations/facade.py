@@ -1,4 +1,4 @@
-"""`deepspeed.x.y` as a view of `zeropp.x.y`, plus the names that only libraries want."""
+"""`deepspeed.x.y` as a view of `zeropp.x.y`, plus the names in `names/`."""
 
 import importlib
 import importlib.metadata
@@ -8,56 +8,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import torch
+from zeropp import log
+from zeropp.integrations.names import NAMES
 
-import zeropp
-from zeropp import log, torch_private
-from zeropp.config import read_config
-
-
-def _initialize(*args: Any, **kwargs: Any) -> Any:
-    if kwargs.keys() == {"model", "config"} and not args:
-        kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
-    if "accelerate" in sys.modules:
-        importlib.import_module("zeropp.integrations.pretrained").apply()
-    if "trl.trainer.utils" in sys.modules:
-        importlib.import_module("zeropp.integrations.patches").apply_to_trl()
-    return zeropp.initialize(*args, **kwargs)
-
-
-def _for_reference_model(config: dict[str, Any]) -> dict[str, Any]:
-    """TRL gives a frozen model the training config, less its optimizer and at stage 0."""
-    zero = config.get("zero_optimization")
-    if "optimizer" not in config and isinstance(zero, dict) and zero.get("stage") == 0:
-        for name in ("zero_quantized_gradients", "zero_quantized_weights", "zeropp_loco_param"):
-            zero.pop(name, None)
-        for name in ("weight_delta_bits", "gradient_bits", "intra_node_bits"):
-            (config.get("zeropp") or {}).pop(name, None)
-    return config
-
-
-def _clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
-    """Parameters are views of flat buffers, and `torch.save` would write each buffer whole."""
-    clones: dict[Any, torch.Tensor] = {}
-
-    def clone(tensor: torch.Tensor) -> torch.Tensor:
-        # Tied weights stay one tensor, which is how `save_pretrained` knows them.
-        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-        if view not in clones:
-            clones[view] = tensor.detach().to(device, copy=True)
-        return clones[view]
-
-    return torch_private.tree_map_only(torch.Tensor, clone, item)
-
-
-_EXTRAS: dict[str, dict[str, Any]] = {
-    "deepspeed": {"initialize": _initialize},
-    "deepspeed.checkpoint.utils": {"clone_tensors_for_torch_save": _clone_tensors_for_torch_save},
-    "deepspeed.launcher": {},
-    "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
-    # transformers swaps this out and back around `Init`, and calls it only if `Init` does.
-    "deepspeed.runtime.zero.partition_parameters": {"zero_wrapper_for_fp_tensor_constructor": None},
-}
+_EXTRAS = {f"deepspeed.{path}".rstrip("."): names for path, names in NAMES.items()}
+_PACKAGES = {name.rsplit(".", up)[0] for name in _EXTRAS for up in range(name.count(".") + 1)}
 
 
 def _missing(name: str) -> str:
@@ -84,7 +39,7 @@ class _View(ModuleType):
         value = getattr(_behind(self.__name__), name, self) if name != "__file__" else self
         if value is not self and not isinstance(value, ModuleType):
             return value
-        if path in _EXTRAS or (not name.startswith("_") and _behind(path)):
+        if path in _PACKAGES or (not name.startswith("_") and _behind(path)):
             return importlib.import_module(path)
         if value is self:
             raise AttributeError(_missing(path))
@@ -96,7 +51,7 @@ class _Importer:
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "deepspeed":
             return None
-        if name not in _EXTRAS and _behind(name) is None:
+        if name not in _PACKAGES and _behind(name) is None:
             raise ModuleNotFoundError(_missing(name))
         return importlib.util.spec_from_loader(name, cls, is_package=True)  # type: ignore[arg-type]
 

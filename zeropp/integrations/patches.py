@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.metadata
 import os
 import sys
 from collections.abc import Callable
@@ -24,9 +23,6 @@ from zeropp.errors import UsageError
 from zeropp.integrations import arguments
 from zeropp.ops.step import rule_for
 
-# The oldest and the newest minor release that the tests have passed with.
-TESTED = {"accelerate": ((1, 16), (1, 16)), "transformers": ((5, 27), (5, 27))}
-
 _EXPORTED_ONLY_WITH_DEEPSPEED = (
     "DeepSpeedEngineWrapper",
     "DeepSpeedOptimizerWrapper",
@@ -41,7 +37,6 @@ _EXPORTED_ONLY_WITH_DEEPSPEED = (
 
 @functools.cache
 def apply() -> None:
-    _check_versions()
     wrap(accelerate_deepspeed.HfDeepSpeedConfig, "__init__", _read_as_zeropp_does)
     wrap(accelerate_deepspeed, "map_pytorch_optim_to_deepspeed", _map_only_alike)
     wrap(PartialState, "__init__", _join_srun_or_mpirun)
@@ -74,26 +69,17 @@ def apply_to_trl() -> None:
         wrap(utils, "maybe_gather_lm_head_ctx", _gather_parameters_only)
 
 
-def _check_versions() -> None:
-    for name, (oldest, newest) in TESTED.items():
-        for found in importlib.metadata.distributions(name=name):
-            if not oldest <= tuple(map(int, found.version.split(".")[:2])) <= newest:
-                log.warn_once(
-                    f"zeropp is tested with {name} {oldest[0]}.{oldest[1]} to {newest[0]}."
-                    f"{newest[1]}, and this is {found.version}. If something fails, "
-                    f"pip install '{name}=={newest[0]}.{newest[1]}.*'."
-                )
-            break
-
-
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route calls through `wrapper`, which gets the original as its first argument."""
-    original = getattr(owner, name, None)
-    if original is None:
-        raise UsageError(
-            f"accelerate {accelerate.__version__} has no {owner.__name__}.{name}, which zeropp "
-            "needs: pip install 'accelerate=={}.{}.*'.".format(*TESTED["accelerate"][1])
+    if (original := getattr(owner, name, None)) is None:
+        home = getattr(owner, "__module__", owner.__name__)
+        library = home.partition(".")[0]
+        log.warn_once(
+            f"{library} {sys.modules[library].__version__} has no {owner.__name__}.{name}, which "
+            "zeropp adapts, so that part of it runs as it would on DeepSpeed. docs/huggingface.md "
+            "lists the changes, and the releases that are tested."
         )
+        return
     setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
 
 

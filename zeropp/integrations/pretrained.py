@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zeropp.errors import UsageError
+from zeropp.integrations import consolidated
 from zeropp.integrations.patches import wrap
 from zeropp.state.parameter import is_absent, is_released
 
@@ -33,6 +34,8 @@ def _apply_to(module: Any) -> None:
 
 def _leave_to_the_rank_with_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """`state_dict=accelerator.get_state_dict(model)` is None on all ranks but the first."""
+    if "state_dict" not in kwargs and consolidated.is_current(model) and dist.get_world_size() > 1:
+        kwargs["state_dict"] = consolidated.state_of(model)
     given_none = "state_dict" in kwargs and kwargs["state_dict"] is None
     if given_none and any(map(is_released, model.parameters())) and dist.get_world_size() > 1:
         if dist.get_rank() == 0:

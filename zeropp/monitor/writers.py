@@ -64,7 +64,9 @@ class _Csv:
     def write(self, metrics: dict[str, float], samples: int) -> None:
         try:
             for name, value in metrics.items():
-                with open(self._folder / f"{re.sub(_NOT_IN_FILE_NAMES, '_', name)}.csv", "a") as file:
+                with open(
+                    self._folder / f"{re.sub(_NOT_IN_FILE_NAMES, '_', name)}.csv", "a"
+                ) as file:
                     title = re.sub(_BEFORE_A_FORMULA, "'", name.rpartition("/")[2])
                     header = [] if file.tell() else [("step", title)]
                     csv.writer(file, lineterminator="\n").writerows([*header, (samples, value)])

@@ -1,0 +1,96 @@
+"""The names that frameworks and scripts want of DeepSpeed, beyond zeropp's own API.
+
+`NAMES` has them by their module under `deepspeed`. tests/hf/test_names.py says who needs each.
+"""
+
+import operator
+from typing import Any
+
+import torch.distributed as dist
+
+from zeropp import log, op_builder, zero
+from zeropp.integrations.names import absent, devices, engines, files, modules, recompute
+from zeropp.optimizer import ShardedOptimizer
+
+
+def _set_by_path(owner: Any, path: str, value: Any) -> None:
+    parent, _, name = path.rpartition(".")
+    setattr(operator.attrgetter(parent)(owner) if parent else owner, name, value)
+
+
+def _log_dist(message: str, ranks: list[int] | None = None, level: int = 20) -> None:
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    if not dist.is_initialized() or {rank, -1} & set(ranks or ()):
+        log.logger.log(level, f"[Rank {rank}] {message}")
+
+
+def _public(module: Any) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def _world() -> Any:
+    return dist.group.WORLD
+
+
+_ZERO = {"unregister_external_parameter": zero.register_external_parameter}  # neither is needed
+_GROUPS = {
+    "get_data_parallel_group": _world,
+    "get_data_parallel_rank": dist.get_rank,
+    "get_data_parallel_world_size": dist.get_world_size,
+    "get_sequence_data_parallel_group": _world,
+    "get_model_parallel_world_size": lambda: 1,
+    "get_sequence_parallel_world_size": lambda: 1,
+    "get_sequence_parallel_rank": lambda: 0,
+    "get_sequence_parallel_group": absent.function("sequence parallelism"),
+}
+_ONE_BIT = "the 1-bit optimizers", "Use AdamW with zero_quantized_gradients"
+_ONE_BIT_CLASSES = {"adam": "OnebitAdam", "lamb": "OnebitLamb", "zoadam": "ZeroOneAdam"}
+_NO_MOE = "expert parallelism", "Experts in plain modules train, sharded like other weights"
+
+NAMES: dict[str, dict[str, Any]] = {
+    "": {"initialize": engines.initialize, "get_accelerator": devices.get_accelerator},
+    "accelerator": {"get_accelerator": devices.get_accelerator},
+    "checkpoint.utils": {"clone_tensors_for_torch_save": files.clone_tensors_for_torch_save},
+    "checkpointing": _public(recompute),
+    "comm": {"get_world_group": _world},
+    "compression.helper": {
+        "recursive_getattr": lambda model, module_name: operator.attrgetter(module_name)(model),
+        "recursive_setattr": lambda model, module_name, module: _set_by_path(
+            model, module_name, module
+        ),
+    },
+    "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
+    "moe.layer": {"MoE": absent.kind("MoE", *_NO_MOE)},
+    "moe.utils": {  # with no `MoE` layer, no parameter is an expert's
+        "is_moe_param": lambda param: False,
+        "split_params_into_different_moe_groups_for_optimizer": lambda param_groups, *_, **__: (
+            [param_groups] if isinstance(param_groups, dict) else list(param_groups)
+        ),
+    },
+    "ops.lamb": {"FusedLamb": engines.FusedLamb},
+    "ops.op_builder": _public(op_builder),
+    "runtime.activation_checkpointing.checkpointing": _public(recompute),
+    "runtime.base_optimizer": {"DeepSpeedOptimizer": ShardedOptimizer},
+    "runtime.fp16.onebit": {n: absent.kind(n, *_ONE_BIT) for n in _ONE_BIT_CLASSES.values()},
+    "runtime.utils": {"see_memory_usage": devices.see_memory_usage},
+    "runtime.zero": _public(zero)
+    | {"unwrap_model_for_generation": modules.gathered_for_generation},
+    "runtime.zero.offload_config": {
+        "OffloadDeviceEnum": engines.OffloadDeviceEnum,
+        "OffloadStateTypeEnum": engines.OffloadStateTypeEnum,
+    },
+    # transformers swaps the second out and back around `Init`, and calls it only if `Init` does.
+    "runtime.zero.partition_parameters": _ZERO | {"zero_wrapper_for_fp_tensor_constructor": None},
+    "utils": _public(modules) | {"log_dist": _log_dist},
+    "utils.groups": _GROUPS | {f"_{name}": value for name, value in _GROUPS.items()},
+    "utils.logging": {"logger": log.logger, "log_dist": _log_dist},
+    "utils.zero_to_fp32": {
+        "get_model_state_file": files.get_model_state_file,
+        "get_optim_files": files.get_optim_files,
+    },
+    "zero": _ZERO,
+}
+NAMES |= {
+    f"runtime.fp16.onebit.{module}": {name: NAMES["runtime.fp16.onebit"][name]}
+    for module, name in _ONE_BIT_CLASSES.items()
+}

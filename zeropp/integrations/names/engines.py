@@ -1,0 +1,209 @@
+"""`deepspeed.initialize`, and what its engine and optimizer have beyond zeropp's own."""
+
+import contextlib
+import enum
+import functools
+import importlib
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import zeropp
+from zeropp import log
+from zeropp.checkpoint import values
+from zeropp.config import read_config
+from zeropp.errors import CheckpointError, UsageError
+from zeropp.integrations import consolidated
+from zeropp.optim.lamb import Lamb
+
+OffloadDeviceEnum = enum.Enum(  # type: ignore[misc]
+    "OffloadDeviceEnum", {name: name for name in ("none", "cpu", "nvme")}, type=str
+)
+_STATES = "optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer"
+OffloadStateTypeEnum = enum.Enum(  # type: ignore[misc]
+    "OffloadStateTypeEnum", {name: name for name in _STATES}, type=str
+)
+_LIGHTNINGS_HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
+_WARM_UP_STEPS = 2
+
+
+def FusedLamb(params: Any, *args: Any, **settings: Any) -> Lamb:
+    for name in ("max_grad_norm", "amsgrad"):
+        if settings.pop(name, None):
+            raise UsageError(f"FusedLamb takes no {name} here. To clip, set gradient_clipping.")
+    return Lamb(params, *args, **settings)
+
+
+def initialize(*args: Any, **kwargs: Any) -> Any:
+    if kwargs.keys() == {"model", "config"} and not args:
+        kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
+    if "accelerate" in sys.modules:
+        importlib.import_module("zeropp.integrations.pretrained").apply()
+    if "trl.trainer.utils" in sys.modules:
+        importlib.import_module("zeropp.integrations.patches").apply_to_trl()
+    engine, *others = zeropp.initialize(*args, **kwargs)
+    DeepSpeedEngine.extend(engine)
+    return engine, *others
+
+
+def _for_reference_model(config: dict[str, Any]) -> dict[str, Any]:
+    """TRL gives a frozen model the training config, less its optimizer and at stage 0."""
+    zero = config.get("zero_optimization")
+    if "optimizer" not in config and isinstance(zero, dict) and zero.get("stage") == 0:
+        for name in ("zero_quantized_gradients", "zero_quantized_weights", "zeropp_loco_param"):
+            zero.pop(name, None)
+        for name in ("weight_delta_bits", "gradient_bits", "intra_node_bits"):
+            (config.get("zeropp") or {}).pop(name, None)
+    return config
+
+
+class DeepSpeedEngine(zeropp.DeepSpeedEngine):
+    _extras: "_Extras"
+
+    @classmethod
+    def extend(cls, engine: Any) -> None:
+        engine.__class__, engine._extras = cls, _Extras(engine)
+        if engine.optimizer is not None:
+            engine.optimizer.offload_states = engine.offload_states
+            engine.optimizer.reload_states = engine.reload_states
+
+    def __getattr__(self, name: str) -> Any:
+        """A model's own `scale` or `monitor` comes first, as it does on zeropp's own engine."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or not hasattr(_Extras, name):
+                raise
+        return getattr(self._extras, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.training and torch.is_grad_enabled():
+            self._extras.tput_timer.begin_step()
+        return super().forward(*args, **kwargs)
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        before = self.global_steps
+        super().step(lr_kwargs)
+        if self.global_steps != before:
+            self._extras.tput_timer.end_step(self.train_batch_size())
+
+    def save_checkpoint(
+        self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
+    ) -> bool:
+        if client_state and "pytorch-lightning_version" in client_state:
+            names = client_state.keys() & _LIGHTNINGS_HYPERPARAMETERS
+            client_state = client_state | {name: _plain_only(client_state[name]) for name in names}
+        return super().save_checkpoint(save_dir, tag, client_state, *args, **kwargs)
+
+
+def _plain_only(hyperparameters: Any) -> Any:
+    """Lightning saves all of a constructor's arguments, though resuming needs none of them."""
+    if type(hyperparameters) is not dict:
+        return hyperparameters
+    kept = {}
+    for name, value in hyperparameters.items():
+        try:
+            values.encode(value, name)
+            kept[name] = value
+        except CheckpointError:
+            log.warn_once(
+                f"Checkpoints leave out the hyperparameter {name}, as loading a "
+                f"{type(value).__name__} would run code. Pass it to load_from_checkpoint, and "
+                "name it in save_hyperparameters(ignore=...)."
+            )
+    return kept
+
+
+class _Throughput:
+    """From the first forward of each step to its update, which waits for the device."""
+
+    def __init__(self) -> None:
+        self.epoch_count, self.total_elapsed_time = 0, 0.0
+        self._steps, self._samples = 0, 0
+        self._began: float | None = None
+
+    def begin_step(self) -> None:
+        self._began = self._began or time.perf_counter()
+
+    def end_step(self, samples: int) -> None:
+        began, self._began, self._steps = self._began, None, self._steps + 1
+        if began and self._steps > _WARM_UP_STEPS:
+            self.total_elapsed_time += time.perf_counter() - began
+            self._samples += samples
+
+    def update_epoch_count(self) -> None:
+        self.epoch_count += 1
+
+    def avg_samples_per_sec(self) -> float:
+        return self._samples / self.total_elapsed_time if self._samples else float("-inf")
+
+
+class _Events:
+    def __init__(self, engine: zeropp.DeepSpeedEngine) -> None:
+        self._monitor, settings = engine._monitor, engine._settings
+        writers = settings.tensorboard, settings.wandb, settings.csv_monitor
+        self.enabled = any(writer.enabled for writer in writers)
+
+    def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
+        for name, value, samples in event_list:
+            self._monitor.write({name: float(value)}, samples)
+
+
+class _Extras:
+    mp_world_size = 1
+
+    def __init__(self, engine: zeropp.DeepSpeedEngine) -> None:
+        self._engine = engine
+
+    @functools.cached_property
+    def tput_timer(self) -> _Throughput:
+        return _Throughput()
+
+    @property
+    def monitor(self) -> _Events:
+        return _Events(self._engine)
+
+    @property
+    def data_parallel_group(self) -> Any:
+        return dist.group.WORLD
+
+    @property
+    def dp_world_size(self) -> int:
+        return self._engine.world_size
+
+    def scale(self, loss: Tensor) -> Tensor:
+        self._engine._require_stepper("scale a loss")
+        return self._engine._runtime.scale(loss)
+
+    @contextlib.contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        with self._engine.no_sync():
+            yield
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """Backward has sent nearly all of them by now."""
+        self._engine._runtime.finish_open_backward()
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> Any:
+        module = self._engine.module
+        state = module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name, param in module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not param.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        engine = self._engine
+        state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        return consolidated.remember(engine, state)

@@ -1,0 +1,56 @@
+"""`deepspeed.checkpointing`, on torch's activation checkpointing."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from zeropp import log
+from zeropp.config import ConfigSource, read_config
+from zeropp.config.keys import is_off
+from zeropp.errors import UsageError
+
+__all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
+
+_settings: dict[str, bool] = {}
+
+
+def configure(
+    mpu_: Any,
+    deepspeed_config: ConfigSource | None = None,
+    partition_activations: bool | None = None,
+    contiguous_checkpointing: bool | None = None,
+    num_checkpoints: int | None = None,
+    checkpoint_in_cpu: bool | None = None,
+    synchronize: bool | None = None,
+    profile: bool | None = None,
+) -> None:
+    """Without model parallelism there is nothing to partition, so only one setting matters."""
+    if mpu_ is not None:
+        raise UsageError("zeropp has no model parallelism: pass None for mpu_.")
+    config = {} if deepspeed_config is None else read_config(deepspeed_config)
+    block = config.get("activation_checkpointing") or {}
+    if not is_off(block.get("profile") if profile is None else profile):
+        log.warn_once("Recomputing is not profiled by itself. Use wall_clock_breakdown.")
+    on_host = block.get("cpu_checkpointing") if checkpoint_in_cpu is None else checkpoint_in_cpu
+    _settings["on_host"] = not is_off(on_host)
+
+
+def is_configured() -> bool:
+    return bool(_settings)
+
+
+def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, keep only its arguments, and call it again in backward."""
+    to_host = _settings.get("on_host") and torch.cuda.is_available()
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if to_host else contextlib.nullcontext():
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+
+non_reentrant_checkpoint = checkpoint
+
+
+def reset() -> None:
+    """No buffer is kept between calls, so there is none to free."""
