@@ -13,9 +13,9 @@ from zeropp.integrations.names import absent, devices, engines, files, modules, 
 from zeropp.optimizer import ShardedOptimizer
 
 
-def _set_by_path(owner: Any, path: str, value: Any) -> None:
-    parent, _, name = path.rpartition(".")
-    setattr(operator.attrgetter(parent)(owner) if parent else owner, name, value)
+def _set_by_name(model: Any, module_name: str, module: Any) -> None:
+    parent, _, name = module_name.rpartition(".")
+    setattr(operator.attrgetter(parent)(model) if parent else model, name, module)
 
 
 def _log_dist(message: str, ranks: list[int] | None = None, level: int = 20) -> None:
@@ -55,9 +55,7 @@ NAMES: dict[str, dict[str, Any]] = {
     "comm": {"get_world_group": _world},
     "compression.helper": {
         "recursive_getattr": lambda model, module_name: operator.attrgetter(module_name)(model),
-        "recursive_setattr": lambda model, module_name, module: _set_by_path(
-            model, module_name, module
-        ),
+        "recursive_setattr": _set_by_name,
     },
     "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
     "moe.layer": {"MoE": absent.kind("MoE", *_NO_MOE)},
