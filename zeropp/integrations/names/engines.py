@@ -86,6 +86,14 @@ class DeepSpeedEngine(zeropp.DeepSpeedEngine):
             self._extras.tput_timer.begin_step()
         return super().forward(*args, **kwargs)
 
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Lightning's Trainer has divided the loss by the micro-batches, and does not say so."""
+        has_trainer = getattr(self.module, "_trainer", None) is not None
+        divided = has_trainer and getattr(self.module, "automatic_optimization", False)
+        return super().backward(loss, retain_graph, scale_wrt_gas and not divided)
+
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         before = self.global_steps
         super().step(lr_kwargs)
