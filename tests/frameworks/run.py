@@ -1,0 +1,162 @@
+"""Train, resume and export through each framework's own commands, on 2 ranks of this checkout.
+
+    python tests/frameworks/run.py [FRAMEWORK ...] [--configs FOLDER] [--keep FOLDER]
+
+Each framework gets an environment of its own, with the versions that it pins, under
+~/.cache/zeropp-frameworks. What it exports must load in plain transformers and have learnt, and a
+resumed run must export the same weights.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from recipes import FRAMEWORKS, Job
+from tokenizers.pre_tokenizers import ByteLevel
+
+PROJECT = Path(__file__).resolve().parents[2]
+CACHE = Path.home() / ".cache/zeropp-frameworks"
+CASES = {"stage-2": (2, False), "stage-3": (3, False), "stage-3-lora": (3, True)}
+SAMPLES = [
+    {"instruction": f"What is {n} and {n}?", "input": "", "output": f"The sum of them is {2 * n}."}
+    for n in range(32)
+]
+# What OpenRLHF's SFT imports, beside what the CUDA lane has.
+BESIDE_THE_LANE = "transformers==5.15.0", "datasets", "einops", "torchdata", "pylatexenc"
+FLASH_ATTENTION = {  # which it imports, and calls only for packed samples
+    "bert_padding.py": "index_first_axis = pad_input = rearrange = unpad_input = None",
+    "utils/distributed.py": "all_gather = None",
+}
+
+
+def uv(*words):
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", *words], check=True)
+
+
+def install(name, framework):
+    """The words that precede its commands, and its variables."""
+    home = CACHE / name
+    if framework.needs_cuda:
+        install_beside_the_lane(home, framework.requirements)
+        return [PROJECT / "tests/cuda_lane/run", "--"], {"PYTHONPATH": str(home)}
+    uv("venv", "--allow-existing", home)
+    pins = "torch==2.13.0", "-r", PROJECT / "requirements.txt", *framework.requirements
+    uv("pip", "install", "--python", home, *pins)
+    return [], {"PYTHONPATH": str(PROJECT), "PATH": f"{home}/bin:{os.environ['PATH']}"}
+
+
+def install_beside_the_lane(home, requirements):
+    with tempfile.NamedTemporaryFile("w") as excluded:
+        print("torch", file=excluded, flush=True)
+        uv("pip", "install", "--target", home, "--excludes", excluded.name, *BESIDE_THE_LANE)
+    uv("pip", "install", "--target", home, "--no-deps", *requirements)
+    for name, text in FLASH_ATTENTION.items():
+        (path := home / "flash_attn" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def make_inputs(folder):
+    """A tiny Qwen2 that reads bytes, and the samples."""
+    marks = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    vocabulary = {token: n for n, token in enumerate(marks + sorted(ByteLevel.alphabet()))}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=marks)
+    tokenizer.save_pretrained(folder / "model")
+    config = transformers.Qwen2Config(
+        vocab_size=288,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2ForCausalLM(config).save_pretrained(folder / "model")
+    (folder / "data.json").write_text(json.dumps(SAMPLES))
+
+
+def judge(folder, inputs):
+    """The loss on the answers, and the weights, in a process that has no zeropp."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(inputs / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = torch.tensor(tokenizer([sample["output"] for sample in SAMPLES[5:]]).input_ids)
+    with torch.no_grad():
+        return model(tokens, labels=tokens).loss.item(), model.state_dict()
+
+
+def run(framework, start, job):
+    def call(words, log):
+        prefix, variables = start
+        with log.open("w") as output:
+            environment = os.environ | framework.environment | variables | {"OMP_NUM_THREADS": "1"}
+            words = [*prefix, *words[1:]] if prefix else words
+            how = {"env": environment, "stdout": output, "stderr": output, "cwd": job.inputs}
+            failed = subprocess.run(words, **how, timeout=600).returncode
+        assert not failed, f"{log} ends:\n{log.read_text()[-3000:]}"
+
+    call(framework.train(job), job.output.with_suffix(".log"))
+    assert list((job.resume or job.output).rglob("manifest.json")), "it did not run on zeropp"
+    merge, exported = framework.export(job)
+    if merge:
+        call(merge, job.output.with_suffix(".export.log"))
+    return judge(exported, job.inputs)
+
+
+def check(framework, start, job):
+    before = judge(job.inputs / "model", job.inputs)[0]
+    loss, weights = run(framework, start, job)
+    assert loss < before - 0.05, f"the loss went from {before} to {loss}"
+    again = job._replace(output=job.output.with_name(f"{job.output.name}-again"), resume=job.output)
+    torch.testing.assert_close(run(framework, start, again)[1], weights, rtol=0, atol=0)
+    return f"loss {before:.3f} to {loss:.3f}, and the same bits after a resume"
+
+
+def check_all(args, folder):
+    failures = 0
+    make_inputs(folder)
+    for name in args.frameworks or FRAMEWORKS:
+        framework = FRAMEWORKS[name]
+        if framework.needs_configs and not args.configs.is_dir():
+            print(f"{name}: skipped, as its ds configs are not in {args.configs}")
+            continue
+        start = install(name, framework)
+        for case in args.cases:
+            job = Job(folder, args.configs.resolve(), *CASES[case], folder / f"{name}-{case}")
+            try:
+                outcome = check(framework, start, job)
+            except AssertionError as error:
+                outcome, failures = f"FAILED: {error}", failures + 1
+            print(f"{name} {case}: {outcome}", flush=True)
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("frameworks", nargs="*", help=f"of {', '.join(FRAMEWORKS)}; all by default")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--configs",
+        type=Path,
+        default=PROJECT.parent / "shared/data/configs",
+        help="holds LLaMA-Factory's and axolotl's ds configs, under the names in recipes.py",
+    )
+    parser.add_argument("--keep", type=Path, help="a new folder for the logs and outputs")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as temporary:
+        if args.keep:
+            args.keep.mkdir(parents=True)
+        sys.exit(check_all(args, (args.keep or Path(temporary)).resolve()))
+
+
+if __name__ == "__main__":
+    main()
