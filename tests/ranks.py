@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+GRACE_SECONDS = 20  # for the other ranks to answer, after one has failed
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "zeropp.startup"])
 
@@ -78,7 +79,7 @@ class Ranks:
                 except (EOFError, ConnectionError):
                     results[rank] = Failure([], "died")
                 if isinstance(results[rank], Failure) and deadline is None:
-                    deadline = time.monotonic() + 20
+                    deadline = time.monotonic() + GRACE_SECONDS
         return results
 
     def stop(self):

@@ -2,10 +2,14 @@
 
 import argparse
 import collections
+import dataclasses
+import datetime
 import enum
+import json
 import math
 import pathlib
 import random
+import sys
 import types
 
 import numpy as np
@@ -17,6 +21,23 @@ from torch.optim import lr_scheduler
 
 from zeropp.checkpoint.values import MAX_DEPTH, decode, encode
 from zeropp.errors import CheckpointError
+
+
+Pair = collections.namedtuple("Pair", "a b")
+Colour = enum.IntEnum("Colour", "red green")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settings:
+    colour: Colour = Colour.green
+    built = []
+
+    def __post_init__(self):
+        self.built.append(1)
+
+
+class Attributes(dict):
+    pass
 
 
 def round_trip(value):
@@ -35,11 +56,39 @@ def round_trip(value):
         [torch.Size([2]), torch.bfloat16, torch.device("cuda:1"), torch.get_rng_state()],
         [np.float32(0.1), np.float64(0.1), np.int64(3), np.bool_(True), np.str_("a")],
         [np.arange(6).reshape(2, 3).T, np.zeros((0, 2)), np.array(["ab"]), np.array(1, ">i2")],
+        [Colour.red, Pair(1, Settings()), range(1, 9, 2), datetime.timedelta(1, 2, 3)],
+        [datetime.date(2020, 2, 29), datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc)],
         [random.getstate(), np.random.get_state(), np.random.default_rng(0).bit_generator.state],
     ],
 )
 def test_values_keep_their_types(value):
     assert repr(round_trip(value)) == repr(value)
+
+
+def test_loading_calls_no_constructor():
+    value, built = Attributes(a=Settings()), len(Settings.built)
+    loaded = round_trip(value)
+    assert (type(loaded), loaded, len(Settings.built)) == (Attributes, value, built)
+
+
+@pytest.mark.parametrize("name", ["this:Absent", "subprocess:Popen", "builtins:eval"])
+@pytest.mark.parametrize(
+    ("tag", "parts", "plain"),
+    [("enum", "1", "1"), ("namedtuple", ["1"], ("1",)), ("dataclass", {"dict": []}, {})],
+)
+def test_a_class_that_is_absent_or_of_another_kind_gives_plain_data(name, tag, parts, plain):
+    assert decode(json.dumps({tag: [name, parts]}).encode(), None) == plain
+    assert "this" not in sys.modules
+
+
+def test_a_config_keeps_its_values_and_no_resolver_runs_after_loading(monkeypatch):
+    library = pytest.importorskip("omegaconf").OmegaConf
+    monkeypatch.delenv("UNSET", raising=False)
+    config = library.create({"a": [1], "b": "${a.0}", "c": "${oc.env:UNSET}", "d": "???"})
+    loaded = round_trip(config)
+    monkeypatch.setenv("UNSET", "secret")
+    assert (loaded.a, loaded.b, loaded.c) == ([1], 1, "${oc.env:UNSET}")
+    assert library.is_missing(loaded, "d")
 
 
 KEYS = st.none() | st.integers() | st.text(max_size=5) | st.tuples(st.integers(), st.binary())
@@ -92,13 +141,13 @@ def test_torch_schedulers(make):
     [
         print,
         torch.nn.ReLU(),
-        enum.IntEnum("Colour", "red").red,
-        collections.namedtuple("Pair", "a b")(1, 2),
+        Colour,
+        Settings(colour=print),
         collections.defaultdict(lambda: 1),
         np.array([object()]),
         torch.eye(2).to_sparse(),
     ],
 )
 def test_the_rest_is_refused_by_its_place(value):
-    with pytest.raises(CheckpointError, match=r"client_state\['run'\]\[1\] cannot be saved"):
+    with pytest.raises(CheckpointError, match=r"client_state\['run'\]\[1\].* cannot be saved"):
         encode({"run": [0, value]}, "client_state")

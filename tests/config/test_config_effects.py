@@ -43,6 +43,10 @@ def start(flat, optimizer=None):
     return zeropp.initialize(model=model, optimizer=given, config=config)[0]
 
 
+def started(flat):
+    return start(flat).training
+
+
 def trained(flat):
     engine = start(flat)
     oracle.advance(engine, range(2))
@@ -212,6 +216,7 @@ ON_TWO_RANKS = {
     "torch_autocast.enabled": (True, dtypes, {}),
     "torch_autocast.dtype": ("fp16", dtypes, {"torch_autocast.enabled": True}),
     "data_types.grad_accum_dtype": ("bf16", memory, STAGE_2),
+    "data_types.param_dtype": ("fp16", started, BF16),
     "data_types.buffer_dtype": ("fp32", dtypes, BF16),
     "data_types.keep_in_fp32_modules": (["head"], dtypes, BF16),
     "communication_data_type": ("bf16", sent, STAGE_2),
@@ -266,7 +271,7 @@ ON_FOUR_RANKS = {
 }
 CASES = ON_TWO_RANKS | ON_FOUR_RANKS
 # These exist to refuse something, or to stop refusing it. No other may pass by an error.
-GUARDS = (passed_optimizer, saved_under_own_tags, saved_to_own_disks)
+GUARDS = (started, passed_optimizer, saved_under_own_tags, saved_to_own_disks)
 
 
 def test_every_setting_has_a_case():

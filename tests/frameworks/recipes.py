@@ -25,6 +25,9 @@ class Job(NamedTuple):
 class Framework:
     requirements: tuple[str, ...]
     environment: dict[str, str] = {}
+    left_out: tuple[str, ...] = ()  # requirements whose builds need CUDA
+    stand_ins: dict[str, str] = {}  # files for what it imports of those, and never calls here
+    lifted: dict[str, str] = {}  # by installed file, a check for a GPU
     needs_cuda = needs_configs = False
 
     def export(self, job):
@@ -48,6 +51,7 @@ def trainer_settings(job):
 class LlamaFactory(Framework):
     requirements = ("llamafactory==0.9.5",)
     environment = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
+    left_out, stand_ins = ("torchaudio", "torchvision"), {"torchaudio.py": ""}
     needs_configs = True
 
     def train(self, job):
@@ -108,6 +112,7 @@ class Swift(Framework):
 class Axolotl(Framework):
     requirements = ("axolotl==0.19.0",)
     environment = {"AXOLOTL_DO_NOT_TRACK": "1"}
+    lifted = {"transformers/training_args.py": "not is_torch_bf16_gpu_available()"}
     needs_configs = True
 
     def settings(self, job):
@@ -136,9 +141,14 @@ class Axolotl(Framework):
 
 
 class OpenRLHF(Framework):
-    """Installed without its requirements: flash-attn needs a GPU, and SFT needs no Ray or vLLM."""
+    """Its reinforcement learning needs vLLM, so SFT alone is run, on the CUDA lane."""
 
     requirements = ("openrlhf==0.11.2",)
+    left_out = ("torch", "deepspeed", "flash-attn", "ray", "bitsandbytes")
+    stand_ins = {
+        "flash_attn/bert_padding.py": "index_first_axis = pad_input = rearrange = unpad_input = 0",
+        "flash_attn/utils/distributed.py": "all_gather = 0",
+    }
     needs_cuda = True
 
     def train(self, job):

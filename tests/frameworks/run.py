@@ -27,12 +27,6 @@ SAMPLES = [
     {"instruction": f"What is {n} and {n}?", "input": "", "output": f"The sum of them is {2 * n}."}
     for n in range(32)
 ]
-# What OpenRLHF's SFT imports, beside what the CUDA lane has.
-BESIDE_THE_LANE = "transformers==5.15.0", "datasets", "einops", "torchdata", "pylatexenc"
-FLASH_ATTENTION = {  # which it imports, and calls only for packed samples
-    "bert_padding.py": "index_first_axis = pad_input = rearrange = unpad_input = None",
-    "utils/distributed.py": "all_gather = None",
-}
 
 
 def uv(*words):
@@ -42,23 +36,20 @@ def uv(*words):
 def install(name, framework):
     """The words that precede its commands, and its variables."""
     home = CACHE / name
-    if framework.needs_cuda:
-        install_beside_the_lane(home, framework.requirements)
-        return [PROJECT / "tests/cuda_lane/run", "--"], {"PYTHONPATH": str(home)}
     uv("venv", "--allow-existing", home)
+    (home / "left-out.txt").write_text("\n".join(framework.left_out))
     pins = "torch==2.13.0", "-r", PROJECT / "requirements.txt", *framework.requirements
-    uv("pip", "install", "--python", home, *pins)
-    return [], {"PYTHONPATH": str(PROJECT), "PATH": f"{home}/bin:{os.environ['PATH']}"}
-
-
-def install_beside_the_lane(home, requirements):
-    with tempfile.NamedTemporaryFile("w") as excluded:
-        print("torch", file=excluded, flush=True)
-        uv("pip", "install", "--target", home, "--excludes", excluded.name, *BESIDE_THE_LANE)
-    uv("pip", "install", "--target", home, "--no-deps", *requirements)
-    for name, text in FLASH_ATTENTION.items():
-        (path := home / "flash_attn" / name).parent.mkdir(parents=True, exist_ok=True)
+    uv("pip", "install", "--exact", "--python", home, "--excludes", home / "left-out.txt", *pins)
+    (packages,) = home.glob("lib/*/site-packages")
+    files = {file: (packages / file).read_text() for file in framework.lifted}
+    files = {file: text.replace(framework.lifted[file], "False") for file, text in files.items()}
+    for file, text in (files | framework.stand_ins).items():
+        (path := packages / file).parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # it may be a link into uv's cache
         path.write_text(text)
+    if framework.needs_cuda:
+        return [PROJECT / "tests/cuda_lane/run", "--"], {"PYTHONPATH": str(packages)}
+    return [], {"PYTHONPATH": str(PROJECT), "PATH": f"{home}/bin:{os.environ['PATH']}"}
 
 
 def make_inputs(folder):
