@@ -164,7 +164,7 @@ def use_the_helpers():
     ]
     assert deepspeed.ops.op_builder.CPUAdamBuilder().load() is not None
 
-    lamb = deepspeed.ops.lamb.FusedLamb([weight := torch.nn.Parameter(torch.ones(4))], lr=0.1)
+    lamb = deepspeed.ops.lamb.FusedLamb([weight := torch.nn.Parameter(torch.ones(4))], 0.1, False)
     weight.grad = torch.ones(4)
     lamb.step()
     torch.testing.assert_close(weight.data, torch.full((4,), 0.9))

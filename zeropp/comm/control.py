@@ -143,7 +143,8 @@ class Control:
         self._presence = presence or Presence()
         self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # The group outlives `destroy_process_group`, after which the lookout may still need it.
+        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
         local_rank = self.rank % ranks_per_node
         self._everyone = range(self.size)
         self._node = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)
@@ -263,7 +264,7 @@ class Control:
             work.wait(timedelta(seconds=self.timeout_seconds))
 
     def _report(self) -> str:
-        return report_ranks(self._group.group_name, self.rank, self._doing, self._involved)
+        return report_ranks(self._group, self._doing, self._involved)
 
 
 def _as_tensor(data: Tensor | bytearray) -> Tensor:

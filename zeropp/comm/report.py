@@ -12,7 +12,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zeropp import torch_private
 from zeropp.comm.deadline import within
 
 _PATIENCE_SECONDS = 2.0
@@ -20,11 +19,11 @@ _PAUSE_SECONDS = 0.1
 _LINGER_SECONDS = 0.3  # lets the others read before the rank that hosts the store exits
 
 
-def report_ranks(group_name: str, rank: int, doing: str, involved: range) -> str:
+def report_ranks(group: Any, doing: str, involved: range) -> str:
     """A line for each thing that some of the `involved` ranks were doing."""
-    notes = {rank: doing}
+    notes = {group.rank(): doing}
     with contextlib.suppress(RuntimeError):  # the store dies or freezes with the rank that hosts it
-        within(2 * _PATIENCE_SECONDS, lambda: _compare_notes(group_name, notes, involved))
+        within(2 * _PATIENCE_SECONDS, lambda: _compare_notes(group, notes, involved))
 
     ranks_by_state = defaultdict(list)
     for each in involved:
@@ -33,9 +32,9 @@ def report_ranks(group_name: str, rank: int, doing: str, involved: range) -> str
     return "\n".join(f"  {_name(ranks)}: {state}" for state, ranks in ranks_by_state.items())
 
 
-def _compare_notes(group_name: str, notes: dict[int, str], involved: range) -> None:
+def _compare_notes(group: Any, notes: dict[int, str], involved: range) -> None:
     """Post `notes`, and add those of the other ranks to it."""
-    store: Any = dist.PrefixStore(f"zeropp/{group_name}", torch_private.default_store())
+    store: Any = dist.PrefixStore("zeropp", group.get_group_store())
     store.append("doing", "".join(f"{json.dumps(note)}\n" for note in notes.items()))
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while notes.keys() & involved != set(involved) and time.monotonic() < deadline:

@@ -24,7 +24,7 @@ _left_out = weakref.WeakKeyDictionary[nn.Module, set[tuple[str, Size, Size]]]()
 
 @functools.cache
 def apply() -> None:
-    """Releases of transformers whose loader has other steps are left as they are."""
+    """With the loaders of older releases, such a tensor raises, as it does under DeepSpeed."""
     loader = importlib.import_module("transformers.integrations.deepspeed")
     base = importlib.import_module("transformers.modeling_utils").PreTrainedModel
     step = "_apply_weight_conversions_to_state_dict"
