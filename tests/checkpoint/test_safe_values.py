@@ -22,8 +22,8 @@ from torch.optim import lr_scheduler
 from zeropp.checkpoint.values import MAX_DEPTH, decode, encode
 from zeropp.errors import CheckpointError
 
-
 Pair = collections.namedtuple("Pair", "a b")
+Access = enum.Flag("Access", "read write")
 Colour = enum.IntEnum("Colour", "red green")
 
 
@@ -56,8 +56,12 @@ def round_trip(value):
         [torch.Size([2]), torch.bfloat16, torch.device("cuda:1"), torch.get_rng_state()],
         [np.float32(0.1), np.float64(0.1), np.int64(3), np.bool_(True), np.str_("a")],
         [np.arange(6).reshape(2, 3).T, np.zeros((0, 2)), np.array(["ab"]), np.array(1, ">i2")],
+        [Access.read | Access.write, Access(0), Access.read, datetime.time(1, 2)],
         [Colour.red, Pair(1, Settings()), range(1, 9, 2), datetime.timedelta(1, 2, 3)],
-        [datetime.date(2020, 2, 29), datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc)],
+        [
+            datetime.date(2020, 2, 29),
+            datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc),
+        ],
         [random.getstate(), np.random.get_state(), np.random.default_rng(0).bit_generator.state],
     ],
 )
@@ -81,13 +85,20 @@ def test_a_class_that_is_absent_or_of_another_kind_gives_plain_data(name, tag, p
     assert "this" not in sys.modules
 
 
+@pytest.mark.parametrize("tag", ["dataclass", "dict subclass", "namedtuple", "defaultdict"])
+def test_a_part_of_another_type_is_not_iterated_over(tag):
+    part = {"SimpleNamespace": [{"dict": [["keys", 1]]}]}
+    with pytest.raises(ValueError, match="a SimpleNamespace is in place of"):
+        decode(json.dumps({tag: ["list", part]}).encode(), None)
+
+
 def test_a_config_keeps_its_values_and_no_resolver_runs_after_loading(monkeypatch):
     library = pytest.importorskip("omegaconf").OmegaConf
-    monkeypatch.delenv("UNSET", raising=False)
-    config = library.create({"a": [1], "b": "${a.0}", "c": "${oc.env:UNSET}", "d": "???"})
+    monkeypatch.setenv("TOKEN", "secret")
+    config = library.create({"a": [1], "b": "${a.0}", "c": "${oc.env:TOKEN}", "d": "???"})
+    config.e = "${oc.decode:'7'}"
     loaded = round_trip(config)
-    monkeypatch.setenv("UNSET", "secret")
-    assert (loaded.a, loaded.b, loaded.c) == ([1], 1, "${oc.env:UNSET}")
+    assert (loaded.a, loaded.b, loaded.c, loaded.e) == ([1], 1, "${oc.env:TOKEN}", 7)
     assert library.is_missing(loaded, "d")
 
 

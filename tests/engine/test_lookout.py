@@ -23,18 +23,22 @@ def read_alone(ranks_per_node, then):
     engine = start(ranks_per_node)
     if dist.get_rank() == 0:
         engine.module.head.weight.sum().item()
-    getattr(dist, then)()
-    time.sleep(0 if dist.is_initialized() else 5)  # as a script that has other things to end
+    {"barrier": dist.barrier, "all_gather": lambda: dist.all_gather_object([0, 0], 0)}[then]()
 
 
 @pytest.mark.parametrize("ranks_per_node", [1, 2])
-@pytest.mark.parametrize("then", ["barrier", "destroy_process_group"])
+@pytest.mark.parametrize("then", ["barrier", "all_gather"])
 def test_the_lone_rank_learns_where_the_others_are(ranks, ranks_per_node, then):
     """The timeout is longer than the test's own."""
     with mock.patch("ranks.GRACE_SECONDS", 1):
         failure = ranks.attempt(2, read_alone, ranks_per_node, then)[0]
     assert "RankError" in failure.kinds and "rank 0: waiting to read" in failure.message
     assert f"rank 1: waiting to finish torch.distributed.{then}" in failure.message
+
+
+class SlowToArrive:
+    def __reduce__(self):
+        return time.sleep, (1.5,)
 
 
 def dawdle():
@@ -44,7 +48,14 @@ def dawdle():
     norms = oracle.advance(engine, range(2, 3))
     time.sleep(late)
     dist.all_reduce(torch.zeros(1, device=engine.device))
-    return norms + oracle.advance(engine, range(3, 4)), oracle.weights(engine)
+    # Rank 1 is slow inside a call, and with a receive to its credit.
+    mail = torch.zeros(1, device=engine.device)
+    early = dist.irecv(mail, 0) if dist.get_rank() and mail.is_cpu else None
+    dist.broadcast_object_list([SlowToArrive()])
+    norms += oracle.advance(engine, range(3, 4))
+    if mail.is_cpu:
+        (early or dist.isend(mail, 1)).wait()
+    return norms, oracle.weights(engine)
 
 
 def test_a_slow_rank_raises_no_alarm(ranks):

@@ -27,7 +27,7 @@ class Framework:
     environment: dict[str, str] = {}
     left_out: tuple[str, ...] = ()  # requirements whose builds need CUDA
     stand_ins: dict[str, str] = {}  # files for what it imports of those, and never calls here
-    lifted: dict[str, str] = {}  # by installed file, a check for a GPU
+    lifted: dict[str, tuple[str, str]] = {}  # by installed file: what needs a GPU, and its stand-in
     needs_cuda = needs_configs = False
 
     def export(self, job):
@@ -112,12 +112,16 @@ class Swift(Framework):
 class Axolotl(Framework):
     requirements = ("axolotl==0.19.0",)
     environment = {"AXOLOTL_DO_NOT_TRACK": "1"}
-    lifted = {"transformers/training_args.py": "not is_torch_bf16_gpu_available()"}
+    lifted = {
+        "transformers/training_args.py": ("not is_torch_bf16_gpu_available()", "False"),
+        "axolotl/utils/config/__init__.py": ('{"": int(os.environ.get("LOCAL_RANK", 0))}', "None"),
+    }
     needs_configs = True
 
     def settings(self, job):
         name = {2: "zero2_torch_compile", 3: "zero3_bf16_cpuoffload_all"}[job.stage]
         lora = {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
+        lora |= {f"lora_{name}_kernel": False for name in ("mlp", "qkv", "o")}  # they need a GPU
         settings = trainer_settings(job) | {
             "base_model": str(job.inputs / "model"),
             "deepspeed": str(job.configs / f"axolotl-{name}.json"),

@@ -42,7 +42,7 @@ def install(name, framework):
     uv("pip", "install", "--exact", "--python", home, "--excludes", home / "left-out.txt", *pins)
     (packages,) = home.glob("lib/*/site-packages")
     files = {file: (packages / file).read_text() for file in framework.lifted}
-    files = {file: text.replace(framework.lifted[file], "False") for file, text in files.items()}
+    files = {file: text.replace(*framework.lifted[file]) for file, text in files.items()}
     for file, text in (files | framework.stand_ins).items():
         (path := packages / file).parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # it may be a link into uv's cache

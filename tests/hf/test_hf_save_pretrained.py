@@ -40,8 +40,8 @@ def save_every_way(pretrained, lora, folder):
         if first:
             model.save_pretrained(folder / "gathered")
     state = engine._consolidated_16bit_state_dict()
-    if first:  # as OpenRLHF does
-        model.save_pretrained(folder / "rank 0 alone")
+    for way in ("consolidated", "consolidated again") if first or not lora else ():
+        model.save_pretrained(folder / way)  # OpenRLHF saves an adapter on rank 0 alone
     if first:
         with pytest.raises(UsageError, match="got state_dict=None for a stage-3 model"):
             model.save_pretrained(folder / "refused", state_dict=None)
@@ -53,6 +53,6 @@ def test_every_way_writes_what_the_plain_model_does(pair, pretrained, tmp_path, 
     pair.run(save_every_way, pretrained, lora, tmp_path)
     name = "adapter_model.safetensors" if lora else "model.safetensors"
     expected = load_file(tmp_path / "plain" / name)
-    for way in ("by the book", "state alone", "bare", "gathered", "rank 0 alone"):
+    for way in ("by the book", "state alone", "bare", "gathered", "consolidated again"):
         saved = load_file(tmp_path / way / name)
         torch.testing.assert_close({key: saved[key] for key in expected}, expected, atol=0, rtol=0)

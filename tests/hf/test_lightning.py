@@ -17,7 +17,8 @@ L = pytest.importorskip("lightning")
 OmegaConf = pytest.importorskip("omegaconf").OmegaConf
 
 DEVICES = {"accelerator": oracle.device().type, "devices": 2}
-SAMPLES = torch.randint(17, (32, 6), generator=torch.Generator().manual_seed(0))
+# Five batches a rank, so an epoch ends with a step of one.
+SAMPLES = torch.randint(17, (40, 6), generator=torch.Generator().manual_seed(0))
 
 
 class Decay(enum.Enum):
@@ -110,7 +111,7 @@ def convert(folder, file):
 
         convert_zero_checkpoint_to_fp32_state_dict(folder, file)
     model = Model.load_from_checkpoint(file, "cpu", weights_only=False)
-    return model.state_dict(), OmegaConf.to_container(model.hparams)
+    return model.state_dict(), OmegaConf.to_container(model.hparams, resolve=True)
 
 
 @pytest.fixture(scope="module")
@@ -123,11 +124,11 @@ def ddp(pair, tmp_path_factory):
 def test_trainer_gives_ddps_losses_resumes_and_converts(pair, alone, ddp, tmp_path, stage):
     strategy = f"deepspeed_stage_{stage}"
     losses, held_out, summary = pair.run(fit, strategy, tmp_path)[0]
-    assert len(losses) == 8 and summary == ddp[2]
+    assert len(losses) == 10 and summary == ddp[2]
     assert [*losses, held_out] == pytest.approx([*ddp[0], ddp[1]], rel=1e-5)
 
     resumed = pair.run(fit, strategy, tmp_path / "again", tmp_path / "epoch=0.ckpt")[0]
-    assert resumed[:2] == (losses[4:], held_out)
+    assert resumed[:2] == (losses[5:], held_out)
 
     weights, settings = alone.run(convert, tmp_path / "epoch=1.ckpt", tmp_path / "one.ckpt")[0]
     expected = torch.load(ddp[3] / "epoch=1.ckpt", "cpu", weights_only=False)["state_dict"]

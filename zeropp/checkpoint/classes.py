@@ -3,14 +3,15 @@
 Note [Classes by name]
 A checkpoint only names a class. Loading looks for it among the modules that the script has
 imported, checks that it is of the expected kind, and fills in an instance without calling its
-constructor. So a file can have no module imported and no function called. If the class is not
-there, the data comes back in a built-in type.
+constructor. So a file can have no module imported, and no method called but for hashing and
+comparing. If the class is not there, the data comes back in a built-in type.
 """
 
 import collections
 import dataclasses
 import enum
 import importlib
+import inspect
 import re
 import sys
 import types
@@ -24,7 +25,15 @@ from zeropp import log
 from zeropp.errors import CheckpointError
 
 _OMEGACONF = {"omegaconf.dictconfig:DictConfig", "omegaconf.listconfig:ListConfig"}
+_RESOLVER = re.compile(r"\$\{.*:", re.DOTALL)
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
+
+
+def exactly(kind: type, part: Any) -> Any:
+    """For a part that is going to be iterated over, which on another type could call anything."""
+    if type(part) is not kind:
+        raise ValueError(f"a {type(part).__name__} is in place of a {kind.__name__}")
+    return part
 
 
 def _name(kind: type) -> str:
@@ -56,21 +65,31 @@ def split_enum(member: Any) -> list[Any]:
 def join_enum(parts: list[Any]) -> Any:
     name, value = parts
     kind = _find(name, is_enum, "its value")
-    return value if kind is None else kind(value)
+    if kind is None:
+        return value
+    if issubclass(kind, enum.Flag) and type(value) is int:
+        return enum.Flag._missing_.__func__(kind, value)  # type: ignore[attr-defined]
+    # Calling the class would run its own `_missing_`.
+    for member in kind.__members__.values():
+        if member.value == value:
+            return member
+    raise ValueError(f"{name} has no such member")
 
 
 def is_dataclass(kind: type) -> bool:
-    return dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
+    has_no_hooks = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return dataclasses.is_dataclass(kind) and has_no_hooks
 
 
 def split_dataclass(value: Any) -> list[Any]:
-    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    fields = {name: getattr(value, name) for name in names}
+    slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+    names = [field.name for field in dataclasses.fields(value)] + [name for name, _ in slots]
+    fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
     return [_name(type(value)), fields | getattr(value, "__dict__", {})]
 
 
 def join_dataclass(parts: list[Any]) -> Any:
-    name, attributes = parts[0], dict(parts[1])
+    name, attributes = parts[0], exactly(dict, parts[1])
     if (kind := _find(name, is_dataclass, "a dict")) is None:
         return attributes
     value = object.__new__(kind)
@@ -91,13 +110,15 @@ def split_named_tuple(value: Any) -> list[Any]:
 
 
 def join_named_tuple(parts: list[Any]) -> Any:
-    return tuple.__new__(_find(parts[0], is_named_tuple, "a tuple") or tuple, parts[1])
+    return tuple.__new__(
+        _find(parts[0], is_named_tuple, "a tuple") or tuple, exactly(list, parts[1])
+    )
 
 
 def is_dict_subclass(kind: type) -> bool:
     """Such as Lightning's `AttributeDict`. Those of the standard library keep more than items."""
     keeps_more = issubclass(kind, collections.OrderedDict | collections.defaultdict)
-    return issubclass(kind, dict) and not keeps_more
+    return issubclass(kind, dict) and not keeps_more and not hasattr(kind, "__del__")
 
 
 def split_dict_subclass(value: Any) -> list[Any]:
@@ -108,7 +129,7 @@ def split_dict_subclass(value: Any) -> list[Any]:
 
 def join_dict_subclass(parts: list[Any]) -> Any:
     value = dict.__new__(_find(parts[0], is_dict_subclass, "a dict") or dict)
-    dict.update(value, parts[1])
+    dict.update(value, exactly(dict, parts[1]))
     return value
 
 
@@ -124,7 +145,7 @@ def _omegaconf() -> Any:
 
 
 def split_omegaconf(config: Any) -> list[Any]:
-    """Interpolations give way to their values, since resolving one may call any resolver."""
+    """Calls of resolvers give way to their values, but the environment may hold secrets."""
     library = _omegaconf()
 
     def resolved(node: Any) -> Any:
@@ -132,6 +153,9 @@ def split_omegaconf(config: Any) -> list[Any]:
             return node
         written = library.OmegaConf.to_container(node)
         for key in list(written) if isinstance(written, dict) else range(len(written)):
+            text = written[key]
+            if isinstance(text, str) and ("oc.env" in text or not _RESOLVER.search(text)):
+                continue
             try:
                 written[key] = resolved(node[key])
             except library.errors.OmegaConfBaseException:
@@ -149,7 +173,8 @@ def join_omegaconf(parts: list[Any]) -> Any:
             return list(map(as_text, value))
         if dataclasses.is_dataclass(value):  # OmegaConf would make a node of it
             raise ValueError("a config holds a dataclass")
-        return _INTERPOLATION.sub(r"\1\1\\${", value) if isinstance(value, str) else value
+        calls_resolver = isinstance(value, str) and _RESOLVER.search(value)
+        return _INTERPOLATION.sub(r"\1\1\\${", value) if calls_resolver else value
 
     if not isinstance(parts[0], dict | list):
         raise ValueError("a config is no container")

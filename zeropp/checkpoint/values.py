@@ -6,7 +6,7 @@ import json
 import pathlib
 import types
 from collections.abc import Callable
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,11 +49,13 @@ def _pairs(mapping: Any) -> list[Any]:
 
 
 def _mapping(kind: Any) -> _Form:
-    return _Form(kind, _pairs, lambda pairs: kind(dict(pairs)))
+    return _Form(kind, _pairs, lambda pairs: kind(dict(classes.exactly(list, p) for p in pairs)))
 
 
 def _namespace(kind: Any) -> _Form:
-    return _Form(kind, lambda value: [vars(value)], lambda parts: kind(**parts[0]))
+    return _Form(
+        kind, lambda value: [vars(value)], lambda parts: kind(**classes.exactly(dict, parts[0]))
+    )
 
 
 def _under(base: type) -> Callable[[type], bool]:
@@ -73,10 +75,12 @@ _FORMS = {
     "defaultdict": _Form(
         collections.defaultdict,
         _split_defaultdict,
-        lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
+        lambda p: collections.defaultdict(_FACTORIES[p[0]], classes.exactly(dict, p[1])),
     ),
     "deque": _Form(
-        collections.deque, lambda v: [list(v), v.maxlen], lambda parts: collections.deque(*parts)
+        collections.deque,
+        lambda value: [list(value), value.maxlen],
+        lambda parts: collections.deque(classes.exactly(list, parts[0]), parts[1]),
     ),
     "Namespace": _namespace(argparse.Namespace),
     "SimpleNamespace": _namespace(types.SimpleNamespace),
@@ -106,6 +110,7 @@ _LATER_FORMS = {
     "range": _Form(range, lambda v: [v.start, v.stop, v.step], lambda parts: range(*parts)),
     "date": _text(date, date.isoformat, date.fromisoformat),
     "datetime": _text(datetime, datetime.isoformat, datetime.fromisoformat),
+    "time": _text(time, time.isoformat, time.fromisoformat),
     "timedelta": _Form(
         timedelta, lambda v: [v.days, v.seconds, v.microseconds], lambda parts: timedelta(*parts)
     ),

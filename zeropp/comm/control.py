@@ -143,7 +143,7 @@ class Control:
         self._presence = presence or Presence()
         self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
-        # The group outlives `destroy_process_group`, after which the lookout may still need it.
+        # Not torch's globals: the lookout may need this while the script destroys those.
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
         local_rank = self.rank % ranks_per_node
         self._everyone = range(self.size)

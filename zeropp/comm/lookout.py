@@ -28,6 +28,10 @@ from zeropp.comm.lane import Lane
 from zeropp.errors import RankError
 
 _LOOK_SECONDS = 2.0
+_TORCH_DISTRIBUTED = dist.distributed_c10d.__file__
+# gloo counts sends too. So in a call that one rank can finish long before another, such as a
+# broadcast, a higher count would prove nothing.
+_MEETINGS = {"barrier", "monitored_barrier", "all_reduce", "all_gather", "destroy_process_group"}
 
 
 class _Claim(NamedTuple):
@@ -57,13 +61,14 @@ class Lookout:
     def _watch(self) -> None:
         before = None
         heard: dict[range, _Claim] = {}
-        for look in itertools.count():
-            if self._closed.wait(_LOOK_SECONDS) or self._lane.failure:
-                return
-            presence, stuck = self._presence, self._stuck_in()
-            now, latest = (presence.agreements, presence.waiting_for, stuck), presence.latest
-            # The store dies with the rank that hosts it, and some backends count no collectives.
-            with contextlib.suppress(RuntimeError):
+        # The store dies with the rank that hosts it, and some backends count no collectives.
+        with contextlib.suppress(RuntimeError):
+            for look in itertools.count():
+                ended = self._closed.wait(_LOOK_SECONDS) or dist.group.WORLD is not self._group
+                if ended or self._lane.failure:
+                    return
+                presence, stuck = self._presence, self._stuck_in()
+                now, latest = (presence.agreements, presence.waiting_for, stuck), presence.latest
                 if now != before or latest is None:
                     heard = {}
                 elif ranks := presence.waiting_for:
@@ -71,20 +76,22 @@ class Lookout:
                     self._store.set(_key(ranks), json.dumps(claim))
                 elif stuck and not self._lane.has_jobs():
                     self._answer(stuck, latest, heard)
-            before = now
+                before = now
 
     def _collectives(self) -> float:
-        ended = dist.group.WORLD is not self._group or self._stuck_in() == _ENDING
-        return math.inf if ended else torch_private.collectives_made(self._group)
+        ending = self._stuck_in() == "destroy_process_group"
+        return math.inf if ending else torch_private.collectives_made(self._group)
 
     def _stuck_in(self) -> str | None:
-        """What the script is doing, if that is to wait for other ranks or to end."""
-        if dist.group.WORLD is not self._group:
-            return _ENDING
+        """The script's call, if that is one which no rank can finish before all have made it."""
         innermost = sys._current_frames().get(self._script)
-        stack = [frame.f_code for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-        calls = [code.co_name for code in stack if code.co_filename == _TORCH_DISTRIBUTED]
-        return f"finish torch.distributed.{calls[-1]}" if calls else None
+        for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+            if frame.f_code.co_filename == _TORCH_DISTRIBUTED:
+                of_all = frame.f_locals.get("group") in (None, self._group)
+                return (
+                    frame.f_code.co_name if of_all and frame.f_code.co_name in _MEETINGS else None
+                )
+        return None
 
     def _answer(self, stuck: str, latest: Control, heard: dict[range, _Claim]) -> None:
         for ranks in (latest.ranks(inside_node=True), latest.ranks(inside_node=False)):
@@ -95,15 +102,11 @@ class Lookout:
             if is_fresh and claim.collectives < self._collectives() and self._stuck_in() == stuck:
                 control = self._make_control(claim.ranks_per_node, latest.timeout_seconds)
                 try:
-                    control.agree(stuck, ranks=ranks)
+                    control.agree(f"finish torch.distributed.{stuck}", ranks=ranks)
                 except RankError as error:
                     log.logger.error(str(error))  # the script is in no call that could raise it
                     self._lane.fail(error)
                     return
-
-
-_TORCH_DISTRIBUTED = dist.distributed_c10d.__file__
-_ENDING = "finish torch.distributed.destroy_process_group"
 
 
 def _key(ranks: range) -> str:

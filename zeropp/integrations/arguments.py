@@ -88,4 +88,5 @@ def compare_clipping(
                 "accelerator.clip_grad_norm_ only returns the norm: the engine clips the 2-norm "
                 f"by the config's gradient_clipping, which is {limit}. Set your limit there."
             )
-    return original(self, parameters, max_norm, norm_type)
+    norm = original(self, parameters, max_norm, norm_type)  # None in older releases
+    return wrapped.engine.get_global_grad_norm() if norm is None and wrapped else norm

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import accelerate
 import torch
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType
 from accelerate.utils import deepspeed as accelerate_deepspeed
 
@@ -44,6 +45,9 @@ def apply() -> None:
     wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
     wrap(accelerate.DeepSpeedPlugin, "__post_init__", arguments.follow_plugin)
     wrap(accelerate.Accelerator, "clip_grad_norm_", arguments.compare_clipping)
+    engines = accelerate_deepspeed.DeepSpeedEngineWrapper
+    if "sync_gradients" not in inspect.signature(engines.backward).parameters:
+        wrap(engines, "backward", _step_when_accelerate_would)
     _refresh_imports()
 
 
@@ -94,6 +98,12 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
         if isinstance(block := config.get(name), dict) and block.get(key) == "auto":
             del block[key]  # accelerate refuses an "auto" that it cannot fill
     original(self, config)
+
+
+def _step_when_accelerate_would(original: Any, self: Any, loss: Any, **kwargs: Any) -> None:
+    """Older releases leave counting to the engine, which would miss an epoch's short last step."""
+    self.engine.set_gradient_accumulation_boundary(GradientState().sync_gradients)
+    original(self, loss, **kwargs)
 
 
 def _map_only_alike(original: Any, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -27,15 +27,26 @@ def apply() -> None:
 def _apply_to(module: Any) -> None:
     if module.__name__ == "peft.peft_model":
         wrap(module.PeftModel, "save_pretrained", _leave_to_the_rank_with_weights)
+        wrap(module.PeftModel, "save_pretrained", _from_consolidated_weights)
         wrap(module, "get_peft_model_state_dict", _with_values)
     else:
         wrap(module.PreTrainedModel, "save_pretrained", _leave_to_the_rank_with_weights)
 
 
+def _from_consolidated_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if "state_dict" not in kwargs and consolidated.is_current(model) and dist.get_world_size() > 1:
+        state = consolidated.state_of(model)
+        if state is None and dist.get_rank() == 0:
+            raise UsageError(
+                "After _consolidated_16bit_state_dict, rank 0 saves the adapter from its result, "
+                "which the script has dropped. Keep it until save_pretrained has returned."
+            )
+        kwargs["state_dict"] = state and dict(state)
+    return original(model, *args, **kwargs)
+
+
 def _leave_to_the_rank_with_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """`state_dict=accelerator.get_state_dict(model)` is None on all ranks but the first."""
-    if "state_dict" not in kwargs and consolidated.is_current(model) and dist.get_world_size() > 1:
-        kwargs["state_dict"] = consolidated.state_of(model)
     given_none = "state_dict" in kwargs and kwargs["state_dict"] is None
     if given_none and any(map(is_released, model.parameters())) and dist.get_world_size() > 1:
         if dist.get_rank() == 0:

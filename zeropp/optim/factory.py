@@ -99,7 +99,8 @@ def _check_guards(config: Config, optimizer: Optimizer, from_client: bool) -> No
             "zeropp.ops.adam.DeepSpeedCPUAdam (or name the optimizer in the config), or keep "
             f'{name} by setting "zero_force_ds_cpu_optimizer": false in the config.'
         )
-    if zero.stage and not config.zero_allow_untested_optimizer and type(optimizer) not in _TESTED:
+    is_tested = type(optimizer) in _TESTED or isinstance(optimizer, Lamb)
+    if zero.stage and not config.zero_allow_untested_optimizer and not is_tested:
         raise UntestedOptimizerError(
             f'{name} is an untested ZeRO optimizer. Set "zero_allow_untested_optimizer": true in '
             "the config, and zeropp will try it on small tensors to find how it can be sharded."

@@ -104,7 +104,7 @@ def _build_again(model: Any, dtype: torch.dtype, library: Any) -> nn.Module:
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:
     """Inner models are built in the dtype that their own configs name."""
-    config.dtype = dtype
+    setattr(config, "torch_dtype" if "torch_dtype" in vars(config) else "dtype", dtype)
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:
             _set_dtype(inner, dtype)

@@ -14,11 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import zeropp
-from zeropp import log
-from zeropp.checkpoint import values
 from zeropp.config import read_config
-from zeropp.errors import CheckpointError, UsageError
-from zeropp.integrations import consolidated
+from zeropp.errors import UsageError
+from zeropp.integrations import consolidated, lightning
 from zeropp.optim.lamb import Lamb
 
 OffloadDeviceEnum = enum.Enum(  # type: ignore[misc]
@@ -28,15 +26,15 @@ _STATES = "optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad
 OffloadStateTypeEnum = enum.Enum(  # type: ignore[misc]
     "OffloadStateTypeEnum", {name: name for name in _STATES}, type=str
 )
-_LIGHTNINGS_HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
 _WARM_UP_STEPS = 2
 
 
-def FusedLamb(params: Any, *args: Any, **settings: Any) -> Lamb:
-    for name in ("max_grad_norm", "amsgrad"):
-        if settings.pop(name, None):
-            raise UsageError(f"FusedLamb takes no {name} here. To clip, set gradient_clipping.")
-    return Lamb(params, *args, **settings)
+class FusedLamb(Lamb):
+    def __init__(self, params: Any, *args: Any, **settings: Any) -> None:
+        for name in ("max_grad_norm", "amsgrad"):
+            if settings.pop(name, None):
+                raise UsageError(f"FusedLamb takes no {name} here. To clip, set gradient_clipping.")
+        super().__init__(params, *args, **settings)
 
 
 def initialize(*args: Any, **kwargs: Any) -> Any:
@@ -89,42 +87,23 @@ class DeepSpeedEngine(zeropp.DeepSpeedEngine):
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
-        """Lightning's Trainer has divided the loss by the micro-batches, and does not say so."""
-        has_trainer = getattr(self.module, "_trainer", None) is not None
-        divided = has_trainer and getattr(self.module, "automatic_optimization", False)
-        return super().backward(loss, retain_graph, scale_wrt_gas and not divided)
+        if trainer := lightning.optimizing_trainer(self.module):
+            self._set_boundary(True if trainer.is_last_batch else None)
+        return super().backward(loss, retain_graph, scale_wrt_gas and not trainer)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         before = self.global_steps
         super().step(lr_kwargs)
         if self.global_steps != before:
             self._extras.tput_timer.end_step(self.train_batch_size())
+            if trainer := lightning.optimizing_trainer(self.module):
+                lightning.step_schedulers_if_short(trainer)
 
     def save_checkpoint(
         self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
     ) -> bool:
-        if client_state and "pytorch-lightning_version" in client_state:
-            names = client_state.keys() & _LIGHTNINGS_HYPERPARAMETERS
-            client_state = client_state | {name: _plain_only(client_state[name]) for name in names}
+        client_state = lightning.loadable(client_state)
         return super().save_checkpoint(save_dir, tag, client_state, *args, **kwargs)
-
-
-def _plain_only(hyperparameters: Any) -> Any:
-    """Lightning saves all of a constructor's arguments, though resuming needs none of them."""
-    if type(hyperparameters) is not dict:
-        return hyperparameters
-    kept = {}
-    for name, value in hyperparameters.items():
-        try:
-            values.encode(value, name)
-            kept[name] = value
-        except CheckpointError:
-            log.warn_once(
-                f"Checkpoints leave out the hyperparameter {name}, as loading a "
-                f"{type(value).__name__} would run code. Pass it to load_from_checkpoint, and "
-                "name it in save_hyperparameters(ignore=...)."
-            )
-    return kept
 
 
 class _Throughput:
