@@ -177,6 +177,13 @@ class OpenRLHF(Framework):
         launch = ["python", "-m", "zeropp", "launch", "--num_gpus", "2"]
         return [*launch, "--module", "openrlhf.cli.train_sft", *words]
 
+    def export(self, job):
+        if not job.lora:
+            return super().export(job)
+        paths = {"model": job.inputs / "model", "lora": job.output, "output": job.output / "merged"}
+        words = [f"--{name}_path={path}" for name, path in paths.items()]
+        return ["python", "-m", "openrlhf.cli.lora_combiner", *words], paths["output"]
+
 
 FRAMEWORKS = {
     "llamafactory": LlamaFactory(),
