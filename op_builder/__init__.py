@@ -3,6 +3,7 @@
 from .builder import CUDAOpBuilder, OpBuilder
 from .ops import (
     ALL_OPS,
+    AsyncIOBuilder,
     CPUAdamBuilder,
     FusedAdamBuilder,
     LocoQuantBuilder,
@@ -15,6 +16,7 @@ from .toolchain import BuildError
 
 __all__ = [
     "ALL_OPS",
+    "AsyncIOBuilder",
     "BuildError",
     "CPUAdamBuilder",
     "CUDAOpBuilder",

@@ -54,6 +54,12 @@ class SharedMemoryBuilder(OpBuilder):
     sources = (Source("shared_memory/rings.cpp", _BINDING_FLAGS),)
 
 
+class AsyncIOBuilder(OpBuilder):
+    name = "async_io"
+    deepspeed_names = ("AIO",)
+    sources = (Source("async_io/queue.cpp", _BINDING_FLAGS),)
+
+
 class LocoQuantCudaBuilder(CUDAOpBuilder):
     name = "loco_quant_cuda"
     deepspeed_names = ("QUANTIZER",)
@@ -78,6 +84,7 @@ ALL_OPS: dict[str, type[OpBuilder]] = {
         PartitionGatherBuilder,
         CPUAdamBuilder,
         SharedMemoryBuilder,
+        AsyncIOBuilder,
         LocoQuantCudaBuilder,
         PartitionGatherCudaBuilder,
         FusedAdamBuilder,

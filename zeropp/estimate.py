@@ -53,10 +53,11 @@ class Estimate(NamedTuple):
     in_flight: int  # roughly, the whole weights and gradients of the units in use
     bytes_inside_node: int
     bytes_across_nodes: int
+    on_nvme: int = 0  # the part of `memory` that is in files
 
     @property
     def on_device(self) -> int:
-        return sum(self.memory.values()) - self.offloaded
+        return sum(self.memory.values()) - self.offloaded - self.on_nvme
 
 
 def stand_in(
@@ -117,7 +118,7 @@ def estimate(
 
     memory = dict.fromkeys(("weights", "masters", "gradients", "optimizer", "errors"), 0)
     memory["weights"] = whole_bytes(model.parameters(), policy.resident)
-    offloaded, in_use, with_owners = 0, [], []
+    offloaded, on_nvme, in_use, with_owners = 0, 0, [], []
     sent: Counter[int] = Counter()
     for unit in units:
         # The last unit, and those around it, stay gathered from forward into backward.
@@ -135,7 +136,8 @@ def estimate(
             states = 0 if has_owners else _ADAM_STATES
             for kind, buffer in plan.memory(states, accumulates=micro_batches > 1):
                 memory[kind] += buffer.nbytes
-                offloaded += buffer.nbytes * buffer.place.offloaded
+                offloaded += buffer.nbytes * (buffer.place.offloaded and not buffer.place.disk)
+                on_nvme += buffer.nbytes * bool(buffer.place.disk)
         in_use.append(sum(map(_bytes_in_use, plans)))
 
     root, *others = in_use
@@ -150,7 +152,8 @@ def estimate(
         else:  # in the step, each copy has a whole gradient beside it
             in_flight = max(in_flight, extra.copies)
     across_nodes = sum(size for depth, size in sent.items() if hops[depth].crosses_nodes)
-    return Estimate(memory, offloaded, in_flight, sent.total() - across_nodes, across_nodes)
+    inside_node = sent.total() - across_nodes
+    return Estimate(memory, offloaded, in_flight, inside_node, across_nodes, on_nvme)
 
 
 class _Owners(NamedTuple):

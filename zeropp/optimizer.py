@@ -107,7 +107,7 @@ class ShardedOptimizer(Optimizer):
         state_dict = {
             "state": {key: stepper.updater.read_state(piece) for key, piece in pieces.items()},
             "masters": {
-                _key(piece): piece.of_shard(bucket.shard())
+                _key(piece): bucket.values_of(piece)
                 for bucket in buckets
                 if bucket.dtype != torch.float32
                 for piece in bucket.pieces
@@ -157,8 +157,8 @@ class ShardedOptimizer(Optimizer):
         left = {}
         for bucket in self._runtime.model.buckets:
             for piece in (piece for piece in bucket.pieces if _key(piece) in saved):
-                with bucket.master.open(Access.UPDATE) as shard:
-                    master = piece.of_shard(shard)
+                stored = bucket.master.window(piece.offset, piece.offset + piece.length)
+                with stored.open(Access.UPDATE) as master:
                     values = saved[_key(piece)].to(master.device)
                     if torch.equal(values.to(bucket.dtype), master.to(bucket.dtype)):
                         master.copy_(values)

@@ -17,6 +17,7 @@ from zeropp.comm.world import current_world
 from zeropp.config import Config, ConfigSource, load_config, read_config
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import ConfigError, UsageError
+from zeropp.ops.step import rule_for
 from zeropp.optim.combined import CombinedOptimizer, CombinedScheduler, parts_of
 from zeropp.optim.factory import build_optimizer, check_optimizer
 from zeropp.optim.schedules import build_scheduler
@@ -28,8 +29,8 @@ from zeropp.plan.packed import is_plain, with_parts
 from zeropp.plan.policy import Policy, choose_policy, hpz_size
 from zeropp.state.parameter import keeper_of
 from zeropp.training import adoption
-from zeropp.training.builder import shard_module
-from zeropp.training.preflight import load_kernels
+from zeropp.training.builder import planned_buffers, shard_module
+from zeropp.training.preflight import check_disks, load_kernels
 from zeropp.training.runtime import Runtime
 
 _MAY_DIFFER_BY_RANK = {"tensorboard", "csv_monitor", "wandb"}
@@ -82,8 +83,9 @@ def initialize(
     adoption.check_model(model, set(groups))
     parts = choose_stepping(client, settings, hosts) if client else {}
     trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
+    states = max((len(rule.state_keys) for rule in map(rule_for, parts) if rule), default=0)
     keeper = None if client else _keeper_in_training(model, timeout_seconds)
-    keeper = keeper or _shard(model, trainers, settings, hosts)
+    keeper = keeper or _shard(model, trainers, states, settings, hosts)
     stepper = None
     if client is not None:
         sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
@@ -178,13 +180,15 @@ def _is_built(scheduler: Any) -> bool:
 
 
 def _shard(
-    model: nn.Module, trained: dict[nn.Parameter, int], settings: Config, hosts: Mesh
+    model: nn.Module, trained: dict[nn.Parameter, int], states: int, settings: Config, hosts: Mesh
 ) -> EngineKeeper:
     # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
     torch_private.self_check()
     mesh = hosts.connect(settings.zeropp.ranks_per_node, hpz_size(settings))
     policy = choose_policy(settings, mesh.hops, mesh.control.ranks_per_node, mesh.world.device)
     load_kernels(mesh, policy, trains=bool(trained))
+    if policy.weights_place.disk or policy.optimizer_place.disk:
+        check_disks(mesh, planned_buffers(model, trained, states, settings, policy))
     mesh = _add_links(mesh, policy, settings)
 
     # This list also keeps earlier keepers alive until they have handed their values over.

@@ -33,6 +33,34 @@ struct Step {
   Table<Segment> table;
 };
 
+// State in 8 bits: see Note [Codes of state]. There are whole groups of codes, each with a scale.
+struct Codes {
+  uint8_t* codes;  // null if the state is in floats
+  uint16_t* scales;
+  bool squares;
+};
+
+// For a segment of which anything is kept in fewer bits than fp32, and rounded stochastically.
+struct CompactSegment {
+  Segment floats;
+  Codes codes[2];
+  uint32_t seed;  // each later value of the segment has the next one
+};
+
+struct CompactStep {
+  uint32_t items;
+  Formula formula;
+  float grad_scale;
+  Table<CompactSegment> table;
+};
+
+struct Recode {
+  uint32_t items;
+  bool encodes;
+  Span values;
+  Codes codes;
+};
+
 // Item i sums the squares of its `groups_each` groups into partials[i].
 struct SquaredNorm {
   uint32_t items;

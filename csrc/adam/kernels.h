@@ -1,18 +1,17 @@
 // An optimizer's step in one pass: unscale and clip, update, write the 16-bit copy.
 #pragma once
 
+#include "adam/compact.h"
 #include "adam/jobs.h"
 #include "common/group.h"
 
 namespace zeropp {
 inline namespace ZPP_ISA {
 
-ZPP_INLINE void process(const Step& job, uint32_t item) {
-  const Segment& segment = locate(job.table, item);
-  const Coefficients c = segment.coefficients;
-  Held grad(segment.grad, item);
-  Held weights(segment.weights, item);
-  Held state(segment.state[0], item);
+// Only Adam calls with_variance(use), which must call use(its second state) and then store that.
+template <class Job, class Values, class WithVariance>
+ZPP_INLINE void update(const Job& job, Coefficients c, Values& grad, Values& weights, Values& state,
+                       WithVariance with_variance) {
   // direction(slot, gradient) updates the state, and says which way to step against.
   const auto step = [&](auto direction) {
     each_slot([&](int slot) {
@@ -23,13 +22,13 @@ ZPP_INLINE void process(const Step& job, uint32_t item) {
   };
 
   if (job.formula == Formula::adam) {
-    Held variance(segment.state[1], item);
-    step([&](int slot, Floats g) {
-      const Floats m = state[slot] += (g - state[slot]) * c.one_minus_beta1;
-      const Floats v = variance[slot] = variance[slot] * c.beta2 + g * c.one_minus_beta2 * g;
-      return m / (square_root(v) * c.inverse_root_correction + c.eps);
+    with_variance([&](Values& variance) {
+      step([&](int slot, Floats g) {
+        const Floats m = state[slot] += (g - state[slot]) * c.one_minus_beta1;
+        const Floats v = variance[slot] = variance[slot] * c.beta2 + g * c.one_minus_beta2 * g;
+        return m / (square_root(v) * c.inverse_root_correction + c.eps);
+      });
     });
-    variance.commit(segment.state[1], item);
   } else if (job.formula == Formula::lion) {
     step([&](int slot, Floats g) {
       const Floats change = g - state[slot];
@@ -40,9 +39,52 @@ ZPP_INLINE void process(const Step& job, uint32_t item) {
   } else {
     step([&](int slot, Floats g) { return g / (square_root(state[slot] += g * g) + c.eps); });
   }
+}
+
+ZPP_INLINE void process(const Step& job, uint32_t item) {
+  const Segment& segment = locate(job.table, item);
+  Held grad(segment.grad, item);
+  Held weights(segment.weights, item);
+  Held state(segment.state[0], item);
+  update(job, segment.coefficients, grad, weights, state, [&](auto use) {
+    Held variance(segment.state[1], item);
+    use(variance);
+    variance.commit(segment.state[1], item);
+  });
   state.commit(segment.state[0], item);
   weights.commit(segment.weights, item);
   if (segment.copy.size > 0) write(segment.copy, item, [&](int slot) { return weights[slot]; });
+}
+
+ZPP_INLINE void process(const CompactStep& job, uint32_t item) {
+  const CompactSegment& segment = locate(job.table, item);
+  const Segment& floats = segment.floats;
+  const auto load = [&](Group& x, int index) {
+    const Codes& codes = segment.codes[index];
+    if (codes.codes == nullptr) return read_into(x, floats.state[index], item);
+    with_codes(codes, [&](auto format) { format.decode(x, codes, item); });
+  };
+  const auto store = [&](Group& x, int index, auto noise) {
+    const Codes& codes = segment.codes[index];
+    if (codes.codes == nullptr) return write_dithered(x, floats.state[index], item, noise);
+    with_codes(codes, [&](auto format) { format.encode(x, codes, item, noise); });
+  };
+
+  Group grad, weights, state;
+  Bits noise[kSlots];
+  read_into(grad, floats.grad, item);
+  read_into(weights, floats.weights, item);
+  load(state, 0);
+  update(job, floats.coefficients, grad, weights, state, [&](auto use) {
+    Group variance;
+    load(variance, 1);
+    use(variance);
+    store(variance, 1, [&](int slot) { return noise_at(segment.seed, item, slot) & 0xffff; });
+  });
+  each_slot([&](int slot) { noise[slot] = noise_at(segment.seed, item, slot); });
+  store(state, 0, [&](int slot) { return noise[slot] * 0x2c1b3c6dU >> 16; });
+  write_dithered(weights, floats.weights, item, [&](int slot) { return noise[slot] >> 16; });
+  if (floats.copy.size > 0) write_from(weights, floats.copy, item);
 }
 
 // In double precision, so that only an Inf or a NaN makes the sum non-finite.
@@ -59,6 +101,8 @@ ZPP_INLINE void process(const SquaredNorm& job, uint32_t item) {
 }  // namespace ZPP_ISA
 
 template const char* run<kTarget>(const Step&, const Place&);
+template const char* run<kTarget>(const CompactStep&, const Place&);
+template const char* run<kTarget>(const Recode&, const Place&);
 template const char* run<kTarget>(const SquaredNorm&, const Place&);
 
 }  // namespace zeropp

@@ -107,8 +107,12 @@ class Tensor {
   }
 
   [[nodiscard]] int32_t* ints() const {
-    require(is(DLTensor::kInt, 32), "{} must be int32.", name_);
-    return static_cast<int32_t*>(dense_data(0, sizeof(int32_t)));
+    return static_cast<int32_t*>(integers(DLTensor::kInt, 32, sizeof(int32_t)));
+  }
+
+  [[nodiscard]] void* integers(DLTensor::Kind kind, int bits, int alignment) const {
+    require(is(kind, bits), "{} must be {}int{}.", name_, kind == DLTensor::kInt ? "" : "u", bits);
+    return dense_data(0, alignment);
   }
 
   [[nodiscard]] double* doubles() const {

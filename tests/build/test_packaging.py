@@ -13,7 +13,7 @@ import pytest
 from zeropp.op_builder import ALL_OPS, BuildError, prebuild
 
 ROOT = Path(__file__).resolve().parents[2]
-CPU_OPS = ["loco_quant", "partition_gather", "cpu_adam", "shared_memory"]
+CPU_OPS = ["loco_quant", "partition_gather", "cpu_adam", "shared_memory", "async_io"]
 
 BUILD_WITHOUT_TORCH = """
 import sys
@@ -116,7 +116,7 @@ def test_prebuilding_with_no_compiler_fails_the_install(unpacked_sdist, tmp_path
         ({}, []),
         ({"ZEROPP_BUILD_OPS": "0"}, []),
         ({"ZEROPP_BUILD_OPS": "1"}, CPU_OPS),
-        ({"DS_BUILD_OPS": "1", "DS_BUILD_CPU_ADAM": "0"}, [*CPU_OPS[:2], "shared_memory"]),
+        ({"DS_BUILD_OPS": "1", "DS_BUILD_CPU_ADAM": "0"}, [*CPU_OPS[:2], *CPU_OPS[3:]]),
         ({"DS_BUILD_CPU_LION": "1"}, ["cpu_adam"]),
         ({"DS_BUILD_QUANTIZER": "1"}, ["loco_quant", "loco_quant_cuda"]),
         ({"ZEROPP_BUILD_OPS": "0", "ZEROPP_BUILD_FUSED_ADAM": "1"}, ["fused_adam"]),

@@ -251,7 +251,7 @@ class _Loader:
             # Blanks, which take no memory, make the optimizer set aside the places to be filled.
             zeros = {key: torch.zeros(1, dtype=stored.dtype) for key, stored in moments.items()}
             blanks = {key: zero.expand(piece.length) for key, zero in zeros.items()}
-            device = model.homes[piece.slot.param].bucket.master.read().device
+            device = model.homes[piece.slot.param].bucket.master.device
             unsliced = on_device(self._unsliced.get(piece, {}), device)
             stepper.updater.write_state(piece, unsliced | blanks)
             for key, stored in moments.items():

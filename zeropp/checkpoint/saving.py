@@ -27,8 +27,10 @@ from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
 from zeropp.plan.layout import Piece
 from zeropp.state.bucket import Bucket
+from zeropp.state.store import Store
 
 _Record = tuple[bytes, list[Tensor]]
+_Source = Callable[[int, int], Tensor]  # gives the values from an index on, so many of them
 
 
 class _Offer(NamedTuple):
@@ -104,6 +106,9 @@ def save(
         node_local=node_local,
         save_latest=save_latest,
     )
+    if asynchronous and (model.policy.optimizer_place.disk or model.policy.weights_place.disk):
+        asynchronous = False
+        log.warn_once("async_save would copy the state from NVMe into memory, so saves now wait.")
     if not asynchronous:
         carry_out(plan, mesh.all_gather_object)
         return PendingSave()
@@ -165,7 +170,7 @@ def _optimizer_states(
     if stepper := state.stepper:
         for piece in stepper.pieces:
             if name := inventory.sharded.get(piece.slot):
-                yield piece, name, stepper.updater.read_state(piece)
+                yield piece, name, stepper.updater.outline_state(piece)
 
 
 def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket, Piece, str]]:
@@ -176,20 +181,22 @@ def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket
 
 
 def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]) -> Iterator[Slice]:
-    # Weights that are held in 8 bits are decoded as they are written, one bucket at a time.
+    # Values that are on NVMe or in 8 bits are fetched as they are written, a bucket at a time.
     shard_of = functools.lru_cache(maxsize=1)(lambda bucket: bucket.shard())
 
-    def weights(bucket: Bucket, piece: Piece) -> Callable[[], Tensor]:
-        return lambda: piece.of_shard(shard_of(bucket))
+    def weights(bucket: Bucket, piece: Piece, dtype: torch.dtype) -> _Source:
+        return lambda first, size: piece.of_shard(shard_of(bucket))[first:][:size].to(dtype)
 
     for bucket, piece, name in _pieces(state, inventory):
         dtype = torch.float32 if bucket.trainable else piece.slot.dtype or bucket.dtype
         place = tuple(piece.slot.shape), piece.start, piece.length
-        yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece))
+        yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece, dtype))
     for piece, name, own in _optimizer_states(state, inventory):
+        assert state.stepper is not None
         place = tuple(piece.slot.shape), piece.start, piece.length
         for key in keys[name].elementwise:
-            yield from _cut(f"optimizer/{key}/{name}", own[key].dtype, *place, own[key].detach)
+            source = functools.partial(state.stepper.updater.read_elements, piece, key)
+            yield from _cut(f"optimizer/{key}/{name}", own[key].dtype, *place, source)
         if keys[name].uneven:
             uneven = {key: own[key] for key in keys[name].uneven if key in own}
             yield from _record(optimizer_state.record_of(piece, name), values.encode(uneven, name))
@@ -235,7 +242,7 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
     prefix = f"local/{state.model.mesh.world.rank}"
     buckets = intact_buckets(state.model, inventory.sharded)
     for key, store in local_state(buckets, errors=state.config.zeropp.save_loco_errors).items():
-        yield from _whole(f"{prefix}/engine/{key}", store.read())
+        yield from _stored(f"{prefix}/engine/{key}", store)
     for name, tensor in inventory.unsharded.items():
         if _differs(name, offers):
             yield from _whole(f"{prefix}/buffers/{name}", tensor)
@@ -252,20 +259,22 @@ def _record(name: str, record: _Record) -> Iterator[Slice]:
 
 def _whole(key: str, tensor: Tensor) -> Iterator[Slice]:
     flat = tensor.detach().reshape(-1)
-    return _cut(key, flat.dtype, tuple(tensor.shape), 0, len(flat), flat.detach)
+    shape = tuple(tensor.shape)
+    return _cut(key, flat.dtype, shape, 0, len(flat), lambda first, size: flat[first:][:size])
+
+
+def _stored(key: str, store: Store) -> Iterator[Slice]:
+    def source(first: int, size: int) -> Tensor:
+        return store.window(first, first + size).read()
+
+    if store.disk is None:
+        return _whole(key, store.read())
+    return _cut(key, store.dtype, store.shape, 0, store.numel, source)
 
 
 def _cut(
-    key: str,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    start: int,
-    length: int,
-    source: Callable[[], Tensor],
+    key: str, dtype: torch.dtype, shape: tuple[int, ...], start: int, length: int, source: _Source
 ) -> Iterator[Slice]:
-    def part(first: int) -> Tensor:
-        return source()[first : first + CHUNK]
-
     for first in range(0, max(length, 1), CHUNK):
         size = min(CHUNK, length - first)
-        yield Slice(key, dtype, shape, start + first, size, functools.partial(part, first))
+        yield Slice(key, dtype, shape, start + first, size, functools.partial(source, first, size))

@@ -14,12 +14,15 @@ from zeropp.errors import UsageError
 from zeropp.estimate import OWNED_STATE, estimate, optimizer_of, stand_in
 
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+_NARROW_MASTERS = "bf16_master_weights_and_grads"
+_FUSED_ONLY = "3, both on NVMe", "3, 8-bit state", "3, 8-bit state, bf16 masters"
 _LEGEND = """
 Memory a rank, without activations
   device     weights, masters, gradients, optimizer state and errors
   errors     the part of that which LoCo's errors take
   in flight  add about this much for the layers being computed, gathered and reduced
   host       offloaded state
+  NVMe       state in files
 Sent by a rank in a step
   inside     to ranks of its own node
   across     to other nodes
@@ -45,16 +48,21 @@ def run(args: argparse.Namespace) -> int:
     ranks, settings = args.nodes * args.ranks_per_node, _settings(args.ranks_per_node)
     if args.config:
         settings[args.config] = read_config(args.config)
-    precision = {key: {"enabled": key == args.dtype} for key in ("bf16", "fp16")}
-    configs = {n: load_config(s | precision, ranks, allow_auto=True) for n, s in settings.items()}
+    configs = {
+        name: load_config(_in_dtype(each, args.dtype), ranks, allow_auto=True)
+        for name, each in settings.items()
+    }
     optimizer = args.optimizer or optimizer_of(configs[args.config or "stage 0"])
     model = _model(args.model, matrices=optimizer in OWNED_STATE)
-    rows = [["setting", "device", "errors", "in flight", "host", "inside", "across", "link"]]
+    rows = [["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]]
     for name, config in configs.items():
+        needs_bf16 = name == _FUSED_ONLY[-1] and args.dtype != "bf16"
+        if needs_bf16 or (name in _FUSED_ONLY and optimizer != "Adam"):
+            continue
         config = config.model_copy(update={"gradient_accumulation_steps": args.micro_batches})
         found = estimate(model, config, args.nodes, args.ranks_per_node, optimizer=optimizer)
         sizes = [found.on_device, found.memory["errors"], found.in_flight, found.offloaded]
-        sizes += [found.bytes_inside_node, found.bytes_across_nodes]
+        sizes += [found.on_nvme, found.bytes_inside_node, found.bytes_across_nodes]
         seconds = 8 * args.ranks_per_node * found.bytes_across_nodes / (1e9 * args.link_gbps)
         rows.append([name, *map(_bytes, sizes), f"{seconds:.3g} s" if seconds else "-"])
     print(
@@ -67,11 +75,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _in_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    blocks = {key: config.get(key) for key in ("bf16", "fp16")}
+    kept = {key: block if isinstance(block, dict) else {} for key, block in blocks.items()}
+    return config | {key: (kept[key] if key == dtype else {}) | {"enabled": key == dtype} for key in kept}
+
+
 def _settings(ranks_per_node: int) -> dict[str, dict[str, Any]]:
     def stage(number: int, zero: dict[str, Any], **ours: Any) -> dict[str, Any]:
         return {"zero_optimization": {"stage": number, **zero}, "zeropp": ours}
 
     offload = {"offload_optimizer": {"device": "cpu"}}
+    nvme, narrow = {"device": "nvme", "nvme_path": "."}, {"bf16": {_NARROW_MASTERS: True}}
     loco = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8}}
     zeropp = loco | {"zero_quantized_weights": True, "zero_hpz_partition_size": ranks_per_node}
     return {
@@ -79,6 +94,9 @@ def _settings(ranks_per_node: int) -> dict[str, dict[str, Any]]:
         "2, offload optimizer": stage(2, offload),
         "3, offload optimizer": stage(3, offload),
         "3, offload both": stage(3, offload | {"offload_param": {"device": "cpu"}}),
+        "3, both on NVMe": stage(3, {"offload_optimizer": nvme, "offload_param": nvme}),
+        "3, 8-bit state": stage(3, {}, optimizer_state_bits=8),
+        "3, 8-bit state, bf16 masters": stage(3, {}, optimizer_state_bits=8) | narrow,
         "2, LoCo": stage(2, loco),
         "3, ZeRO++, LoCo": stage(3, zeropp),
         "3, LoCo, deltas": stage(3, loco, weight_delta_bits=4),

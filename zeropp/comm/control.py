@@ -39,7 +39,7 @@ Messages = Sequence[tuple[int, Any]]  # each a rank, and a host tensor or a byte
 
 _VOTE, _LENGTH = struct.Struct("5q"), struct.Struct("q")
 _NEVER = 2**62
-_AGREE_TAG, _DATA_TAG, _OBJECT_TAG = 1, 2, 3
+_AGREE_TAG, _DATA_TAG, _OBJECT_TAG, _HANG_UP_TAG = 1, 2, 3, 4
 _LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
 _DISAGREE = (
@@ -254,6 +254,16 @@ class Control:
         """The error for a rank that has waited in vain for the others that are `involved`."""
         self._doing, self._involved = doing, involved
         return RankError(_SILENT.format(self._report(), self.timeout_seconds))
+
+    def hang_up(self, why: str) -> None:
+        """Fail what the other ranks exchange with this one, now or later, and tell them `why`."""
+        if self._shared_memory:
+            self._shared_memory.close()
+        with contextlib.suppress(RuntimeError):  # gloo closes every socket when a wait times out
+            unsent = self._post([], [(self._rounds[0][1], bytearray(1))], _HANG_UP_TAG)
+            unsent[0].wait(timedelta(milliseconds=1))
+        self._doing = f"stop, as {why}"
+        self._report()
 
     def _post(self, sends: Messages, receives: Messages, tag: int) -> list[Any]:
         pending = [self._group.recv([_as_tensor(data)], rank, tag) for rank, data in receives]

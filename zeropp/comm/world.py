@@ -24,6 +24,7 @@ from zeropp.comm.lookout import Lookout
 from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
 from zeropp.comm.shared_memory import connect_host
+from zeropp.errors import RankError
 from zeropp.plan.topology import Hop, owners
 
 
@@ -95,6 +96,15 @@ class World:
             self._nccl_groups[key] = NcclGroup.in_order(order, control.timeout_seconds)
         hop = Hop(range(self.size), order.index(self.rank), crosses_nodes=True)
         return FlatLink(hop, control, self.pool, self._nccl_groups[key], chain)
+
+    def abandon(self, why: str, advice: str) -> RankError:
+        """From any thread: this rank cannot go on, and so none can. Returns the error to raise."""
+        if (error := self.lane.failure) is None:
+            error = RankError(f"Rank {self.rank} has stopped, as {why}. {advice}.")
+            self.lane.fail(error)
+            if self.size > 1:
+                self.control(self.size, timeouts.default_seconds()).hang_up(why)
+        return error
 
     def close(self) -> None:
         if self._lookout:

@@ -52,7 +52,7 @@ RENAMED = {
 
 _UNITS = "parameters travel and are kept a block at a time, in flat buffers"
 _ONE_WAY = "there is one way to communicate, and it overlaps with compute"
-_NVME = "it tunes NVMe offload"
+_NVME = "on NVMe, reads and writes always overlap, through a few small buffers"
 _PORTABLE = "every checkpoint restores fp32 weights, on any number of ranks"
 
 HINTS: dict[str, Hint] = {
@@ -74,9 +74,19 @@ HINTS: dict[str, Hint] = {
         (ZERO,),
     ),
     **_each(Hint(_ONE_WAY), "allgather_size disable_allgather bf16.immediate_grad_update"),
-    **_each(Hint(_NVME, Size), "buffer_count buffer_size max_in_cpu", _OFFLOADS),
+    **_each(Hint(_NVME, Size), "buffer_size max_in_cpu", _OFFLOADS),
     **_each(Hint(_NVME, Flag), "pipeline pipeline_read pipeline_write fast_init", _OFFLOADS),
-    **_each(Hint(_NVME), "nvme_path", _OFFLOADS),
+    **_each(
+        Hint("aio.queue_depth alone sets how many requests are in flight"),
+        "intra_op_parallelism thread_count single_submit overlap_events",
+        ("aio.",),
+    ),
+    "aio.use_gds": Hint("data passes through the host's memory", Flag, ()),
+    **_each(
+        Hint("an offloaded step overlaps the next forward: see zeropp.overlap_step"),
+        "reflow offload_optimizer.super_offload",
+        (ZERO,),
+    ),
     **_each(Hint(_PORTABLE, Flag), "load_from_fp32_weights elastic_checkpoint", (ZERO,)),
     **_each(Hint(_PORTABLE), "load_universal parallel_write", ("checkpoint.",)),
     **_each(
@@ -88,8 +98,7 @@ HINTS: dict[str, Hint] = {
         Hint("zeropp has no such report", warn_unless=()),
         "flops_profiler comms_logger memory_breakdown comet",
     ),
-    "optimizer.params.fp32_optimizer_states": Hint("optimizer state is always fp32", Flag),
-    "aio": Hint(_NVME),
+    "optimizer.params.fp32_optimizer_states": Hint("bf16.bf16_optimizer_states decides", Flag),
     "timers": Hint("wall_clock_breakdown turns the timers on"),
     "activation_checkpointing": Hint("the model decides what is recomputed"),
     "optimizer.legacy_fusion": Hint("there is one fused step", Flag),
@@ -126,6 +135,9 @@ HINTS: dict[str, Hint] = {
     ZERO + "offload_optimizer.ratio": Hint("the whole optimizer is offloaded", Real, (1,)),
 }
 
+# Configs carry these as boilerplate, so without NVMe they may hold anything.
+FOR_NVME = {"aio", *_each(None, "nvme_path buffer_count", _OFFLOADS)}
+
 # Here "auto" is a value, and nothing that Trainer or accelerate would fill in.
 KEEP_IN_FP32 = "data_types.keep_in_fp32_modules"
 TAKE_AUTO = (KEEP_IN_FP32, "zeropp.optimizer_steps")
@@ -137,13 +149,10 @@ STRAY = {
     ZERO + "stage3_prefetch_bucket_size",
 }
 
-_FP32_STATE = Unsupported("Master weights and optimizer state are fp32: remove it")
 _DATA_PARALLEL = "zeropp is data parallel only: remove it"
 
 UNSUPPORTED: dict[str, Unsupported] = {
-    "fp16.fp16_master_weights_and_grads": _FP32_STATE,
-    "bf16.bf16_master_weights_and_grads": _FP32_STATE,
-    "bf16.bf16_optimizer_states": _FP32_STATE,
+    "fp16.fp16_master_weights_and_grads": Unsupported("Use bf16 with its own such key"),
     "optimizer.params.max_grad_norm": Unsupported("Use the top-level gradient_clipping"),
     "amp": Unsupported("Use bf16, fp16 or torch_autocast instead of apex"),
     "sparse_gradients": Unsupported("Use dense embeddings"),
@@ -153,7 +162,6 @@ UNSUPPORTED: dict[str, Unsupported] = {
     ),
     "compile.offload_opt_states": Unsupported("Use zero_optimization.offload_optimizer"),
     "compile.offload_parameters": Unsupported("Use zero_optimization.offload_param"),
-    ZERO + "reflow": Unsupported("Remove it: offload_optimizer works without it"),
     "checkpoint.writer": Unsupported("There is one checkpoint writer: remove it"),
     "tensor_parallel": Unsupported(_DATA_PARALLEL, ({"autotp_size": 0}, {"autotp_size": 1})),
     "sequence_parallel_size": Unsupported(_DATA_PARALLEL, (1,)),
@@ -167,8 +175,7 @@ UNSUPPORTED: dict[str, Unsupported] = {
         Unsupported("Remove it, or keep DeepSpeed for this run"),
         "autotuning elasticity compression_training quantize_training curriculum_learning "
         "data_efficiency progressive_layer_drop eigenvalue hybrid_engine sparse_attention "
-        f"weight_quantization nebula graph_harvesting {ZERO}zenflow "
-        f"{ZERO}offload_optimizer.super_offload",
+        f"weight_quantization nebula graph_harvesting {ZERO}zenflow",
     ),
 }
 

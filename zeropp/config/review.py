@@ -43,6 +43,7 @@ def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[
     config = Config.model_validate(settings)
     _check_precision(config, found)
     _check_quantization(config, found)
+    _check_offload(config, found)
     _check_groups(config, world_size, found)
     _note_unused(config, found)
     if found.errors:
@@ -141,6 +142,20 @@ def _check_quantization(config: Config, found: Findings) -> None:
         found.ignore("zeropp.cross_node_every", "stages 0 and 1 reduce once a step anyway")
 
 
+def _check_offload(config: Config, found: Findings) -> None:
+    zero, ours = config.zero_optimization, config.zeropp
+    for name in ("offload_optimizer", "offload_param"):
+        offload, key = getattr(zero, name), f"{ZERO}{name}.nvme_path"
+        # accelerate writes "none" for a path that was not given.
+        if offload.device == "nvme" and offload.nvme_path in (None, "none"):
+            found.refuse(key, f"{key} is missing. Name a folder on each node's NVMe drive.")
+    if ours.overlap_step and zero.offload_optimizer.device == "none":
+        found.ignore("zeropp.overlap_step", f"it needs {ZERO}offload_optimizer", warn=True)
+    if ours.optimizer_state_bits == 8 and config.bf16.bf16_optimizer_states:
+        why = "zeropp.optimizer_state_bits takes its place"
+        found.ignore("bf16.bf16_optimizer_states", why, warn=True)
+
+
 def _note_unused(config: Config, found: Findings) -> None:
     """Settings that need another. Configs carry many as boilerplate, so few are warned of."""
 
@@ -160,6 +175,8 @@ def _note_unused(config: Config, found: Findings) -> None:
     need("fp16.enabled", fp16.enabled, "fp16.", "auto_cast")
     need("torch_autocast.enabled", config.torch_autocast.enabled, "torch_autocast.", "dtype")
     need("compile.enabled", config.compile.enabled, "compile.", "backend kwargs")
+    in_bf16 = [name for name, value in config.bf16 if name.startswith("bf16_") and value]
+    need("bf16.enabled", config.bf16.enabled, "bf16.", " ".join(in_bf16), warn=True)
     narrow = config.dtype is not None
     need("bf16.enabled or fp16.enabled", narrow, "data_types.", "keep_in_fp32_modules")
     gathering = "gather_16bit_weights_on_model_save prefetch_bucket_size"
@@ -167,8 +184,8 @@ def _note_unused(config: Config, found: Findings) -> None:
     loco = zero.zeropp_loco_param is not None
     need(ZERO + "zeropp_loco_param", loco, "zeropp.", "save_loco_errors")
     for name in ("offload_optimizer", "offload_param"):
-        offloaded = getattr(zero, name).device == "cpu"
-        need(f'{ZERO}{name}.device "cpu"', offloaded, f"{ZERO}{name}.", "pin_memory")
+        offloaded = getattr(zero, name).device != "none"
+        need(f'{ZERO}{name}.device "cpu" or "nvme"', offloaded, f"{ZERO}{name}.", "pin_memory")
     if config.gradient_predivide_factor != 1:
         unscaled = not config.prescale_gradients
         need("prescale_gradients to be false", unscaled, "", "gradient_predivide_factor", warn=True)

@@ -12,6 +12,7 @@ from zeropp.config.values import (
     Dtype,
     DtypeName,
     Flag,
+    Folder,
     Fraction,
     Period,
     Positive,
@@ -48,6 +49,8 @@ class Fp16(Block):
 class Bf16(Block):
     enabled: Flag = False
     check_grad_overflow: Flag = True
+    bf16_master_weights_and_grads: Flag = False
+    bf16_optimizer_states: Flag = False
 
 
 class Autocast(Block):
@@ -91,8 +94,15 @@ class Wandb(Block):
 
 
 class Offload(Block):
-    device: Annotated[Literal["none", "cpu"], Choice] = "none"
+    device: Annotated[Literal["none", "cpu", "nvme"], Choice] = "none"
     pin_memory: Flag = True
+    nvme_path: Folder | None = None
+    buffer_count: Annotated[Positive, Field(le=1024)] = 4
+
+
+class Aio(Block):
+    block_size: Annotated[Positive, Field(le=2**30)] = 1 << 20
+    queue_depth: Annotated[Positive, Field(le=1024)] = 8
 
 
 class Loco(Block):
@@ -128,6 +138,8 @@ class Zeropp(Block):
     weight_delta_bits: Bits | None = None
     cross_node_every: Annotated[Literal["micro_batch", "step"], Choice] = "micro_batch"
     optimizer_steps: Annotated[Literal["auto", "slices", "whole_tensors"], Choice] = "auto"
+    optimizer_state_bits: Annotated[Literal[32, 8], Choice] = 32
+    overlap_step: Flag | None = None
     ranks_per_node: Positive | None = None
     flat_collectives: Flag | None = None
     save_loco_errors: Flag = True
@@ -156,6 +168,7 @@ class Config(Block):
     gradient_predivide_factor: PositiveReal = 1.0
     gradient_allreduce_op: Annotated[Literal["mean", "sum"], Choice] = "mean"
     zero_optimization: Zero = Zero()
+    aio: Aio = Aio()
     zeropp: Zeropp = Zeropp()
     checkpoint: Checkpoint = Checkpoint()
     compile: Compile = Compile()
@@ -180,7 +193,21 @@ class Config(Block):
 
     @property
     def accumulation_dtype(self) -> torch.dtype:
+        if "grad_accum_dtype" not in self.data_types.model_fields_set:
+            return self.master_dtype
         return _DTYPES[self.data_types.grad_accum_dtype]
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        narrow = self.bf16.enabled and self.bf16.bf16_master_weights_and_grads
+        return torch.bfloat16 if narrow else torch.float32
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        if self.zeropp.optimizer_state_bits == 8:
+            return torch.uint8
+        narrow = self.bf16.enabled and self.bf16.bf16_optimizer_states
+        return torch.bfloat16 if narrow else torch.float32
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

@@ -1,6 +1,7 @@
 """The kinds of value a config holds, each read the way people write it."""
 
 import math
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -55,6 +56,10 @@ def _dtype(value: Any) -> str:
     return _DTYPE_NAMES.get(name, name)
 
 
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 Choice = BeforeValidator(_choice)
 DtypeName = BeforeValidator(_dtype)
 
@@ -67,5 +72,6 @@ Period = Annotated[Positive | None, BeforeValidator(_none_if_never)]
 Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 PositiveReal = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Folder = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_path)]
 Bits = Annotated[Literal[8, 4, 3, 2], Choice]
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], DtypeName]

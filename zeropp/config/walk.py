@@ -52,6 +52,8 @@ def _walk(
             found.refuse(key, f"{spelling[name]} and {shown} are the same setting. Keep one.")
         elif value is None:
             continue
+        elif key in keys.FOR_NVME and not _asks_for_nvme(raw):
+            found.ignore(shown, 'it needs "device": "nvme"')
         elif isinstance(value, str) and value.strip().lower() == "auto":
             if name in kinds and key not in keys.TAKE_AUTO:
                 found.auto.append(key)
@@ -66,6 +68,14 @@ def _walk(
         elif (setting := _setting(kinds[name], value, key, shown, found)) is not _INVALID:
             settings[name] = setting
     return settings
+
+
+def _asks_for_nvme(raw: Any) -> bool:
+    """Whether this offload block does, or one inside this config."""
+    if not isinstance(raw, dict):
+        return False
+    inner = (raw.get(name) for name in ("zero_optimization", "offload_optimizer", "offload_param"))
+    return str(raw.get("device")).strip().lower() == "nvme" or any(map(_asks_for_nvme, inner))
 
 
 def _setting(kind: Any, value: Any, key: str, shown: str, found: Findings) -> Any:
@@ -123,8 +133,6 @@ def _validate(kind: Any, value: Any, key: str, shown: str, found: Findings) -> A
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
         why = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it")
-    if key.endswith(".device") and isinstance(value, str) and value.lower() == "nvme":
-        why = 'offload to NVMe is not supported. Use "cpu"'
     found.refuse(key, f"{shown} is {show(value)}, but {why}.")
     return _INVALID
 

@@ -13,6 +13,7 @@ from zeropp.config import Config
 from zeropp.monitor.writers import open_writers
 from zeropp.optim.stepper import Stepper
 from zeropp.torch_private import span
+from zeropp.state.store import Store
 from zeropp.training.model import ShardedModel
 
 _PHASES = ("forward", "backward", "step")
@@ -107,7 +108,14 @@ class Monitor:
         self._stepper, self._writers, self._watching = None, [], False
 
     def stats(self) -> dict[str, Any]:
-        return {**self._counters(), "memory": self._memory()}
+        stores = [store for each in self._stores().values() for store in each]
+        on_disk = [store for store in stores if store.disk]
+        disks = {store.disk for store in on_disk if store.disk}
+        nvme = {
+            "bytes_on_nvme": sum(store.nbytes for store in on_disk),
+            "bytes_moved_on_nvme": sum(disk.bytes_moved for disk in disks),
+        }
+        return {**self._counters(), **(nvme if disks else {}), "memory": self._memory()}
 
     def _counters(self) -> dict[str, float]:
         mesh = self._model.mesh
@@ -117,9 +125,9 @@ class Monitor:
             "wait_seconds": self._world.lane.wait_seconds - self._waited_before,
         }
 
-    def _memory(self) -> dict[str, int]:
+    def _stores(self) -> dict[str, list[Store]]:
         buckets, gradients = self._model.buckets, self._model.gradients
-        kinds = {
+        kinds: dict[str, list[Store]] = {
             "weights": [bucket.working for bucket in buckets],
             "masters": [store for bucket in buckets for store in bucket.master_stores()],
             "gradients": [store for each in gradients for store in each.stores()],
@@ -128,6 +136,10 @@ class Monitor:
         if self._stepper:
             kinds["masters"] += self._stepper.updater.master_stores()
             kinds["optimizer"] += self._stepper.updater.stores()
+        return kinds
+
+    def _memory(self) -> dict[str, int]:
+        kinds, gradients = self._stores(), self._model.gradients
         memory = {kind: sum(store.nbytes for store in stores) for kind, stores in kinds.items()}
         memory["weights"] += self._model.whole_bytes
         errors = sum(error.nbytes for each in gradients for error in each.reducer.errors.values())

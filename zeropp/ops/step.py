@@ -78,6 +78,7 @@ ADAM = Rule(0, _MOMENTS, lambda group, step: _adam(group, step, decoupled=False)
 ADAMW = Rule(0, _MOMENTS, lambda group, step: _adam(group, step, decoupled=True))
 LION = Rule(1, ("exp_avg",), _lion)
 ADAGRAD = Rule(2, ("sum",), _adagrad)
+SQUARES = ("exp_avg_sq", "sum")  # the keys of state that is never negative
 
 _TORCH_RULES: dict[type, Rule] = {
     torch.optim.Adam: Rule(0, _MOMENTS, _torch_adam),
@@ -107,6 +108,23 @@ class Segment(NamedTuple):
     length: int
     group: int
     step: int
+    seed: int | None = None  # with one, what is narrower than fp32 is rounded stochastically
+
+
+class Codes(NamedTuple):
+    """State in 8 bits: see Note [Codes of state] in csrc/adam/compact.h."""
+
+    codes: Tensor
+    scales: Tensor
+
+
+def _export_state(state: Tensor | Codes) -> Any:
+    return tuple(map(export, state)) if isinstance(state, Codes) else export(state)
+
+
+def recode(values: Tensor, codes: Codes, *, squares: bool, encodes: bool) -> None:
+    """From `values` to the nearest `codes` if it `encodes`, and otherwise back."""
+    OP.call("recode", values.device, export(values), _export_state(codes), squares, encodes)
 
 
 class Buffers(NamedTuple):
@@ -114,7 +132,7 @@ class Buffers(NamedTuple):
 
     weights: Tensor
     grad: Tensor
-    state: Sequence[Tensor]
+    state: Sequence[Tensor | Codes]
     copy: Tensor | None
     segments: Sequence[Segment]
 
@@ -130,8 +148,9 @@ def step_buffers(
     known: dict[tuple[int, int], _Coefficients] = {}
     tensors, ranges = [], []
     for index, (weights, grad, state, copy, segments) in enumerate(buffers):
-        tensors.append((export(weights), export(grad), list(map(export, state)), export(copy)))
-        for offset, length, group, step in segments:
+        states = list(map(_export_state, state))
+        tensors.append((export(weights), export(grad), states, export(copy)))
+        for offset, length, group, step, seed in segments:
             if (group, step) not in known:
                 if step < 1 or not 0 <= group < len(groups):
                     raise UsageError(
@@ -139,7 +158,7 @@ def step_buffers(
                         f"and there are {len(groups)} groups."
                     )
                 known[group, step] = rule.coefficients(groups[group], step)
-            ranges.append((index, offset, length, known[group, step]))
+            ranges.append((index, offset, length, known[group, step], seed))
     device = buffers[0].weights.device
     OP.call("step", device, rule.formula, tensors, ranges, grad_scale, threads=threads)
 
@@ -150,7 +169,7 @@ def fused_step(
     segments: Sequence[Segment],
     master: Tensor,
     grad: Tensor,
-    state: Sequence[Tensor],
+    state: Sequence[Tensor | Codes],
     *,
     grad_scale: float = 1.0,
     copy: Tensor | None = None,
@@ -164,15 +183,23 @@ def fused_step(
 
 
 def add_squared_norm(
-    values: Tensor | Sequence[Tensor], total: Tensor, *, threads: int | None = None
+    values: Tensor | Iterable[Tensor],
+    total: Tensor,
+    *,
+    numels: Sequence[int] | None = None,
+    threads: int | None = None,
 ) -> None:
-    """Adds the sum of squares to total. Only an Inf or a NaN in values makes it non-finite."""
+    """Adds the sum of squares to total. Only an Inf or a NaN in values makes it non-finite.
+
+    Given their `numels`, the tensors need exist only one at a time.
+    """
     tensors = [values] if isinstance(values, Tensor) else values
-    device = tensors[0].device if tensors else total.device
-    if total.dtype != torch.float64 or total.numel() != 1 or total.device != device:
-        raise UsageError(f"total must be one float64 on {device}.")
-    sizes = [min(x.numel() // _LEAST_PER_PARTIAL_SUM + 1, _MOST_PARTIAL_SUMS) for x in tensors]
+    if numels is None:
+        numels = [each.numel() for each in tensors]
+    if total.dtype != torch.float64 or total.numel() != 1:
+        raise UsageError(f"total must be one float64, not {total.numel()} of {total.dtype}.")
+    sizes = [min(numel // _LEAST_PER_PARTIAL_SUM + 1, _MOST_PARTIAL_SUMS) for numel in numels]
     partials = total.new_zeros(len(sizes), max(sizes, default=0))
     for each, row, size in zip(tensors, partials.unbind(), sizes, strict=True):
-        OP.call("squared_norm", device, export(each), export(row[:size]), threads=threads)
+        OP.call("squared_norm", total.device, export(each), export(row[:size]), threads=threads)
     total += partials.sum(1).sum()

@@ -25,7 +25,7 @@ from zeropp.optim.updaters import State, Updater, is_elementwise, plain_tensors
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
-from zeropp.state.store import Store
+from zeropp.state.store import MemoryStore, Store
 
 _SHARED = "shared."  # starts a key that the optimizer keeps once for all its parameters
 _COUNTER = "attribute."  # starts a key for a number that the optimizer keeps as an attribute
@@ -164,7 +164,7 @@ class ClientUpdater(Updater):
 
     def stores(self) -> list[Store]:
         tensors = plain_tensors([list(table.live.values()) for table in self._tables])
-        return [Store(tensor) for tensor in dict.fromkeys(tensors) if tensor.dim()]
+        return [MemoryStore(tensor) for tensor in dict.fromkeys(tensors) if tensor.dim()]
 
     def read_state(self, piece: Piece) -> State:
         shape, state = self._masters[piece.slot].shape, {}

@@ -14,6 +14,7 @@ from zeropp.errors import ConfigError, UntestedOptimizerError, UsageError, ZeROR
 from zeropp.ops.adagrad import DeepSpeedCPUAdagrad
 from zeropp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from zeropp.ops.lion import DeepSpeedCPULion, FusedLion
+from zeropp.ops.step import rule_for
 from zeropp.optim import nesting
 from zeropp.optim.combined import parts_of
 from zeropp.optim.lamb import Lamb
@@ -39,7 +40,7 @@ def build_optimizer(config: Config, parameters: Iterable[Any], model: nn.Module)
     if config.optimizer is None:
         raise ConfigError('The config has no "optimizer" block. Add one, or pass an optimizer.')
     name, params = config.optimizer.type, dict(config.optimizer.params)
-    offloaded = config.zero_optimization.offload_optimizer.device == "cpu"
+    offloaded = config.zero_optimization.offload_optimizer.device != "none"
     try:
         if name in ("Adam", "AdamW"):
             return _build_adam(name, parameters, params, offloaded)
@@ -83,13 +84,31 @@ def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> 
             if config.zero_optimization.stage:
                 _check_attributes(each)
         _check_guards(config, part, from_client)
+        if rule_for(part) is None:
+            _check_needs_no_kernel(config, type(part).__name__)
+
+
+def _check_needs_no_kernel(config: Config, name: str) -> None:
+    offload, bits = config.zero_optimization.offload_optimizer, config.zeropp.optimizer_state_bits
+    needs = {
+        'offload_optimizer.device "nvme"': offload.device == "nvme",
+        "bf16.bf16_master_weights_and_grads": config.master_dtype != torch.float32,
+        "bf16.bf16_optimizer_states": config.state_dtype == torch.bfloat16,
+        "zeropp.optimizer_state_bits": bits != 32,
+        "zeropp.overlap_step": config.zeropp.overlap_step and offload.device != "none",
+    }
+    for key in filter(needs.get, needs):
+        raise ConfigError(
+            f"{key} needs zeropp's fused step, which {name} does not have with these settings. "
+            "Remove it, or use plain Adam, AdamW, Lion or Adagrad."
+        )
 
 
 def _check_guards(config: Config, optimizer: Optimizer, from_client: bool) -> None:
     name, zero = type(optimizer).__name__, config.zero_optimization
     if (
         from_client
-        and zero.offload_optimizer.device == "cpu"
+        and zero.offload_optimizer.device != "none"
         and config.zero_force_ds_cpu_optimizer
         and not isinstance(optimizer, DeepSpeedCPUAdam | DeepSpeedCPULion)
     ):

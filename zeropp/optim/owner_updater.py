@@ -25,7 +25,7 @@ from zeropp.plan.topology import owners
 from zeropp.state.bucket import Bucket
 from zeropp.state.edits import Watch, any_changed
 from zeropp.state.gradients import Gradients
-from zeropp.state.store import Store
+from zeropp.state.store import MemoryStore, Store
 
 _stepping: set[int] = set()  # the ids of the parameters that hold their stand-in's values
 
@@ -59,7 +59,7 @@ class OwnerUpdater(ClientUpdater):
         self._owners: dict[Slot, int] = {}  # by their ranks, unless every rank has every tensor
         super().__init__(nest, tables, self._assign(), threads)
         travellers = [each for turn in self._turns.values() for each in turn]
-        self._copies = [Store(each.copy) for each in travellers if each.copy is not None]
+        self._copies = [MemoryStore(each.copy) for each in travellers if each.copy is not None]
         self._shared = list({each.bucket: None for each in travellers if each.piece.length})
         self._watches: list[Watch] | None = None  # None if the copies may be out of date
         if self._mesh.links:

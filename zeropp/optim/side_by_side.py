@@ -53,6 +53,12 @@ class SideBySide(Updater):
     def read_state(self, piece: Piece) -> State:
         return self._by_slot[piece.slot].read_state(piece)
 
+    def outline_state(self, piece: Piece) -> State:
+        return self._by_slot[piece.slot].outline_state(piece)
+
+    def read_elements(self, piece: Piece, key: str, start: int, length: int) -> Tensor:
+        return self._by_slot[piece.slot].read_elements(piece, key, start, length)
+
     def write_state(self, piece: Piece, state: State) -> None:
         self._by_slot[piece.slot].write_state(piece, state)
 

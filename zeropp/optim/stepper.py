@@ -19,16 +19,18 @@ from zeropp.errors import UsageError
 from zeropp.ops.step import add_squared_norm, rule_for
 from zeropp.optim import nesting
 from zeropp.optim.client_updater import SliceUpdater
+from zeropp.optim.fused_updater import FusedUpdater
 from zeropp.optim.owner_updater import OwnerUpdater
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.side_by_side import SideBySide
 from zeropp.optim.stepping import Stepping
-from zeropp.optim.updaters import FusedUpdater, Groups, State, Updater, is_elementwise
+from zeropp.optim.updaters import Groups, State, Updater, is_elementwise
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.policy import Place, Policy
 from zeropp.plan.topology import fan_out
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients, Sums
+from zeropp.state.store import reading_ahead
 
 
 def group_indices(optimizer: Optimizer | None) -> Groups:
@@ -194,9 +196,12 @@ class Stepper:
         place = self._policy.optimizer_place.device
         suspicious = suspicious.to(place)  # an offloaded gradient has arrived once this has
 
-        totals = [each.total.read() for each in sums.values() if Sums.TOTAL in each.state]
+        totals = [each.total for each in sums.values() if Sums.TOTAL in each.state]
         own = torch.zeros((), dtype=torch.float64, device=place)
-        add_squared_norm(totals, own, threads=self.updater.threads)
+        # Windows, since a prefetch that an error cut short must not outlive this.
+        windows = reading_ahead((total.window(0, total.numel) for total in totals), 1)
+        values, numels = (each.read() for each in windows), [total.numel for total in totals]
+        add_squared_norm(values, own, numels=numels, threads=self.updater.threads)
         reports = mesh.all_gather_numbers(what, torch.stack([own, suspicious.to(own.dtype)]))
         alarmed = any(flag for _, flag in reports)
         look_into(alarmed)

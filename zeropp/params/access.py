@@ -32,7 +32,7 @@ class _Handle:
 
     def weights(self) -> Tensor:
         self.settle_master()
-        return self.piece.of_shard(self.bucket.shard())
+        return self.bucket.values_of(self.piece)
 
     def settle_master(self) -> None:
         self._runtime.settled(collective=False, masters=[self.bucket])
@@ -48,7 +48,7 @@ class _Handle:
         self.piece = self.stepper.piece_of(self.slot)
         self._owner = self.stepper.updater.owner_of(self.slot)
         if not self.piece.length:  # an empty piece has an empty part of whatever state there is
-            return self.piece.of_shard(self.bucket.shard())
+            return self.bucket.values_of(self.piece).float()
         value: Any = self.stepper.updater.read_state(self.piece).get(key)
         return value if is_elementwise(value) and value.shape == (self.piece.length,) else None
 
@@ -63,7 +63,7 @@ class _Handle:
             self.piece.of_whole(whole).copy_(local)
             mesh.broadcast(f"read {self.slot.name}", whole, self._owner)
             return whole
-        shard = torch.zeros_like(self.bucket.shard(), dtype=torch.float32)
+        shard = local.new_zeros(self.bucket.shard_numel, dtype=torch.float32)
         self.piece.of_shard(shard).copy_(local)
         return self.slot.view(self.bucket.unshard(shard, torch.float32)).clone()
 

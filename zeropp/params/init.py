@@ -13,6 +13,7 @@ from zeropp.config import load_config, read_config
 from zeropp.errors import UsageError
 from zeropp.params.init_keeper import InitKeeper
 from zeropp.plan import packed
+from zeropp.plan.policy import offload_place
 from zeropp.plan.precision import Precision
 from zeropp.state import parameter
 from zeropp.training import packed_weights
@@ -44,13 +45,16 @@ class Init(contextlib.ContextDecorator):
     ) -> None:
         if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
             raise UsageError("zeropp shards over all ranks: leave out data_parallel_group and mpu.")
-        if remote_device == "nvme":
-            raise UsageError('zeropp does not offload to NVMe. Use remote_device="cpu".')
         source = config_dict_or_path or config
         settings = read_config(source) if source is not None and enabled else {}
         zero = settings.get("zero_optimization")
         offload = (zero.get("offload_param") if isinstance(zero, dict) else None) or {}
-        self._on_host = "cpu" in (remote_device, str(offload.get("device")).lower())
+        wanted = {remote_device, str(offload.get("device")).strip().lower()}
+        block = {"device": "cpu" if "cpu" in wanted else "none", "pin_memory": False}
+        if "nvme" in wanted and enabled:
+            block = offload | {"device": "nvme"}
+        placing = {"zero_optimization": {"stage": 3, "offload_param": block}}
+        self._placing = load_config(placing | {"aio": settings.get("aio")}, 1, allow_auto=True)
         self._dtype = dtype or _dtype_of(settings)
         data_types = {"data_types": settings.get("data_types")}
         self._data_types = load_config(data_types, 1, allow_auto=True).data_types
@@ -64,7 +68,8 @@ class Init(contextlib.ContextDecorator):
     def __enter__(self) -> "Init":
         if self._enabled:
             device = _keeper.connect(self._settings).world.device
-            self._place = torch.device("cpu") if self._on_host else device
+            offload = self._placing.zero_optimization.offload_param
+            self._place = offload_place(device, offload, self._placing.aio)
             _keeper.open_blocks += 1
             if _keeper.open_blocks == 1:
                 self._hooks = [

@@ -30,10 +30,11 @@ from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
 from zeropp.params.gathered import pin_for_modifier
 from zeropp.plan import policy
-from zeropp.plan.bucket import BYTES
+from zeropp.plan.bucket import BYTES, Buffer
 from zeropp.plan.layout import full_shape
 from zeropp.plan.topology import own_range
-from zeropp.state import parameter
+from zeropp.state import file_store, parameter
+from zeropp.state.store import MemoryStore, Store
 
 
 @dataclass(eq=False)
@@ -43,10 +44,18 @@ class _Record:
     name: str
     param: weakref.ref[nn.Parameter]
     module: int  # the number of the module that registered it
-    place: torch.device  # of the shard
-    shard: Tensor | None = None
+    place: policy.Place  # of the shard
+    shard: Store | None = None
     on_device: Tensor | None = None  # whole, but not yet asked for on the host
     pins: int = 0
+
+
+def _keep(shard: Tensor, place: policy.Place) -> Store:
+    if place.disk is None:
+        return MemoryStore(shard)
+    store = file_store.zeros(Buffer(len(shard), shard.dtype, place))
+    store.write(shard)
+    return store
 
 
 class InitKeeper:
@@ -82,7 +91,7 @@ class InitKeeper:
 
     # Building
 
-    def admit(self, param: nn.Parameter, name: str, module: nn.Module, place: torch.device) -> None:
+    def admit(self, param: nn.Parameter, name: str, module: nn.Module, place: policy.Place) -> None:
         number = self._module_numbers.setdefault(module, next(self._numbers))
         self._make_room(number, [])
         record = self._records[param] = _Record(name, weakref.ref(param), number, place)
@@ -123,7 +132,8 @@ class InitKeeper:
     def cast(self, param: nn.Parameter, dtype: torch.dtype) -> None:
         record = self._records[param]
         if record.shard is not None:
-            record.shard = record.shard.to(dtype)
+            if record.shard.dtype != dtype:
+                record.shard = _keep(record.shard.read().to(dtype), record.place)
             parameter.release(param, param.new_empty(0, dtype=dtype))
 
     # As a keeper
@@ -180,9 +190,7 @@ class InitKeeper:
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         record = self._records[param]
-        return (
-            self._cut(self._values(param), record.place) if record.shard is None else record.shard
-        )
+        return record.shard.read() if record.shard else self._cut(self._values(param), record.place)
 
     def hand_over(self, param: nn.Parameter) -> Tensor:
         self._gather(param)
@@ -205,26 +213,26 @@ class InitKeeper:
         else:
             whole = values.new_empty(values.shape, device=mesh.world.device)
         mesh.broadcast(f"shard {record.name}", whole, source)
-        record.shard, record.on_device = self._cut(whole, record.place), None
+        record.shard, record.on_device = _keep(self._cut(whole, record.place), record.place), None
         self._whole.pop(record, None)
         parameter.mark_sharded(param, whole.shape)
         parameter.release(param, param.new_empty(0))
 
-    def _cut(self, whole: Tensor, place: torch.device) -> Tensor:
+    def _cut(self, whole: Tensor, place: policy.Place) -> Tensor:
         """This rank's shard, padded so that all are of one size."""
         mesh = self.mesh
         own = own_range(-(-whole.numel() // mesh.shards) * mesh.shards, mesh.hops)
         values = whole.reshape(-1)[own.start : own.stop]
-        shard = whole.new_zeros(len(own), device=place)
+        shard = whole.new_zeros(len(own), device=place.device)
         shard[: len(values)] = values
         return shard
 
     def _gather(self, param: nn.Parameter) -> None:
         """From the shards to `on_device`. Collective."""
         record, mesh = self._records[param], self.mesh
-        shard, shape = record.shard, full_shape(param)
-        if shard is None:
+        if record.shard is None:
             return
+        shard, shape = record.shard.read(), full_shape(param)
 
         def job() -> Tensor:
             whole: Tensor = shard.new_empty(shard.numel() * mesh.shards, device=mesh.world.device)

@@ -14,7 +14,7 @@ from zeropp.optim.stepper import Stepper
 from zeropp.params.gathered import pin_for_modifier
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
-from zeropp.training.hooks import Hook, hook_gradients, hook_units
+from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units
 from zeropp.training.packed_hooks import hook_packed_layers
 from zeropp.training.runtime import Runtime
 from zeropp.training.unit import Unit
@@ -28,6 +28,8 @@ class EngineKeeper:
         self._stepper: Callable[[], Stepper | None] = lambda: None
         self._handing_over: tuple[Bucket, Tensor] | None = None
         self._hooks: list[Hook] = hook_gradients(runtime) + hook_packed_layers(runtime)
+        if runtime.model.policy.resident and runtime.model.policy.overlaps_step:
+            self._hooks += hook_late_weights(runtime)
         for param in self._homes:
             parameter.set_keeper(param, self)
 
@@ -43,6 +45,7 @@ class EngineKeeper:
     def stop_training(self) -> None:
         """From now on, gradients go to `param.grad` as in plain PyTorch."""
         self.stepper = None
+        self.runtime.await_weights()
         self.runtime.stop_training()
         self._unhook()
 
@@ -67,6 +70,7 @@ class EngineKeeper:
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         """They are whole already."""
+        self.runtime.await_weights()
 
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         if modifier_rank is not None:
@@ -76,7 +80,7 @@ class EngineKeeper:
     def local_values(self, param: nn.Parameter) -> Tensor:
         _, bucket, slot = self._homes[param]
         self.runtime.settled(collective=False, masters=[bucket])
-        return bucket.piece_of(slot).of_shard(bucket.shard())
+        return bucket.values_of(bucket.piece_of(slot))
 
     def hand_over(self, param: nn.Parameter) -> Tensor:
         _, bucket, slot = self._homes[param]

@@ -4,7 +4,7 @@ The engine allocates exactly what a plan lists, and `zeropp estimate` adds the s
 
 Note [Three copies]
 A bucket is a flat buffer of parameters of one dtype, and its weights exist in up to three forms.
-- The *master* is this rank's shard in fp32, which the optimizer updates.
+- The *master* is this rank's shard, usually in fp32, which the optimizer updates.
 - The *working* weights are in the model's dtype, and last between uses. A rank has all of them
   below stage 3, its part of a node's *replica* with hpZ or deltas, and otherwise its shard.
 - The *whole* buffer is what the parameters are views of. Below stage 3 that is the working
@@ -23,10 +23,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from zeropp.ops.quant import message_bytes
+from zeropp.ops.quant import GROUP, message_bytes
 from zeropp.plan.layout import full_shape, plan_layout
 from zeropp.plan.packed import is_plain, shardable_parts
-from zeropp.plan.policy import EXACT, Encoding, Place, Policy
+from zeropp.plan.policy import EXACT, Encoding, Place, Policy, has_own_memory
 from zeropp.plan.topology import fan_out
 
 _ERROR_BITS = 8
@@ -56,6 +56,7 @@ class TrainingPlan:
     master: Buffer | Alias
     step_copy: Buffer | Alias | None  # where the step also writes its result in the working dtype
     optimizer_state: Buffer  # one of these for each element-wise state, such as Adam's moments
+    state_scales: Buffer | None  # and one of these, if that state is in codes
     total: Buffer  # the gradient, summed over ranks and micro-batches
     partial: Buffer | None  # the gradient part of the way there; made when first needed
     errors: dict[int, Buffer]  # LoCo's, by the depth of the hop: one message for each peer
@@ -80,6 +81,7 @@ class BucketPlan:
         if training := self.training:
             listed += [("masters", training.master), ("masters", training.step_copy)]
             listed += [("optimizer", training.optimizer_state)] * optimizer_states
+            listed += [("optimizer", training.state_scales)] * optimizer_states
             listed += [("gradients", training.total)]
             listed += [("gradients", training.partial)] * accumulates
             listed += [("errors", error) for error in training.errors.values()]
@@ -173,17 +175,20 @@ def _plan_training(numel: int, dtype: torch.dtype, policy: Policy) -> TrainingPl
     pageable = dataclasses.replace(place, page_locked=False)
 
     exact = policy.publishing == EXACT
-    beside_working = pageable == dataclasses.replace(policy.weights_place, page_locked=False)
-    master: Buffer | Alias = Buffer(shard, torch.float32, pageable)
+    weights = policy.weights_place
+    beside_working = place.offloaded == weights.offloaded or not has_own_memory(policy.device)
+    with_working = beside_working and bool(place.disk) == bool(weights.disk)
+    precision = dtype if dtype == policy.master_dtype else torch.float32
+    master: Buffer | Alias = Buffer(shard, precision, pageable)
     step_copy: Buffer | Alias | None = None
-    if exact and beside_working and dtype == torch.float32:
+    if exact and with_working and dtype == precision:
         master = Alias.WORKING_SHARD
     elif exact and beside_working:
         step_copy = Alias.WORKING_SHARD
-    elif exact and place.offloaded and dtype != torch.float32:
+    elif exact and place.offloaded and dtype != precision:
         step_copy = Buffer(shard, dtype, place)  # half as many bytes to copy to the device
     else:
-        master = Buffer(shard, torch.float32, place)  # publishing reads the master itself
+        master = Buffer(shard, precision, place)  # publishing reads the master itself
 
     partial = None
     if policy.partial_depth < len(policy.hops):
@@ -196,10 +201,12 @@ def _plan_training(numel: int, dtype: torch.dtype, policy: Policy) -> TrainingPl
             message = message_bytes(policy.part(numel, depth + 1), _ERROR_BITS)
             errors[depth] = Buffer((hop.size - 1) * message, torch.uint8, on_device)
 
+    coded = policy.state_dtype is torch.uint8
     return TrainingPlan(
         master=master,
         step_copy=step_copy,
-        optimizer_state=Buffer(shard, torch.float32, pageable),
+        optimizer_state=Buffer(shard, policy.state_dtype, pageable),
+        state_scales=Buffer(shard // GROUP, torch.bfloat16, pageable) if coded else None,
         total=Buffer(shard, policy.accumulation_dtype, place),
         partial=partial,
         errors=errors,

@@ -3,13 +3,23 @@
 Depths count hops (Note [Hops]): depth 0 is the whole buffer, and the full chain a rank's shard.
 """
 
+import os
 from dataclasses import dataclass
 
 import torch
 
 from zeropp.config import Config
+from zeropp.config.schema import Aio, Offload
 from zeropp.ops.quant import message_bytes
 from zeropp.plan.topology import Hops, depth_within, fan_out
+
+
+@dataclass(frozen=True)
+class DiskSettings:
+    folder: str
+    block_size: int  # the bytes of one request
+    queue_depth: int  # how many of those are in flight
+    buffer_count: int  # how many windows of a step are in memory, being read or stepped
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Place:
     device: torch.device
     offloaded: bool = False
     page_locked: bool = False  # torch's "pinned" memory, which a GPU can copy asynchronously
+    disk: DiskSettings | None = None  # if it is in a file, and only passes through the host
 
 
 def has_own_memory(device: torch.device) -> bool:
@@ -30,6 +41,15 @@ def choose_place(device: torch.device, offload: str, pin_memory: bool) -> Place:
     if offload == "none" or not has_own_memory(device):
         return Place(device)
     return Place(torch.device("cpu"), True, page_locked=pin_memory and device.type == "cuda")
+
+
+def offload_place(device: torch.device, offload: Offload, aio: Aio) -> Place:
+    place = choose_place(device, offload.device, offload.pin_memory)
+    if offload.device != "nvme" or offload.nvme_path is None:
+        return place
+    folder = os.path.abspath(os.path.expanduser(offload.nvme_path))
+    disk = DiskSettings(folder, aio.block_size, aio.queue_depth, offload.buffer_count)
+    return Place(torch.device("cpu"), True, place.page_locked, disk)
 
 
 @dataclass(frozen=True)
@@ -65,10 +85,13 @@ class Policy:
 
     weights_place: Place
     optimizer_place: Place
+    overlaps_step: bool  # see Note [An overlapped step]
 
     dtype: torch.dtype | None  # of the working weights; None leaves each parameter its own
     wire_dtype: torch.dtype | None  # of exact gradients in transit; None means the weights'
     accumulation_dtype: torch.dtype
+    master_dtype: torch.dtype  # where the working weights have it too; other masters are fp32
+    state_dtype: torch.dtype  # of the optimizer's element-wise state, with uint8 for codes
     # A gradient is multiplied by the first before it is sent, and the sum by the second.
     scale_before_sum: float
     scale_after_sum: float
@@ -110,7 +133,7 @@ def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch
     early_divisor = divisor if config.prescale_gradients else config.gradient_predivide_factor
     scale_before_sum = 1 / early_divisor if hops else 1.0
 
-    offload_weights, offload_optimizer = zero.offload_param, zero.offload_optimizer
+    overlap = zero.stage == 3 if config.zeropp.overlap_step is None else config.zeropp.overlap_step
     return Policy(
         hops=hops,
         device=device,
@@ -122,13 +145,14 @@ def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch
         gathering=EXACT if has_replica else weights,
         reducing=_gradient_encodings(config, hops),
         frozen=Encoding(8) if quantize_frozen else EXACT,
-        weights_place=choose_place(device, offload_weights.device, offload_weights.pin_memory),
-        optimizer_place=choose_place(
-            device, offload_optimizer.device, offload_optimizer.pin_memory
-        ),
+        weights_place=offload_place(device, zero.offload_param, config.aio),
+        optimizer_place=offload_place(device, zero.offload_optimizer, config.aio),
+        overlaps_step=overlap and zero.offload_optimizer.device != "none",
         dtype=config.dtype,
         wire_dtype=config.communication_dtype,
         accumulation_dtype=config.accumulation_dtype,
+        master_dtype=config.master_dtype,
+        state_dtype=config.state_dtype,
         scale_before_sum=scale_before_sum,
         scale_after_sum=1 / (divisor * scale_before_sum),
     )

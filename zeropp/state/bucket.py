@@ -10,6 +10,7 @@ The others queue a job.
 import contextlib
 import enum
 from collections.abc import Container, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +19,15 @@ from torch import Tensor
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
-from zeropp.ops import partition
 from zeropp.ops.quant import GROUP
 from zeropp.plan.bucket import Alias, BucketPlan, Buffer
 from zeropp.plan.layout import Piece, Slot, cut_pieces
 from zeropp.plan.policy import EXACT
 from zeropp.plan.topology import own_range
-from zeropp.state import parameter
+from zeropp.state import file_store, parameter
 from zeropp.state.edits import Watch, reclaim
 from zeropp.state.gradients import Gradients
-from zeropp.state.store import Access, Store
+from zeropp.state.store import Access, MemoryStore, Store
 from zeropp.torch_private import span, without_autograd
 
 
@@ -55,6 +55,7 @@ class Bucket:
         self.gathering, self.publishing = self._sharding.split(plan.policy.working_depth)
         self._gather_codec = make_weight_codec(plan.policy.gathering)
         self._publish_codec = make_weight_codec(plan.publishing)
+        self.shard_numel = self.numel // self._sharding.shards
         self.pieces = cut_pieces(slots, own_range(self.numel, self._sharding.hops))
 
         self.state = Weights.CURRENT
@@ -66,7 +67,7 @@ class Bucket:
             for dtype in {slot.dtype for slot in slots}
         }
 
-        self.working = Store.zeros(plan.working)
+        self.working = file_store.zeros(plan.working)
         self._working_shard = self.working.part(self.publishing.hops)
         self._write_working(self.gathering.own_part(initial))
         # Whether the working weights are whole, and can be used as they are.
@@ -89,7 +90,7 @@ class Bucket:
     def _make_copy(self, planned: Buffer | Alias, shard: Tensor) -> Store:
         if planned is Alias.WORKING_SHARD:
             return self._working_shard
-        store = Store.zeros(planned)
+        store = file_store.zeros(planned)
         store.write(shard)
         return store
 
@@ -112,6 +113,16 @@ class Bucket:
     def shard(self) -> Tensor:
         """This rank's most precise values. To change them, use `assigning`."""
         return self.master.read()
+
+    def values_of(self, piece: Piece) -> Tensor:
+        """One piece of the `shard`."""
+        return self.master.window(piece.offset, piece.offset + piece.length).read()
+
+    def lend_masters(self, until: Future[None]) -> tuple[Store, Store | None]:
+        """The master and the step's copy: see Note [An overlapped step]."""
+        if self._working_shard in (self.master, self.step_copy):
+            self.working.lend(until)
+        return self.master.lend(until), self.step_copy and self.step_copy.lend(until)
 
     def piece_of(self, slot: Slot) -> Piece:
         """This rank's part of a parameter, which may be empty."""
@@ -253,7 +264,8 @@ class Bucket:
         """This rank's share of what the masters alone cannot rebuild, by its name there."""
         state = self._local_weights()
         if self.gradients is not None:
-            state |= {key: Store(t) for key, t in self.gradients.reducer.local_state().items()}
+            errors = self.gradients.reducer.local_state()
+            state |= {key: MemoryStore(error) for key, error in errors.items()}
         return state
 
     def _local_weights(self) -> dict[str, Store]:
@@ -299,66 +311,3 @@ def publish_now(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
         for bucket in buckets:
             bucket.state = Weights.UNPUBLISHED
         raise
-
-
-class QuantizedBucket(Bucket):
-    """Frozen weights at stage 3, stored and sent as one quantized message for each shard."""
-
-    @property
-    def _bits(self) -> int:
-        assert self.plan.stored.bits is not None
-        return self.plan.stored.bits
-
-    def _write_working(self, values: Tensor) -> None:
-        self.working.write(self._encode(values))
-
-    def _encode(self, values: Tensor) -> Tensor:
-        shards = values.view(self.publishing.shards, -1)
-        messages = values.new_empty(self.working.numel, dtype=torch.uint8)
-        for shard, message in zip(shards, messages.view(len(shards), -1), strict=True):
-            partition.encode(shard, message, self._bits)
-        return messages
-
-    def shard(self) -> Tensor:
-        message = self._working_shard.read()
-        values = message.new_empty(self.numel // self._sharding.shards, dtype=self.dtype)
-        partition.decode(message[None], values, self._bits)
-        return values
-
-    def gather_now(self) -> Transfer[Gathered]:
-        take = self._mesh.world.pool.take
-        messages = take(self.working.numel * self.gathering.shards, torch.uint8)
-        yield from EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
-        whole = take(self.numel, self.dtype)
-        partition.decode(messages.view(self._sharding.shards, -1), whole, self._bits)
-        return Gathered(whole, Watch(self.gathering.own_part(whole)))
-
-    def write_back_now(self, gathered: Gathered) -> None:
-        # Encoding decoded values need not give the same codes, so they are kept unless edited.
-        own = self.gathering.own_part(gathered.whole)
-        edited = gathered.as_received.changed_groups(own).any()
-        with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
-            torch.where(edited, self._encode(own), working, out=working)
-
-    def publish_now(self, exact: bool) -> Transfer[None]:
-        return self._complete_working()
-
-    @contextlib.contextmanager
-    def _open_shard(self) -> Iterator[Tensor]:
-        shard = self.shard()
-        yield shard
-        with self._working_shard.open(Access.WRITE) as message:
-            partition.encode(shard, message, self._bits)
-
-    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
-        self._write_working(self.gathering.own_part(whole))
-
-    def _local_weights(self) -> dict[str, Store]:
-        return {"codes": self._working_shard}
-
-
-def make_bucket(
-    name: str, plan: BucketPlan, slots: list[Slot], initial: Tensor, mesh: Mesh
-) -> Bucket:
-    kind = Bucket if plan.stored == EXACT else QuantizedBucket
-    return kind(name, plan, slots, initial, mesh)

@@ -34,6 +34,9 @@ class Watch:
     def changed_groups(self, values: Tensor) -> Tensor:
         return _hash_groups(values) != self._hashes.to(values.device)
 
+    def differs_from(self, other: "Watch") -> Tensor:
+        return (self._hashes != other._hashes).any()
+
 
 def any_changed(watched: Sequence[tuple[Watch, Tensor]]) -> Tensor | None:
     """One flag for many watches, each with its values, in few launches and with no wait."""

@@ -22,6 +22,7 @@ from zeropp.ops import partition, quant
 from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.layout import Slot
 from zeropp.plan.topology import own_range
+from zeropp.state import file_store
 from zeropp.state.store import Access, Store
 
 
@@ -56,7 +57,7 @@ class Gradients:
         self.read_as_none: set[Slot] = set()  # those whose `.grad` it has read since the backward
         self._taken: dict[Slot, weakref.ref[Tensor]] = {}  # see `take_shown`
         self.partial: Store | None = None
-        self.total = Store.zeros(plan.training.total)
+        self.total = file_store.zeros(plan.training.total)
         self.state = Sums.EMPTY  # lane jobs change it, so read it only after waiting for them
         self._mark: _Mark | None = None
 
@@ -194,7 +195,7 @@ class Gradients:
     def _add_to_partial(self, fresh: "_Fresh") -> Transfer[None]:
         if self.partial is None:
             assert self._plan.partial is not None
-            self.partial = Store.zeros(self._plan.partial)
+            self.partial = file_store.zeros(self._plan.partial)
         depths, add = range(self._policy.partial_depth), Sums.PARTIAL in self.state
         scale = 1 / headroom(self.partial.dtype, self._partial_mesh.shards)
         with self.partial.open(Access.UPDATE) as partial:

@@ -1,8 +1,19 @@
-"""A lasting buffer, and the one place that knows where it is and how to reach it."""
+"""A lasting buffer, and the one place that knows where it is and how to reach it.
+
+Note [An overlapped step]
+An offloaded step may run on a worker thread, beneath the next forward. It takes `lend`'s twins of
+the stores that it needs, and every use of the originals then waits until their bucket is done. So
+nothing else has to know whether a step is still running.
+"""
 
 import contextlib
+import copy
 import enum
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +21,8 @@ from torch import Tensor
 from zeropp.comm.pool import Pool
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
-from zeropp.plan.topology import Hops, own_part
+from zeropp.plan.topology import Hops, own_range
+from zeropp.state.disk import Disk
 
 
 class Access(enum.Flag):
@@ -19,87 +31,170 @@ class Access(enum.Flag):
     UPDATE = READ | WRITE
 
 
-class Store:
-    """A buffer in the memory of the device or, if it is `offloaded`, of the host.
+class Store(ABC):
+    """A buffer on the device or, if it is `offloaded`, on the host or its `disk`.
 
-    Most users say what they mean to do with it, by `read`, `write` or `open`, which a buffer in a
-    file could serve too. Those of `resident` and `part` keep views, and so need it in memory.
+    Most users say what they mean to do with it, by `read`, `write` or `open`. Those of `resident`
+    keep views, and so need it in memory.
     """
 
-    def __init__(self, tensor: Tensor, offloaded: bool = False) -> None:
-        self._tensor, self.offloaded = tensor, offloaded
-        self.numel, self.dtype, self.device = tensor.numel(), tensor.dtype, tensor.device
-        self.shape = tuple(tensor.shape)
-        self._in_place = contextlib.nullcontext(tensor)
-        self._parked: Tensor | None = None
+    disk: Disk | None = None
 
-    @staticmethod
-    def zeros(buffer: Buffer) -> "Store":
-        return Store(_allocate(buffer), buffer.place.offloaded)
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, offloaded: bool
+    ) -> None:
+        self.shape, self.dtype, self.device, self.offloaded = shape, dtype, device, offloaded
+        self.numel = torch.Size(shape).numel()
+        self._step: Future[None] | None = None
 
-    def empty_like(self) -> "Store":
-        """Room for a copy, in the same kind of memory."""
-        page_locked = self.offloaded and self._tensor.is_pinned()
-        return Store(torch.empty_like(self._tensor, pin_memory=page_locked), self.offloaded)
+    def lend(self, until: Future[None]) -> "Store":
+        """See Note [An overlapped step]."""
+        self._wait_for_step()
+        twin, self._step = copy.copy(self), until
+        return twin
 
-    def part(self, hops: Hops) -> "Store":
-        """The part that `hops` leave to this rank, over the same memory."""
-        return Store(own_part(self._tensor, hops), self.offloaded)
+    def _wait_for_step(self) -> None:
+        if (step := self._step) is not None:
+            step.result()  # if it failed, the values are half made, and every use raises
+            self._step = None
 
     @property
+    @abstractmethod
     def nbytes(self) -> int:
         """What it takes where it belongs, which is nothing while it is parked."""
-        return min(self._tensor.nbytes, self._tensor.untyped_storage().nbytes())
 
+    @abstractmethod
+    def empty_like(self) -> "Store":
+        """Room for a copy, in the same kind of place."""
+
+    @abstractmethod
+    def window(self, start: int, stop: int) -> "Store":
+        """A range of the same values."""
+
+    def part(self, hops: Hops) -> "Store":
+        """The window that `hops` leave to this rank."""
+        own = own_range(self.numel, hops)
+        return self.window(own.start, own.stop)
+
+    def prefetch(self) -> None:  # noqa: B027 (memory needs none)
+        """This object is about to be read, and nothing will write to its values before that."""
+
+    @abstractmethod
     def read(self) -> Tensor:
-        """The values, where they are. Callers must not write to them."""
-        return self._tensor
+        """The values, on the device or the host. Callers must not write to them."""
 
-    def write(self, values: Tensor) -> None:
-        self._tensor.copy_(values)
+    @abstractmethod
+    def write(self, values: Tensor) -> None: ...
 
     def resident(self) -> Tensor:
         """The memory itself, for views that outlast any `open`, as parameters do below stage 3."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def open(self, access: Access) -> contextlib.AbstractContextManager[Tensor]:
+        """The values, for a kernel that runs on `device`. In memory, this costs nothing."""
+
+    @abstractmethod
+    def open_on_device(
+        self, access: Access, pool: Pool
+    ) -> contextlib.AbstractContextManager[Tensor]:
+        """Inside a lane job: the values on the pool's device. Copies are queued, not waited for."""
+
+    @abstractmethod
+    def copy_from(self, source: "Store", pool: Pool) -> None:
+        """Inside a lane job, after all earlier jobs."""
+
+    @abstractmethod
+    def zero(self, start: int, stop: int, device: torch.device) -> None:
+        """Inside a lane job: zero what lies of this range in the buffer, after all earlier jobs."""
+
+    def park(self, page_locked: bool) -> None:  # noqa: B027
+        """Leave the device until `restore`, to make room for something such as generation."""
+
+    def restore(self) -> None: ...  # noqa: B027
+
+
+class _Prefetchable(Protocol):
+    def prefetch(self) -> None: ...
+
+
+Item = TypeVar("Item", bound=_Prefetchable)
+
+
+def reading_ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """Each item, with up to `count` of those after it being prefetched."""
+    ahead: deque[Item] = deque()
+    for item in items:
+        item.prefetch()
+        ahead.append(item)
+        if len(ahead) > count:
+            yield ahead.popleft()
+    while ahead:
+        yield ahead.popleft()
+
+
+class MemoryStore(Store):
+    def __init__(self, tensor: Tensor, offloaded: bool = False) -> None:
+        super().__init__(tuple(tensor.shape), tensor.dtype, tensor.device, offloaded)
+        self._tensor = tensor
+        self._parked: Tensor | None = None
+
+    @staticmethod
+    def zeros(buffer: Buffer) -> "MemoryStore":
+        return MemoryStore(_allocate(buffer), buffer.place.offloaded)
+
+    def empty_like(self) -> Store:
+        page_locked = self.offloaded and self._tensor.is_pinned()
+        return MemoryStore(torch.empty_like(self._tensor, pin_memory=page_locked), self.offloaded)
+
+    def window(self, start: int, stop: int) -> Store:
+        return MemoryStore(self.resident()[start:stop], self.offloaded)
+
+    @property
+    def nbytes(self) -> int:
+        return min(self._tensor.nbytes, self._tensor.untyped_storage().nbytes())
+
+    def resident(self) -> Tensor:
+        self._wait_for_step()
         return self._tensor
 
+    read = resident
+
+    def write(self, values: Tensor) -> None:
+        self.resident().copy_(values)
+
     def open(self, access: Access) -> contextlib.AbstractContextManager[Tensor]:
-        """The values, for a kernel that runs where they are. In memory, this costs nothing."""
-        return self._in_place
+        return contextlib.nullcontext(self.resident())
 
     def open_on_device(
         self, access: Access, pool: Pool
     ) -> contextlib.AbstractContextManager[Tensor]:
-        """Inside a lane job: the values on the device. Any copies are queued, not waited for."""
-        return self._staged(access, pool) if self.offloaded else self._in_place
+        return self._staged(access, pool) if self.offloaded else self.open(access)
 
     @contextlib.contextmanager
     def _staged(self, access: Access, pool: Pool) -> Iterator[Tensor]:
         staged = pool.take(self.numel, self.dtype)
         if Access.READ in access:
-            staged.copy_(self._tensor, non_blocking=True)
+            staged.copy_(self.resident(), non_blocking=True)
         yield staged
         if Access.WRITE in access:
-            self._tensor.copy_(staged, non_blocking=True)
+            self.resident().copy_(staged, non_blocking=True)
 
-    def copy_from(self, source: "Store", pool: Pool) -> None:
-        """Inside a lane job. It goes by the device, so as to follow the copies that are queued."""
+    def copy_from(self, source: Store, pool: Pool) -> None:
+        """It goes by the device, so as to follow the copies that are queued."""
         with source.open_on_device(Access.READ, pool) as values:
-            self._tensor.copy_(values, non_blocking=True)
+            self.resident().copy_(values, non_blocking=True)
 
     def zero(self, start: int, stop: int, device: torch.device) -> None:
-        """Inside a lane job: zero what lies of this range in the buffer, after all earlier jobs."""
-        part = self._tensor[max(start, 0) : max(stop, 0)]
+        part = self.resident()[max(start, 0) : max(stop, 0)]
         if self.offloaded:  # the host would not wait for the copies that are queued
             part.copy_(torch.zeros_like(part, device=device), non_blocking=True)
         else:
             part.zero_()
 
     def park(self, page_locked: bool) -> None:
-        """Move to the host until `restore`, to make room for something such as generation.
-
-        The storage is emptied in place, so every view of it is valid again afterwards.
-        """
-        storage = self._tensor.untyped_storage()
+        """The storage is emptied in place, so every view of it is valid again afterwards."""
+        storage = self.resident().untyped_storage()
         if storage.nbytes() and policy.has_own_memory(self.device):
             host = policy.choose_place(self.device, "cpu", page_locked)
             self._parked = _allocate(Buffer(storage.nbytes(), torch.uint8, host))

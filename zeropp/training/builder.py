@@ -1,6 +1,7 @@
 """Sharding a module in place: planning its units and buckets, and moving its weights into them."""
 
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +11,15 @@ from zeropp import log
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.plan import packed
-from zeropp.plan.bucket import BYTES, BucketPlan, plan_buckets
+from zeropp.plan.bucket import BYTES, BucketPlan, Buffer, plan_buckets
 from zeropp.plan.idle import idle_settings
 from zeropp.plan.layout import Slot, full_shape
 from zeropp.plan.policy import Policy
 from zeropp.plan.precision import Precision
 from zeropp.plan.units import UnitPlan, plan_units
 from zeropp.state import parameter
-from zeropp.state.bucket import Bucket, make_bucket
+from zeropp.state.bucket import Bucket
+from zeropp.state.bucket_kinds import make_bucket
 from zeropp.training import adoption, packed_weights
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
@@ -59,6 +61,16 @@ def shard_module(
     if not policy.resident:
         packed_weights.report_whole(module)
     return ShardedModel(module, mesh, policy, entries, gradient_nodes)
+
+
+def planned_buffers(
+    module: nn.Module, trained: dict[nn.Parameter, int], states: int, config: Config, policy: Policy
+) -> Iterator[Buffer]:
+    """What `shard_module` and an optimizer with so many element-wise `states` would allocate."""
+    precision = Precision(module, config.dtype, config.data_types)
+    for unit in plan_units(module, config):
+        for plan in plan_buckets(unit.params, trained.get, precision.keeps, policy):
+            yield from (buffer for _, buffer in plan.memory(states, accumulates=False))
 
 
 def _fill_bucket(name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh) -> Bucket:

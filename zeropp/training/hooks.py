@@ -56,6 +56,29 @@ def _take_gradient(
     return (None,)
 
 
+def hook_late_weights(runtime: Runtime) -> list[Hook]:
+    """Below stage 3, with an overlapped step: wait for weights where torch says they are read."""
+    runtime_ref, root = weakref.ref(runtime), runtime.model.module
+
+    def awaiting(unit: Unit | None) -> Any:
+        unit_ref = unit and weakref.ref(unit)
+
+        @torch.compiler.disable
+        def hook(*_: Any) -> None:
+            if runtime := runtime_ref():
+                runtime.await_weights(unit_ref and unit_ref())
+
+        return hook
+
+    entries = [(unit, module) for unit, each in runtime.model.entries.items() for module in each]
+    return [
+        *(each.register_forward_pre_hook(awaiting(unit), prepend=True) for unit, each in entries),
+        root.register_forward_hook(awaiting(None)),
+        *(each.register_state_dict_pre_hook(awaiting(None)) for _, each in entries),
+        *(each.register_load_state_dict_pre_hook(awaiting(None)) for _, each in entries),
+    ]
+
+
 def hook_units(runtime: Runtime) -> list[Hook]:
     """At stage 3: gather each unit around the calls of its modules."""
     return [

@@ -1,9 +1,15 @@
-"""Finding out in `initialize` whether the kernels that training needs will build and run."""
+"""Finding out in `initialize` whether the kernels and the disks that training needs will serve."""
+
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 from zeropp.comm.mesh import Mesh
-from zeropp.errors import RankError
+from zeropp.errors import ConfigError, RankError
 from zeropp.ops import partition, quant, step
+from zeropp.plan.bucket import Buffer
 from zeropp.plan.policy import Policy
+from zeropp.state.disk import disk_for
 
 
 def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
@@ -11,13 +17,41 @@ def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
     needed = [(partition.OP, policy.device), (partition.OP, policy.weights_place.device)]
     if trains:
         needed += [(quant.OP, policy.device), (step.OP, policy.optimizer_place.device)]
-    what = "load the kernels in initialize"
-    try:
+
+    def load() -> None:
         for op, device in dict.fromkeys(needed):
             op.load(device)
+
+    _on_every_rank(mesh, "load zeropp's kernels", load)
+
+
+def check_disks(mesh: Mesh, buffers: Iterable[Buffer]) -> None:
+    """Collective. Each folder must take a file, and have room for the `buffers` of a whole node."""
+    planned = [(buffer.place.disk, buffer.nbytes) for buffer in buffers if buffer.place.disk]
+    needed = Counter[str]()
+
+    def check() -> None:
+        for settings in {settings for settings, _ in planned}:
+            disk_for(settings)
+        for settings, size in planned:
+            needed[settings.folder] += size * mesh.world.ranks_per_node
+        for folder, size in needed.items():
+            if size > (free := shutil.disk_usage(folder).free):
+                raise ConfigError(
+                    f"nvme_path {folder} has {free / 1e9:.3g} GB free, and this node's ranks need "
+                    f"{size / 1e9:.3g} GB. Make room there, or set zeropp.optimizer_state_bits to 8."
+                )
+
+    _on_every_rank(mesh, "use nvme_path", check)
+
+
+def _on_every_rank(mesh: Mesh, action: str, attempt: Callable[[], None]) -> None:
+    what = f"{action} in initialize"
+    try:
+        attempt()
     except Exception as error:
         mesh.all_gather_object(what, str(error))
         raise
     for rank, failure in enumerate(mesh.all_gather_object(what, None)):
         if failure is not None:
-            raise RankError(f"Rank {rank} could not load zeropp's kernels: {failure}")
+            raise RankError(f"Rank {rank} could not {action}: {failure}")

@@ -1,6 +1,7 @@
-"""When a step's new weights reach the parameters. The stage chooses one of two ways, once."""
+"""When a step's new weights reach the parameters. The policy chooses one way, once."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +12,7 @@ from zeropp.state.bucket import Bucket, Weights, publish
 from zeropp.state.edits import any_changed, reclaim, unless_empty
 from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
+from zeropp.training.unit import Unit
 
 
 class Publisher(ABC):
@@ -40,6 +42,9 @@ class Publisher(ABC):
     @abstractmethod
     def overdue(self) -> bool:
         """Whether an error has left parameters with old weights that nothing will refresh."""
+
+    def catch_up(self, unit: Unit | None) -> None:  # noqa: B027
+        """Below stage 3: the parameters of `unit`, or all, are about to be read."""
 
     def publish_rest(self) -> None:
         for bucket in self._model.buckets:
@@ -77,16 +82,49 @@ class ResidentPublisher(Publisher):
         return any(bucket.state is Weights.UNPUBLISHED for bucket in self._model.buckets)
 
 
+class LatePublisher(ResidentPublisher):
+    """Stages 0 to 2 with an overlapped step: each unit is published when it is next called.
+
+    Batches go in one order, however far into it each rank's forward has come.
+    """
+
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self._batches: deque[list[Bucket]] = deque()
+        self._edited: set[Bucket] = set()
+
+    def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
+        batcher: Batcher[Bucket] = Batcher(self._model)
+        self._batches, self._edited = deque(batcher.all(map(self._begin, stepped))), survey.edited
+        torch.autograd.graph.increment_version([slot.param for slot in survey.active])
+
+    def catch_up(self, unit: Unit | None) -> None:
+        wanted = unit.buckets if unit else self._model.buckets
+        while self._batches and any(bucket.state is Weights.UNPUBLISHED for bucket in wanted):
+            if due := [b for b in self._batches.popleft() if b.state is Weights.UNPUBLISHED]:
+                publish(due, exact=self._edited)
+                self._model.mesh.drain()
+
+    def publish_rest(self) -> None:
+        self.catch_up(None)
+        super().publish_rest()
+
+    @property
+    def overdue(self) -> bool:
+        return not self._batches and super().overdue
+
+
 class GatheredPublisher(Publisher):
     """Stage 3: nothing reads a weight without gathering it, so traffic can wait for that.
 
     A replica is then refreshed by its unit's next fetch, beside the forward of the units before.
+    So is any bucket after an overlapped step, which may not have reached it yet.
     """
 
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
         for bucket in stepped:
             self._begin(bucket)
-            if not bucket.publishes_to_peers:
+            if not (bucket.publishes_to_peers or self._model.policy.overlaps_step):
                 publish([bucket])
 
     @property
@@ -95,4 +133,6 @@ class GatheredPublisher(Publisher):
 
 
 def make_publisher(model: ShardedModel) -> Publisher:
-    return ResidentPublisher(model) if model.policy.resident else GatheredPublisher(model)
+    if not model.policy.resident:
+        return GatheredPublisher(model)
+    return LatePublisher(model) if model.policy.overlaps_step else ResidentPublisher(model)

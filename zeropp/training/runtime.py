@@ -59,7 +59,7 @@ class Runtime:
         self._graph_to_end: int | None = None  # the last one that autograd was asked to report
         self._saw_unscaled_backward = False  # since the last step
 
-    # Forward, at stage 3
+    # Forward
 
     @torch_private.outside_transforms
     def enter_module(self, module: nn.Module, unit: Unit) -> Call:
@@ -88,6 +88,11 @@ class Runtime:
                     self.phase = Phase.IDLE
             if ends_forward:
                 self.model.mesh.confirm_guesses("finish a forward")
+
+    @torch_private.outside_transforms
+    def await_weights(self, unit: Unit | None = None) -> None:
+        """Below stage 3: before the parameters of `unit`, or all of them, are read. Collective."""
+        self._publisher.catch_up(unit)
 
     # Backward
 

@@ -15,6 +15,7 @@ _WRITES = {
     "encode": lambda args: args[1],
     "fingerprint": lambda args: args[1],
     "quantize": lambda args: (args[1], args[6]),
+    "recode": lambda args: args[1] if args[3] else args[0],
     "squared_norm": lambda args: args[1],
     "step": lambda args: [(weights, state, copy) for weights, _, state, copy in args[1]],
 }

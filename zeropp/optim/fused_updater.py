@@ -1,0 +1,197 @@
+"""The updater that steps in one pass of our own kernel, wherever and however the state is kept."""
+
+import contextlib
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zeropp.errors import UsageError
+from zeropp.ops.step import Rule, Segment, fused_step, unsupported_options
+from zeropp.optim.moments import Moment
+from zeropp.optim.updaters import Groups, State, Updater
+from zeropp.plan.layout import Piece, Slot
+from zeropp.state.bucket import Bucket
+from zeropp.state.gradients import Gradients
+from zeropp.state.store import Access, Store, reading_ahead
+
+WINDOW = 1 << 20  # the values of a bucket on NVMe that are read, stepped and written at a time
+
+
+class _Work(NamedTuple):
+    """A bucket's step, or a window of it."""
+
+    bucket: Bucket
+    master: Store
+    grad: Store
+    moments: list[Moment]
+    copy: Store | None
+    segments: list[Segment]
+    ends_bucket: bool = True
+
+    def stores(self) -> list[Store]:
+        state = [store for moment in self.moments for store in moment.stores()]
+        return [*filter(None, (self.master, self.grad, self.copy)), *state]
+
+    def prefetch(self) -> None:
+        for store in self.stores():
+            store.prefetch()
+
+    def lend(self, until: Future[None]) -> "_Work":
+        master, copy = self.bucket.lend_masters(until)
+        moments = [moment.map(lambda store: store.lend(until)) for moment in self.moments]
+        return _Work(self.bucket, master, self.grad.lend(until), moments, copy, self.segments)
+
+    def windows(self) -> Iterator["_Work"]:
+        if not any(store.disk for store in self.stores()):
+            yield self
+            return
+        for start in range(0, self.master.numel, WINDOW):
+            stop = min(start + WINDOW, self.master.numel)
+            yield _Work(
+                self.bucket,
+                self.master.window(start, stop),
+                self.grad.window(start, stop),
+                [moment.window(start, stop) for moment in self.moments],
+                self.copy and self.copy.window(start, stop),
+                list(_within(self.segments, start, stop)),
+                ends_bucket=stop == self.master.numel,
+            )
+
+
+def _within(segments: list[Segment], start: int, stop: int) -> Iterator[Segment]:
+    for offset, length, group, step, seed in segments:
+        first, last = max(offset, start), min(offset + length, stop)
+        if first < last:
+            later_seed = None if seed is None else (seed + first - offset) % 2**32
+            yield Segment(first - start, last - first, group, step, later_seed)
+
+
+class FusedUpdater(Updater):
+    def __init__(
+        self,
+        client: Optimizer,
+        rule: Rule,
+        buckets: list[Bucket],
+        groups: Groups,
+        threads: int | None,
+    ) -> None:
+        self._client, self._rule, self._groups = client, rule, groups
+        self.state_keys, self.threads = rule.state_keys, threads
+        self.pieces = [piece for bucket in buckets for piece in bucket.pieces]
+        self._steps: dict[Slot, int] = defaultdict(int)
+        self._stores: list[Store] = []
+        self._state: dict[Slot, dict[str, Moment]] = {}  # the slots of a bucket share theirs
+        for bucket in buckets:
+            assert bucket.plan.training is not None
+            state = {key: Moment.zeros(key, bucket.plan.training) for key in rule.state_keys}
+            self._state |= dict.fromkeys(bucket.slots, state)
+            self._stores += [store for moment in state.values() for store in moment.stores()]
+        overlaps = any(bucket.plan.policy.overlaps_step for bucket in buckets)
+        self._worker = ThreadPoolExecutor(1, "zeropp-step") if overlaps else None
+
+    def check_usage(self) -> None:
+        if options := unsupported_options(self._client.param_groups):
+            raise UsageError(
+                f"The optimizer's {', '.join(options)} was set after zeropp.initialize, which "
+                "chose a fused step that does not have it. Set it before."
+            )
+
+    def update(
+        self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
+    ) -> Iterator[Bucket]:
+        works = [self._plan(bucket, gradients, active) for bucket, gradients in sums.items()]
+        rule = self._with_present_rates(works)
+        if self._worker is None:
+            return self._step(works, rule, grad_scale)
+        # See Note [An overlapped step].
+        done: dict[Bucket, Future[None]] = {bucket: Future() for bucket in sums}
+        lent = [work.lend(done[work.bucket]) for work in works]
+        self._worker.submit(_report, self._step(lent, rule, grad_scale), done)
+        return iter(sums)
+
+    def _plan(self, bucket: Bucket, gradients: Gradients, active: set[Slot]) -> _Work:
+        moments = list(self._state[bucket.slots[0]].values())
+        narrow = {bucket.master.dtype, moments[0].values.dtype} != {torch.float32}
+        segments = []
+        for slot, start, offset, length in bucket.pieces:
+            if slot in active:
+                step = self._steps[slot] = self._steps[slot] + 1
+                # A value's noise depends on no rank or stage, so runs repeat on any of them.
+                seed = (_seed(slot, step) + start) % 2**32 if narrow else None
+                segments.append(Segment(offset, length, self._groups[slot.param], step, seed))
+        return _Work(bucket, bucket.master, gradients.total, moments, bucket.step_copy, segments)
+
+    def _with_present_rates(self, works: list[_Work]) -> Rule:
+        """The rule for groups that are given by their index. A scheduler no longer changes it."""
+        groups = self._client.param_groups
+        needed = {(each.group, each.step) for work in works for each in work.segments}
+        known = {(n, step): self._rule.coefficients(groups[n], step) for n, step in needed}
+        return self._rule._replace(coefficients=lambda group, step: known[group["index"], step])
+
+    def _step(self, works: list[_Work], rule: Rule, grad_scale: float) -> Iterator[Bucket]:
+        groups: list[Any] = [{"index": n} for n in range(len(self._client.param_groups))]
+        disks = {store.disk for work in works for store in work.stores() if store.disk}
+        ahead = max((disk.settings.buffer_count - 1 for disk in disks), default=0)
+        windows = itertools.chain.from_iterable(work.windows() for work in works)
+        for work in reading_ahead(windows, ahead):
+            with contextlib.ExitStack() as stack:
+                fused_step(
+                    rule,
+                    groups,
+                    work.segments,
+                    stack.enter_context(work.master.open(Access.UPDATE)),
+                    work.grad.read(),
+                    [moment.open(stack, Access.UPDATE) for moment in work.moments],
+                    grad_scale=grad_scale,
+                    copy=stack.enter_context(work.copy.open(Access.UPDATE)) if work.copy else None,
+                    threads=self.threads,
+                )
+            if work.ends_bucket and work.bucket is works[-1].bucket:
+                for disk in disks:  # so that a write that fails is this step's error
+                    disk.flush()
+            if work.ends_bucket:
+                yield work.bucket
+
+    def stores(self) -> list[Store]:
+        return self._stores
+
+    def outline_state(self, piece: Piece) -> State:
+        blank = torch.zeros(1, device="cpu").expand(piece.length)
+        return {"step": self._steps[piece.slot]} | dict.fromkeys(self._state[piece.slot], blank)
+
+    def read_state(self, piece: Piece) -> State:
+        keys = self._state[piece.slot]
+        tensors = {key: self.read_elements(piece, key, 0, piece.length) for key in keys}
+        return {"step": self._steps[piece.slot]} | tensors
+
+    def read_elements(self, piece: Piece, key: str, start: int, length: int) -> Tensor:
+        return self._state[piece.slot][key].read(piece.offset + start, length)
+
+    def write_state(self, piece: Piece, state: State) -> None:
+        self._steps[piece.slot] = int(state.get("step", 0))
+        zeros = torch.zeros(1, device="cpu").expand(piece.length)
+        for key in self._state[piece.slot]:
+            self.write_elements(piece, key, 0, state.get(key, zeros))
+
+    def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
+        self._state[piece.slot][key].write(piece.offset + start, values)
+
+
+def _seed(slot: Slot, step: int) -> int:
+    return zlib.crc32(f"{step} {slot.name}".encode())
+
+
+def _report(stepped: Iterator[Bucket], done: dict[Bucket, Future[None]]) -> None:
+    try:
+        for bucket in stepped:
+            done.pop(bucket).set_result(None)
+    except BaseException as error:
+        for future in done.values():
+            future.set_exception(error)

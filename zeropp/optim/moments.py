@@ -1,0 +1,67 @@
+"""One element-wise state of a bucket, such as a moment of Adam's, in 32, 16 or 8 bits a value."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeropp.ops.quant import GROUP
+from zeropp.ops.step import SQUARES, Codes, recode
+from zeropp.plan.bucket import TrainingPlan
+from zeropp.state import file_store
+from zeropp.state.store import Access, Store
+
+
+class Moment(NamedTuple):
+    """Whatever it is stored in, it is read in fp32, and what was read is written back exactly."""
+
+    values: Store
+    scales: Store | None  # if `values` are codes
+    squares: bool
+
+    @staticmethod
+    def zeros(key: str, plan: TrainingPlan) -> "Moment":
+        scales = plan.state_scales and file_store.zeros(plan.state_scales)
+        return Moment(file_store.zeros(plan.optimizer_state), scales, key in SQUARES)
+
+    def stores(self) -> list[Store]:
+        return [self.values, self.scales] if self.scales else [self.values]
+
+    def map(self, change: Callable[[Store], Store]) -> "Moment":
+        return Moment(change(self.values), self.scales and change(self.scales), self.squares)
+
+    def window(self, start: int, stop: int) -> "Moment":
+        """Both ends are those of groups."""
+        scales = self.scales and self.scales.window(start // GROUP, stop // GROUP)
+        return Moment(self.values.window(start, stop), scales, self.squares)
+
+    def open(self, stack: contextlib.ExitStack, access: Access) -> Tensor | Codes:
+        opened = [stack.enter_context(store.open(access)) for store in self.stores()]
+        return Codes(*opened) if self.scales else opened[0]
+
+    def read(self, start: int, length: int) -> Tensor:
+        groups, inside = self._groups_around(start, length)
+        with contextlib.ExitStack() as stack:
+            return self._decoded(groups.open(stack, Access.READ))[inside].float()
+
+    def write(self, start: int, values: Tensor) -> None:
+        groups, inside = self._groups_around(start, len(values))
+        with contextlib.ExitStack() as stack:
+            stored = groups.open(stack, Access.UPDATE)
+            floats = self._decoded(stored)
+            floats[inside].copy_(values)
+            if isinstance(stored, Codes):
+                recode(floats, stored, squares=self.squares, encodes=True)
+
+    def _groups_around(self, start: int, length: int) -> tuple["Moment", slice]:
+        first, stop = start // GROUP * GROUP, -(-(start + length) // GROUP) * GROUP
+        return self.window(first, stop), slice(start - first, start - first + length)
+
+    def _decoded(self, stored: Tensor | Codes) -> Tensor:
+        if not isinstance(stored, Codes):
+            return stored
+        floats = torch.empty_like(stored.codes, dtype=torch.float32)
+        recode(floats, stored, squares=self.squares, encodes=False)
+        return floats

@@ -1,0 +1,138 @@
+"""The buckets whose working weights are stored in a way of their own, and the choice among all."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.mesh import Mesh
+from zeropp.comm.transfer import Transfer
+from zeropp.comm.weight_codecs import EXACT_WEIGHTS
+from zeropp.ops import partition
+from zeropp.ops.quant import GROUP
+from zeropp.plan.bucket import BucketPlan
+from zeropp.plan.layout import Piece, Slot
+from zeropp.plan.policy import EXACT
+from zeropp.state.bucket import Bucket, Gathered
+from zeropp.state.edits import Watch
+from zeropp.state.file_store import FileStore
+from zeropp.state.store import Access, Store
+
+
+class QuantizedBucket(Bucket):
+    """Frozen weights at stage 3, stored and sent as one quantized message for each shard."""
+
+    @property
+    def _bits(self) -> int:
+        assert self.plan.stored.bits is not None
+        return self.plan.stored.bits
+
+    def _write_working(self, values: Tensor) -> None:
+        self.working.write(self._encode(values))
+
+    def _encode(self, values: Tensor) -> Tensor:
+        shards = values.view(self.publishing.shards, -1)
+        messages = values.new_empty(self.working.numel, dtype=torch.uint8)
+        for shard, message in zip(shards, messages.view(len(shards), -1), strict=True):
+            partition.encode(shard, message, self._bits)
+        return messages
+
+    def shard(self) -> Tensor:
+        message = self._working_shard.read()
+        values = message.new_empty(self.shard_numel, dtype=self.dtype)
+        partition.decode(message[None], values, self._bits)
+        return values
+
+    def values_of(self, piece: Piece) -> Tensor:
+        return piece.of_shard(self.shard())
+
+    def gather_now(self) -> Transfer[Gathered]:
+        take = self._mesh.world.pool.take
+        messages = take(self.working.numel * self.gathering.shards, torch.uint8)
+        yield from EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
+        whole = take(self.numel, self.dtype)
+        partition.decode(messages.view(self._sharding.shards, -1), whole, self._bits)
+        return Gathered(whole, Watch(self.gathering.own_part(whole)))
+
+    def write_back_now(self, gathered: Gathered) -> None:
+        # Encoding decoded values need not give the same codes, so they are kept unless edited.
+        own = self.gathering.own_part(gathered.whole)
+        edited = gathered.as_received.changed_groups(own).any()
+        with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
+            torch.where(edited, self._encode(own), working, out=working)
+
+    def publish_now(self, exact: bool) -> Transfer[None]:
+        return self._complete_working()
+
+    @contextlib.contextmanager
+    def _open_shard(self) -> Iterator[Tensor]:
+        shard = self.shard()
+        yield shard
+        with self._working_shard.open(Access.WRITE) as message:
+            partition.encode(shard, message, self._bits)
+
+    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
+        self._write_working(self.gathering.own_part(whole))
+
+    def _local_weights(self) -> dict[str, Store]:
+        return {"codes": self._working_shard}
+
+
+class DiskBucket(Bucket):
+    """Exact weights on NVMe, which are neither written back nor searched unless they were edited.
+
+    Either would cost a pass over the disk: one at each use, and one in each step.
+    """
+
+    working: FileStore
+
+    def __init__(
+        self, name: str, plan: BucketPlan, slots: list[Slot], initial: Tensor, mesh: Mesh
+    ) -> None:
+        self._write_backs: list[Future[Any]] = []  # since the masters last accounted for all
+        self._has_edits = False
+        super().__init__(name, plan, slots, initial, mesh)
+
+    def publish_now(self, exact: bool) -> Transfer[None]:
+        if self.publishes_to_peers or (self.step_copy or self.master) is not self._working_shard:
+            yield from super().publish_now(exact)
+
+    def gather_now(self) -> Transfer[Gathered]:
+        whole, _ = yield from super().gather_now()
+        return Gathered(whole, [Watch(self.gathering.own_part(whole))])
+
+    def write_back_now(self, gathered: Gathered) -> None:
+        own, watches = self.gathering.own_part(gathered.whole), gathered.as_received
+        before, watches[0] = watches[0], Watch(own)  # it may be written back once more
+        self._collect_write_backs(wait=False)
+        self._write_backs.append(self.working.write_if(watches[0].differs_from(before), own))
+
+    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
+        self._has_edits = True
+        super().write_edits(whole, changed)
+
+    def find_edits(self) -> Tensor | None:
+        """All groups, if any: a master gives way only where it rounds to another value."""
+        self._collect_write_backs(wait=True)
+        if not (self._has_edits and self.has_own_master):
+            return None
+        return torch.ones(self.master.numel // GROUP, dtype=torch.bool, device="cpu")
+
+    def _collect_write_backs(self, wait: bool) -> None:
+        while self._write_backs and (wait or self._write_backs[0].done()):
+            self._has_edits |= self._write_backs.pop(0).result() is not None
+
+    def _restart_watch(self, working: Tensor) -> None:
+        self._write_backs, self._has_edits = [], False
+
+
+def make_bucket(
+    name: str, plan: BucketPlan, slots: list[Slot], initial: Tensor, mesh: Mesh
+) -> Bucket:
+    kind: type[Bucket] = Bucket if plan.stored == EXACT else QuantizedBucket
+    if plan.working.place.disk and {plan.stored, plan.publishing, plan.policy.gathering} == {EXACT}:
+        kind = DiskBucket
+    return kind(name, plan, slots, initial, mesh)

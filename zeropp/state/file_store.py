@@ -1,0 +1,136 @@
+"""A lasting buffer on NVMe. Its values are in memory only while someone has them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.pool import Pool
+from zeropp.plan import policy
+from zeropp.plan.bucket import Buffer
+from zeropp.state.disk import PAGE, Extent, disk_for, whole_pages
+from zeropp.state.store import Access, MemoryStore, Store
+
+
+def zeros(buffer: Buffer) -> Store:
+    """A store where the plan puts it."""
+    numel, dtype, place = buffer
+    if place.disk is None:
+        return MemoryStore.zeros(buffer)
+    extent = disk_for(place.disk).allocate(buffer.nbytes)
+    return FileStore(extent, 0, numel, dtype, place.page_locked)
+
+
+class FileStore(Store):
+    def __init__(
+        self, extent: Extent, start: int, numel: int, dtype: torch.dtype, page_locked: bool
+    ) -> None:
+        """It begins `start` bytes into the `extent`."""
+        super().__init__((numel,), dtype, torch.device("cpu"), offloaded=True)
+        self.disk = self._disk = extent.disk
+        self._extent, self._page_locked = extent, page_locked
+        self._start, self._stop = start, start + self.nbytes
+        self._first_page = start // PAGE * PAGE
+        self._ahead: tuple[Tensor, Callable[[], None]] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def empty_like(self) -> Store:
+        extent = self._disk.allocate(self.nbytes)
+        return FileStore(extent, 0, self.numel, self.dtype, self._page_locked)
+
+    def window(self, start: int, stop: int) -> "FileStore":
+        self._wait_for_step()
+        first = self._start + start * self.dtype.itemsize
+        return FileStore(self._extent, first, stop - start, self.dtype, self._page_locked)
+
+    def prefetch(self) -> None:
+        pages = self._pages()
+        self._ahead = pages, self._disk.read(self._extent.offset + self._first_page, pages)
+
+    def read(self) -> Tensor:
+        return self._values(self._stage(Access.READ))
+
+    def write(self, values: Tensor) -> None:
+        with self.open(Access.WRITE) as staged:
+            staged.copy_(values)
+
+    def write_if(self, changed: Tensor, values: Tensor) -> Future[Any]:
+        """Inside a lane job. The result, which the host need not wait for, is true if it wrote."""
+        pages = self._stage(Access.WRITE)
+        self._values(pages).copy_(values, non_blocking=True)
+        flag = changed.to("cpu", non_blocking=True)
+        copied = _queued_so_far(values.device)
+        return self._commit(pages, lambda: copied() and bool(flag))
+
+    @contextlib.contextmanager
+    def open(self, access: Access) -> Iterator[Tensor]:
+        pages = self._stage(access)
+        yield self._values(pages)
+        if Access.WRITE in access:
+            self._commit(pages)
+
+    @contextlib.contextmanager
+    def open_on_device(self, access: Access, pool: Pool) -> Iterator[Tensor]:
+        if not policy.has_own_memory(pool.device):
+            with self.open(access) as values:
+                yield values
+            return
+        pages, staged = self._stage(access), pool.take(self.numel, self.dtype)
+        if Access.READ in access:
+            staged.copy_(self._values(pages), non_blocking=True)
+        yield staged
+        if Access.WRITE in access:
+            self._values(pages).copy_(staged, non_blocking=True)
+            self._commit(pages, _queued_so_far(pool.device))
+
+    def copy_from(self, source: Store, pool: Pool) -> None:
+        self.write(source.read())
+
+    def zero(self, start: int, stop: int, device: torch.device) -> None:
+        start, stop = (min(max(each, 0), self.numel) for each in (start, stop))
+        self.window(start, stop).write(torch.zeros((), device="cpu"))
+
+    def _pages(self) -> Tensor:
+        self._wait_for_step()
+        return self._disk.staging(whole_pages(self._stop) - self._first_page, self._page_locked)
+
+    def _values(self, pages: Tensor) -> Tensor:
+        return pages[self._start - self._first_page :][: self.nbytes].view(self.dtype)
+
+    def _stage(self, access: Access) -> Tensor:
+        """The whole pages that the values lie in."""
+        if Access.READ not in access:
+            return self._pages()
+        if self._ahead is None:
+            self.prefetch()
+        assert self._ahead is not None
+        (pages, wait), self._ahead = self._ahead, None
+        wait()
+        return pages
+
+    def _commit(self, pages: Tensor, when: Callable[[], bool] | None = None) -> Future[Any]:
+        """The first and last page may be shared with other windows, whose bytes must stay."""
+        first, last = self._first_page, min(whole_pages(self._stop), self._extent.size)
+        for start, stop in ((first, self._start), (self._stop, last)):
+            if start < stop:
+                others = FileStore(self._extent, start, stop - start, torch.uint8, False)
+                pages[start - first : stop - first].copy_(others.read())
+        return self._disk.write(self._extent, self._extent.offset + first, pages, when)
+
+
+def _queued_so_far(device: torch.device) -> Callable[[], bool]:
+    """What waits, on any thread, for the work that is now queued on the device's stream."""
+    event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait() -> bool:
+        if event is not None:
+            event.synchronize()
+        return True
+
+    return wait
