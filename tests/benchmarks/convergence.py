@@ -27,6 +27,12 @@ import zeropp
 
 # A control that is known to be worse: exact training on one node's share of each batch.
 MODES = LINK_MODES | {"one-node": LINK_MODES["exact"]}
+# These compute in bf16. The second has the fewest bytes of state, and is to be compared with the first.
+IN_BF16 = {
+    "bf16": ({}, {}),
+    "bf16-smallest": ({"bf16_master_weights_and_grads": True}, {"optimizer_state_bits": 8}),
+}
+MODES |= dict.fromkeys(IN_BF16, LINK_MODES["exact"])
 
 
 def read_runs(results):
@@ -72,6 +78,9 @@ def train(task, optimizer, name, seed, tokens):
         return min((step + 1) / task.warmup, 1) * (0.05 + 0.95 * cosine)
 
     config = mode.config(stage=2, ranks_per_node=1)
+    if name in IN_BF16:
+        config["bf16"] = {"enabled": True, **IN_BF16[name][0]}
+        config["zeropp"] |= IN_BF16[name][1]
     # One unit for the small model: fewer messages, and the same groups.
     config["zero_optimization"]["stage3_param_persistence_threshold"] = 1_000_000
     config |= {"train_batch_size": len(batches[0]), "gradient_clipping": 1, "optimizer": optimizer}

@@ -68,7 +68,7 @@ class Pretrained(nn.Module):
 
 
 def next_token_loss(logits, windows):
-    return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+    return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
 def characters(text):

@@ -17,7 +17,7 @@ from zeropp.ops import instruction_set
 from zeropp.ops.adam import DeepSpeedCPUAdam
 from zeropp.ops.partition import decode, encode, fingerprint, pack
 from zeropp.ops.quant import GROUP, Feedback, Received, accumulate, message_bytes, quantize
-from zeropp.ops.step import ADAMW, Segment, add_squared_norm, fused_step
+from zeropp.ops.step import ADAMW, Codes, Segment, add_squared_norm, fused_step
 
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
@@ -87,6 +87,11 @@ def kernels(wide):
         step = partial(fused_step, ADAMW, [ADAM], [Segment(0, numel, 0, 1)], other, x, state)
         moved = [x, *copies, *2 * [other, *state]]
         yield f"Adam, {label}", partial(step, copy=out if copies else None), moved
+    codes = [torch.zeros(numel, dtype=torch.uint8) for _ in state]
+    codes = [Codes(each, torch.zeros(numel // GROUP, dtype=torch.bfloat16)) for each in codes]
+    weights, grad = other.bfloat16(), wide.bfloat16()
+    step = partial(fused_step, ADAMW, [ADAM], [Segment(0, numel, 0, 1, 0)], weights, grad, codes)
+    yield "Adam, 8-bit state, bf16 masters", step, [grad, *2 * [weights, *codes[0], *codes[1]]]
 
 
 def eager_loco(gradient, codes, scales, beta):

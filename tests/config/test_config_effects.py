@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -99,6 +100,20 @@ def places_on_a_gpu(flat):
     return policy.weights_place, policy.optimizer_place
 
 
+def disks(flat):
+    bucket = start(flat)._runtime.model.buckets[-1]
+    found = [store.disk.settings for store in (bucket.working, bucket.gradients.total)]
+    return repr(found).replace(os.getcwd(), "")
+
+
+def stepping_thread(flat):
+    names = []
+    with mock.patch("zeropp.optim.fused_updater.fused_step") as step:
+        step.side_effect = lambda *_, **__: names.append(threading.current_thread().name)
+        weights(flat)
+    return names[0]
+
+
 def order_of_gathers(flat):
     engine, seen, submit = trained(flat), [], Mesh.submit
     for module in engine.modules():
@@ -184,6 +199,11 @@ NODES = {"zeropp.ranks_per_node": 1}
 QUANTIZED = STAGE_2 | {Z + "zero_quantized_gradients": True}
 LOCO = QUANTIZED | {Z + "zeropp_loco_param.reset_T": 100}
 OFFLOADED = {Z + "offload_optimizer.device": "cpu"}
+ON_NVME = STAGE_3 | {
+    f"{Z}offload_{name}.{key}": value
+    for name in ("optimizer", "param")
+    for key, value in (("device", "nvme"), ("nvme_path", "nvme"))
+}
 # Gradients so small that halving them before they travel in fp16 loses bits.
 TINY = FP16 | {"fp16.loss_scale": 2**-14}
 TWICE = {"gradient_accumulation_steps": 2}
@@ -216,6 +236,16 @@ ON_TWO_RANKS = {
     "torch_autocast.enabled": (True, dtypes, {}),
     "torch_autocast.dtype": ("fp16", dtypes, {"torch_autocast.enabled": True}),
     "data_types.grad_accum_dtype": ("bf16", memory, STAGE_2),
+    "bf16.bf16_master_weights_and_grads": (True, memory, BF16),
+    "bf16.bf16_optimizer_states": (True, memory, BF16),
+    "zeropp.optimizer_state_bits": (8, memory, {}),
+    "zeropp.overlap_step": (True, stepping_thread, OFFLOADED),
+    "aio.block_size": (8192, disks, ON_NVME),
+    "aio.queue_depth": (3, disks, ON_NVME),
+    Z + "offload_optimizer.nvme_path": ("other", disks, ON_NVME),
+    Z + "offload_optimizer.buffer_count": (2, disks, ON_NVME),
+    Z + "offload_param.nvme_path": ("other", disks, ON_NVME),
+    Z + "offload_param.buffer_count": (2, disks, ON_NVME),
     "data_types.param_dtype": ("fp16", started, BF16),
     "data_types.buffer_dtype": ("fp32", dtypes, BF16),
     "data_types.keep_in_fp32_modules": (["head"], dtypes, BF16),

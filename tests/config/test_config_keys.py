@@ -98,7 +98,11 @@ def test_any_two_batch_sizes_give_the_third(micro, steps, ranks, blank):
         ({"fp16.xyzzy": 1}, "fp16.xyzzy is not a known key. This block takes enabled"),
         ({"fp16": True}, "should be a block"),
         ({Z + "reduce_bucket_size": "large"}, "reduce_bucket_size is 'large'"),
-        ({Z + "offload_optimizer.device": "NVMe"}, 'not supported. Use "cpu"'),
+        ({Z + "offload_optimizer.device": "NVMe"}, "nvme_path is missing"),
+        (
+            {Z + "offload_optimizer": {"device": "nvme", "nvme_path": "."}, "aio.depth": 1},
+            "aio.depth",
+        ),
         ({Z + "cpu_offload": True, Z + "offload_optimizer": {}}, "the same setting"),
         ({"fp16.enabled": True, "bf16.enabled": True}, "both true"),
         ({Z + "stage": 3, "gradient_allreduce_op": "sum"}, "needs stage 2 or lower"),
@@ -143,7 +147,8 @@ def test_unsupported_keys_are_refused_unless_off(key):
 
 
 def test_hints_change_no_setting():
-    base = {"optimizer.type": "Adam"}
+    base = {"optimizer.type": "Adam", Z + "offload_optimizer.device": "nvme"}
+    base[Z + "offload_optimizer.nvme_path"] = "."
     config, found = read(base | dict.fromkeys(keys.HINTS, 1))
     assert config.model_dump() == read(base)[0].model_dump()
     assert found.ignored.keys() == keys.HINTS.keys()
@@ -151,9 +156,15 @@ def test_hints_change_no_setting():
 
 def test_a_typo_in_any_setting_is_caught():
     for key, default in schema_keys():
-        if not key.startswith(("optimizer.", "scheduler.")):
+        if not key.startswith(("optimizer.", "scheduler.", "aio.")):
             with pytest.raises(ConfigError, match=rf"Did you mean {key.split('.')[-1]}\?"):
                 read({key + key[-1]: default})
+
+
+def test_without_nvme_its_keys_may_hold_anything():
+    junk = {"aio": {"block_size": 0, "mine": 1}, Z + "offload_optimizer.nvme_path": 5}
+    config, found = read(junk | {Z + "offload_optimizer.buffer_count": 0})
+    assert config.model_dump() == read({})[0].model_dump() and len(found.ignored) == 3
 
 
 def test_old_spellings():

@@ -8,6 +8,7 @@ players.py). Its arguments are drawn by their names, from `draw_action`.
 
 import inspect
 import random
+import tempfile
 from typing import NamedTuple
 
 import torch
@@ -388,6 +389,9 @@ def parameter_names(model):
     return names
 
 
+HOST, NVME = {"device": "cpu"}, {"device": "nvme", "nvme_path": tempfile.gettempdir()}
+
+
 def untied_modules(model):
     tied = [*model.tied, *model.tied.values()]
     blocks = [f"blocks.{index}" for index in range(len(model.blocks))]
@@ -395,7 +399,7 @@ def untied_modules(model):
     return [module for module in modules if not any(name.startswith(module) for name in tied)]
 
 
-def draw_setup(draw, ranks, quantized):
+def draw_setup(draw, ranks, quantized, fused):
     stage = draw.choice([1, 2, 3, 3, 3] if quantized else [0, 1, 2, 3, 3, 3])
     per_node = draw.choice([n for n in (1, 2, 3, 4) if ranks % n == 0])
     zero = {
@@ -404,9 +408,9 @@ def draw_setup(draw, ranks, quantized):
     }
     ours = {"ranks_per_node": per_node}
     if draw.random() < 0.3:
-        zero["offload_optimizer"] = {"device": "cpu"}
+        zero["offload_optimizer"] = draw.choice([HOST, NVME] if fused else [HOST])
     if stage == 3 and draw.random() < 0.3:
-        zero["offload_param"] = {"device": "cpu"}
+        zero["offload_param"] = draw.choice([HOST, NVME])
     if stage == 3 and draw.random() < 0.4:
         zero["zero_hpz_partition_size"] = per_node
     if stage >= 2 and draw.random() < 0.4:
@@ -452,12 +456,14 @@ def draw_action(draw, program, name):
 def draw_program(seed):
     draw = random.Random(seed)
     ranks, quantized = draw.choice([1, 1, 2, 2, 2, 2, 3, 4]), draw.random() < 0.35
+    optimizer = draw.choice(["sgd", "adamw", "adamw", "normed"])
+    kinds = ranks, quantized, optimizer == "adamw"
     program = Program(
         ranks,
         draw_model(draw),
-        draw_setup(draw, ranks, quantized),
+        draw_setup(draw, *kinds),
         actions=[],
-        optimizer=draw.choice(["sgd", "adamw", "normed"]),
+        optimizer=optimizer,
         clip=draw.choice([0.0, 0.1]),
         precision=draw.choice(["fp32"] * 4 + ["bf16", "fp16"]),
         quantized=quantized,
@@ -466,7 +472,7 @@ def draw_program(seed):
     names = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 5))
     actions = [draw_action(draw, program, name) for name in [*names, "train"]]
     if {"train_partner", "train_both", "train_against_partner"} & set(names):
-        program = program._replace(partner=draw_setup(draw, ranks, quantized))
+        program = program._replace(partner=draw_setup(draw, *kinds))
     replaced = tuple(action[1] for action in actions if action[0] == "replace_frozen")
     model = program.model
     frozen = [n for n in parameter_names(model) if n in model.frozen or n.startswith(replaced)]

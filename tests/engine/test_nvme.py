@@ -14,8 +14,10 @@ from oracle import LOCO, Stack, config
 from ranks import Log
 
 import zeropp
+from zeropp.config import load_config
 from zeropp.errors import ConfigError, RankError
 from zeropp.optim import fused_updater
+from zeropp.optim.factory import check_optimizer
 from zeropp.state import disk
 from zeropp.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
@@ -244,6 +246,6 @@ def test_the_folder_is_looked_at_before_the_model_changes(ranks, tmp_path):
 
 def test_an_optimizer_with_no_kernel_is_refused(tmp_path):
     model = Stack()
-    settings = zeropp.config.load_config(settings_for(tmp_path, 3, "nvme"), 1)
+    settings = load_config(settings_for(tmp_path, 3, "nvme"), 1)
     with pytest.raises(ConfigError, match='"nvme" needs zeropp\'s fused step, which SGD'):
-        zeropp.optim.factory.check_optimizer(settings, oracle.sgd(model), from_client=True)
+        check_optimizer(settings, oracle.sgd(model), from_client=True)

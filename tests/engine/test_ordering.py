@@ -198,6 +198,7 @@ SETTINGS = [
     config(3, 2, zero=LOCO | OFFLOAD, zeropp=DELTAS | {"cross_node_every": "step"}),
     config(1, 2, zero={"offload_optimizer": CPU}),
     config(0),
+    config(2, zero={"offload_optimizer": CPU}, zeropp={"overlap_step": True}),
     config(2, optimizer={"type": "Lamb"}),
 ]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 
 import oracle
 import pytest
@@ -18,6 +19,8 @@ BF16 = {"bf16": {"enabled": True}}
 CPU = {"device": "cpu"}
 QWZ = {"zero_quantized_weights": True}
 HPZ = {"zero_hpz_partition_size": 2}
+NVME = {"device": "nvme", "nvme_path": tempfile.gettempdir()}
+NARROW = {"enabled": True, "bf16_master_weights_and_grads": True}
 DELTAS = {"weight_delta_bits": 4}
 LLAMA_70B = {
     "model_type": "llama",
@@ -50,6 +53,9 @@ SETTINGS = {
     "stage 3": two_nodes(3, 2, **BF16),
     "offload optimizer": two_nodes(2, zero={"offload_optimizer": CPU}, **BF16),
     "offload both": two_nodes(3, zero={"offload_optimizer": CPU, "offload_param": CPU}),
+    "NVMe": two_nodes(3, zero={"offload_optimizer": NVME, "offload_param": NVME}, **BF16),
+    "smallest": two_nodes(3, 2, ours={"optimizer_state_bits": 8}, bf16=NARROW),
+    "bf16 state": two_nodes(2, bf16={"enabled": True, "bf16_optimizer_states": True}),
     "LoCo on both hops": two_nodes(2, zero=LOCO, ours=DELTAS | {"intra_node_bits": 4}),
     "8-bit weights": two_nodes(3, zero=QWZ | {"zero_quantized_nontrainable_weights": True}),
     "ZeRO++": two_nodes(3, 2, LOCO | QWZ | HPZ, **BF16),
@@ -127,6 +133,8 @@ def test_a_parameter_count_gives_the_textbook_figures(capsys):
     assert rows["stage 0"]["device"] == "144.0 GB"  # 2 + 4 + 4 + 8 bytes a parameter
     assert rows["stage 2"]["device"] == "32.0 GB"
     assert rows["stage 3"]["device"] == rows["3, offload both"]["host"] == "18.0 GB"
+    assert rows["3, both on NVMe"]["NVMe"] == "18.0 GB"
+    assert rows["3, 8-bit state, bf16 masters"]["device"] == "6.0 GB"
     assert rows["stage 2"]["across"] == "4.0 GB"  # an eighth of the weights and of the gradients
     assert rows["stage 2"]["link"] == "16 s"
     assert rows["2, LoCo"]["errors"] == "1.0 GB"

@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
     }
     optimizer = args.optimizer or optimizer_of(configs[args.config or "stage 0"])
     model = _model(args.model, matrices=optimizer in OWNED_STATE)
-    rows = [["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]]
+    rows = [
+        ["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]
+    ]
     for name, config in configs.items():
         needs_bf16 = name == _FUSED_ONLY[-1] and args.dtype != "bf16"
         if needs_bf16 or (name in _FUSED_ONLY and optimizer != "Adam"):
@@ -78,7 +80,9 @@ def run(args: argparse.Namespace) -> int:
 def _in_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     blocks = {key: config.get(key) for key in ("bf16", "fp16")}
     kept = {key: block if isinstance(block, dict) else {} for key, block in blocks.items()}
-    return config | {key: (kept[key] if key == dtype else {}) | {"enabled": key == dtype} for key in kept}
+    return config | {
+        key: (kept[key] if key == dtype else {}) | {"enabled": key == dtype} for key in kept
+    }
 
 
 def _settings(ranks_per_node: int) -> dict[str, dict[str, Any]]:

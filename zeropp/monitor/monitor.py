@@ -12,8 +12,8 @@ from zeropp import log
 from zeropp.config import Config
 from zeropp.monitor.writers import open_writers
 from zeropp.optim.stepper import Stepper
-from zeropp.torch_private import span
 from zeropp.state.store import Store
+from zeropp.torch_private import span
 from zeropp.training.model import ShardedModel
 
 _PHASES = ("forward", "backward", "step")
