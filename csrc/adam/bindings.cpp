@@ -53,8 +53,8 @@ Coefficients coefficients_of(const py::tuple& numbers) {
   return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
 }
 
-// Each of `ranges` is (index into buffers, offset, length, coefficients, seed). With a seed, what is
-// narrower than fp32 is rounded stochastically.
+// Each of `ranges` is (index into buffers, offset, length, coefficients, seed). With a seed, what
+// is narrower than fp32 is rounded stochastically.
 void step(const Call::Where& where, int formula, const py::list& buffers, const py::list& ranges,
           float grad_scale) {
   const Call call(where);

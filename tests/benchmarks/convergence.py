@@ -27,7 +27,7 @@ import zeropp
 
 # A control that is known to be worse: exact training on one node's share of each batch.
 MODES = LINK_MODES | {"one-node": LINK_MODES["exact"]}
-# These compute in bf16. The second has the fewest bytes of state, and is to be compared with the first.
+# These compute in bf16. The second has the fewest bytes of state.
 IN_BF16 = {
     "bf16": ({}, {}),
     "bf16-smallest": ({"bf16_master_weights_and_grads": True}, {"optimizer_state_bits": 8}),

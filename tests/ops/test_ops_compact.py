@@ -1,5 +1,7 @@
 """State in 8 bits, and stochastic rounding. See Note [Codes of state]."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from ops_reference import heavy_tailed
@@ -69,7 +71,7 @@ def step_once(rule, device, seed, dtype, cuts=(0, 1000)):
     if dtype is torch.uint8:
         state = [encoded(*each) for each in zip(state, squares)]
     weights = weights.float() if seed is None else weights
-    segments = [Segment(a, b - a, 0, 5, seed and seed + a) for a, b in zip(cuts, cuts[1:])]
+    segments = [Segment(a, b - a, 0, 5, seed and seed + a) for a, b in pairwise(cuts)]
     fused_step(rule, GROUPS, segments, weights, grad, state)
     if dtype is torch.uint8:
         state = [decoded(*each) for each in zip(state, squares)]

@@ -77,7 +77,8 @@ def join_enum(parts: list[Any]) -> Any:
 
 
 def is_dataclass(kind: type) -> bool:
-    has_no_hooks = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    make: Any = kind.__new__
+    has_no_hooks = make is object.__new__ and not hasattr(kind, "__del__")
     return dataclasses.is_dataclass(kind) and has_no_hooks
 
 

@@ -144,7 +144,8 @@ class Control:
         self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
         # Not torch's globals: the lookout may need this while the script destroys those.
-        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
         local_rank = self.rank % ranks_per_node
         self._everyone = range(self.size)
         self._node = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)

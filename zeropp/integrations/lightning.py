@@ -14,7 +14,7 @@ _HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
 def optimizing_trainer(module: nn.Module) -> Any:
     """The Trainer that calls backward for `module`, if any. It has divided the loss by then."""
     trainer = getattr(module, "_trainer", None)
-    return trainer if trainer is not None and getattr(module, "automatic_optimization", 0) else None
+    return trainer if getattr(module, "automatic_optimization", False) else None
 
 
 def step_schedulers_if_short(trainer: Any) -> None:

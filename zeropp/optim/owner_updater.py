@@ -59,7 +59,7 @@ class OwnerUpdater(ClientUpdater):
         self._owners: dict[Slot, int] = {}  # by their ranks, unless every rank has every tensor
         super().__init__(nest, tables, self._assign(), threads)
         travellers = [each for turn in self._turns.values() for each in turn]
-        self._copies = [MemoryStore(each.copy) for each in travellers if each.copy is not None]
+        self._copies: list[Store] = [MemoryStore(t.copy) for t in travellers if t.copy is not None]
         self._shared = list({each.bucket: None for each in travellers if each.piece.length})
         self._watches: list[Watch] | None = None  # None if the copies may be out of date
         if self._mesh.links:

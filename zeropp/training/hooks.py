@@ -61,12 +61,12 @@ def hook_late_weights(runtime: Runtime) -> list[Hook]:
     runtime_ref, root = weakref.ref(runtime), runtime.model.module
 
     def awaiting(unit: Unit | None) -> Any:
-        unit_ref = unit and weakref.ref(unit)
+        unit_ref = weakref.ref(unit) if unit else lambda: None
 
         @torch.compiler.disable
         def hook(*_: Any) -> None:
             if runtime := runtime_ref():
-                runtime.await_weights(unit_ref and unit_ref())
+                runtime.await_weights(unit_ref())
 
         return hook
 

@@ -39,7 +39,7 @@ def check_disks(mesh: Mesh, buffers: Iterable[Buffer]) -> None:
             if size > (free := shutil.disk_usage(folder).free):
                 raise ConfigError(
                     f"nvme_path {folder} has {free / 1e9:.3g} GB free, and this node's ranks need "
-                    f"{size / 1e9:.3g} GB. Make room there, or set zeropp.optimizer_state_bits to 8."
+                    f"{size / 1e9:.3g} GB. Make room, or set zeropp.optimizer_state_bits to 8."
                 )
 
     _on_every_rank(mesh, "use nvme_path", check)
