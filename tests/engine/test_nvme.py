@@ -18,7 +18,7 @@ from zeropp.config import load_config
 from zeropp.errors import ConfigError, RankError
 from zeropp.optim import fused_updater
 from zeropp.optim.factory import check_optimizer
-from zeropp.state import disk
+from zeropp.state import disk, file_store
 from zeropp.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
 BF16 = {"bf16": {"enabled": True}}
@@ -53,7 +53,7 @@ def settings_for(folder, stage, optimizer="none", weights="none", overlap=None, 
 
 
 def start(settings, make=Stack):
-    fused_updater.WINDOW = 256  # several for each bucket, which share pages
+    file_store.WINDOW = 256  # several for each bucket, which share pages
     return oracle.start(make, settings)
 
 

@@ -141,7 +141,7 @@ class Axolotl(Framework):
     def export(self, job):
         if not job.lora:
             return super().export(job)
-        return ["axolotl", "merge-lora", self.settings(job)], job.output / "merged"
+        return [*ON_ZEROPP, "axolotl", "merge-lora", self.settings(job)], job.output / "merged"
 
 
 class OpenRLHF(Framework):

@@ -17,11 +17,10 @@ from zeropp.ops.step import Rule, Segment, fused_step, unsupported_options
 from zeropp.optim.moments import Moment
 from zeropp.optim.updaters import Groups, State, Updater
 from zeropp.plan.layout import Piece, Slot
+from zeropp.state import file_store
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store, reading_ahead
-
-WINDOW = 1 << 20  # the values of a bucket on NVMe that are read, stepped and written at a time
 
 
 class _Work(NamedTuple):
@@ -52,8 +51,8 @@ class _Work(NamedTuple):
         if not any(store.disk for store in self.stores()):
             yield self
             return
-        for start in range(0, self.master.numel, WINDOW):
-            stop = min(start + WINDOW, self.master.numel)
+        for start in range(0, self.master.numel, file_store.WINDOW):
+            stop = min(start + file_store.WINDOW, self.master.numel)
             yield _Work(
                 self.bucket,
                 self.master.window(start, stop),

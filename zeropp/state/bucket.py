@@ -85,7 +85,7 @@ class Bucket:
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
             self.gradients = Gradients(name, plan, slots, mesh.for_gradients)
-            self._restart_watch(self.working.read())
+            self._restart_watch()
 
     def _make_copy(self, planned: Buffer | Alias, shard: Tensor) -> Store:
         if planned is Alias.WORKING_SHARD:
@@ -251,11 +251,12 @@ class Bucket:
             edited = changed.to(old.device)[:, None] & (old.to(self.dtype) != new)
             old.copy_(torch.where(edited, new, old))
         self.edited = True
-        self._restart_watch(self.working.read())
+        self._restart_watch()
 
-    def _restart_watch(self, working: Tensor) -> None:
+    def _restart_watch(self, working: Tensor | None = None) -> None:
         """The masters account for these working weights, so only later changes are edits."""
         if self.has_own_master:
+            working = self.working.read() if working is None else working
             self._watch = Watch(self.publishing.own_part(working), self.working.device)
 
     # Checkpoints

@@ -101,14 +101,17 @@ class DiskBucket(Bucket):
             yield from super().publish_now(exact)
 
     def gather_now(self) -> Transfer[Gathered]:
-        whole, _ = yield from super().gather_now()
+        whole = self._mesh.world.pool.take(self.numel, self.dtype)
+        self.working.read_into(self.gathering.own_part(whole))
+        yield from self.gathering.all_gather(whole)
         return Gathered(whole, [Watch(self.gathering.own_part(whole))])
 
     def write_back_now(self, gathered: Gathered) -> None:
         own, watches = self.gathering.own_part(gathered.whole), gathered.as_received
         before, watches[0] = watches[0], Watch(own)  # it may be written back once more
         self._collect_write_backs(wait=False)
-        self._write_backs.append(self.working.write_if(watches[0].differs_from(before), own))
+        if written := self.working.write_if(watches[0].differs_from(before), own):
+            self._write_backs.append(written)
 
     def write_edits(self, whole: Tensor, changed: Tensor) -> None:
         self._has_edits = True
@@ -125,7 +128,7 @@ class DiskBucket(Bucket):
         while self._write_backs and (wait or self._write_backs[0].done()):
             self._has_edits |= self._write_backs.pop(0).result() is not None
 
-    def _restart_watch(self, working: Tensor) -> None:
+    def _restart_watch(self, working: Tensor | None = None) -> None:
         self._write_backs, self._has_edits = [], False
 
 

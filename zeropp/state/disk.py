@@ -28,7 +28,7 @@ from zeropp.ops.native import export
 from zeropp.plan.policy import DiskSettings
 
 PAGE = 4096  # direct I/O wants addresses, offsets and sizes in multiples of this
-_BYTES_A_BUFFER = 16 << 20  # of writes that may be on their way, for each of `buffer_count`
+_BYTES_A_BUFFER = 8 << 20  # of writes that may be on their way, for each of `buffer_count`
 
 
 def whole_pages(size: int) -> int:

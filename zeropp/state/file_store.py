@@ -12,7 +12,9 @@ from zeropp.comm.pool import Pool
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
 from zeropp.state.disk import PAGE, Extent, disk_for, whole_pages
-from zeropp.state.store import Access, MemoryStore, Store
+from zeropp.state.store import Access, MemoryStore, Store, reading_ahead
+
+WINDOW = 1 << 19  # the values that pass through one staging buffer, where that is a choice
 
 
 def zeros(buffer: Buffer) -> Store:
@@ -57,11 +59,24 @@ class FileStore(Store):
         return self._values(self._stage(Access.READ))
 
     def write(self, values: Tensor) -> None:
-        with self.open(Access.WRITE) as staged:
-            staged.copy_(values)
+        for window, part in zip(self._windows(), values.expand(self.numel).split(WINDOW)):
+            with window.open(Access.WRITE) as staged:
+                staged.copy_(part)
 
-    def write_if(self, changed: Tensor, values: Tensor) -> Future[Any]:
-        """Inside a lane job. The result, which the host need not wait for, is true if it wrote."""
+    def read_into(self, out: Tensor) -> None:
+        """Inside a lane job. Copies to the device are queued."""
+        windows = reading_ahead(self._windows(), 4 * self._disk.settings.buffer_count)
+        for window, part in zip(windows, out.split(WINDOW)):
+            part.copy_(window.read(), non_blocking=True)
+
+    def _windows(self) -> Iterator["FileStore"]:
+        for start in range(0, self.numel, WINDOW):
+            yield self.window(start, min(start + WINDOW, self.numel))
+
+    def write_if(self, changed: Tensor, values: Tensor) -> Future[Any] | None:
+        """Inside a lane job. Unless it or its result is None, it wrote. The host does not wait."""
+        if changed.is_cpu and not changed:
+            return None
         pages = self._stage(Access.WRITE)
         self._values(pages).copy_(values, non_blocking=True)
         flag = changed.to("cpu", non_blocking=True)

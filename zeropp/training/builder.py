@@ -57,6 +57,7 @@ def shard_module(
             _mark_parameters(buckets[-1])
         ancestors = [units[ancestor] for ancestor in plan.lineage[1:]]
         units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, mesh)
+    mesh.world.pool.trim()  # training needs buffers of other sizes
     entries = {unit: plan.entries for plan, unit in units.items()}
     if not policy.resident:
         packed_weights.report_whole(module)
