@@ -130,7 +130,7 @@ def hold_the_step(settings, reader):
         "forward": lambda: engine(oracle.draw(engine.module, 9, 0)),
         "master": lambda: safe_get_full_fp32_param(head),
         "state": lambda: safe_get_full_optimizer_state(head, "exp_avg"),
-        "state_dict": lambda: engine.module.state_dict()["head.weight"].clone(),
+        "state_dict": lambda: torch.clone(engine.module.state_dict()["head.weight"]),
     }[reader]
     oracle.advance(engine, range(2))
     oracle.weights(engine)  # which waits for the last of those steps

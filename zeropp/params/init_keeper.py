@@ -11,6 +11,7 @@ are needed: to the device from the one rank whose values count, and to the host 
 reads them. An operation that sets every value, as loading and most initialisers do, reads none.
 """
 
+import ctypes
 import itertools
 import weakref
 from collections.abc import Callable
@@ -55,6 +56,8 @@ def _keep(shard: Tensor, place: policy.Place) -> Store:
         return MemoryStore(shard)
     store = file_store.zeros(Buffer(len(shard), shard.dtype, place))
     store.write(shard)
+    # The freed weights lie between the modules' small objects, where glibc would keep their pages.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return store
 
 
