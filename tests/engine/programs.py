@@ -399,7 +399,7 @@ def untied_modules(model):
     return [module for module in modules if not any(name.startswith(module) for name in tied)]
 
 
-def draw_setup(draw, ranks, quantized, fused):
+def draw_setup(draw, ranks, quantized, fused=False):
     stage = draw.choice([1, 2, 3, 3, 3] if quantized else [0, 1, 2, 3, 3, 3])
     per_node = draw.choice([n for n in (1, 2, 3, 4) if ranks % n == 0])
     zero = {
