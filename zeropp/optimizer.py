@@ -104,10 +104,17 @@ class ShardedOptimizer(Optimizer):
         self.take_edits()
         pieces, stepper = self._settled_pieces(), self._stepper  # none, after `close`
         buckets = [each for each in self._runtime.model.buckets if each.gradients]
+        policy = self._runtime.model.policy
+
+        def kept(value: Any) -> Any:
+            """A view would change beneath an overlapped step, or hold on to a staging buffer."""
+            copies = policy.overlaps_step or policy.optimizer_place.disk
+            return torch_private.tree_map_only(Tensor, torch.clone, value) if copies else value
+
         state_dict = {
-            "state": {key: stepper.updater.read_state(piece) for key, piece in pieces.items()},
+            "state": {key: kept(stepper.updater.read_state(p)) for key, p in pieces.items()},
             "masters": {
-                _key(piece): bucket.values_of(piece)
+                _key(piece): kept(bucket.values_of(piece))
                 for bucket in buckets
                 if bucket.dtype != torch.float32
                 for piece in bucket.pieces

@@ -188,7 +188,8 @@ def _shard(
     policy = choose_policy(settings, mesh.hops, mesh.control.ranks_per_node, mesh.world.device)
     load_kernels(mesh, policy, trains=bool(trained))
     if policy.weights_place.disk or policy.optimizer_place.disk:
-        check_disks(mesh, planned_buffers(model, trained, states, settings, policy))
+        buffers = planned_buffers(model, trained, states, settings, policy)
+        check_disks(mesh, buffers, takes_over=any(map(keeper_of, model.parameters())))
     mesh = _add_links(mesh, policy, settings)
 
     # This list also keeps earlier keepers alive until they have handed their values over.

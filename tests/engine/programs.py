@@ -399,7 +399,7 @@ def untied_modules(model):
     return [module for module in modules if not any(name.startswith(module) for name in tied)]
 
 
-def draw_setup(draw, ranks, quantized, fused=False):
+def draw_setup(draw, ranks, quantized, fused):
     stage = draw.choice([1, 2, 3, 3, 3] if quantized else [0, 1, 2, 3, 3, 3])
     per_node = draw.choice([n for n in (1, 2, 3, 4) if ranks % n == 0])
     zero = {
@@ -447,7 +447,9 @@ def draw_action(draw, program, name):
         "owner": lambda: draw.choice(["given", "returned"]),
         "hook": lambda: draw.choice(["pre", "post"]),
         "rank": lambda: draw.randrange(program.ranks),
-        "setup": lambda: draw_setup(draw, program.ranks, program.quantized),
+        "setup": lambda: draw_setup(
+            draw, program.ranks, program.quantized, program.optimizer == "adamw"
+        ),
     }
     _player, *wanted = inspect.signature(ACTIONS[name]).parameters
     return name, *(arguments[argument]() for argument in wanted)

@@ -131,6 +131,7 @@ def hold_the_step(settings, reader):
         "master": lambda: safe_get_full_fp32_param(head),
         "state": lambda: safe_get_full_optimizer_state(head, "exp_avg"),
         "state_dict": lambda: torch.clone(engine.module.state_dict()["head.weight"]),
+        "inner state_dict": lambda: engine.module.blocks[2].up.state_dict()["weight"] * 1,
     }[reader]
     oracle.advance(engine, range(2))
     oracle.weights(engine)  # which waits for the last of those steps
@@ -144,7 +145,7 @@ def hold_the_step(settings, reader):
             return read().cpu()
 
 
-@pytest.mark.parametrize("reader", ["forward", "master", "state", "state_dict"])
+@pytest.mark.parametrize("reader", ["forward", "master", "state", "state_dict", "inner state_dict"])
 @pytest.mark.parametrize("stage", [2, 3])
 def test_step_returns_first_and_reads_wait_for_it(ranks, stage, reader):
     expected = ranks.run(2, hold_the_step, settings_for("", stage), reader)
@@ -173,7 +174,7 @@ def count_traffic(settings, folder):
         with mock.patch.object(disk.Disk, "_submit", noting):
             engine(oracle.draw(engine.module, 0, 0))
             engine.empty_partition_cache()
-    engine._runtime.model.buckets[0].working.disk.flush()
+    zeropp.utils.safe_set_full_fp32_param(engine.module.head.bias, torch.zeros(17))
     del engine
     gc.collect()
     return stats, listed, held, written, open_files(folder)

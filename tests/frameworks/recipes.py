@@ -118,7 +118,7 @@ class Axolotl(Framework):
     }
     needs_configs = True
 
-    def settings(self, job):
+    def settings(self, job, **changes):
         name = {2: "zero2_torch_compile", 3: "zero3_bf16_cpuoffload_all"}[job.stage]
         lora = {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
         lora |= {f"lora_{name}_kernel": False for name in ("mlp", "qkv", "o")}  # they need a GPU
@@ -132,7 +132,7 @@ class Axolotl(Framework):
             "micro_batch_size": 2,
             "bf16": job.stage == 3,
         }
-        return job.file("train.yaml", settings | (lora if job.lora else {}))
+        return job.file("train.yaml", settings | (lora if job.lora else {}) | changes)
 
     def train(self, job):
         launcher = ["--launcher", "torchrun", "--", "--nproc_per_node=2"]
@@ -141,7 +141,7 @@ class Axolotl(Framework):
     def export(self, job):
         if not job.lora:
             return super().export(job)
-        return [*ON_ZEROPP, "axolotl", "merge-lora", self.settings(job)], job.output / "merged"
+        return ["axolotl", "merge-lora", self.settings(job, deepspeed=None)], job.output / "merged"
 
 
 class OpenRLHF(Framework):

@@ -111,7 +111,11 @@ class FusedUpdater(Updater):
             return self._step(works, rule, grad_scale)
         # See Note [An overlapped step].
         done: dict[Bucket, Future[None]] = {bucket: Future() for bucket in sums}
-        lent = [work.lend(done[work.bucket]) for work in works]
+        try:
+            lent = [work.lend(done[work.bucket]) for work in works]
+        except BaseException:  # such as Ctrl-C: nothing is stepped, so nothing may wait for that
+            _report(iter(sums), done)
+            raise
         self._worker.submit(_report, self._step(lent, rule, grad_scale), done)
         return iter(sums)
 

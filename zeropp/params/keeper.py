@@ -3,6 +3,7 @@
 It also ties a runtime to its module, by hooks, for as long as the engine keeps the parameters.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zeropp.errors import RankError
 from zeropp.optim.stepper import Stepper
 from zeropp.params.gathered import pin_for_modifier
 from zeropp.state import parameter
@@ -45,7 +47,8 @@ class EngineKeeper:
     def stop_training(self) -> None:
         """From now on, gradients go to `param.grad` as in plain PyTorch."""
         self.stepper = None
-        self.runtime.await_weights()
+        with contextlib.suppress(RankError):  # the state must be freed even if other ranks are gone
+            self.runtime.await_weights()
         self.runtime.stop_training()
         self._unhook()
 

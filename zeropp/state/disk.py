@@ -29,6 +29,7 @@ from zeropp.plan.policy import DiskSettings
 
 PAGE = 4096  # direct I/O wants addresses, offsets and sizes in multiples of this
 _BYTES_A_BUFFER = 8 << 20  # of writes that may be on their way, for each of `buffer_count`
+_LOST = "The state in that file is lost. Repair the disk, and resume from a checkpoint"
 
 
 def whole_pages(size: int) -> int:
@@ -70,15 +71,15 @@ class Disk:
         with self._lock:
             offset = self._holes[room].pop() if self._holes[room] else self._end
             self._end = max(self._end, offset + room)
-        with self._naming_the_file("grow"):
+        with self._naming_the_file("grow", "Make room in that folder"):
             os.posix_fallocate(self._fd, offset, room)
         extent = Extent(self, offset, size)
-        weakref.finalize(extent, self._free, offset, room).atexit = False
+        weakref.finalize(extent, _free, self._queue, self._holes[room], offset, room).atexit = False
         return extent
 
-    def _free(self, offset: int, room: int) -> None:
-        if self._queue.punch_hole(offset, room):
-            self._holes[room].append(offset)
+    @property
+    def bytes_reserved(self) -> int:
+        return os.fstat(self._fd).st_blocks * 512
 
     def staging(self, size: int, page_locked: bool) -> Tensor:
         """Bytes on the host that start on a page. They are reused once nothing refers to them."""
@@ -146,13 +147,18 @@ class Disk:
             self._writes.remove(write)
 
     @contextlib.contextmanager
-    def _naming_the_file(self, verb: str) -> Iterator[None]:
+    def _naming_the_file(self, verb: str, advice: str = _LOST) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             why = f"it could not {verb} {self.path} ({error.strerror or error})"
-            advice = "The state in that file is lost. Repair the disk, and resume from a checkpoint"
             raise self._world.abandon(why, advice) from error
+
+
+def _free(queue: Any, holes: list[int], offset: int, room: int) -> None:
+    """Not a method, or a write that is pending would keep its disk alive for ever."""
+    if queue.punch_hole(offset, room):
+        holes.append(offset)
 
 
 def _is_done(request: Future[Any]) -> bool:

@@ -56,27 +56,33 @@ def _take_gradient(
     return (None,)
 
 
+class _AwaitWeights:
+    """A copy or a pickle of the model gets one that does nothing."""
+
+    def __init__(self, runtime: Runtime | None = None, unit: Unit | None = None) -> None:
+        self._runtime = weakref.ref(runtime) if runtime else lambda: None
+        self._unit = weakref.ref(unit) if unit else lambda: None
+
+    @torch.compiler.disable
+    def __call__(self, *_: Any) -> None:
+        if runtime := self._runtime():
+            runtime.await_weights(self._unit())
+
+    def __reduce__(self) -> Any:
+        return _AwaitWeights, ()
+
+
 def hook_late_weights(runtime: Runtime) -> list[Hook]:
     """Below stage 3, with an overlapped step: wait for weights where torch says they are read."""
-    runtime_ref, root = weakref.ref(runtime), runtime.model.module
-
-    def awaiting(unit: Unit | None) -> Any:
-        unit_ref = weakref.ref(unit) if unit else lambda: None
-
-        @torch.compiler.disable
-        def hook(*_: Any) -> None:
-            if runtime := runtime_ref():
-                runtime.await_weights(unit_ref())
-
-        return hook
-
-    entries = [(unit, module) for unit, each in runtime.model.entries.items() for module in each]
-    return [
-        *(each.register_forward_pre_hook(awaiting(unit), prepend=True) for unit, each in entries),
-        root.register_forward_hook(awaiting(None)),
-        *(each.register_state_dict_pre_hook(awaiting(None)) for _, each in entries),
-        *(each.register_load_state_dict_pre_hook(awaiting(None)) for _, each in entries),
-    ]
+    root, for_all = runtime.model.module, _AwaitWeights(runtime)
+    hooks: list[Hook] = [root.register_forward_hook(for_all)]
+    for unit, modules in runtime.model.entries.items():
+        for_unit = _AwaitWeights(runtime, unit)
+        hooks += [each.register_forward_pre_hook(for_unit, prepend=True) for each in modules]
+    for each in root.modules():
+        hooks.append(each.register_state_dict_pre_hook(for_all))
+        hooks.append(each.register_load_state_dict_pre_hook(for_all))
+    return hooks
 
 
 def hook_units(runtime: Runtime) -> list[Hook]:

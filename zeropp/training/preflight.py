@@ -1,5 +1,6 @@
 """Finding out in `initialize` whether the kernels and the disks that training needs will serve."""
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -8,7 +9,7 @@ from zeropp.comm.mesh import Mesh
 from zeropp.errors import ConfigError, RankError
 from zeropp.ops import partition, quant, step
 from zeropp.plan.bucket import Buffer
-from zeropp.plan.policy import Policy
+from zeropp.plan.policy import DiskSettings, Policy
 from zeropp.state.disk import disk_for
 
 
@@ -25,21 +26,26 @@ def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
     _on_every_rank(mesh, "load zeropp's kernels", load)
 
 
-def check_disks(mesh: Mesh, buffers: Iterable[Buffer]) -> None:
-    """Collective. Each folder must take a file, and have room for the `buffers` of a whole node."""
-    planned = [(buffer.place.disk, buffer.nbytes) for buffer in buffers if buffer.place.disk]
-    needed = Counter[str]()
+def check_disks(mesh: Mesh, buffers: Iterable[Buffer], takes_over: bool) -> None:
+    """Collective. Each folder must take a file, and have room for the `buffers` of a whole node.
+
+    An engine that `takes_over` the weights from `zero.Init` or another engine gets their room too.
+    """
+    planned = Counter[DiskSettings]()
+    for buffer in buffers:
+        if buffer.place.disk:
+            planned[buffer.place.disk] += buffer.nbytes
 
     def check() -> None:
-        for settings in {settings for settings, _ in planned}:
-            disk_for(settings)
-        for settings, size in planned:
-            needed[settings.folder] += size * mesh.world.ranks_per_node
-        for folder, size in needed.items():
-            if size > (free := shutil.disk_usage(folder).free):
+        needed = Counter[int]()  # by file system
+        for settings, own in planned.items():
+            reserved, folder = disk_for(settings).bytes_reserved, settings.folder
+            device = os.stat(folder).st_dev
+            needed[device] += (own - reserved * takes_over) * mesh.world.ranks_per_node
+            if needed[device] > (free := shutil.disk_usage(folder).free):
                 raise ConfigError(
                     f"nvme_path {folder} has {free / 1e9:.3g} GB free, and this node's ranks need "
-                    f"{size / 1e9:.3g} GB. Make room, or set zeropp.optimizer_state_bits to 8."
+                    f"{needed[device] / 1e9:.3g} GB. Make room there, or offload less."
                 )
 
     _on_every_rank(mesh, "use nvme_path", check)
