@@ -169,6 +169,13 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._runtime.finish_open_backward()
         self._accumulation.manual_boundary = is_boundary
 
+    def synchronize(self) -> None:
+        """With local steps, make all groups' weights their exact mean. Every rank must call it."""
+        if self._stepper and self._stepper.exchanger:
+            self._runtime.model.mesh.barrier("synchronize the groups")
+            self._runtime.settled()
+            self._stepper.exchanger.synchronize()
+
     def _require_stepper(self, call: str) -> Stepper:
         if self._destroyed or self._runtime.phase is Phase.CLOSED:
             fate = "was destroyed" if self._destroyed else "gave its model to a newer engine"
@@ -253,6 +260,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             )
             return False
         path = Path(save_dir, save_filename)
+        self._become_one_model()
         checkpoint.save_weights(
             self._training_state(), path, exclude_frozen=exclude_frozen_parameters
         )
@@ -261,8 +269,13 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
     save_fp16_model = save_16bit_model  # its name in older scripts
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        self._become_one_model()
         state = self._training_state()
         return checkpoint.gather_state_dict(state, exclude_frozen=exclude_frozen_parameters)
+
+    def _become_one_model(self) -> None:
+        if self._stepper and self._stepper.exchanger and not self._stepper.exchanger.in_step:
+            self.synchronize()
 
     def _training_state(self) -> "checkpoint.TrainingState":
         self.wait_for_save()
@@ -284,7 +297,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             raise UsageError(f"The timeout must be a positive number of seconds, not {seconds}.")
         if self.optimizer is None and self._runtime.model.gradients:
             log.warn_once("set_timeout also applies to the engine that trains this engine's model.")
-        self._keeper.mesh.control.timeout_seconds = min(seconds, 10**8)
+        for mesh in (self._keeper.mesh, self._runtime.model.group):
+            mesh.control.timeout_seconds = min(seconds, 10**8)
 
     def empty_partition_cache(self) -> None:
         """Free gathered weights and communication buffers. Every rank must call it."""

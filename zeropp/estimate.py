@@ -10,6 +10,7 @@ from torch import nn
 
 from zeropp.config import Config, load_config
 from zeropp.errors import UsageError
+from zeropp.ops.quant import message_bytes
 from zeropp.plan.bucket import BucketPlan, plan_buckets
 from zeropp.plan.layout import full_shape
 from zeropp.plan.matrices import hidden_matrices
@@ -111,7 +112,7 @@ def estimate(
     owned = owned if optimizer in OWNED_STATE else set()
     ranks, micro_batches = nodes * ranks_per_node, config.gradient_accumulation_steps
     ranks_per_node = config.zeropp.ranks_per_node or ranks_per_node
-    hops = plan_hops(0, ranks, ranks_per_node, hpz_size(config))
+    hops = plan_hops(0, ranks, ranks_per_node, hpz_size(config), config.shard_size(ranks_per_node))
     policy = choose_policy(config, hops, ranks_per_node, torch.device(device))
     units = plan_units(model, config)
     precision = Precision(model, config.dtype, config.data_types)
@@ -131,6 +132,10 @@ def estimate(
         )
         for plan in plans:
             sent += plan.traffic(gathers, micro_batches)
+            if (local := policy.local_steps) and plan.training:
+                message = message_bytes(policy.part(plan.numel, policy.shard_depth), local.bits)
+                others = fan_out(hops) // fan_out(policy.hops) - 1
+                sent[len(hops) - 1] += others * message // local.every
             has_owners = plan.training is not None and plan.params[0] in owned
             with_owners += [plan] * has_owners
             states = 0 if has_owners else _ADAM_STATES

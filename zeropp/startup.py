@@ -20,6 +20,7 @@ from zeropp.errors import ConfigError, UsageError
 from zeropp.ops.step import rule_for
 from zeropp.optim.combined import CombinedOptimizer, CombinedScheduler, parts_of
 from zeropp.optim.factory import build_optimizer, check_optimizer
+from zeropp.optim.local_steps import Exchanger
 from zeropp.optim.schedules import build_scheduler
 from zeropp.optim.stepper import Stepper, group_indices
 from zeropp.optim.stepping import choose_stepping
@@ -90,8 +91,11 @@ def initialize(
     if client is not None:
         sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
         stepper = Stepper(
-            client, parts, sharded.buckets, sharded.mesh, sharded.policy, scaler, settings
+            client, parts, sharded.buckets, sharded.group, sharded.policy, scaler, settings
         )
+        if local := sharded.policy.local_steps:
+            trained = [bucket for bucket in sharded.buckets if bucket.trainable]
+            stepper.exchanger = Exchanger(trained, local, sharded.mesh, sharded.group)
         keeper.stepper = stepper
     scheduler = _scheduler(lr_scheduler, client, settings)
 
@@ -184,13 +188,16 @@ def _shard(
 ) -> EngineKeeper:
     # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
     torch_private.self_check()
-    mesh = hosts.connect(settings.zeropp.ranks_per_node, hpz_size(settings))
+    ranks_per_node = settings.zeropp.ranks_per_node or hosts.world.ranks_per_node
+    mesh = hosts.connect(ranks_per_node, hpz_size(settings), settings.shard_size(ranks_per_node))
     policy = choose_policy(settings, mesh.hops, mesh.control.ranks_per_node, mesh.world.device)
     load_kernels(mesh, policy, trains=bool(trained))
     if policy.weights_place.disk or policy.optimizer_place.disk:
         buffers = planned_buffers(model, trained, states, settings, policy)
         check_disks(mesh, buffers, takes_over=any(map(keeper_of, model.parameters())))
-    mesh = _add_links(mesh, policy, settings)
+    group = mesh.group(len(policy.hops)) if policy.local_steps else mesh
+    group = _add_links(group, policy, settings)
+    mesh = mesh if policy.local_steps else group
 
     # This list also keeps earlier keepers alive until they have handed their values over.
     earlier = list({keeper_of(param): None for param in with_parts([*model.parameters()])})
@@ -198,13 +205,15 @@ def _shard(
         keeper.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(keeper, EngineKeeper):
             keeper.retire()
-    return make_keeper(Runtime(shard_module(model, trained, settings, mesh, policy), settings))
+    return make_keeper(
+        Runtime(shard_module(model, trained, settings, mesh, group, policy), settings)
+    )
 
 
 def _add_links(mesh: Mesh, policy: Policy, settings: Config) -> Mesh:
     nodes = mesh.world.size // mesh.control.ranks_per_node
     flat = settings.zeropp.flat_collectives
-    if nodes >= _FLAT_FROM_NODES if flat is None else flat:
+    if not policy.local_steps and (nodes >= _FLAT_FROM_NODES if flat is None else flat):
         mesh = mesh.with_flat_link()
     if 0 < policy.working_depth < len(mesh.links):
         mesh = mesh.with_gradients_aside(policy.working_depth)

@@ -94,13 +94,13 @@ class Tensor {
     return {first, row_stride() * element_bytes(first.dtype), count};
   }
 
-  [[nodiscard]] Message message(uint32_t groups, int bits) const {
-    return message_from(0, groups, bits);
+  [[nodiscard]] Message message(uint32_t groups, int bits, int fewest = 2) const {
+    return message_from(0, groups, bits, fewest);
   }
 
-  [[nodiscard]] Rows<Message> message_rows(uint32_t groups, int bits) const {
+  [[nodiscard]] Rows<Message> message_rows(uint32_t groups, int bits, int fewest = 2) const {
     const int count = row_count();
-    const Message first = message_from(1, groups, bits);
+    const Message first = message_from(1, groups, bits, fewest);
     require(count < 2 || (row_stride() % kMessageAlignment == 0 && row_stride() >= size(1)),
             "The rows of {} must not overlap, and each must start on a 16-byte boundary.", name_);
     return {first, row_stride(), count};
@@ -157,8 +157,8 @@ class Tensor {
     return {dense_data(dim, element_bytes(dtype)), size(dim), dtype};
   }
 
-  [[nodiscard]] Message message_from(int dim, uint32_t groups, int bits) const {
-    require(bits == 8 || (bits >= 2 && bits <= 4), "bits is {}. Use 8, 4, 3 or 2.", bits);
+  [[nodiscard]] Message message_from(int dim, uint32_t groups, int bits, int fewest) const {
+    require(bits == 8 || (bits >= fewest && bits <= 4), "bits is {}. Use 8, 4, 3 or 2.", bits);
     require(is(DLTensor::kUnsigned, 8), "{} must be uint8.", name_);
     const int64_t used = int64_t{groups} * (kGroup / 8 * bits + 2);
     const int64_t bytes = (used + kMessageAlignment - 1) / kMessageAlignment * kMessageAlignment;

@@ -43,7 +43,23 @@ void encode(const Call::Where& where, py::handle values, py::handle out, int bit
   require(base.is_none() || replica.size == source.size, "base has {} elements, but values has {}.",
           replica.size, source.size);
   const uint32_t groups = whole_groups(source.size, "The size of values");
-  call.launch(Encode{groups, source, replica, call.tensor(out, "out").message(groups, bits)});
+  const Message message = call.tensor(out, "out").message(groups, bits, 1);
+  if (bits == 1) return call.launch(EncodeSigns{groups, source, replica, message});
+  call.launch(Encode{groups, source, replica, message});
+}
+
+void land(const Call::Where& where, py::handle messages, int own, int bits, py::handle weights,
+          py::handle anchor, py::handle copy) {
+  const Call call(where);
+  const Span master = call.tensor(weights, "weights").floats();
+  const Span shared = call.tensor(anchor, "anchor").floats();
+  const Span narrow = copy.is_none() ? Span{} : call.tensor(copy, "copy").floats();
+  require(shared.size == master.size && (copy.is_none() || narrow.size == master.size),
+          "The anchor and the copy must have the {} elements of the weights.", master.size);
+  const uint32_t groups = whole_groups(master.size, "The size of weights");
+  const Rows<Message> rows = call.tensor(messages, "messages").message_rows(groups, bits, 1);
+  require(own >= 0 && own < rows.count, "There are {} messages, and none is {}.", rows.count, own);
+  call.launch(Land{groups, rows, own, master, shared, narrow});
 }
 
 void decode(const Call::Where& where, py::handle messages, py::handle out, int bits, bool add) {
@@ -75,6 +91,7 @@ PYBIND11_MODULE(ZPP_MODULE, module) {
   module.def("copy", zeropp::copy);
   module.def("encode", zeropp::encode);
   module.def("decode", zeropp::decode);
+  module.def("land", zeropp::land);
   module.def("fingerprint", zeropp::fingerprint);
   module.def("instruction_set", zeropp::instruction_set);
 }

@@ -31,6 +31,24 @@ struct Decode {
   bool add;
 };
 
+// The same for a message of 1 bit a value.
+struct EncodeSigns {
+  uint32_t items;
+  Span values;
+  Span base;
+  Message out;
+};
+
+// See Note [Local steps] in zeropp/optim/local_steps.py.
+struct Land {
+  uint32_t items;
+  Rows<Message> messages;
+  int own;
+  Span weights;
+  Span anchor;
+  Span copy;  // may be empty
+};
+
 struct Fingerprint {
   uint32_t items;
   Span values;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/codec.h"
+#include "common/signs.h"
 #include "partition_gather/jobs.h"
 
 namespace zeropp {
@@ -52,6 +53,44 @@ ZPP_INLINE void process(const Decode& job, Batch batch) {
   });
 }
 
+ZPP_INLINE void process(const EncodeSigns& job, uint32_t item) {
+  Group x;
+  Peak peak;
+  read_into(x, job.values, item);
+  read(job.base, item, [&](int slot, Floats base) { x[slot] = peak(x[slot] - base); });
+  encode_signs(job.out, item, x, peak);
+}
+
+// Every rank adds the messages in the same order, so all anchors get the same bits.
+ZPP_INLINE void process(const Land& job, uint32_t item) {
+  Group mean = {};
+  Group own = {};
+  for (int row = 0; row < job.messages.count; ++row) {
+    const Message message = row_of(job.messages, row);
+    Group x;
+    if (message.bits == 1) {
+      decode_signs(x, message, item);
+    } else {
+      with_codec(message.bits, [&](auto codec) {
+        FetchedGroup<decltype(codec)>(message, item).each([&](int slot, Floats values) {
+          x[slot] = values;
+        });
+      });
+    }
+    each_slot([&](int slot) {
+      mean[slot] += x[slot];
+      if (row == job.own) own[slot] = x[slot];
+    });
+  }
+  const auto count = static_cast<float>(job.messages.count);
+  each_slot([&](int slot) { own[slot] = (mean[slot] /= count) - own[slot]; });
+  read_whole(job.anchor, item, [&](int slot, Floats anchor) { mean[slot] += anchor; });
+  write_from(mean, job.anchor, item);
+  read_whole(job.weights, item, [&](int slot, Floats weights) { own[slot] += weights; });
+  write_from(own, job.weights, item);
+  if (job.copy.size > 0) write_from(own, job.copy, item);
+}
+
 // Each step can be undone, so a change to one value always changes the sum.
 ZPP_INLINE void process(const Fingerprint& job, uint32_t item) {
   constexpr uint32_t kOdd = 0x9e3779b1;
@@ -71,6 +110,8 @@ ZPP_INLINE void process(const Fingerprint& job, uint32_t item) {
 template const char* run<kTarget>(const Copy&, const Place&);
 template const char* run<kTarget>(const Encode&, const Place&);
 template const char* run<kTarget>(const Decode&, const Place&);
+template const char* run<kTarget>(const EncodeSigns&, const Place&);
+template const char* run<kTarget>(const Land&, const Place&);
 template const char* run<kTarget>(const Fingerprint&, const Place&);
 
 }  // namespace zeropp

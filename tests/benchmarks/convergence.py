@@ -81,8 +81,9 @@ def train(task, optimizer, name, seed, tokens):
     if name in IN_BF16:
         config["bf16"] = {"enabled": True, **IN_BF16[name][0]}
         config["zeropp"] |= IN_BF16[name][1]
-    # One unit for the small model: fewer messages, and the same groups.
-    config["zero_optimization"]["stage3_param_persistence_threshold"] = 1_000_000
+    if not mode.local_steps:  # where units take turns
+        # One unit for the small model: fewer messages, and the same groups.
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = 1_000_000
     config |= {"train_batch_size": len(batches[0]), "gradient_clipping": 1, "optimizer": optimizer}
     engine, *_ = zeropp.initialize(
         model=model,
@@ -92,6 +93,7 @@ def train(task, optimizer, name, seed, tokens):
     for batch in batches:
         engine.backward(engine(windows[own_share(batch)]))
         engine.step()
+    engine.synchronize()
     losses["loss"] = held_out_loss(engine, task, held_out)
     engine.destroy()
     return losses

@@ -29,6 +29,7 @@ ROWS = [
     ("g4-loco-d4", 2),
     ("g3-loco-d3", 3),
     ("g2-loco-d2", 3),
+    ("local-2", 3),
 ]
 # (micro-batches, cross_node_every)
 COLUMNS = [(1, "micro_batch"), (8, "micro_batch"), (8, "step")]
@@ -65,7 +66,8 @@ def bits_per_parameter(width, mode, stage, micro_batches, cross_node_every):
         return settled_bytes()
 
     before = step()  # the first step has no weights to publish at stage 3
-    crossed = step() - before
+    steps = 20 if mode.local_steps else 1  # their messages take turns, and travel between steps
+    crossed = ([step() for _ in range(steps)][-1] - before) / steps
     engine.destroy()
     return 8 * crossed / parameters
 

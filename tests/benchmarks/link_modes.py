@@ -10,6 +10,7 @@ class Mode(NamedTuple):
     loco: bool = False
     delta_bits: int | None = None
     zeropp: bool = False
+    local_steps: dict | None = None
 
     @property
     def weight_bits(self):
@@ -25,6 +26,8 @@ class Mode(NamedTuple):
             zero["zeropp_loco_param"] = {"err_beta": 0.8, "reset_T": 1024}
         if self.delta_bits:
             ours["weight_delta_bits"] = self.delta_bits
+        if self.local_steps:
+            ours["local_steps"] = self.local_steps
         if self.zeropp:
             zero["zero_quantized_weights"] = True
             zero["zero_hpz_partition_size"] = ranks_per_node
@@ -41,4 +44,7 @@ MODES = {
     "g3-loco-d3": Mode(3, loco=True, delta_bits=3),
     "g2-loco-d2": Mode(2, loco=True, delta_bits=2),
     "g2-d2": Mode(2, delta_bits=2),
+    # Local steps, with 1 bit every so many.
+    **{f"local-{every}": Mode(local_steps={"every": every}) for every in (2, 4, 8, 24)},
+    "local-2-at-once": Mode(local_steps={"every": 2, "delay": 0}),
 }

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from link_modes import MODES
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -93,6 +94,13 @@ def ddp(model, compress=False, optimizer=_adamw):
     return _backward_of(wrapped), _torch_update(model, optimizer)
 
 
+def power_sgd(model):
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=1024)
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+    wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return _backward_of(wrapped), _torch_update(model)
+
+
 def fsdp2(model, reshard=True, dtype=None):
     device = next(model.parameters()).device
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
@@ -153,6 +161,8 @@ CONTENDERS = {
     "zeropp 2, LoCo and deltas": partial(ours, stage=2, mode="g4-loco-d4"),
     "zeropp 3, ZeRO++ and LoCo": partial(ours, stage=3, mode="zeropp-loco"),
     "zeropp 3, LoCo and deltas": partial(ours, stage=3, mode="g4-loco-d4"),
+    "zeropp 2, local steps": partial(ours, stage=2, mode="local-2"),
+    "DDP, PowerSGD hook": power_sgd,
     "DDP, torch's Muon": partial(ddp, optimizer=_torch_muon),
     "zeropp 3, torch's Muon": partial(ours, stage=3, optimizer=_torch_muon),
     "zeropp 3, Muon": partial(ours, stage=3, config=MUON),

@@ -33,17 +33,17 @@ def limit(nodes, mbit):
         subprocess.run(f"tc -n {node} qdisc replace dev {CABLE} root {shape}".split(), check=True)
 
 
-def measure(rates, rounds):
+def measure(rates, rounds, names):
     results = {}
     with two_nodes() as cluster:
         crews = {
-            name: Crew(SMALL, CONTENDERS[name], nodes=cluster.nodes) for name in installed(STYLES)
+            name: Crew(SMALL, CONTENDERS[name], nodes=cluster.nodes) for name in installed(names)
         }
-        print_header("Mbit/s", *crews, "FSDP2 waiting")
+        print_header("Mbit/s", *crews, f"{names[0]} waiting")
         for mbit in rates:
             limit(cluster.nodes, mbit)
             samples = results[mbit] = take_turns(crews, rounds)
-            waiting = median(samples["FSDP2"], "waiting")
+            waiting = median(samples[names[0]], "waiting")
             print_row(mbit, *(milliseconds(samples[name]) for name in crews), f"{waiting:.0%}")
         print_row("MB a rank", *(f"{crew.costs()['megabytes']:.0f}" for crew in crews.values()), "")
         for crew in crews.values():
@@ -77,10 +77,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mbit", type=int, nargs="+", default=[400, 1000, 2500, 10000])
     parser.add_argument("--rounds", type=int, default=3, help="turns for each, at least 2")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(STYLES))
     parser.add_argument("--plot", help="write a picture here; needs matplotlib")
     args = parser.parse_args()
     try:
-        results = measure(args.mbit, args.rounds)
+        results = measure(args.mbit, args.rounds, args.contenders)
     except NamespacesUnavailableError as error:
         print(f"Skipped. {error}")
         return

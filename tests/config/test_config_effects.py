@@ -199,6 +199,7 @@ NODES = {"zeropp.ranks_per_node": 1}
 QUANTIZED = STAGE_2 | {Z + "zero_quantized_gradients": True}
 LOCO = QUANTIZED | {Z + "zeropp_loco_param.reset_T": 100}
 OFFLOADED = {Z + "offload_optimizer.device": "cpu"}
+LOCAL = STAGE_2 | NODES
 ON_NVME = STAGE_3 | {
     f"{Z}offload_{name}.{key}": value
     for name in ("optimizer", "param")
@@ -240,6 +241,11 @@ ON_TWO_RANKS = {
     "bf16.bf16_optimizer_states": (True, memory, BF16),
     "zeropp.optimizer_state_bits": (8, memory, {}),
     "zeropp.overlap_step": (True, stepping_thread, OFFLOADED),
+    "zeropp.shard_size": (1, memory, STAGE_2),
+    Z + "mics_shard_size": (1, memory, STAGE_2),
+    "zeropp.local_steps.every": (1, weights, LOCAL | {"zeropp.local_steps.delay": 0}),
+    "zeropp.local_steps.bits": (4, weights, LOCAL | {"zeropp.local_steps.every": 1}),
+    "zeropp.local_steps.delay": (0, weights, LOCAL | {"zeropp.local_steps.every": 1}),
     "aio.block_size": (8192, disks, ON_NVME),
     "aio.queue_depth": (3, disks, ON_NVME),
     Z + "offload_optimizer.nvme_path": ("other", disks, ON_NVME),

@@ -416,6 +416,9 @@ def draw_setup(draw, ranks, quantized, fused):
     if stage >= 2 and draw.random() < 0.4:
         ours["cross_node_every"] = "step"
 
+    if stage and draw.random() < 0.25:
+        ours["shard_size"] = draw.choice([1, "node"])
+
     # Codes of 3 and 2 bits have no useful worst case to check against, and take the same paths.
     if quantized and draw.random() < 0.6:
         zero["zero_quantized_gradients"] = True

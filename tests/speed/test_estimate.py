@@ -54,6 +54,8 @@ SETTINGS = {
     "offload optimizer": two_nodes(2, zero={"offload_optimizer": CPU}, **BF16),
     "offload both": two_nodes(3, zero={"offload_optimizer": CPU, "offload_param": CPU}),
     "NVMe": two_nodes(3, zero={"offload_optimizer": NVME, "offload_param": NVME}, **BF16),
+    "hybrid": two_nodes(3, 2, ours={"shard_size": "node"}, **BF16),
+    "local steps": two_nodes(2, ours={"local_steps": {"every": 1, "delay": 0}}),
     "smallest": two_nodes(3, 2, ours={"optimizer_state_bits": 8}, bf16=NARROW),
     "bf16 state": two_nodes(2, bf16={"enabled": True, "bf16_optimizer_states": True}),
     "LoCo on both hops": two_nodes(2, zero=LOCO, ours=DELTAS | {"intra_node_bits": 4}),

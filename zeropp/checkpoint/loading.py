@@ -14,6 +14,7 @@ from zeropp.checkpoint import manifest, packed_state
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
 from zeropp.checkpoint.folder import find, open_checkpoint, tag_folder
+from zeropp.checkpoint.groups import SavedGroup
 from zeropp.checkpoint.local_state import (
     intact_buckets,
     local_signature,
@@ -50,18 +51,22 @@ def load(
     state.runtime.settled()
     optimizer = load_optimizer and not module_only and state.stepper is not None
     loader: _Loader
+    group: SavedGroup
+    scheduler = load_scheduler and not module_only
     open_it = _choose(state, Path(directory), tag)
 
-    def verify() -> tuple[str, bool]:
-        nonlocal loader
+    def verify() -> tuple[str, bool, bool]:
+        nonlocal loader, group
         checkpoint = open_it()
-        run = SavedRun(checkpoint, state, optimizer, load_scheduler and not module_only)
+        run = SavedRun(checkpoint, state, optimizer, scheduler)
         loader = _Loader(checkpoint, state, run)
         loader.compare(strict, custom=custom_load_fn is not None)
         loader.verify(all_weights=custom_load_fn is not None)
-        return f"{checkpoint.folder.name} ({checkpoint.identity})", bool(loader.client_state)
+        group = SavedGroup.read(checkpoint, state, wanted=run.optimizer and not custom_load_fn)
+        name = f"{checkpoint.folder.name} ({checkpoint.identity})"
+        return name, bool(loader.client_state), bool(group.record)
 
-    seen, have_client_state = zip(*together(share, "verify a checkpoint", verify))
+    seen, have_client_state, have_group = zip(*together(share, "verify a checkpoint", verify))
     if len(set(seen)) > 1:
         raise CheckpointError(
             f"Ranks see different checkpoints: {list(dict.fromkeys(seen))[:8]}. "
@@ -79,9 +84,14 @@ def load(
         weights = lazy_state_dict(loader.checkpoint, dtype or torch.float32)
         custom_load_fn(src=materialize(weights), dst=model.module)
         state.runtime.settled()
+    group.record = group.record if all(have_group) else None
+    group.restore_weights(state)
+    if group.record:
+        loader.run = SavedRun(loader.checkpoint, state, optimizer, scheduler, group.record["run"])
 
     def finish() -> None:
         loader.load_rest(buffers=custom_load_fn is None)
+        group.restore_optimizer(state)
         loader.run.restore(counters=not module_only)
 
     together(share, "finish loading a checkpoint", finish)

@@ -17,11 +17,17 @@ class SavedRun:
     """Reads and checks when made, and changes nothing before `restore`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, state: TrainingState, optimizer: bool, scheduler: bool
+        self,
+        checkpoint: Checkpoint,
+        state: TrainingState,
+        optimizer: bool,
+        scheduler: bool,
+        own: dict[str, Any] | None = None,
     ) -> None:
+        """With local steps a group has its `own`, as it may have skipped other steps."""
         self._state, self._folder = state, checkpoint.folder
         with reading(checkpoint.folder):
-            run = checkpoint.records["run"]()
+            run = own or checkpoint.records["run"]()
             self._progress = {key: int(value) for key, value in run["progress"].items()}
             saved = run.get("optimizer") or {}
             self._groups, self._scaler = saved.get("groups") or [], saved.get("scaler")

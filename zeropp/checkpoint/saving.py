@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
-from zeropp.checkpoint import background, manifest, optimizer_state, values
+from zeropp.checkpoint import background, groups, manifest, optimizer_state, values
 from zeropp.checkpoint.background import PendingSave
 from zeropp.checkpoint.commit import Plan, carry_out, together
 from zeropp.checkpoint.data_file import DataFile, Slice
@@ -26,8 +26,10 @@ from zeropp.checkpoint.stored import CHUNK, raw
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
 from zeropp.plan.layout import Piece
+from zeropp.plan.topology import fan_out
 from zeropp.state.bucket import Bucket
 from zeropp.state.store import Store
+from zeropp.training.model import ShardedModel
 
 _Record = tuple[bytes, list[Tensor]]
 _Source = Callable[[int, int], Tensor]  # gives the values from an index on, so many of them
@@ -86,9 +88,9 @@ def save(
     first_on_disk = world.rank % sharers == 0
     unsharded = _rank_0s(state, inventory, offers) if sharers < world.size else inventory.unsharded
     everyones = list(_common(inventory, unsharded, offers, keys)) if first_on_disk else []
-    shards = list(_shards(state, inventory, keys))
-    if state.config.zero_optimization.stage == 0:
-        shards = shards[world.rank % sharers :: sharers]
+    shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
+    if own := groups.own_record(state, _run(state)):
+        slices += _record(groups.record_of(world.rank), values.encode(own, "The group's state"))
     plan = Plan(
         directory=Path(directory).absolute(),
         tag=offers[0].tag,
@@ -114,6 +116,17 @@ def save(
         return PendingSave()
     together(mesh.all_gather_object, "copy the state for a checkpoint", plan.data.copy_values)
     return background.start(plan, mesh)
+
+
+def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[Slice]:
+    """Ranks that hold the same shard, and share a file system, write it once between them."""
+    apart = fan_out(model.policy.hops[: model.policy.shard_depth])
+    if sharers % apart:
+        return shards
+    copy = model.mesh.world.rank % sharers // apart
+    if model.policy.local_steps:  # the groups' optimizers differ, and must not be mixed
+        return [] if copy else shards
+    return shards[copy :: sharers // apart]
 
 
 def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
@@ -146,9 +159,9 @@ def _run(state: TrainingState) -> dict[str, Any]:
     elif state.scheduler is not None:
         log.warn_once("The scheduler has no state_dict(), so checkpoints do not hold its state.")
     if state.stepper is not None:
-        groups = state.stepper.client.param_groups
+        param_groups = state.stepper.client.param_groups
         run["optimizer"] = {
-            "groups": [group | {"params": len(group["params"])} for group in groups],
+            "groups": [group | {"params": len(group["params"])} for group in param_groups],
             "scaler": state.stepper.scaler.state_dict(),
         }
     return run
@@ -182,7 +195,13 @@ def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket
 
 def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]) -> Iterator[Slice]:
     # Values that are on NVMe or in 8 bits are fetched as they are written, a bucket at a time.
-    shard_of = functools.lru_cache(maxsize=1)(lambda bucket: bucket.shard())
+    exchanger = state.stepper.exchanger if state.stepper else None
+    apart = exchanger.anchors if exchanger and not exchanger.in_step else {}
+    means = {bucket: exchanger.mean(bucket) for bucket in apart if exchanger}
+
+    @functools.lru_cache(maxsize=1)
+    def shard_of(bucket: Bucket) -> Tensor:
+        return means[bucket].read() if bucket in means else bucket.shard()
 
     def weights(bucket: Bucket, piece: Piece, dtype: torch.dtype) -> _Source:
         return lambda first, size: piece.of_shard(shard_of(bucket))[first:][:size].to(dtype)
@@ -226,7 +245,7 @@ def _common(
         yield from _whole(f"weights/{name}", tensor)
     scalars = {
         name: {key: own[key] for key in keys[name].scalars}
-        for offer in offers
+        for offer in reversed(offers)  # of several groups, the first counts
         for name, own in offer.optimizer_scalars.items()
         if own
     }

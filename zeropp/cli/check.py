@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         config, found = review(args.config, args.ranks, allow_auto=True)
         per_node = config.zeropp.ranks_per_node or per_node or _usual_node(config, args.ranks)
-        hops = plan_hops(0, args.ranks, per_node, hpz_size(config))
+        hops = plan_hops(0, args.ranks, per_node, hpz_size(config), config.shard_size(per_node))
         policy = choose_policy(config, hops, per_node, torch.device("cpu"))
         found.ignored |= idle_settings(config, policy)
         if not any(key.startswith(("optimizer.", "scheduler.")) for key in found.auto):
@@ -85,9 +85,11 @@ def _limits(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _usual_node(config: Config, ranks: int) -> int:
-    """The largest node of up to 8 ranks whose edge cuts no hpZ group unevenly."""
-    group = hpz_size(config)
-    return max(n for n in range(1, 9) if ranks % n == 0 and 0 in (n % group, group % n))
+    """The largest node of up to 8 ranks whose edge cuts no group unevenly."""
+    groups = hpz_size(config), config.shard_size(1) or 1
+    return max(
+        n for n in range(1, 9) if ranks % n == 0 and all(0 in (n % g, g % n) for g in groups)
+    )
 
 
 def _try_building(config: Config) -> None:

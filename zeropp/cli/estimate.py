@@ -105,6 +105,8 @@ def _settings(ranks_per_node: int) -> dict[str, dict[str, Any]]:
         "3, ZeRO++, LoCo": stage(3, zeropp),
         "3, LoCo, deltas": stage(3, loco, weight_delta_bits=4),
         "3, LoCo, deltas, cross once": stage(3, loco, weight_delta_bits=4, cross_node_every="step"),
+        "3, shards in a node": stage(3, {}, shard_size="node"),
+        "3, local steps": stage(3, {}, local_steps={}),
     }
 
 

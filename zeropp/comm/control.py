@@ -13,6 +13,7 @@ through shared memory instead.
 """
 
 import contextlib
+import copy
 import functools
 import hashlib
 import os
@@ -39,7 +40,7 @@ Messages = Sequence[tuple[int, Any]]  # each a rank, and a host tensor or a byte
 
 _VOTE, _LENGTH = struct.Struct("5q"), struct.Struct("q")
 _NEVER = 2**62
-_AGREE_TAG, _DATA_TAG, _OBJECT_TAG, _HANG_UP_TAG = 1, 2, 3, 4
+_AGREE_TAG, _DATA_TAG, _OBJECT_TAG, _HANG_UP_TAG, FIRST_FREE_TAG = range(1, 6)
 _LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
 _DISAGREE = (
@@ -155,10 +156,18 @@ class Control:
         self._rounds = in_node + self._across_nodes
         self._vetoes: list[Any] = []  # messages that may never be read, and must stay alive
         # For the report, if an exchange fails: what was last agreed on, and by which ranks.
-        self._doing, self._involved = "start", self._everyone
+        self.doing, self._involved = "start", self._everyone
 
     def ranks(self, inside_node: bool) -> range:
         return self._node if inside_node else self._everyone
+
+    def within(self, group: range) -> "Control":
+        """A channel for which `group` is everyone."""
+        inner = copy.copy(self)
+        inner._everyone = inner._involved = group
+        inner._node = min(self._node, group, key=len)
+        inner._rounds, inner._across_nodes = _doubling_rounds(group, self.rank), []
+        return inner
 
     def connect(self, others: Iterable[int] = ()) -> None:
         """Open the sockets to this rank's partners, and to `others`, which must name it too.
@@ -179,7 +188,7 @@ class Control:
 
         With a `history` they must also have come equally far in it.
         """
-        self._doing, self._involved = what, ranks or self._everyone
+        self.doing, self._involved = what, ranks or self._everyone
         everyone, position = self._involved == self._everyone, history.length if history else 0
         hashed = hashlib.blake2b(f"{self.number} {position} {what}".encode(), digest_size=7)
         lowest = highest = int.from_bytes(hashed.digest(), "little")
@@ -200,7 +209,7 @@ class Control:
             if not everyone:
                 self._veto_across_nodes()
             if parting := history and history.at(in_job if everyone else in_node):
-                self._doing = parting.what
+                self.doing = parting.what
             raise RankError(_DISAGREE.format(self._report()))
         return flags
 
@@ -230,7 +239,7 @@ class Control:
     def all_gather_object(self, value: Value) -> list[Value]:
         """Every rank's `value`, by rank."""
         by_rank = self.all_reduce_object({self.rank: value}, lambda ours, theirs: theirs | ours)
-        return [by_rank[rank] for rank in range(self.size)]
+        return [by_rank[rank] for rank in self._everyone]
 
     def exchange(
         self, sends: Messages, receives: Messages, tag: int = _DATA_TAG, by_network: bool = False
@@ -249,11 +258,11 @@ class Control:
                 shared.transfer(sends, receives, tag, self.timeout_seconds)
             self._wait(pending)
         except RuntimeError as error:
-            raise self.silence(self._doing, self._involved) from error
+            raise self.silence(self.doing, self._involved) from error
 
     def silence(self, doing: str, involved: range) -> RankError:
         """The error for a rank that has waited in vain for the others that are `involved`."""
-        self._doing, self._involved = doing, involved
+        self.doing, self._involved = doing, involved
         return RankError(_SILENT.format(self._report(), self.timeout_seconds))
 
     def hang_up(self, why: str) -> None:
@@ -263,7 +272,7 @@ class Control:
         with contextlib.suppress(RuntimeError):  # gloo closes every socket when a wait times out
             unsent = self._post([], [(self._rounds[0][1], bytearray(1))], _HANG_UP_TAG)
             unsent[0].wait(timedelta(milliseconds=1))
-        self._doing = f"stop, as {why}"
+        self.doing = f"stop, as {why}"
         self._report()
 
     def _post(self, sends: Messages, receives: Messages, tag: int) -> list[Any]:
@@ -275,7 +284,7 @@ class Control:
             work.wait(timedelta(seconds=self.timeout_seconds))
 
     def _report(self) -> str:
-        return report_ranks(self._group, self._doing, self._involved)
+        return report_ranks(self._group, self.doing, self._involved)
 
 
 def _as_tensor(data: Tensor | bytearray) -> Tensor:

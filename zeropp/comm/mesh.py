@@ -47,11 +47,13 @@ class Mesh:
         timeout_seconds = timeout_seconds or timeouts.default_seconds()
         return Mesh(world, world.control(world.size, timeout_seconds))
 
-    def connect(self, ranks_per_node: int | None = None, hpz_size: int = 1) -> "Mesh":
+    def connect(
+        self, ranks_per_node: int | None = None, hpz_size: int = 1, shard_size: int | None = None
+    ) -> "Mesh":
         """A mesh of the same ranks and timeout, with a link for each hop, ready for use."""
         world = self.world
         ranks_per_node = ranks_per_node or world.ranks_per_node
-        hops = plan_hops(world.rank, world.size, ranks_per_node, hpz_size)
+        hops = plan_hops(world.rank, world.size, ranks_per_node, hpz_size, shard_size)
         what = f"connect nodes of {ranks_per_node} ranks"
         self.run(what, lambda: None)  # NCCL would wait in silence for a rank that does not come
         seconds, number = self.control.timeout_seconds, next(world.mesh_numbers)
@@ -66,6 +68,15 @@ class Mesh:
         self.run(what, open_connections)
         world.agreement.add_node(control.ranks(inside_node=True))
         return Mesh(world, control, links)
+
+    def group(self, depth: int) -> "Mesh":
+        """That of the first `depth` hops, whose collectives no other rank hears of. Collective."""
+        size, rank = fan_out(self.hops[:depth]), self.world.rank
+        ranks = range(rank - rank % size, rank - rank % size + size)
+        control = self.control.within(ranks)
+        self.run("connect the ranks of each group", control.connect)
+        self.world.agreement.add_node(ranks)
+        return Mesh(self.world, control, self.links[:depth])
 
     def with_flat_link(self) -> "Mesh":
         """On NCCL, exact collectives over all of its hops become one call. Collective."""
@@ -122,8 +133,9 @@ class Mesh:
         inside_node |= self.inside_node
         return Mesh(self.world, self.control, links, inside_node, flat, self.aside)
 
-    def bytes_sent(self, across_nodes: bool) -> int:
-        links = {*self.links, *(self.gradient_links or ())}
+    def bytes_sent(self, across_nodes: bool, *others: "Mesh") -> int:
+        meshes = self, *others
+        links = {link for mesh in meshes for link in (*mesh.links, *(mesh.gradient_links or ()))}
         return sum(link.bytes_sent for link in links if link.hop.crosses_nodes == across_nodes)
 
     # Jobs: see Note [Lane], Note [Agree first] and Note [Agree once]
@@ -190,7 +202,8 @@ class Mesh:
         """Wait until the others are known to have made the calls that this rank went ahead with."""
         guessed = self.world.agreement.take_guessed()
         if guessed and not self.world.lane.failure:  # which is raised where it is found
-            Mesh(self.world, self.control, inside_node=len(guessed) < self.world.size).barrier(what)
+            inside_node = len(guessed) < len(self.control.ranks(inside_node=False))
+            Mesh(self.world, self.control, inside_node=inside_node).barrier(what)
 
     def any(self, what: str, flag: bool) -> bool:
         return bool(self.wait(self._submit(what, False, lambda: int(flag), bool)))

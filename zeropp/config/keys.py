@@ -130,6 +130,7 @@ HINTS: dict[str, Hint] = {
         Hint("it tunes a kind of parallelism that zeropp lacks"),
         "seq_parallel_communication_data_type use_data_before_expert_parallelism",
     ),
+    ZERO + "mics_hierarchical_params_gather": Hint("gathers always go hop by hop"),
     ZERO + "log_trace_cache_warnings": Hint("there is no trace cache", Flag),
     ZERO + "cpu_offload_use_pin_memory": Hint("set pin_memory in the offload block", Flag, ()),
     ZERO + "offload_optimizer.ratio": Hint("the whole optimizer is offloaded", Real, (1,)),
@@ -166,11 +167,6 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "tensor_parallel": Unsupported(_DATA_PARALLEL, ({"autotp_size": 0}, {"autotp_size": 1})),
     "sequence_parallel_size": Unsupported(_DATA_PARALLEL, (1,)),
     **_each(Unsupported(_DATA_PARALLEL), "pipeline expert_parallel data_parallel_size"),
-    **_each(
-        Unsupported("Use zero_hpz_partition_size instead of MiCS", (-1,)),
-        "mics_shard_size mics_hierarchical_params_gather",
-        (ZERO,),
-    ),
     **_each(
         Unsupported("Remove it, or keep DeepSpeed for this run"),
         "autotuning elasticity compression_training quantize_training curriculum_learning "

@@ -16,6 +16,7 @@ from zeropp.errors import ConfigError
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _STAGE = ZERO + "stage"
 _QUANTIZED_GRADIENTS = ZERO + "zero_quantized_gradients"
+_MICS = ZERO + "mics_shard_size"
 _MAX_LISTED = 30
 
 
@@ -44,6 +45,7 @@ def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[
     _check_precision(config, found)
     _check_quantization(config, found)
     _check_offload(config, found)
+    _check_local_steps(config, found)
     _check_groups(config, world_size, found)
     _note_unused(config, found)
     if found.errors:
@@ -156,6 +158,21 @@ def _check_offload(config: Config, found: Findings) -> None:
         found.ignore("bf16.bf16_optimizer_states", why, warn=True)
 
 
+def _check_local_steps(config: Config, found: Findings) -> None:
+    zero, ours, key = config.zero_optimization, config.zeropp, "zeropp.local_steps"
+    if ours.shard_size and zero.mics_shard_size > 0 and ours.shard_size != zero.mics_shard_size:
+        found.refuse(_MICS, f"zeropp.shard_size and {_MICS} are the same setting. Keep one.")
+    if (local := ours.local_steps) is None:
+        if zero.stage == 0 and config.shard_size(1):
+            asked = "zeropp.shard_size" if ours.shard_size else _MICS
+            found.ignore(asked, f"it needs {_STAGE} 1, 2 or 3", warn=True)
+    elif local.delay > local.every:
+        message = f"{key}.delay is {local.delay}, but a message must land before the next is made."
+        found.refuse(key, f"{message} Use {local.every} or less.")
+    elif config.master_dtype != torch.float32:
+        found.refuse(key, f"{key} needs fp32 masters. Remove bf16.bf16_master_weights_and_grads.")
+
+
 def _note_unused(config: Config, found: Findings) -> None:
     """Settings that need another. Configs carry many as boilerplate, so few are warned of."""
 
@@ -195,9 +212,11 @@ def _check_groups(config: Config, ranks: int, found: Findings) -> None:
     sizes = {
         ZERO + "zero_hpz_partition_size": config.zero_optimization.zero_hpz_partition_size,
         "zeropp.ranks_per_node": config.zeropp.ranks_per_node,
+        "zeropp.shard_size": config.zeropp.shard_size,
+        _MICS: config.zero_optimization.mics_shard_size,
     }
     for key, size in sizes.items():
-        if size and ranks % size:
+        if isinstance(size, int) and size > 0 and ranks % size:
             fits = [n for n in range(1, ranks + 1) if ranks % n == 0]
             found.refuse(
                 key,

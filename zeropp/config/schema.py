@@ -19,6 +19,7 @@ from zeropp.config.values import (
     PositiveReal,
     Real,
     Size,
+    Whole,
 )
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -124,12 +125,19 @@ class Zero(Block):
     zero_quantized_weights: Flag = False
     zero_quantized_nontrainable_weights: Flag = False
     zero_hpz_partition_size: Count = 1
+    mics_shard_size: Annotated[Whole, Field(ge=-1)] = -1
     zero_quantized_gradients: Flag = False
     zeropp_loco_param: Loco | None = None
     leaf_module: LeafModule = LeafModule()
     prefetch_bucket_size: Size = 50_000_000
     param_persistence_threshold: Size = 100_000
     max_live_parameters: Size = 1_000_000_000
+
+
+class LocalSteps(Block):
+    every: Positive = 2
+    bits: Annotated[Literal[1, 2, 4, 8], Choice] = 1
+    delay: Count = 1
 
 
 class Zeropp(Block):
@@ -140,6 +148,8 @@ class Zeropp(Block):
     optimizer_steps: Annotated[Literal["auto", "slices", "whole_tensors"], Choice] = "auto"
     optimizer_state_bits: Annotated[Literal[32, 8], Choice] = 32
     overlap_step: Flag | None = None
+    shard_size: Annotated[Positive | Literal["node"], Choice] | None = None
+    local_steps: LocalSteps | None = None
     ranks_per_node: Positive | None = None
     flat_collectives: Flag | None = None
     save_loco_errors: Flag = True
@@ -196,6 +206,15 @@ class Config(Block):
         if "grad_accum_dtype" not in self.data_types.model_fields_set:
             return self.master_dtype
         return _DTYPES[self.data_types.grad_accum_dtype]
+
+    def shard_size(self, ranks_per_node: int) -> int | None:
+        """The size of the groups that each hold all the state. None is one group of all ranks."""
+        size = self.zeropp.shard_size or max(self.zero_optimization.mics_shard_size, 0)
+        return (
+            ranks_per_node
+            if size == "node" or (self.zeropp.local_steps and not size)
+            else int(size) or None
+        )
 
     @property
     def master_dtype(self) -> torch.dtype:

@@ -65,6 +65,7 @@ DtypeName = BeforeValidator(_dtype)
 
 Flag = Annotated[bool, BeforeValidator(_word)]
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+Whole = Annotated[int, Field(lt=2**63), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
 # transformers has written sizes such as 0.9 * hidden_size**2 unrounded.
 Size = Annotated[int, Field(ge=0), BeforeValidator(_rounded_down)]

@@ -20,6 +20,7 @@ from zeropp.comm.discovery import discover
 from zeropp.config import read_config
 from zeropp.config.keys import TAKE_AUTO
 from zeropp.config.values import number_if_written_as_one
+from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
 from zeropp.integrations import arguments
 from zeropp.ops.step import rule_for
@@ -61,6 +62,8 @@ def _apply_to_config_class(cls: type) -> None:
         wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
         trainer = importlib.import_module("transformers.trainer")
         wrap(trainer, "deepspeed_init", arguments.keep_optimizer)
+        for name in ("evaluation_loop", "save_model"):
+            wrap(trainer.Trainer, name, _on_one_model)
 
 
 @functools.cache
@@ -104,6 +107,13 @@ def _step_when_accelerate_would(original: Any, self: Any, loss: Any, **kwargs: A
     """Older releases leave counting to the engine, which would miss an epoch's short last step."""
     self.engine.set_gradient_accumulation_boundary(GradientState().sync_gradients)
     original(self, loss, **kwargs)
+
+
+def _on_one_model(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """With local steps, each group has weights of its own."""
+    if isinstance(trainer.deepspeed, DeepSpeedEngine):
+        trainer.deepspeed._become_one_model()
+    return original(trainer, *args, **kwargs)
 
 
 def _map_only_alike(original: Any, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

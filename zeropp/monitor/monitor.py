@@ -118,10 +118,10 @@ class Monitor:
         return {**self._counters(), **(nvme if disks else {}), "memory": self._memory()}
 
     def _counters(self) -> dict[str, float]:
-        mesh = self._model.mesh
+        mesh, group = self._model.mesh, self._model.group
         return {
-            "bytes_inside_node": mesh.bytes_sent(across_nodes=False),
-            "bytes_across_nodes": mesh.bytes_sent(across_nodes=True),
+            "bytes_inside_node": mesh.bytes_sent(False, group),
+            "bytes_across_nodes": mesh.bytes_sent(True, group),
             "wait_seconds": self._world.lane.wait_seconds - self._waited_before,
         }
 
@@ -133,6 +133,8 @@ class Monitor:
             "gradients": [store for each in gradients for store in each.stores()],
             "optimizer": [],
         }
+        if self._stepper and self._stepper.exchanger:
+            kinds["masters"] += self._stepper.exchanger.anchors.values()
         if self._stepper:
             kinds["masters"] += self._stepper.updater.master_stores()
             kinds["optimizer"] += self._stepper.updater.stores()

@@ -48,6 +48,14 @@ def decode(messages: Tensor, out: Tensor, bits: int, *, add: bool = False) -> No
     OP.call("decode", out.device, export(messages), export(out), bits, add)
 
 
+def land(
+    messages: Tensor, own: int, bits: int, weights: Tensor, anchor: Tensor, copy: Tensor | None
+) -> None:
+    """Adds the messages' mean to anchor, and that less message `own` to weights and their copy."""
+    buffers = map(export, (weights, anchor, copy))
+    OP.call("land", weights.device, export(messages), own, bits, *buffers)
+
+
 def fingerprint(values: Tensor, out: Tensor) -> None:
     """Writes an int32 hash of each group, which depends on every value and on its position."""
     OP.call("fingerprint", values.device, export(values), export(out))

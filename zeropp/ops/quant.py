@@ -15,7 +15,7 @@ OP = Op(LocoQuantBuilder(), LocoQuantCudaBuilder())
 
 def message_bytes(numel: int, bits: int) -> int:
     """The size of one message: codes, then a 16-bit scale for each group, padded to 16 bytes."""
-    if bits not in (8, 4, 3, 2):
+    if bits not in (8, 4, 3, 2, 1):  # the last is only for local steps
         raise UsageError(f"bits is {bits}. Use 8, 4, 3 or 2.")
     if numel < 0 or numel % GROUP:
         raise UsageError(f"A message holds whole groups of {GROUP} values, not {numel} values.")

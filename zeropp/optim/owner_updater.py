@@ -56,7 +56,7 @@ class OwnerUpdater(ClientUpdater):
         self._weights_offloaded = policy.weights_place.offloaded
         self._name = type(nest[0]).__name__
         self._turns: dict[int, list[_Traveller]] = defaultdict(list)
-        self._owners: dict[Slot, int] = {}  # by their ranks, unless every rank has every tensor
+        self._owners: dict[Slot, int] = {}  # by their ranks in the first group, if any are shared
         super().__init__(nest, tables, self._assign(), threads)
         travellers = [each for turn in self._turns.values() for each in turn]
         self._copies: list[Store] = [MemoryStore(t.copy) for t in travellers if t.copy is not None]
@@ -77,7 +77,7 @@ class OwnerUpdater(ClientUpdater):
             piece, copy = pieces.get(slot, Piece(slot, 0, 0, 0)), None
             if hops:
                 self._owners[slot] = ranks[owner.shard]
-            if not hops or self._owners[slot] == self._mesh.world.rank:
+            if not hops or self._owners[slot] == self._mesh.world.rank % self._mesh.shards:
                 copy = self._allocate(slot.numel, torch.float32) if route.travels else None
                 whole = piece.of_shard(bucket.master.resident()) if copy is None else copy
                 masters[Piece(slot, 0, 0, slot.numel)] = whole.view(slot.shape)

@@ -20,6 +20,7 @@ from zeropp.ops.step import add_squared_norm, rule_for
 from zeropp.optim import nesting
 from zeropp.optim.client_updater import SliceUpdater
 from zeropp.optim.fused_updater import FusedUpdater
+from zeropp.optim.local_steps import Exchanger
 from zeropp.optim.owner_updater import OwnerUpdater
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.side_by_side import SideBySide
@@ -63,6 +64,7 @@ class Stepper:
         self.client, self.parts, self.scaler = client, parts, scaler
         self._mesh, self._policy, self._config = mesh, policy, config
         self._buckets = buckets
+        self.exchanger: Exchanger | None = None  # see Note [Local steps]
         self.overflow = False  # whether the last step was skipped
         self.grad_norm: float | None = None
         unchecked = config.bf16.enabled and not config.bf16.check_grad_overflow
@@ -231,12 +233,19 @@ class Stepper:
         raised = union.to_bytes(len(flags), "little")
         return set(compress(slots, raised)), set(compress(sums, raised[len(slots) :]))
 
+    @property
+    def may_change_weights(self) -> bool:
+        """A group that skips a step still trades weights with the others."""
+        return not self.overflow or self.exchanger is not None
+
     def update(self, survey: Survey) -> Iterator[Bucket]:
         """Step the masters by the clipped gradient, and yield each bucket as it is done."""
         limit = self._config.gradient_clipping
         clip = min(limit / (survey.norm + 1e-6), 1.0) if limit else 1.0
         sums = {bucket: each for bucket, each in self._sums.items() if Sums.TOTAL in each.state}
-        return self.updater.update(sums, survey.active, clip / self.scaler.cur_scale)
+        scale = clip / self.scaler.cur_scale
+        stepped = iter(()) if self.overflow else self.updater.update(sums, survey.active, scale)
+        return self.exchanger.follow_step(stepped) if self.exchanger else stepped
 
     def finish(self, number: int) -> None:
         """After update `number`, applied or skipped: adjust the loss scale, and tell the codecs."""
@@ -257,6 +266,7 @@ class Stepper:
     def close(self) -> None:
         """Free the optimizer's state."""
         del self.updater
+        self.exchanger = None
         self._buckets, self.pieces, self.tables = [], [], []
 
 

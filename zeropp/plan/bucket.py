@@ -57,6 +57,7 @@ class TrainingPlan:
     step_copy: Buffer | Alias | None  # where the step also writes its result in the working dtype
     optimizer_state: Buffer  # one of these for each element-wise state, such as Adam's moments
     state_scales: Buffer | None  # and one of these, if that state is in codes
+    anchor: Buffer | None  # see Note [Local steps]
     total: Buffer  # the gradient, summed over ranks and micro-batches
     partial: Buffer | None  # the gradient part of the way there; made when first needed
     errors: dict[int, Buffer]  # LoCo's, by the depth of the hop: one message for each peer
@@ -80,6 +81,7 @@ class BucketPlan:
         listed: list[tuple[str, Buffer | Alias | None]] = [("weights", self.working)]
         if training := self.training:
             listed += [("masters", training.master), ("masters", training.step_copy)]
+            listed += [("masters", training.anchor)]
             listed += [("optimizer", training.optimizer_state)] * optimizer_states
             listed += [("optimizer", training.state_scales)] * optimizer_states
             listed += [("gradients", training.total)]
@@ -207,6 +209,7 @@ def _plan_training(numel: int, dtype: torch.dtype, policy: Policy) -> TrainingPl
         step_copy=step_copy,
         optimizer_state=Buffer(shard, policy.state_dtype, pageable),
         state_scales=Buffer(shard // GROUP, torch.bfloat16, pageable) if coded else None,
+        anchor=Buffer(shard, torch.float32, pageable) if policy.local_steps else None,
         total=Buffer(shard, policy.accumulation_dtype, place),
         partial=partial,
         errors=errors,

@@ -8,8 +8,17 @@ from zeropp.plan.policy import Policy
 def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
     """Each such key, and why. A single rank sends nothing, which needs no saying."""
     zero, ours, idle = config.zero_optimization, config.zeropp, {}
+    if ours.local_steps and not policy.local_steps:
+        idle["zeropp.local_steps"] = "all ranks are one group. Set a smaller zeropp.shard_size"
+    if policy.local_steps and not policy.hops:
+        asked = {
+            ZERO + "zero_quantized_gradients": zero.zero_quantized_gradients,
+            ZERO + "zero_quantized_weights": zero.zero_quantized_weights,
+            "zeropp.weight_delta_bits": ours.weight_delta_bits,
+        }
+        return dict.fromkeys(filter(asked.get, asked), "with local steps each rank is a group")
     if not policy.hops:
-        return {}
+        return idle
     crossing = {hop.crosses_nodes for hop in policy.hops}
     if zero.zero_hpz_partition_size > 1 and policy.working_depth == policy.shard_depth:
         idle[ZERO + "zero_hpz_partition_size"] = "its one group is all the ranks. Use a smaller one"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from zeropp.config import Config
-from zeropp.config.schema import Aio, Offload
+from zeropp.config.schema import Aio, LocalSteps, Offload
 from zeropp.ops.quant import message_bytes
 from zeropp.plan.topology import Hops, depth_within, fan_out
 
@@ -73,6 +73,7 @@ class Policy:
     hops: Hops
     device: torch.device
     stage: int
+    local_steps: LocalSteps | None  # if so, `hops` are only those inside a group
 
     shard_depth: int  # of masters, optimizer state and summed gradients
     working_depth: int  # of the working weights between uses
@@ -108,13 +109,16 @@ class Policy:
 
 def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch.device) -> Policy:
     zero, delta_bits = config.zero_optimization, config.zeropp.weight_delta_bits
-    inside_node = depth_within(hops, ranks_per_node)
-    shard_depth = len(hops) if zero.stage else 0
+    in_group = depth_within(hops, config.shard_size(ranks_per_node) or fan_out(hops))
+    local_steps = config.zeropp.local_steps if in_group < len(hops) else None
+    hops = hops[:in_group] if local_steps else hops
+    shard_depth = in_group if zero.stage else 0
+    inside_node = min(depth_within(hops, ranks_per_node), shard_depth)
 
     if zero.stage < 3:
         working_depth = 0
     elif zero.zero_hpz_partition_size > 1:
-        working_depth = depth_within(hops, zero.zero_hpz_partition_size)
+        working_depth = min(depth_within(hops, zero.zero_hpz_partition_size), shard_depth)
     else:
         working_depth = inside_node if delta_bits else shard_depth
 
@@ -125,7 +129,7 @@ def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch
 
     # Weights are quantized once: on the way into a replica if there is one, else at each use.
     has_replica = working_depth < shard_depth
-    weights = Encoding(8) if zero.zero_quantized_weights and hops else EXACT
+    weights = Encoding(8) if zero.zero_quantized_weights and shard_depth else EXACT
     into_replica = Encoding(delta_bits, delta=True) if delta_bits else weights
     quantize_frozen = zero.stage == 3 and zero.zero_quantized_nontrainable_weights
 
@@ -138,6 +142,7 @@ def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch
         hops=hops,
         device=device,
         stage=zero.stage,
+        local_steps=local_steps,
         shard_depth=shard_depth,
         working_depth=working_depth,
         partial_depth=partial_depth,

@@ -39,20 +39,27 @@ class Hop:
 Hops = Sequence[Hop]
 
 
-def plan_hops(rank: int, world_size: int, ranks_per_node: int, hpz_size: int = 1) -> list[Hop]:
-    """The chain for `rank`, cut at the node's edge and at the hpZ group's edge."""
-    if ranks_per_node % hpz_size and hpz_size % ranks_per_node:
-        fits = [
-            size
-            for size in range(1, world_size + 1)
-            if world_size % size == 0 and 0 in (ranks_per_node % size, size % ranks_per_node)
-        ]
-        raise ConfigError(
-            f"zero_optimization.zero_hpz_partition_size is {hpz_size}, but groups of that size "
-            f"would straddle nodes of {ranks_per_node} ranks. Use one of {fits}."
-        )
+def plan_hops(
+    rank: int,
+    world_size: int,
+    ranks_per_node: int,
+    hpz_size: int = 1,
+    shard_size: int | None = None,
+) -> list[Hop]:
+    """The chain for `rank`, cut at the edges of the node, the hpZ group and the sharding group."""
+    cuts = {1, ranks_per_node, world_size}
+    sizes = {"zero_optimization.zero_hpz_partition_size": hpz_size, "zeropp.shard_size": shard_size}
+    for key, size in sizes.items():
+        if size and any(cut % size and size % cut for cut in cuts):
+            candidates = range(1, world_size + 1)
+            fits = [n for n in candidates if all(0 in (cut % n, n % cut) for cut in cuts)]
+            raise ConfigError(
+                f"{key} is {size}, but groups of that size would straddle nodes of "
+                f"{ranks_per_node} ranks, or each other. Use one of {fits}."
+            )
+        cuts.add(size or 1)
     hops = []
-    for stride, reach in itertools.pairwise(sorted({1, hpz_size, ranks_per_node, world_size})):
+    for stride, reach in itertools.pairwise(sorted(cuts)):
         first = rank - rank % reach + rank % stride
         members = range(first, first + reach, stride)
         hops.append(Hop(members, members.index(rank), crosses_nodes=reach > ranks_per_node))

@@ -80,7 +80,7 @@ class FileStore(Store):
         pages = self._stage(Access.WRITE)
         self._values(pages).copy_(values, non_blocking=True)
         flag = changed.to("cpu", non_blocking=True)
-        copied = _queued_so_far(values.device)
+        copied = queued_so_far(values.device)
         return self._commit(pages, lambda: copied() and bool(flag))
 
     @contextlib.contextmanager
@@ -102,7 +102,7 @@ class FileStore(Store):
         yield staged
         if Access.WRITE in access:
             self._values(pages).copy_(staged, non_blocking=True)
-            self._commit(pages, _queued_so_far(pool.device))
+            self._commit(pages, queued_so_far(pool.device))
 
     def copy_from(self, source: Store, pool: Pool) -> None:
         self.write(source.read())
@@ -139,7 +139,7 @@ class FileStore(Store):
         return self._disk.write(self._extent, self._extent.offset + first, pages, when)
 
 
-def _queued_so_far(device: torch.device) -> Callable[[], bool]:
+def queued_so_far(device: torch.device) -> Callable[[], bool]:
     """What waits, on any thread, for the work that is now queued on the device's stream."""
     event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 

@@ -49,6 +49,7 @@ class Gradients:
         self._policy, self._plan = plan.policy, plan.training
         self._params = [slot.param for slot in slots]
         self._partial_mesh, _ = mesh.split(plan.policy.partial_depth)
+        _, self._among_copies = mesh.split(plan.policy.shard_depth)
         self.reducer = Reducer(mesh, plan.policy, plan.training)
 
         self.arrived: dict[Slot, Tensor] = {}
@@ -217,11 +218,12 @@ class Gradients:
         with self.total.open_on_device(access, mesh.world.pool) as total:
             if self._policy.shard_depth == len(mesh.links):
                 yield from self._carry(source, depths, total, scale, add)
-            else:  # every rank steps everything, so this is an all-reduce
-                whole = mesh.world.pool.take(self.numel, self._plan.wire_dtype)
-                yield from self._carry(source, depths, mesh.own_part(whole), scale, add=False)
-                yield from mesh.all_gather(whole)
-                quant.accumulate(whole, total, add=add)
+            else:  # several ranks step the same shard, so among them this is an all-reduce
+                copies = self._among_copies
+                summed = mesh.world.pool.take(len(total), self._plan.wire_dtype)
+                yield from self._carry(source, depths, copies.own_part(summed), scale, add=False)
+                yield from copies.all_gather(summed)
+                quant.accumulate(summed, total, add=add)
         self.state |= Sums.TOTAL
 
     def _carry(

@@ -26,7 +26,12 @@ from zeropp.training.unit import Unit
 
 
 def shard_module(
-    module: nn.Module, trained: dict[nn.Parameter, int], config: Config, mesh: Mesh, policy: Policy
+    module: nn.Module,
+    trained: dict[nn.Parameter, int],
+    config: Config,
+    mesh: Mesh,
+    group: Mesh,
+    policy: Policy,
 ) -> ShardedModel:
     """Collective. One bucket is whole at a time, so the model need never fit on a rank.
 
@@ -52,16 +57,16 @@ def shard_module(
             names |= {part.tensor: name + part.suffix for part in packed.parts(param)}
         buckets = []
         for planned in plan_buckets(plan.params, trained.get, precision.keeps, policy):
-            buckets.append(_fill_bucket(plan.name, planned, names, mesh))
+            buckets.append(_fill_bucket(plan.name, planned, names, mesh, group))
             gradient_nodes |= _gradient_nodes(buckets[-1])
             _mark_parameters(buckets[-1])
         ancestors = [units[ancestor] for ancestor in plan.lineage[1:]]
-        units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, mesh)
+        units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, group)
     mesh.world.pool.trim()  # training needs buffers of other sizes
     entries = {unit: plan.entries for plan, unit in units.items()}
     if not policy.resident:
         packed_weights.report_whole(module)
-    return ShardedModel(module, mesh, policy, entries, gradient_nodes)
+    return ShardedModel(module, mesh, group, policy, entries, gradient_nodes)
 
 
 def planned_buffers(
@@ -74,7 +79,9 @@ def planned_buffers(
             yield from (buffer for _, buffer in plan.memory(states, accumulates=False))
 
 
-def _fill_bucket(name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh) -> Bucket:
+def _fill_bucket(
+    name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh, group: Mesh
+) -> Bucket:
     """A bucket with rank 0's values, and the parameters bound to it."""
     in_bytes = plan.dtype is BYTES
     slots = [
@@ -82,7 +89,7 @@ def _fill_bucket(name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Me
         for param, offset in zip(plan.params, plan.offsets, strict=True)
     ]
     initial = adoption.initial_values(name, slots, plan.numel, mesh)
-    bucket = make_bucket(name, plan, slots, initial, mesh)
+    bucket = make_bucket(name, plan, slots, initial, group)
     bucket.bind(bucket.working.resident() if plan.policy.resident else initial.to(plan.dtype))
     return bucket
 

@@ -34,11 +34,13 @@ class ShardedModel:
         self,
         module: nn.Module,
         mesh: Mesh,
+        group: Mesh,
         policy: Policy,
         entries: dict[Unit, list[nn.Module]],
         gradient_nodes: dict[Slot, Node],
     ) -> None:
         self.module, self.mesh, self.policy = module, mesh, policy
+        self.group = group  # the ranks that step together: all, but for Note [Local steps]
         self.entries = entries  # for each unit, the modules whose call needs its weights
         self.gradient_nodes = gradient_nodes  # where autograd delivers each parameter's gradient
         self.units = list(entries)

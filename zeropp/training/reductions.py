@@ -79,7 +79,7 @@ class _Order:
 
 class Reductions:
     def __init__(self, model: ShardedModel, accumulation: Accumulation) -> None:
-        self._mesh, self._policy, self._accumulation = model.mesh, model.policy, accumulation
+        self._mesh, self._policy, self._accumulation = model.group, model.policy, accumulation
         self._all = model.gradients  # ranks name them to each other by their index in this
         self._order = _Order(model)
         self._batcher: Batcher[Gradients] = Batcher(model)
@@ -161,6 +161,7 @@ class Reductions:
             return
         indices = {gradients: index for index, gradients in enumerate(self._all)}
         observed = [indices[gradients] for gradients in self._order.observed()]
-        proposal = observed if self._mesh.world.rank == 0 else []
+        is_first = self._mesh.world.rank == self._mesh.control.ranks(inside_node=False)[0]
+        proposal = observed if is_first else []
         agreed = self._mesh.all_gather_object("order the reductions", proposal)[0]
         self._order.follow([self._all[index] for index in agreed])

@@ -87,7 +87,7 @@ class Runtime:
                 if ends_forward:
                     self.phase = Phase.IDLE
             if ends_forward:
-                self.model.mesh.confirm_guesses("finish a forward")
+                self.model.group.confirm_guesses("finish a forward")
 
     @torch_private.outside_transforms
     def await_weights(self, unit: Unit | None = None) -> None:
@@ -247,7 +247,7 @@ class Runtime:
         suspicions = [self._publisher.suspect_edits(), self.casts.fooled]
         survey = stepper.survey([each for each in suspicions if each is not None], self._look_into)
         try:
-            if not stepper.overflow:
+            if stepper.may_change_weights:
                 self._publisher.follow_step(stepper.update(survey), survey)
         finally:
             self._clear_gradients()

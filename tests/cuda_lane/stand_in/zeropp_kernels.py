@@ -14,6 +14,7 @@ _WRITES = {
     "decode": lambda args: args[1],
     "encode": lambda args: args[1],
     "fingerprint": lambda args: args[1],
+    "land": lambda args: args[3:],
     "quantize": lambda args: (args[1], args[6]),
     "recode": lambda args: args[1] if args[3] else args[0],
     "squared_norm": lambda args: args[1],

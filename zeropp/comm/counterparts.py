@@ -1,0 +1,50 @@
+"""Messages between the ranks that hold the same shard in each group. See Note [Local steps].
+
+They go from host to host, beside the lane and under a tag of their own, so that a slow link holds
+up no collective of the group's.
+"""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.control import FIRST_FREE_TAG, Control
+from zeropp.comm.mesh import Mesh
+from zeropp.errors import RankError
+
+
+class Counterparts:
+    """One thread at a time may use it."""
+
+    def __init__(self, job: Mesh, group_size: int) -> None:
+        """Collective."""
+        world, self._job = job.world, job
+        self._ranks = range(world.rank % group_size, world.size, group_size)
+        self.position = self._ranks.index(world.rank)
+        self._peers = [rank for rank in self._ranks if rank != world.rank]
+        self._control = Control(world.host_group, world.size, job.control.timeout_seconds)
+        job.run("connect the groups", lambda: job.control.connect(self._peers))
+
+    def all_gather(self, what: str, own: Tensor) -> Tensor:
+        """Each group's `own`, which is on the host, as a row."""
+        pinned = self._job.world.device.type == "cuda"
+        with torch.inference_mode(False):
+            rows = torch.empty(len(self._ranks), len(own), dtype=own.dtype, pin_memory=pinned)
+        rows[self.position].copy_(own)
+        label = bytearray(hashlib.blake2b(what.encode(), digest_size=8).digest())
+        labels = {peer: bytearray(len(label)) for peer in self._peers}
+        control, tag = self._control, FIRST_FREE_TAG + self._job.control.number
+        control.timeout_seconds, control.doing = self._job.control.timeout_seconds, what
+        # Labels first, since gloo aborts the process on a message that is larger than expected.
+        control.exchange([(peer, label) for peer in self._peers], list(labels.items()), tag)
+        if others := [peer for peer, theirs in labels.items() if theirs != label]:
+            raise RankError(
+                f"Rank {control.rank} was about to {what}, but rank {others[0]} was at another "
+                "exchange. With local steps, every group must call step as often as the others, "
+                "and save, export and synchronize at the same steps."
+            )
+        receives = [(peer, rows[self._ranks.index(peer)]) for peer in self._peers]
+        control.exchange([(peer, rows[self.position]) for peer in self._peers], receives, tag)
+        self._job.links[-1].bytes_sent += len(self._peers) * own.nbytes
+        return rows

@@ -1,0 +1,158 @@
+"""Groups of ranks that step on their own, and trade coded differences of their weights.
+
+Note [Local steps]
+Each group is a whole sharded job, with its own gradients, norm and optimizer state. All groups
+share an *anchor*. Every few steps, each rank does this for each of its masters w, with the ranks
+that have the same shard in the other groups:
+
+    q = code(w - anchor);    m = the mean of all groups' q;    anchor += m;    w += m - q
+
+What a code loses stays in w, so it is trained on and sent later, and needs no buffer. The mean of
+the groups' weights never changes by an exchange. Buckets take turns, so that each step carries an
+equal share, and a message lands a fixed number of steps after it was made, so that runs repeat.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeropp.comm.counterparts import Counterparts
+from zeropp.comm.mesh import Mesh
+from zeropp.config.schema import LocalSteps
+from zeropp.errors import RankError
+from zeropp.ops import partition
+from zeropp.ops.quant import message_bytes
+from zeropp.state import file_store
+from zeropp.state.bucket import Bucket
+from zeropp.state.store import Access, Store
+
+_EXACT_AT_ONCE = 1 << 22  # values
+
+
+class _InFlight(NamedTuple):
+    lands_at: int
+    messages: Future[Tensor]  # a row from each group
+
+
+class Exchanger:
+    def __init__(self, buckets: list[Bucket], settings: LocalSteps, job: Mesh, group: Mesh) -> None:
+        """Collective over the whole `job`."""
+        self._settings, self._job = settings, job
+        self._others = Counterparts(job, group.shards)
+        self._worker = ThreadPoolExecutor(1, "zeropp-exchange")
+        self._turns = {bucket: index % settings.every for index, bucket in enumerate(buckets)}
+        self._in_flight: dict[Bucket, _InFlight] = {}
+        self._attempts = 0  # skipped steps count too, since only their own group knows of them
+        self.in_step = True  # whether no group has stepped since all had the same weights
+        self.anchors: dict[Bucket, Store] = {}
+        for bucket in buckets:
+            assert bucket.plan.training is not None and bucket.plan.training.anchor is not None
+            self.anchors[bucket] = file_store.zeros(bucket.plan.training.anchor)
+        self.restart()
+
+    def follow_step(self, stepped: Iterable[Bucket]) -> Iterator[Bucket]:
+        """Yields those buckets, and any other whose masters an exchange has changed."""
+        self._attempts, self.in_step, left = self._attempts + 1, False, dict(self._turns)
+        for bucket in stepped:
+            del left[bucket]
+            self._exchange(bucket)
+            yield bucket
+        yield from filter(self._exchange, left)
+
+    def _exchange(self, bucket: Bucket) -> bool:
+        landed = self._land_if_due(bucket)
+        if (self._attempts + self._turns[bucket]) % self._settings.every == 0:
+            self._send(bucket)
+            landed |= self._land_if_due(bucket)
+        return landed
+
+    def _send(self, bucket: Bucket) -> None:
+        master, bits = bucket.master.read(), self._settings.bits
+        message = master.new_empty(message_bytes(len(master), bits), dtype=torch.uint8)
+        partition.encode(master, message, bits, base=self.anchors[bucket].read())
+        on_host = message.to("cpu", non_blocking=True)
+        copied, what = file_store.queued_so_far(master.device), f"step {self._attempts}"
+
+        def trade() -> Tensor:
+            copied()
+            return self._others.all_gather(f"trade {bucket.name}'s weights of {what}", on_host)
+
+        lands_at = self._attempts + self._settings.delay
+        self._in_flight[bucket] = _InFlight(lands_at, self._worker.submit(trade))
+
+    def _land_if_due(self, bucket: Bucket) -> bool:
+        if bucket not in self._in_flight or self._in_flight[bucket].lands_at > self._attempts:
+            return False
+        messages = self._received(self._in_flight.pop(bucket).messages)
+        stores = bucket.master, self.anchors[bucket], bucket.step_copy
+        with contextlib.ExitStack() as stack:
+            master, anchor, copy = (
+                s and stack.enter_context(s.open(Access.UPDATE)) for s in stores
+            )
+            assert master is not None and anchor is not None
+            messages, own = messages.to(master.device, non_blocking=True), self._others.position
+            partition.land(messages, own, self._settings.bits, master, anchor, copy)
+        return True
+
+    def _received(self, messages: Future[Tensor]) -> Tensor:
+        try:
+            return messages.result()
+        except RankError as error:
+            self._job.world.lane.fail(error)
+            raise
+
+    # Between steps, on every rank of the job, with the runtime settled
+
+    def mean(self, bucket: Bucket) -> Store:
+        """The exact mean of the groups' masters. Messages in flight would not change it."""
+        self._wait_for_all()
+        mean = self.anchors[bucket].empty_like()
+        for start in range(0, mean.numel, _EXACT_AT_ONCE):
+            stop = min(start + _EXACT_AT_ONCE, mean.numel)
+            own = bucket.master.window(start, stop).read().cpu()
+            rows = self._others.all_gather(f"average the weights of {bucket.name}", own)
+            mean.window(start, stop).write(rows.sum(0, dtype=torch.float64) / len(rows))
+        return mean
+
+    def synchronize(self) -> None:
+        for bucket in self.anchors:
+            self.anchors[bucket] = self.mean(bucket)
+            with bucket.assigning() as master:
+                master.copy_(self.anchors[bucket].read())
+        self._in_flight, self.in_step = {}, True
+
+    def restart(self) -> None:
+        """Every group has just been given the same weights."""
+        self._wait_for_all()
+        self._in_flight, self._attempts, self.in_step = {}, 0, True
+        for bucket, anchor in self.anchors.items():
+            anchor.write(bucket.master.read())
+
+    def _wait_for_all(self) -> None:
+        for each in self._in_flight.values():
+            self._received(each.messages)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the masters, which a checkpoint otherwise holds only as their mean."""
+        buckets = [(bucket.master.read(), anchor.read()) for bucket, anchor in self.anchors.items()]
+        places = {bucket: index for index, bucket in enumerate(self.anchors)}
+        flying = self._in_flight.items()
+        in_flight = {places[b]: (at, self._received(messages)) for b, (at, messages) in flying}
+        counts = {"attempts": self._attempts, "in_step": self.in_step}
+        return counts | {"buckets": buckets, "in_flight": in_flight}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        buckets = list(self.anchors)
+        for bucket, (master, anchor) in zip(buckets, saved["buckets"], strict=True):
+            self.anchors[bucket].write(anchor)
+            with bucket.assigning() as shard:
+                shard.copy_(master)
+        self._attempts, self.in_step = saved["attempts"], saved["in_step"]
+        for index, (lands_at, messages) in saved["in_flight"].items():
+            self._in_flight[buckets[index]] = _InFlight(
+                lands_at, self._worker.submit(messages.clone)
+            )
