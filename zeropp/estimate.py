@@ -134,8 +134,8 @@ def estimate(
             sent += plan.traffic(gathers, micro_batches)
             if (local := policy.local_steps) and plan.training:
                 message = message_bytes(policy.part(plan.numel, policy.shard_depth), local.bits)
-                others = fan_out(hops) // fan_out(policy.hops) - 1
-                sent[len(hops) - 1] += others * message // local.every
+                peers = fan_out(hops) // fan_out(policy.hops) - 1
+                sent[len(hops) - 1] += peers * message // local.every
             has_owners = plan.training is not None and plan.params[0] in owned
             with_owners += [plan] * has_owners
             states = 0 if has_owners else _ADAM_STATES

@@ -150,6 +150,15 @@ def test_saved_models_and_adapters_load_without_zeropp(train, pretrained, tmp_pa
     assert resumed["loss"] == pytest.approx(lora["loss"], rel=1e-6)
 
 
+def test_with_local_steps_trainer_evaluates_and_saves_one_model(pair, pretrained, tmp_path):
+    config = config_for(2) | {"zeropp": {"ranks_per_node": 1, "local_steps": {}}}
+    runs = pair.run(fine_tune, pretrained, tmp_path, config)
+    assert torch.equal(runs[0]["logits"], runs[1]["logits"])
+    assert runs[0]["final_loss"] < runs[0]["loss"][0] - 0.3
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(saved(PROBE).logits, runs[1]["logits"])
+
+
 IN_CONFIG = {
     "optimizer": {
         "type": "AdamW",

@@ -88,12 +88,11 @@ class Exchanger:
         if bucket not in self._in_flight or self._in_flight[bucket].lands_at > self._attempts:
             return False
         messages = self._received(self._in_flight.pop(bucket).messages)
-        stores = bucket.master, self.anchors[bucket], bucket.step_copy
         with contextlib.ExitStack() as stack:
-            master, anchor, copy = (
-                s and stack.enter_context(s.open(Access.UPDATE)) for s in stores
-            )
-            assert master is not None and anchor is not None
+            master = stack.enter_context(bucket.master.open(Access.UPDATE))
+            anchor = stack.enter_context(self.anchors[bucket].open(Access.UPDATE))
+            step_copy = bucket.step_copy
+            copy = stack.enter_context(step_copy.open(Access.WRITE)) if step_copy else None
             messages, own = messages.to(master.device, non_blocking=True), self._others.position
             partition.land(messages, own, self._settings.bits, master, anchor, copy)
         return True
