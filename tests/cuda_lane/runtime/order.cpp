@@ -110,11 +110,13 @@ void record(const void* pointer, size_t bytes, size_t timeline, Use use, const c
   if (timeline != kHost) in_flight.push_back(std::move(access));
 }
 
-bool on_compute_thread() {
+bool thread_is(std::string_view prefix) {
   char name[16] = {};
   prctl(PR_GET_NAME, name);
-  return gettid() == getpid() || std::string_view(name).starts_with("pt_autograd");
+  return std::string_view(name).starts_with(prefix);
 }
+
+bool on_compute_thread() { return gettid() == getpid() || thread_is("pt_autograd"); }
 
 }  // namespace
 
@@ -227,7 +229,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (cards_are_idle()) return cudaSuccess;
   const Lock lock(state_mutex);
-  if (on_compute_thread()) clocks[kHost].wait_for(event_of(event).clock);
+  if (!thread_is("pt_nccl")) clocks[kHost].wait_for(event_of(event).clock);
   return cudaSuccess;
 }
 
