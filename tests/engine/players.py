@@ -383,7 +383,8 @@ class Plain(Player):
             notes = [self.noted_by_all()]
         else:
             per_node, notes = self.setup.zeropp.get("ranks_per_node", 1), self.noted()
-            notes = [note for local in range(per_node) for note in notes[local::per_node]]
+            group = {None: len(notes), "node": per_node, 1: 1}[self.setup.zeropp.get("shard_size")]
+            notes = [note for local in range(per_node) for note in notes[local:group:per_node]]
         joined = dict.fromkeys(notes[0])
         for name in joined:
             if pieces := [note[name] for note in notes if note[name] is not None]:
