@@ -43,9 +43,8 @@ def test_a_rank_connects_only_to_those_that_it_talks_to(ranks):
 
 def test_a_rank_among_512_talks_to_few():
     def partners(rank):
-        group = mock.Mock()
-        with mock.patch.multiple(dist, get_rank=lambda: rank, get_world_size=lambda: 512):
-            Control(group, ranks_per_node=8, timeout_seconds=1).connect()
+        group = mock.Mock(rank=lambda: rank, size=lambda: 512)
+        Control(group, ranks_per_node=8, timeout_seconds=1).connect()
         return {call.args[1] for call in group.send.call_args_list}
 
     everyones = [partners(rank) for rank in range(512)]

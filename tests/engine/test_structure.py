@@ -90,7 +90,9 @@ def test_nothing_below_the_runtime_knows_it():
         return isinstance(node, ast.ImportFrom) and node.module == "zeropp.training.runtime"
 
     in_training = {path for path in files_that(imports_runtime) if path.startswith("training/")}
-    assert in_training == {"training/hooks.py", "training/saved_tensors.py"}
+    assert in_training == {
+        f"training/{name}.py" for name in ("hooks", "packed_hooks", "saved_tensors")
+    }
 
 
 def test_one_file_detects_edits():
