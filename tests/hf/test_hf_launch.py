@@ -157,7 +157,7 @@ assert (FusedAdam, deepspeed.zero.Init) == (zeropp.ops.adam.FusedAdam, zeropp.ze
 from deepspeed.accelerator import get_accelerator
 assert get_accelerator().current_device_name() in ("cpu", "cuda:0")
 assert deepspeed.__version__ == importlib.metadata.version("deepspeed")
-for line in ["deepspeed.init_inference", "from deepspeed import moe", "import deepspeed.pipe.x"]:
+for line in ["deepspeed.init_inference", "from deepspeed import nebula", "import deepspeed.pipe.x"]:
     with pytest.raises((AttributeError, ImportError), match="zeropp .* does not provide deepspeed"):
         exec(line)
 child = "import importlib.metadata as m; assert 'zeropp' in m.metadata('deepspeed')['Summary']"
@@ -186,4 +186,4 @@ def test_accelerate_launch_runs_a_script_that_never_names_zeropp(tmp_path):
     flags = ["--zero_stage=3", "--num_processes=2", "--main_process_port=0"]
     command = [*accelerate, *flags, script(tmp_path, UNDER_ACCELERATE)]
     done = output_of(sys.executable, "-m", "zeropp.integrations", *command)
-    assert done.stdout.split()[-3:] == ["zeropp.engine", "3", "2"]
+    assert done.stdout.split()[-3:] == ["zeropp.integrations.names.engines", "3", "2"]

@@ -99,6 +99,7 @@ class DeepSpeedEngine(zeropp.DeepSpeedEngine):
             if trainer := lightning.optimizing_trainer(self.module):
                 lightning.step_schedulers_if_short(trainer)
 
+    @functools.wraps(zeropp.DeepSpeedEngine.save_checkpoint)  # Trainer reads its signature
     def save_checkpoint(
         self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
     ) -> bool:
