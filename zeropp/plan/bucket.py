@@ -26,7 +26,7 @@ from torch import nn
 from zeropp.ops.quant import GROUP, message_bytes
 from zeropp.plan.layout import full_shape, plan_layout
 from zeropp.plan.packed import is_plain, shardable_parts
-from zeropp.plan.policy import EXACT, Encoding, Place, Policy, has_own_memory
+from zeropp.plan.policy import EXACT, Encoding, Place, Policy
 from zeropp.plan.topology import fan_out
 
 _ERROR_BITS = 8
@@ -177,8 +177,7 @@ def _plan_training(numel: int, dtype: torch.dtype, policy: Policy) -> TrainingPl
     pageable = dataclasses.replace(place, page_locked=False)
 
     exact = policy.publishing == EXACT
-    weights = policy.weights_place
-    beside_working = place.offloaded == weights.offloaded or not has_own_memory(policy.device)
+    weights, beside_working = policy.weights_place, policy.steps_beside_weights
     with_working = beside_working and bool(place.disk) == bool(weights.disk)
     precision = dtype if dtype == policy.master_dtype else torch.float32
     master: Buffer | Alias = Buffer(shard, precision, pageable)

@@ -102,6 +102,12 @@ class Policy:
         """Whether the parameters stay whole, or are gathered at each use."""
         return self.stage < 3
 
+    @property
+    def steps_beside_weights(self) -> bool:
+        """Whether the step runs where it can write the working weights."""
+        alike = self.optimizer_place.offloaded == self.weights_place.offloaded
+        return alike or not has_own_memory(self.device)
+
     def part(self, numel: int, depth: int) -> int:
         """How many of a buffer's `numel` elements one rank has at `depth`."""
         return numel // fan_out(self.hops[:depth])
