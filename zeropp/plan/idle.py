@@ -35,7 +35,7 @@ def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
             "it needs several nodes of several ranks. Here zeropp.gradient_bits covers every hop"
         )
     if ours.cross_node_every == "step" and policy.stage >= 2 and True not in crossing:
-        idle["zeropp.cross_node_every"] = "there is one node"
+        idle["zeropp.cross_node_every"] = "gradients stay in one node"
     if ours.flat_collectives and (policy.device.type != "cuda" or len(policy.hops) < 2):
         idle["zeropp.flat_collectives"] = "it needs NCCL, and several nodes of several ranks"
     return idle
