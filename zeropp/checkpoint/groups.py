@@ -28,9 +28,8 @@ def _layout(state: TrainingState) -> Any:
     return [ranks, model.policy.shard_depth, model.policy.local_steps.model_dump(), buckets, pieces]
 
 
-def own_record(state: TrainingState, run: dict[str, Any]) -> dict[str, Any] | None:
-    if state.stepper is None or state.stepper.exchanger is None:
-        return None
+def own_record(state: TrainingState, run: dict[str, Any]) -> dict[str, Any]:
+    assert state.stepper is not None and state.stepper.exchanger is not None
     optimizer = [state.stepper.updater.read_state(piece) for piece in state.stepper.pieces]
     exchanger = state.stepper.exchanger.state_dict()
     return {"layout": _layout(state), "run": run, "optimizer": optimizer, "exchanger": exchanger}

@@ -89,7 +89,8 @@ def save(
     unsharded = _rank_0s(state, inventory, offers) if sharers < world.size else inventory.unsharded
     everyones = list(_common(inventory, unsharded, offers, keys)) if first_on_disk else []
     shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
-    if own := groups.own_record(state, _run(state)):
+    if state.stepper and state.stepper.exchanger:
+        own = groups.own_record(state, _run(state))
         slices += _record(groups.record_of(world.rank), values.encode(own, "The group's state"))
     plan = Plan(
         directory=Path(directory).absolute(),

@@ -210,11 +210,9 @@ class Config(Block):
     def shard_size(self, ranks_per_node: int) -> int | None:
         """The size of the groups that each hold all the state. None is one group of all ranks."""
         size = self.zeropp.shard_size or max(self.zero_optimization.mics_shard_size, 0)
-        return (
-            ranks_per_node
-            if size == "node" or (self.zeropp.local_steps and not size)
-            else int(size) or None
-        )
+        if size == "node" or (self.zeropp.local_steps and not size):
+            return ranks_per_node
+        return int(size) or None
 
     @property
     def master_dtype(self) -> torch.dtype:

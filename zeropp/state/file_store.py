@@ -11,7 +11,7 @@ from torch import Tensor
 from zeropp.comm.pool import Pool
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
-from zeropp.state.disk import PAGE, Extent, disk_for, whole_pages
+from zeropp.state.disk import PAGE, Disk, Extent, disk_for, whole_pages
 from zeropp.state.store import Access, MemoryStore, Store, reading_ahead
 
 WINDOW = 1 << 19  # the values that pass through one staging buffer, where that is a choice
@@ -27,12 +27,14 @@ def zeros(buffer: Buffer) -> Store:
 
 
 class FileStore(Store):
+    disk: Disk
+
     def __init__(
         self, extent: Extent, start: int, numel: int, dtype: torch.dtype, page_locked: bool
     ) -> None:
         """It begins `start` bytes into the `extent`."""
         super().__init__((numel,), dtype, torch.device("cpu"), offloaded=True)
-        self.disk = self._disk = extent.disk
+        self.disk = extent.disk
         self._extent, self._page_locked = extent, page_locked
         self._start, self._stop = start, start + self.nbytes
         self._first_page = start // PAGE * PAGE
@@ -43,7 +45,7 @@ class FileStore(Store):
         return self.numel * self.dtype.itemsize
 
     def empty_like(self) -> Store:
-        extent = self._disk.allocate(self.nbytes)
+        extent = self.disk.allocate(self.nbytes)
         return FileStore(extent, 0, self.numel, self.dtype, self._page_locked)
 
     def window(self, start: int, stop: int) -> "FileStore":
@@ -53,7 +55,7 @@ class FileStore(Store):
 
     def prefetch(self) -> None:
         pages = self._pages()
-        self._ahead = pages, self._disk.read(self._extent.offset + self._first_page, pages)
+        self._ahead = pages, self.disk.read(self._extent.offset + self._first_page, pages)
 
     def read(self) -> Tensor:
         return self._values(self._stage(Access.READ))
@@ -65,7 +67,7 @@ class FileStore(Store):
 
     def read_into(self, out: Tensor) -> None:
         """Inside a lane job. Copies to the device are queued."""
-        windows = reading_ahead(self._windows(), 4 * self._disk.settings.buffer_count)
+        windows = reading_ahead(self._windows(), 4 * self.disk.settings.buffer_count)
         for window, part in zip(windows, out.split(WINDOW)):
             part.copy_(window.read(), non_blocking=True)
 
@@ -113,7 +115,7 @@ class FileStore(Store):
 
     def _pages(self) -> Tensor:
         self._wait_for_step()
-        return self._disk.staging(whole_pages(self._stop) - self._first_page, self._page_locked)
+        return self.disk.staging(whole_pages(self._stop) - self._first_page, self._page_locked)
 
     def _values(self, pages: Tensor) -> Tensor:
         return pages[self._start - self._first_page :][: self.nbytes].view(self.dtype)
@@ -136,7 +138,7 @@ class FileStore(Store):
             if start < stop:
                 others = FileStore(self._extent, start, stop - start, torch.uint8, False)
                 pages[start - first : stop - first].copy_(others.read())
-        return self._disk.write(self._extent, self._extent.offset + first, pages, when)
+        return self.disk.write(self._extent, self._extent.offset + first, pages, when)
 
 
 def queued_so_far(device: torch.device) -> Callable[[], bool]:

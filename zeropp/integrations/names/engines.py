@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -168,10 +168,8 @@ class _Extras:
         self._engine._require_stepper("scale a loss")
         return self._engine._runtime.scale(loss)
 
-    @contextlib.contextmanager
-    def coalesce_grad_reduction(self) -> Iterator[None]:
-        with self._engine.no_sync():
-            yield
+    def coalesce_grad_reduction(self) -> contextlib.AbstractContextManager[None]:
+        return self._engine.no_sync()
 
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:
         """Backward has sent nearly all of them by now."""
