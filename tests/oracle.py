@@ -18,6 +18,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zeropp
+from zeropp.config import load_config
+from zeropp.estimate import tally
+from zeropp.estimate.modules import outline_of_module
 
 LOCO = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8, "reset_T": 1024}}
 
@@ -66,6 +69,21 @@ class NormedMomentum(torch.optim.Optimizer):
 
 def normed(model):
     return NormedMomentum(model.parameters(), {"lr": 0.05})
+
+
+def adagrad(model):
+    return torch.optim.Adagrad(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1)
+
+
+def adafactor(model):
+    return torch.optim.Adafactor(model.parameters(), lr=0.02, eps=(1e-3, 1e-3), weight_decay=0.1)
+
+
+def combined(model):
+    """Whole matrices and sharded vectors, as with Muon, but in fp32."""
+    matrices, vectors = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+    parts = NormedMomentum(matrices, {"lr": 0.05}), torch.optim.AdamW(vectors, lr=1e-2, eps=1e-4)
+    return zeropp.CombinedOptimizer(parts)
 
 
 class Block(nn.Module):
@@ -138,6 +156,12 @@ def weights(engine):
         return whole if param.is_floating_point() else param.float()
 
     return {name: get(param).cpu() for name, param in engine.module.named_parameters()}
+
+
+def estimate(model, settings, nodes, ranks_per_node, optimizer="Adam"):
+    loaded = load_config(settings, nodes * ranks_per_node)
+    outline = outline_of_module(model, loaded, optimizer)
+    return tally.estimate(outline, loaded, nodes, ranks_per_node, optimizer)
 
 
 def advance(engine, steps, loop=one_backward, between=None):
@@ -308,3 +332,10 @@ def digest_weights(engine):
     with torch.no_grad():
         engine(draw(engine.module, 99, 0))
     return {"masters": digest(weights(engine).values()), "working": digest(engine.module.seen)}
+
+
+def distance(result, expected):
+    """Between two runs' updates, relative to the size of the update."""
+    start = build(Stack, 0).state_dict()
+    flat = [torch.cat([(run[n] - start[n]).flatten() for n in start]) for run in (result, expected)]
+    return ((flat[0] - flat[1]).norm() / flat[1].norm()).item()

@@ -29,7 +29,9 @@ class Failure:
 
 
 class Ranks:
-    def __init__(self, **environment):
+    def __init__(self, per_host=None, **environment):
+        """With `per_host`, only so many neighbours count as one host, and share memory."""
+        self._per_host = per_host
         self._environment = environment  # variables to set in each rank before it starts CUDA
         self._workers = []
         self._folder = tempfile.TemporaryDirectory(prefix="zeropp-ranks-")
@@ -48,7 +50,7 @@ class Ranks:
         while len(self._workers) < size:
             ours, theirs = _context.Pipe()
             process = _context.Process(
-                target=_serve, args=(theirs, self._environment), daemon=False
+                target=_serve, args=(theirs, self._per_host, self._environment), daemon=False
             )
             process.start()
             theirs.close()
@@ -90,7 +92,7 @@ class Ranks:
         self._workers, self._group = [], None
 
 
-def _serve(pipe, environment):
+def _serve(pipe, per_host, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     joined = None
@@ -101,6 +103,8 @@ def _serve(pipe, environment):
             return
         try:
             if rendezvous != joined:
+                if per_host:
+                    os.environ["GROUP_RANK"] = str(rank // per_host)
                 _join(rank, size, rendezvous)
                 joined = rendezvous
             function, args, kwargs = pickle.loads(call)

@@ -65,7 +65,7 @@ def test_trains_compares_and_leaves_a_plain_model(tmp_path):
     assert max(last) < 1
     assert last[0] != last[1]
     exact_bytes, quantized_bytes = figures(output, "sent across nodes, a rank a step")
-    assert 0 < quantized_bytes < 0.8 * exact_bytes
+    assert 0 < quantized_bytes < 0.3 * exact_bytes
     assert re.search("^instruction set +(avx512|avx2|portable)", output, re.M)
 
     model = GPT()
@@ -93,10 +93,8 @@ def test_ends_leaving_no_process(tmp_path, ending):
             ranks = [pid for pid, parent in members if demo.pid not in (pid, parent)]
             os.kill(ranks[-1], signal.SIGKILL)
         _, errors = demo.communicate()
-        deadline = time.monotonic() + 10
-        while living_members(demo.pid) and time.monotonic() < deadline:
+        while living_members(demo.pid):  # a survivor makes the test time out
             time.sleep(0.05)
-        assert not living_members(demo.pid)
     finally:
         for member in living_members(demo.pid):
             os.kill(member, signal.SIGKILL)
@@ -140,10 +138,10 @@ def test_a_users_config_replaces_whole_blocks_and_its_twin_is_exact(tmp_path):
         "gradient_accumulation_steps": "auto",
         "optimizer": {"type": "Lion", "params": {"lr": "auto"}},
         "zero_optimization": {"stage": 2, "zero_quantized_gradients": True},
-        "zeropp": {"weight_delta_bits": 4},
+        "zeropp": {"weight_delta_bits": 4, "local_steps": {"every": 4}},
     }
     path.write_text(json.dumps(blocks))
-    config = shown_config(path, steps=10, ranks_per_node=2, gpus=False)
+    config = shown_config(path, steps=10, nodes=2, ranks_per_node=2, gpus=False)
     shown, exact = load_config(config, 4), load_config(exact_twin(config), 4)
     for settings in (shown, exact):
         assert settings.train_micro_batch_size_per_gpu == 3
@@ -153,13 +151,13 @@ def test_a_users_config_replaces_whole_blocks_and_its_twin_is_exact(tmp_path):
     assert shown.zero_optimization.zero_quantized_gradients
     assert shown.zeropp.weight_delta_bits == 4
     assert not exact.zero_optimization.zero_quantized_gradients
-    assert exact.zeropp.weight_delta_bits is None
+    assert exact.zeropp.weight_delta_bits is exact.zeropp.local_steps is None
 
 
 @pytest.mark.skipif(not REAL_CONFIGS, reason="needs the real configs beside the checkout")
 @pytest.mark.parametrize("path", REAL_CONFIGS, ids=lambda path: path.stem)
 def test_real_configs_suit_the_demo(path):
-    config = shown_config(path, steps=10, ranks_per_node=8, gpus=False)
+    config = shown_config(path, steps=10, nodes=2, ranks_per_node=8, gpus=False)
     exact = load_config(exact_twin(config), 16).zero_optimization
     assert exact.stage == load_config(config, 16).zero_optimization.stage
     assert not (exact.zero_quantized_gradients or exact.zero_quantized_weights)

@@ -4,8 +4,6 @@ import logging
 import os
 import sys
 
-import torch.distributed as dist
-
 logger = logging.getLogger("zeropp")
 if not logger.handlers:
     _handler = logging.StreamHandler(sys.stderr)
@@ -20,8 +18,9 @@ _RANK_NAMES = ("RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK"
 
 
 def _is_first_rank() -> bool:
-    if dist.is_initialized():
-        return dist.get_rank() == 0
+    dist = sys.modules.get("torch.distributed")  # slow to import, and then there is no group
+    if dist and dist.is_initialized():
+        return bool(dist.get_rank() == 0)
     return next(filter(None, map(os.environ.get, _RANK_NAMES)), "0") == "0"
 
 

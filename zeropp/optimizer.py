@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.errors import UsageError
-from zeropp.optim.step_hooks import call_step_hooks
+from zeropp.optim.step_hooks import call_step_hooks, step_hooks
 from zeropp.optim.stepper import Stepper
 from zeropp.params.client_optimizer import ClientOptimizer
 from zeropp.plan.layout import Piece
@@ -204,6 +204,8 @@ class ShardedOptimizer(Optimizer):
         self.take_edits()
         yield
         torch_private.mark_stepped(self)
+        if any(step_hooks(owner, "step_post") for owner, _ in owners):
+            self._runtime.await_weights()  # a hook may use them, and an overlapped step has them
         for owner, optimizer in reversed(owners):
             call_step_hooks(owner, optimizer, "step_post")
 

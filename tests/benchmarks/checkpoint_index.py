@@ -25,8 +25,9 @@ from zeropp.checkpoint import manifest
 from zeropp.checkpoint.data_file import DataFile
 from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.checkpoint.saving import _cut
-from zeropp.ops.quant import message_bytes
-from zeropp.plan.layout import Slot, cut_pieces, plan_layout
+from zeropp.formats import message_bytes
+from zeropp.plan.bucket import plan_layout
+from zeropp.plan.layout import Slot, cut_pieces
 
 RANKS, PER_NODE, MEASURED = 512, 8, (0, 100, 255, 400, 511)
 WIDTH, HIDDEN, KEYS, VOCABULARY, LAYERS = 8192, 28672, 1024, 128256, 80

@@ -13,20 +13,22 @@ import argparse
 import itertools
 import json
 import math
-import statistics
 import time
-from collections import defaultdict
 from pathlib import Path
 
+import convergence_report
 import torch
 import torch.distributed as dist
 from convergence_tasks import TASKS
 from link_modes import MODES as LINK_MODES
+from step_contenders import with_power_sgd
 
 import zeropp
 
-# A control that is known to be worse: exact training on one node's share of each batch.
-MODES = LINK_MODES | {"one-node": LINK_MODES["exact"]}
+# Exact training that sends less: on one node's share of each batch, and in a quarter as many steps
+# of four batches each. The last is DDP with torch's PowerSGD hook, at rank 4.
+BASELINES = ["one-node", "accumulate-4", "powersgd"]
+MODES = LINK_MODES | dict.fromkeys(BASELINES, LINK_MODES["exact"])
 # These compute in bf16. The second has the fewest bytes of state.
 IN_BF16 = {
     "bf16": ({}, {}),
@@ -62,6 +64,20 @@ def optimizer_block(task, name, rate):
     return {"type": name, "params": params}
 
 
+def train_with_power_sgd(model, settings, schedule, windows, batches):
+    """Returns the bits that it sends, which depend on the model's shapes."""
+    wrapped, state = with_power_sgd(model)
+    optimizer = torch.optim.AdamW(model.parameters(), **settings, fused=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    for batch in batches:
+        wrapped(windows[own_share(batch)]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return LINK_MODES["exact"].bits / state.compression_stats()[0]
+
+
 def train(task, optimizer, name, seed, tokens):
     mode = MODES[name]
     torch.manual_seed(seed)
@@ -77,17 +93,25 @@ def train(task, optimizer, name, seed, tokens):
         cosine = (1 + math.cos(math.pi * step / task.steps)) / 2
         return min((step + 1) / task.warmup, 1) * (0.05 + 0.95 * cosine)
 
-    config = mode.config(stage=2, ranks_per_node=1)
+    if name == "powersgd":
+        bits = train_with_power_sgd(model, optimizer["params"], schedule, windows, batches)
+        return {"loss": held_out_loss(model, task, held_out), "bits": bits}
+
+    accumulation = 4 if name == "accumulate-4" else 1
+    config = mode.config(stage=2, ranks_per_node=1) | {"gradient_accumulation_steps": accumulation}
     if name in IN_BF16:
         config["bf16"] = {"enabled": True, **IN_BF16[name][0]}
         config["zeropp"] |= IN_BF16[name][1]
     if not mode.local_steps:  # where units take turns
         # One unit for the small model: fewer messages, and the same groups.
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 1_000_000
-    config |= {"train_batch_size": len(batches[0]), "gradient_clipping": 1, "optimizer": optimizer}
+    config |= {"gradient_clipping": 1, "optimizer": optimizer}
+    config["train_batch_size"] = accumulation * len(batches[0])
     engine, *_ = zeropp.initialize(
         model=model,
-        lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, schedule),
+        lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: schedule(accumulation * step)
+        ),
         config=config,
     )
     for batch in batches:
@@ -120,76 +144,8 @@ def train_missing(args):
     dist.destroy_process_group()
 
 
-def title_of(run):
-    return f"{TASKS[run['task']].title}, {run['optimizer']}, {run['nodes']} nodes"
-
-
-def print_tuning(runs):
-    losses = defaultdict(dict)
-    for run in runs:
-        if run["mode"] == "exact" and run["seed"] == 0:
-            losses[title_of(run)][run["rate"]] = run["loss"]
-    for title, by_rate in losses.items():
-        listed = ", ".join(f"{loss:.4f} at {rate:g}" for rate, loss in sorted(by_rate.items()))
-        print(f"{title}, exact: {listed}")
-
-
-def compare(runs):
-    """At the tuned rates: {title: {mode: [(loss, percent above the exact run of that seed)]}}"""
-    tuned = [run for run in runs if run["rate"] == TASKS[run["task"]].rates[run["optimizer"]]]
-    exact = {(title_of(run), run["seed"]): run["loss"] for run in tuned if run["mode"] == "exact"}
-    tables = defaultdict(lambda: defaultdict(list))
-    for run in sorted(tuned, key=lambda run: list(MODES).index(run["mode"])):
-        if baseline := exact.get((title_of(run), run["seed"])):
-            rise = 100 * (run["loss"] / baseline - 1)
-            tables[title_of(run)][run["mode"]].append((run["loss"], rise))
-    return tables
-
-
-def print_table(title, table):
-    print(
-        f"\n{title}\n\n| Mode | Seeds | Loss ± s.d. | Above exact ± s.e. | Lowest, highest seed |"
-    )
-    print("|---|---|---|---|---|")
-    for name, pairs in table.items():
-        losses, rises = zip(*pairs)
-        loss, rise = f"{statistics.mean(losses):.4f}", f"{statistics.mean(rises):+.2f}%"
-        if len(pairs) > 1:
-            loss += f" ± {statistics.stdev(losses):.4f}"
-            rise += f" ± {statistics.stdev(rises) / math.sqrt(len(pairs)):.2f}"
-        gaps = " | " if name == "exact" else f"{rise} | {min(rises):+.2f}%, {max(rises):+.2f}%"
-        print(f"| `{name}` | {len(pairs)} | {loss} | {gaps} |")
-
-
-def plot(tables, path):
-    from matplotlib import pyplot
-
-    names = [name for name in list(MODES)[1:] if any(name in table for table in tables.values())]
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "zeropp"})
-    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
-    for index, (title, table) in enumerate(tables.items()):
-        shift = 0.2 * (index - (len(tables) - 1) / 2)
-        points = [
-            (rise, row + shift) for row, name in enumerate(names) for _, rise in table.get(name, [])
-        ]
-        axes.scatter(*zip(*points), label=title, marker="osD^"[index % 4], alpha=0.8)
-    for limit, style in ((0, "-"), (0.5, ":"), (1, "--")):
-        axes.axvline(limit, color="grey", linestyle=style, linewidth=1)
-    axes.set_yticks(range(len(names)), names)
-    axes.invert_yaxis()
-    axes.set_xlabel("Held-out loss above exact training (%), one point a seed")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(path, metadata={"Date": None})
-
-
 def report(args):
-    runs = read_runs(args.results)
-    print_tuning(runs)
-    tables = compare(runs)
-    for title, table in tables.items():
-        print_table(title, table)
-    if args.plot:
-        plot(tables, args.plot)
+    convergence_report.report(read_runs(args.results), list(MODES), args.plot)
 
 
 def main():

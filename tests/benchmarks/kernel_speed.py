@@ -13,10 +13,11 @@ from functools import partial
 
 import torch
 
+from zeropp.formats import GROUP, message_bytes
 from zeropp.ops import instruction_set
 from zeropp.ops.adam import DeepSpeedCPUAdam
 from zeropp.ops.partition import decode, encode, fingerprint, pack
-from zeropp.ops.quant import GROUP, Feedback, Received, accumulate, message_bytes, quantize
+from zeropp.ops.quant import Feedback, Received, accumulate, quantize
 from zeropp.ops.step import ADAMW, Codes, Segment, add_squared_norm, fused_step
 
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}

@@ -16,6 +16,13 @@ class Mode(NamedTuple):
     def weight_bits(self):
         return 8 if self.zeropp else self.delta_bits
 
+    @property
+    def bits(self):
+        """A parameter a step between 2 nodes, in both directions, for a 16-bit model."""
+        if local := self.local_steps:
+            return 2 * (local.get("bits", 1) + 0.125) / local["every"]
+        return sum(bits + 0.125 if bits else 16 for bits in (self.gradient_bits, self.weight_bits))
+
     def config(self, stage, ranks_per_node, **ours):
         zero = {"stage": 3 if self.zeropp else stage}
         ours["ranks_per_node"] = ranks_per_node
@@ -45,6 +52,7 @@ MODES = {
     "g2-loco-d2": Mode(2, loco=True, delta_bits=2),
     "g2-d2": Mode(2, delta_bits=2),
     # Local steps, with 1 bit every so many.
-    **{f"local-{every}": Mode(local_steps={"every": every}) for every in (2, 4, 8, 24)},
+    **{f"local-{every}": Mode(local_steps={"every": every}) for every in (1, 2, 4, 8, 24)},
     "local-2-at-once": Mode(local_steps={"every": 2, "delay": 0}),
+    "local-4-2-bits": Mode(local_steps={"every": 4, "bits": 2}),
 }

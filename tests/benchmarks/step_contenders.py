@@ -94,10 +94,15 @@ def ddp(model, compress=False, optimizer=_adamw):
     return _backward_of(wrapped), _torch_update(model, optimizer)
 
 
-def power_sgd(model):
+def with_power_sgd(model):
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=1024)
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
     wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return wrapped, state
+
+
+def power_sgd(model):
+    wrapped, _ = with_power_sgd(model)
     return _backward_of(wrapped), _torch_update(model)
 
 

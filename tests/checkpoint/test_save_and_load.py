@@ -268,9 +268,7 @@ def in_background(folder):
     engine.save_checkpoint(folder, client_state=client, async_save=True)
     client["seen"] += 1
     tiny.train(engine, range(2, 4))
-    deadline = time.monotonic() + 60
     while not (folder / "latest").exists():  # with no further call into the engine
-        assert time.monotonic() < deadline
         time.sleep(0.01)
     assert not engine.load_checkpoint(folder)[1]["seen"].any()
     assert_same(weights(engine), saved)

@@ -19,8 +19,8 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
+from flat_configs import Z, nested, run_check, schema_keys
 from ranks import Log
-from test_config_keys import Z, nested, run_check, schema_keys
 from torch import nn
 
 import zeropp

@@ -1,54 +1,32 @@
-import argparse
 import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from flat_configs import Z, nested, run_check, schema_keys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from zeropp import log
-from zeropp.cli import check
 from zeropp.config import Config, keys, load_config
 from zeropp.config.params import OPTIMIZERS, SCHEDULERS
 from zeropp.config.review import review
-from zeropp.config.walk import block_of, kinds_of
 from zeropp.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]
-Z = "zero_optimization."
-
-
-def nested(flat):
-    tree = {"train_micro_batch_size_per_gpu": 1}
-    for key, value in flat.items():
-        *outer, name = key.split(".")
-        block = tree
-        for part in outer:
-            block = block.setdefault(part, {})
-        block[name] = value
-    return tree
 
 
 def read(flat, ranks=4):
     return review(nested(flat), ranks, allow_auto=False)
 
 
-def schema_keys(block=Config, prefix=""):
-    for name, kind in kinds_of(block).items():
-        if inner := block_of(kind):
-            yield from schema_keys(inner, f"{prefix}{name}.")
-        else:
-            yield prefix + name, block.model_fields[name].default
-
-
 def test_defaults_and_dtypes():
     config, found = read({})
     assert (config.gradient_clipping, config.zero_optimization.stage) == (1.0, 0)
-    assert config.dtype is config.communication_dtype is config.autocast_dtype is None
-    assert config.accumulation_dtype is torch.float32
+    assert config.dtype is config.wire_element is config.autocast_dtype is None
+    assert config.accumulation_element.dtype is torch.float32
     assert not found.ignored and not found.warnings
     with pytest.raises(ValidationError, match="frozen"):
         config.zero_optimization.stage = 1
@@ -60,8 +38,8 @@ def test_defaults_and_dtypes():
             "torch_autocast": {"enabled": True, "dtype": "float16"},
         }
     )
-    assert config.dtype is config.accumulation_dtype is torch.bfloat16
-    assert (config.communication_dtype, config.autocast_dtype) == (torch.float32, torch.float16)
+    assert config.dtype is config.accumulation_element.dtype is torch.bfloat16
+    assert (config.wire_element.dtype, config.autocast_dtype) == (torch.float32, torch.float16)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -216,12 +194,6 @@ def test_init_can_load_an_unfilled_config():
     flat = {"train_batch_size": 7, "optimizer.type": "Adam", "optimizer.params.lr": "auto"}
     config = load_config(nested(flat | {"bf16.enabled": True}), 2, allow_auto=True)
     assert config.dtype is torch.bfloat16
-
-
-def run_check(config, *flags):
-    parser = argparse.ArgumentParser()
-    check.add_arguments(parser)
-    return check.run(parser.parse_args([str(config), *flags]))
 
 
 def test_check_says_what_is_in_effect_and_what_is_not(capsys):

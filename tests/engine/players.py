@@ -35,6 +35,7 @@ ROWS = 12  # of a global batch; divides among 1 to 4 ranks
 LOSS_SCALE = 256  # in fp16
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PERTURBATION = 0.05
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Refusal(NamedTuple):
@@ -149,6 +150,7 @@ class Sharded(Player):
         self.model, self.optimizer = self.build(seed)
         self.working, self.replaced = self.model, ()
         self.hook_early()
+        self.setup = setup
         ours = {"timeout_seconds": 60} | setup.zeropp
         settings = oracle.config(setup.stage, clip=self.program.clip, zero=setup.zero, zeropp=ours)
         settings["bf16"] = {"enabled": self.dtype == torch.bfloat16}
@@ -180,10 +182,26 @@ class Sharded(Player):
         if self.lossy:
             self.note_each(zeropp.utils.safe_get_local_fp32_param)
 
+    def note_moments(self):
+        for key in MOMENTS if "optimizer_state_bits" in self.setup.zeropp else ():
+            self.note_each(
+                partial(zeropp.utils.safe_get_local_optimizer_state, optim_state_key=key)
+            )
+
     def settle(self):
         if self.lossy:  # below stage 3, an edit reaches its master at the next collective call
             zeropp.utils.safe_get_full_fp32_param(self.model.last.bias)
         self.note_masters()
+
+    def await_step(self):
+        """The manual asks this of a script that touches weights after an overlapped step."""
+        if self.setup.stage < 3 and self.setup.zeropp.get("overlap_step"):
+            self.model.state_dict()
+
+    def loss(self, batch, *args, **kwargs):
+        if any(stop.startswith(("read", "cast")) for stop in self.path(batch)):
+            self.await_step()
+        return super().loss(batch, *args, **kwargs)
 
     def backward(self, batches, run=None, through=None):
         loss = sum(self.loss(batch, self.rank, through) for batch in batches)
@@ -212,11 +230,13 @@ class Sharded(Player):
         self.engine.set_gradient_accumulation_boundary(before)
         self.trace.append(self.engine.get_global_grad_norm())
         self.settle()
+        self.note_moments()
 
     def zero_grad(self):
         self.engine.zero_grad()
 
     def read(self, name):
+        self.await_step()
         self.note({name: self.model.get_parameter(name).detach()})
 
     def halve(self, name, editor):
@@ -227,17 +247,20 @@ class Sharded(Player):
         self.settle()
 
     def edit(self, name, change, style):
+        self.await_step()
         write(self.model.get_parameter(name), CHANGES[change], style)
 
     def edit_in_forward(self, name, change, style, batch):
         recomputes = any(stop.startswith("recompute") for stop in self.path(batch))
         if style == "assign" and recomputes and self.program.ranks > 1:
             style = "data"  # it would be refused, but only on the ranks that use the weight
-        edit = partial(self.edit, name, change, style)
+        self.await_step()
+        edit = partial(write, self.model.get_parameter(name), CHANGES[change], style)
         self.model.edit_in_next_forward(name, edit, self.path(batch))
 
     @contextlib.contextmanager
     def perturbed(self, names, style):
+        self.await_step()
         backups = {param: param.data.clone() for param in map(self.model.get_parameter, names)}
         for param in backups:
             write(param, lambda values: values.add_(PERTURBATION), style)
@@ -255,13 +278,15 @@ class Sharded(Player):
         optimizer = self.optimizer if owner == "given" else self.engine.optimizer
         if hook == "pre":
             return optimizer.register_step_pre_hook(halve_rate)
-        return optimizer.register_step_post_hook(lambda *_: self.edit(name, "halve", "data"))
+        param = self.model.get_parameter(name)
+        return optimizer.register_step_post_hook(lambda *_: write(param, CHANGES["halve"], "data"))
 
     def move(self, setup):
         self.engine.save_checkpoint(self.folder)
         self.start(setup, seed=99)
         self.engine.load_checkpoint(self.folder)
         self.note_masters()
+        self.note_moments()
 
     def finish(self):
         with zeropp.zero.GatheredParameters(self.model.parameters()):
@@ -401,6 +426,20 @@ class Plain(Player):
                 param.copy_(self.compare(f"the master of {name}", value, param, allowed(param)))
 
     @torch.no_grad()
+    def follow_moments(self):
+        """In 8 bits each is within one step of its code. The second is coded as its root."""
+        for key in MOMENTS if "optimizer_state_bits" in self.setup.zeropp else ():
+            coded, steps = (torch.sqrt, 32) if key == "exp_avg_sq" else (torch.clone, 16)
+            for name, value in self.noted_in_pieces().items():
+                if (ours := self.optimizer.state.get(self.params[name], {}).get(key)) is None:
+                    assert value is None or not value.any(), f"{name}'s {key} came from nowhere"
+                    continue
+                value, exact = torch.as_tensor(value), coded(ours)
+                allowed = (exact.abs() + peak(exact) / 62) / steps
+                self.compare(f"{name}'s {key}", coded(value), exact, allowed)
+                ours.copy_(value)
+
+    @torch.no_grad()
     def compare_weights(self, noted):
         return {
             name: self.compare(
@@ -470,6 +509,7 @@ class Plain(Player):
         self.optimizer.step()
         self.zero_grad()
         self.settle()
+        self.follow_moments()
         for param, old in before.items() if self.delta_error else ():
             if (moved := peak(param - old)) > 0:
                 rounded = 2 * self.rounding * max(peak(param), peak(old))
@@ -528,6 +568,7 @@ class Plain(Player):
 
     def move(self, setup):
         self.adopt(setup)
+        self.follow_moments()
 
     def finish(self):
         self.compare_weights(self.noted_by_all())

@@ -57,6 +57,7 @@ class Program(NamedTuple):
     quantized: bool = False  # whether any of its setups may quantize
     partner: Setup | None = None  # of a second engine, with another model of the same shape
     early_hooks: tuple[str, ...] = ()  # "gradient" and "step", registered before `initialize`
+    per_host: int | None = None  # how many ranks share memory, if not all
 
 
 # Edits to a weight
@@ -399,7 +400,8 @@ def untied_modules(model):
     return [module for module in modules if not any(name.startswith(module) for name in tied)]
 
 
-def draw_setup(draw, ranks, quantized, fused):
+def draw_setup(draw, ranks, quantized, optimizer):
+    fused = optimizer in ("adamw", "adagrad")
     stage = draw.choice([1, 2, 3, 3, 3] if quantized else [0, 1, 2, 3, 3, 3])
     per_node = draw.choice([n for n in (1, 2, 3, 4) if ranks % n == 0])
     zero = {
@@ -409,6 +411,8 @@ def draw_setup(draw, ranks, quantized, fused):
     ours = {"ranks_per_node": per_node}
     if draw.random() < 0.3:
         zero["offload_optimizer"] = draw.choice([HOST, NVME] if fused else [HOST])
+        if fused and draw.random() < 0.5:
+            ours["overlap_step"] = draw.random() < 0.7
     if stage == 3 and draw.random() < 0.3:
         zero["offload_param"] = draw.choice([HOST, NVME])
     if stage == 3 and draw.random() < 0.4:
@@ -417,7 +421,7 @@ def draw_setup(draw, ranks, quantized, fused):
         ours["cross_node_every"] = "step"
 
     if stage and draw.random() < 0.25:
-        ours["shard_size"] = draw.choice([1, "node"])
+        ours["shard_size"] = draw.choice([1, "node", "node"])
 
     # Codes of 3 and 2 bits have no useful worst case to check against, and take the same paths.
     if quantized and draw.random() < 0.6:
@@ -432,6 +436,8 @@ def draw_setup(draw, ranks, quantized, fused):
         ours["weight_delta_bits"] = draw.choice([8, 4])
     if quantized and stage == 3 and draw.random() < 0.3:
         zero["zero_quantized_nontrainable_weights"] = True
+    if quantized and optimizer == "adamw" and draw.random() < 0.5:
+        ours["optimizer_state_bits"] = 8
     return Setup(stage, zero, ours, boundary=draw.random() < 0.5)
 
 
@@ -450,9 +456,7 @@ def draw_action(draw, program, name):
         "owner": lambda: draw.choice(["given", "returned"]),
         "hook": lambda: draw.choice(["pre", "post"]),
         "rank": lambda: draw.randrange(program.ranks),
-        "setup": lambda: draw_setup(
-            draw, program.ranks, program.quantized, program.optimizer == "adamw"
-        ),
+        "setup": lambda: draw_setup(draw, program.ranks, program.quantized, program.optimizer),
     }
     _player, *wanted = inspect.signature(ACTIONS[name]).parameters
     return name, *(arguments[argument]() for argument in wanted)
@@ -461,8 +465,8 @@ def draw_action(draw, program, name):
 def draw_program(seed):
     draw = random.Random(seed)
     ranks, quantized = draw.choice([1, 1, 2, 2, 2, 2, 3, 4]), draw.random() < 0.35
-    optimizer = draw.choice(["sgd", "adamw", "adamw", "normed"])
-    kinds = ranks, quantized, optimizer == "adamw"
+    optimizer = draw.choice(["sgd", "adagrad", "normed", "adafactor", "combined", *["adamw"] * 4])
+    kinds = ranks, quantized, optimizer
     program = Program(
         ranks,
         draw_model(draw),
@@ -473,6 +477,7 @@ def draw_program(seed):
         precision=draw.choice(["fp32"] * 4 + ["bf16", "fp16"]),
         quantized=quantized,
         early_hooks=tuple(kind for kind in ("gradient", "step") if draw.random() < 0.1),
+        per_host=draw.choice([None, None, ranks // 2]) or None,
     )
     names = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 5))
     actions = [draw_action(draw, program, name) for name in [*names, "train"]]

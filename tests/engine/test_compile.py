@@ -13,9 +13,9 @@ import oracle
 import pytest
 import torch
 import user_models as models
+from architectures import Architecture, gentle_sgd
 from oracle import Block, Stack, config, sgd
 from ranks import Log
-from test_architectures import Architecture, gentle_sgd
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint

@@ -12,12 +12,13 @@ there, for replay_refused.py to show that an earlier release did not get them ri
 """
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import players
 import pytest
 from programs import Block, Model, Program, Setup, draw_program
+from ranks import Ranks
 
 CASES = int(os.environ.get("ZEROPP_CASES", "72"))
 FIRST_SEED = int(os.environ.get("ZEROPP_FIRST_SEED", "0"))
@@ -87,13 +88,24 @@ def test_one_checkpoint_around_two_blocks_that_some_ranks_skip(ranks, tmp_path, 
 
 
 def drawn_batches():
-    """Programs with the same number of ranks run in a row, since a new group of ranks is slow."""
-    drawn = {seed: draw_program(seed) for seed in range(FIRST_SEED, FIRST_SEED + CASES)}
-    for size in sorted({program.ranks for program in drawn.values()}):
-        seeds = [seed for seed, program in drawn.items() if program.ranks == size]
-        for start in range(0, len(seeds), PROGRAMS_A_TEST):
-            batch = {f"seed {seed}": drawn[seed] for seed in seeds[start : start + PROGRAMS_A_TEST]}
-            yield pytest.param(batch, id=f"{size} ranks from seed {seeds[start]}")
+    """Programs with the same layout of ranks run in a row, since a new group of ranks is slow."""
+    layouts = defaultdict(list)
+    for seed in range(FIRST_SEED, FIRST_SEED + CASES):
+        program = draw_program(seed)
+        layouts[program.per_host or 0, program.ranks].append((f"seed {seed}", program))
+    for (_, size), named in sorted(layouts.items()):
+        for start in range(0, len(named), PROGRAMS_A_TEST):
+            batch = dict(named[start : start + PROGRAMS_A_TEST])
+            yield pytest.param(batch, id=f"{size} ranks from {named[start][0]}")
+
+
+@pytest.fixture(scope="module")
+def pools(ranks):
+    """By the number of ranks that share memory."""
+    own = {per_host: Ranks(per_host) for per_host in (1, 2)}
+    yield own | {None: ranks}
+    for pool in own.values():
+        pool.stop()
 
 
 @pytest.fixture(scope="module")
@@ -112,5 +124,6 @@ def outcomes(request):
 
 
 @pytest.mark.parametrize("batch", list(drawn_batches()))
-def test_drawn_programs_match_pytorch_or_are_refused(ranks, tmp_path, outcomes, batch):
+def test_drawn_programs_match_pytorch_or_are_refused(pools, tmp_path, outcomes, batch):
+    ranks = pools[next(iter(batch.values())).per_host]
     outcomes |= dict.fromkeys(batch) | players.check(ranks, batch, tmp_path)

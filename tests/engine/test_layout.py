@@ -11,8 +11,9 @@ from user_models import Routed, Tied
 from zeropp.comm.pool import Pool
 from zeropp.config import load_config
 from zeropp.errors import ConfigError
-from zeropp.ops.quant import GROUP
-from zeropp.plan.layout import Slot, cut_pieces, plan_layout
+from zeropp.formats import GROUP
+from zeropp.plan.bucket import plan_layout
+from zeropp.plan.layout import Slot, cut_pieces
 from zeropp.plan.topology import own_range, plan_hops
 from zeropp.plan.units import plan_units
 

@@ -16,9 +16,7 @@ from staging import separate_host_memory
 from torch import nn
 
 import zeropp
-from zeropp.config import load_config
 from zeropp.errors import UsageError
-from zeropp.estimate import estimate
 
 pytest.importorskip("bitsandbytes")
 
@@ -122,7 +120,7 @@ def test_no_cast_or_codec_touches_them_and_the_estimate_holds(ranks, stage, zero
     settings = config(stage, zero=zero, zeropp={"ranks_per_node": 2} | ours, **precision)
     model = oracle.build(Model, 0)
     assert model.blocks[1].base.weight.isnan().any()
-    planned = estimate(model, load_config(settings, 4), nodes=2, ranks_per_node=2)
+    planned = oracle.estimate(model, settings, nodes=2, ranks_per_node=2)
     for seen, memory, sent in ranks.run(4, bits_in_forward, settings):
         assert seen == base_bits(model)
         assert memory == planned.memory

@@ -6,23 +6,13 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from oracle import Block, Stack, config, sgd
+from oracle import Block, Stack, config, distance, sgd
 from ranks import Log
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zeropp.config import load_config
-from zeropp.estimate import estimate
-
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
 WIDE = {"communication_data_type": "fp32"}
-
-
-def distance(result, expected):
-    """Between two runs' updates, relative to the size of the update."""
-    start = oracle.build(Stack, 0).state_dict()
-    flat = [torch.cat([(run[n] - start[n]).flatten() for n in start]) for run in (result, expected)]
-    return ((flat[0] - flat[1]).norm() / flat[1].norm()).item()
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -182,7 +172,7 @@ def test_parameters_in_fp32_train_beside_bf16_ones(ranks, stage):
 def head_as_forward_sees_it(settings):
     model, seen = oracle.build(Routed, 0), {}
     model.head.bias.requires_grad_(False)
-    plan = estimate(model, load_config(settings, 2), nodes=1, ranks_per_node=2)
+    plan = oracle.estimate(model, settings, nodes=1, ranks_per_node=2)
     engine = oracle.zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=settings)[
         0
     ]

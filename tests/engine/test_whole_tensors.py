@@ -21,7 +21,7 @@ import zeropp
 from zeropp import utils
 from zeropp.comm.routes import plan_route
 from zeropp.errors import CheckpointError, UsageError
-from zeropp.plan.layout import plan_layout
+from zeropp.plan.bucket import plan_layout
 from zeropp.plan.owners import Span, assign_owners, values_crossing
 from zeropp.plan.topology import owners, plan_hops
 

@@ -7,11 +7,10 @@ import oracle
 import pytest
 import torch
 import user_models
-from oracle import LOCO, Stack, config, sgd
+from oracle import LOCO, Stack, config, distance, sgd
 from staging import CPU, separate_host_memory
-from test_precision import distance
-from test_training import edit_by_loading, edit_by_setter, edit_in_place, edit_on_one_rank
 from torch import nn
+from weight_edits import edit_by_loading, edit_by_setter, edit_in_place, edit_on_one_rank
 
 import zeropp
 

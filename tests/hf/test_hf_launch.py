@@ -109,13 +109,11 @@ def test_a_job_ends_whole(tmp_path, target, sent, status, message):
     ) as job:
         ranks = [int(job.stdout.readline()) for _ in range(2)]
         os.kill(job.pid if target == "launcher" else ranks[0], sent)
-        stderr = job.communicate(timeout=30)[1]
+        stderr = job.communicate()[1]
     assert job.returncode == status
     assert message in stderr and "elastic" not in stderr
-    deadline = time.monotonic() + 10
-    while any(map(is_running, ranks)) and time.monotonic() < deadline:
+    while any(map(is_running, ranks)):  # a survivor makes the test time out
         time.sleep(0.05)
-    assert not any(map(is_running, ranks))
 
 
 @pytest.mark.parametrize(

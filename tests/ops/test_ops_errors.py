@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from zeropp.errors import UsageError
+from zeropp.formats import message_bytes
 from zeropp.ops.partition import decode, encode, fingerprint, pack, reassemble
-from zeropp.ops.quant import Feedback, Received, accumulate, message_bytes, quantize
+from zeropp.ops.quant import Feedback, Received, accumulate, quantize
 from zeropp.ops.step import ADAMW, LION, Segment, add_squared_norm, fused_step
 
 ADAM = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}

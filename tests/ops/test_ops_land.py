@@ -4,8 +4,8 @@ import pytest
 import torch
 from ops_reference import heavy_tailed
 
+from zeropp.formats import message_bytes
 from zeropp.ops.partition import decode, encode, land
-from zeropp.ops.quant import message_bytes
 
 SIZE = 128 * 19
 

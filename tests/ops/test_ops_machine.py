@@ -14,10 +14,11 @@ from ops_reference import assert_same, heavy_tailed
 from ops_targets import INSTRUCTION_SETS
 
 from zeropp.errors import UsageError
+from zeropp.formats import GROUP, message_bytes
 from zeropp.op_builder import CPUAdamBuilder, LocoQuantBuilder, PartitionGatherBuilder
 from zeropp.ops import instruction_set
 from zeropp.ops.partition import decode, encode, fingerprint, pack
-from zeropp.ops.quant import GROUP, Feedback, Received, accumulate, message_bytes, quantize
+from zeropp.ops.quant import Feedback, Received, accumulate, quantize
 from zeropp.ops.step import ADAGRAD, Segment, add_squared_norm, fused_step
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from ops_reference import BITS, DTYPES, assert_same, awkward, heavy_tailed, misaligned
 from ops_targets import seeded, statistical
 
+from zeropp.formats import GROUP, message_bytes
 from zeropp.ops.partition import decode, encode, fingerprint, pack, reassemble
-from zeropp.ops.quant import GROUP, message_bytes
 
 dtypes = st.sampled_from(DTYPES)
 sizes = st.sampled_from([0, 1, 7, 8, 9, 127, 128, 129, 256, 300, 2049])

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from ops_reference import BITS, DTYPES, assert_same, awkward, heavy_tailed, misaligned
 from ops_targets import seeded, statistical
 
-from zeropp.ops.quant import GROUP, Feedback, Received, accumulate, message_bytes, quantize
+from zeropp.formats import GROUP, message_bytes
+from zeropp.ops.quant import Feedback, Received, accumulate, quantize
 
 dtypes = st.sampled_from(DTYPES)
 kinds_received = st.sampled_from([None, *BITS, *DTYPES])

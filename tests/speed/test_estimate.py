@@ -8,11 +8,9 @@ import oracle
 import pytest
 import torch
 from engine.staging import separate_host_memory
-from oracle import LOCO, config
+from oracle import LOCO, config, estimate
 
 from zeropp.cli.main import main
-from zeropp.config import load_config
-from zeropp.estimate import estimate, stand_in
 from zeropp.runtime.zero import stage3, stage_1_and_2
 
 BF16 = {"bf16": {"enabled": True}}
@@ -79,7 +77,7 @@ def second_step(settings, optimizer=oracle.adamw):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_the_estimate_is_what_an_engine_holds_and_sends(ranks, name):
-    found = estimate(model(), load_config(SETTINGS[name], 4), nodes=2, ranks_per_node=2)
+    found = estimate(model(), SETTINGS[name], nodes=2, ranks_per_node=2)
     for memory, sent in ranks.run(4, second_step, SETTINGS[name]):
         assert found.memory == pytest.approx(memory, rel=0.01)
         assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(sent, rel=0.01)
@@ -105,7 +103,7 @@ def test_with_owners_it_is_the_most_held_and_the_mean_sent(ranks, name, setting)
     if name == "Adam8bit":
         pytest.importorskip("bitsandbytes")
         settings, optimizer = SETTINGS[setting], eight_bit_adam
-    found = estimate(model(), load_config(settings, 4), 2, 2, optimizer=name)
+    found = estimate(model(), settings, 2, 2, optimizer=name)
     held, sent = zip(*ranks.run(4, second_step, settings, optimizer))
     most = {kind: max(memory[kind] for memory in held) for kind in held[0]}
     assert found.memory == pytest.approx(most, rel=0.01, abs=2100)  # steps, and two tables of codes
@@ -115,7 +113,7 @@ def test_with_owners_it_is_the_most_held_and_the_mean_sent(ranks, name, setting)
 
 @pytest.mark.parametrize(("stage", "held"), [(2, 10_240), (3, 2_560)])
 def test_packed_weights_count_whole_below_stage_3(stage, held):
-    settings, quantized = load_config(two_nodes(stage, **BF16), 4), model()
+    settings, quantized = two_nodes(stage, **BF16), model()
     codes = torch.zeros(10_240, dtype=torch.uint8)
     quantized.blocks[0].codes = torch.nn.Parameter(codes, requires_grad=False)
     plain, found = (estimate(each, settings, 2, 2) for each in (model(), quantized))
@@ -169,6 +167,12 @@ def test_bad_arguments_are_explained(capsys, args, message):
     assert message in capsys.readouterr().err
 
 
+def layers(count):
+    """2**30 parameters in all."""
+    sizes = [2**30 // count] * count
+    return torch.nn.Sequential(*(torch.nn.Linear(n, 1, bias=False, device="meta") for n in sizes))
+
+
 def gibibytes(capsys):
     rows = re.findall(r"([\d.]+) GiB \| +([\d.]+) GiB \| (.+)", capsys.readouterr().out)
     return {offloaded: (float(host), float(device)) for host, device, offloaded in rows}
@@ -180,12 +184,12 @@ def test_deepspeeds_functions_print_a_row_for_each_offload_choice(capsys):
     in_flight = 3 * 4 / 64
     assert cold["none"] == pytest.approx((0, 18 / 8 + in_flight), abs=0.01)
     assert cold["offload_optimizer, offload_param"] == pytest.approx((9, in_flight), abs=0.01)
-    stage3.estimate_zero3_model_states_mem_needs_all_live(stand_in(2**30, 2**24), 4, 2, 1.0)
+    stage3.estimate_zero3_model_states_mem_needs_all_live(layers(64), 4, 2, 1.0)
     assert gibibytes(capsys) == cold
 
     stage_1_and_2.estimate_zero2_model_states_mem_needs_all_cold(2**30, 8)
     cold = gibibytes(capsys)
     assert list(cold) == ["offload_optimizer", "none"]
     assert cold["offload_optimizer"][0] == pytest.approx(1.5 * 18, abs=0.01)
-    stage_1_and_2.estimate_zero2_model_states_mem_needs_all_live(stand_in(2**30), 8)
+    stage_1_and_2.estimate_zero2_model_states_mem_needs_all_live(layers(16), 8)
     assert gibibytes(capsys) == cold

@@ -27,8 +27,8 @@ from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
-from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import Piece
+from zeropp.plan.packed import BYTES
 from zeropp.state.store import Access
 
 

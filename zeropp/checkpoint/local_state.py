@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Container, Iterable
 
 from zeropp.comm.transfer import alone
-from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import Slot
+from zeropp.plan.packed import BYTES
 from zeropp.state.bucket import Bucket
 from zeropp.state.store import Store
 from zeropp.training.model import ShardedModel

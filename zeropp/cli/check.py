@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         config, found = review(args.config, args.ranks, allow_auto=True)
         per_node = config.zeropp.ranks_per_node or per_node or _usual_node(config, args.ranks)
         hops = plan_hops(0, args.ranks, per_node, hpz_size(config), config.shard_size(per_node))
-        policy = choose_policy(config, hops, per_node, torch.device("cpu"))
+        policy = choose_policy(config, hops, per_node, "cpu")
         found.ignored |= idle_settings(config, policy)
         if not any(key.startswith(("optimizer.", "scheduler.")) for key in found.auto):
             _try_building(config)

@@ -1,4 +1,4 @@
-"""`zeropp demo`: trains a small GPT twice, exactly and with 4-bit gradients, and compares."""
+"""`zeropp demo`: trains a small GPT twice, exactly and with 4-bit codes, and compares."""
 
 import argparse
 import json
@@ -133,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks % nodes:
         raise UsageError(f"{args.ranks} ranks do not split evenly over {nodes} nodes.")
     text, gpus = _read_text(args.text), _can_use_gpus(args.ranks)
-    config = shown_config(args.config, args.steps, args.ranks // nodes, gpus)
+    config = shown_config(args.config, args.steps, nodes, args.ranks // nodes, gpus)
     settings = load_config(config, args.ranks)  # so that a mistake is told once, and at once
     _prepare_out(args.out)
 
@@ -149,7 +149,7 @@ def run(args: argparse.Namespace) -> int:
         f"{args.ranks // per_node} × {per_node} {'GPU' if gpus else 'CPU'} ranks.",
         flush=True,
     )
-    configs = {"exact": exact_twin(config), "yours" if args.config else "4-bit LoCo": config}
+    configs = {"exact": exact_twin(config), "yours" if args.config else "4 bits": config}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         (scratch / "text").write_bytes(text)

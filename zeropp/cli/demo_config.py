@@ -15,7 +15,7 @@ _LOSSY = {
         "zero_quantized_weights",
         "zero_quantized_nontrainable_weights",
     ),
-    "zeropp": ("gradient_bits", "intra_node_bits", "weight_delta_bits"),
+    "zeropp": ("gradient_bits", "intra_node_bits", "weight_delta_bits", "local_steps"),
 }
 
 
@@ -35,8 +35,13 @@ def _fill_auto(block: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     return filled
 
 
-def shown_config(path: Path | None, steps: int, ranks_per_node: int, gpus: bool) -> dict[str, Any]:
-    """Stage 3 with LoCo and CPU-Adam. Each top-level key of a user's file replaces the demo's."""
+def shown_config(
+    path: Path | None, steps: int, nodes: int, ranks_per_node: int, gpus: bool
+) -> dict[str, Any]:
+    """What the manual recommends for a slow link, with CPU-Adam.
+
+    Each top-level key of a user's file replaces the demo's.
+    """
     schedule = {"warmup_num_steps": max(1, steps // 10), "total_num_steps": max(3, steps)}
     config: dict[str, Any] = {
         "gradient_clipping": 1.0,
@@ -49,9 +54,11 @@ def shown_config(path: Path | None, steps: int, ranks_per_node: int, gpus: bool)
             "zeropp_loco_param": {"err_beta": 0.8, "reset_T": 1024},
         },
     }
-    if path is not None:
-        automatic = {"lr": _LEARNING_RATE, "warmup_max_lr": _LEARNING_RATE, **schedule}
-        config |= _fill_auto(read_config(path), automatic)
+    automatic = {"lr": _LEARNING_RATE, "warmup_max_lr": _LEARNING_RATE, **schedule}
+    theirs = {} if path is None else _fill_auto(read_config(path), automatic)
+    if nodes > 1 and "zero_optimization" not in theirs:  # deltas need a replica in each node
+        config["zeropp"] = {"weight_delta_bits": 4, "cross_node_every": "step"}
+    config |= theirs
     if not {"train_batch_size", "train_micro_batch_size_per_gpu"} & config.keys():
         config["train_micro_batch_size_per_gpu"] = _MICRO_BATCH
     if not any(config.get(key) for key in ("fp16", "bf16", "bfloat16")):

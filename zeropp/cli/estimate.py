@@ -1,21 +1,22 @@
-"""`zeropp estimate`: memory a rank and bytes a step for each setting, with no cluster."""
+"""`zeropp estimate`: memory a rank and bytes a step for each setting, and which to use."""
 
 import argparse
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import nn
-
+from zeropp.cli import estimate_advice
 from zeropp.cli.table import print_table
-from zeropp.config import load_config, read_config
+from zeropp.config import Config, load_config, read_config
 from zeropp.errors import UsageError
-from zeropp.estimate import OWNED_STATE, estimate, optimizer_of, stand_in
+from zeropp.estimate.advice import LOCO, Cluster, Settings, at_stage
+from zeropp.estimate.outline import Outline, outline_of_count, with_adapters
+from zeropp.estimate.tally import OWNED_STATE, Estimate, estimate, optimizer_of
 
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
-_NARROW_MASTERS = "bf16_master_weights_and_grads"
-_FUSED_ONLY = "3, both on NVMe", "3, 8-bit state", "3, 8-bit state, bf16 masters"
+_POSITIVE = "nodes ranks_per_node micro_batches link_gbps device_gb host_gb step_seconds"
+_HEADER = ["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]
 _LEGEND = """
 Memory a rank, without activations
   device     weights, masters, gradients, optimizer state and errors
@@ -39,104 +40,111 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["bf16", "fp16", "fp32"], default="bf16", help="(default: bf16)")
     add("--optimizer", choices=["Adam", *OWNED_STATE], help="(default: the config's, or Adam)")
     add("--config", help="add a row for this DeepSpeed config, with the flags' dtype and batch")
+    add(
+        "--adapters", metavar="COUNT", help="freeze the model, and train so many more, as LoRA does"
+    )
+    estimate_advice.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    for flag in ("nodes", "ranks_per_node", "micro_batches", "link_gbps"):
-        if not 0 < getattr(args, flag) <= 2**20:
+    for flag in _POSITIVE.split():
+        if (value := getattr(args, flag)) is not None and not 0 < value <= 2**20:
             raise UsageError(f"--{flag.replace('_', '-')} must be above 0 and at most {2**20}.")
-    ranks, settings = args.nodes * args.ranks_per_node, _settings(args.ranks_per_node)
-    if args.config:
-        settings[args.config] = read_config(args.config)
-    configs = {
-        name: load_config(_in_dtype(each, args.dtype), ranks, allow_auto=True)
-        for name, each in settings.items()
-    }
-    optimizer = args.optimizer or optimizer_of(configs[args.config or "stage 0"])
-    model = _model(args.model, matrices=optimizer in OWNED_STATE)
-    rows = [
-        ["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]
-    ]
-    for name, config in configs.items():
-        needs_bf16 = name == _FUSED_ONLY[-1] and args.dtype != "bf16"
-        if needs_bf16 or (name in _FUSED_ONLY and optimizer != "Adam"):
-            continue
-        config = config.model_copy(update={"gradient_accumulation_steps": args.micro_batches})
-        found = estimate(model, config, args.nodes, args.ranks_per_node, optimizer=optimizer)
-        sizes = [found.on_device, found.memory["errors"], found.in_flight, found.offloaded]
-        sizes += [found.on_nvme, found.bytes_inside_node, found.bytes_across_nodes]
-        seconds = 8 * args.ranks_per_node * found.bytes_across_nodes / (1e9 * args.link_gbps)
-        rows.append([name, *map(_bytes, sizes), f"{seconds:.3g} s" if seconds else "-"])
+    estimate_advice.check_arguments(args)
+    cluster = Cluster(args.nodes, args.ranks_per_node, args.link_gbps)
+    own = read_config(args.config) if args.config else {}
+
+    def load(settings: Settings) -> Config:
+        ranks = args.nodes * args.ranks_per_node
+        config = load_config(_in_dtype(settings, args.dtype), ranks, allow_auto=True)
+        return config.model_copy(update={"gradient_accumulation_steps": args.micro_batches})
+
+    optimizer = args.optimizer or optimizer_of(load(own))
+    outline = _outliner(args.model, args.adapters, optimizer)
+
+    def estimate_for(settings: Settings) -> Estimate:
+        config = load(settings)
+        return estimate(outline(config), config, args.nodes, args.ranks_per_node, optimizer)
+
+    settings = _settings(args.ranks_per_node, args.dtype, fused=optimizer == "Adam")
+    settings |= {args.config: own} if args.config else {}
+    rows = [_row(name, estimate_for(each), cluster) for name, each in settings.items()]
+    parameters = outline(load({})).parameters
     print(
-        f"{sum(param.numel() for param in model.parameters()):,} parameters in {args.dtype} with "
-        f"{optimizer}, on {args.nodes} x {args.ranks_per_node} ranks; micro-batches a step: "
-        f"{args.micro_batches}\n"
+        f"{parameters:,} parameters in {args.dtype} with {optimizer}, on {args.nodes} x "
+        f"{args.ranks_per_node} ranks; micro-batches a step: {args.micro_batches}\n"
     )
-    print_table(rows)
+    print_table([_HEADER, *rows])
     print(_LEGEND.format(args.link_gbps))
-    return 0
+    if args.device_gb is None:
+        print("Give --device-gb, a GPU's memory, to have settings recommended.")
+        return 0
+    own = _in_dtype(own, args.dtype)
+    return estimate_advice.advise(args, estimate_for, cluster, parameters, own)
 
 
-def _in_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+def _row(name: str, found: Estimate, cluster: Cluster) -> list[str]:
+    sizes = [found.on_device, found.memory["errors"], found.in_flight, found.offloaded]
+    sizes += [found.on_nvme, found.bytes_inside_node, found.bytes_across_nodes]
+    seconds = cluster.link_seconds(found)
+    return [name, *map(_bytes, sizes), f"{seconds:.3g} s" if seconds else "-"]
+
+
+def _in_dtype(config: Settings, dtype: str) -> Settings:
     blocks = {key: config.get(key) for key in ("bf16", "fp16")}
     kept = {key: block if isinstance(block, dict) else {} for key, block in blocks.items()}
-    return config | {
-        key: (kept[key] if key == dtype else {}) | {"enabled": key == dtype} for key in kept
+    others = {key: value for key, value in config.items() if key not in kept}
+    return others | ({dtype: kept[dtype] | {"enabled": True}} if dtype in kept else {})
+
+
+def _settings(ranks_per_node: int, dtype: str, fused: bool) -> dict[str, Settings]:
+    """Only the `fused` optimizers keep their state on NVMe or in 8 bits."""
+    offload, nvme = {"offload_optimizer": {"device": "cpu"}}, {"device": "nvme", "nvme_path": "."}
+    zeropp = LOCO | {"zero_quantized_weights": True, "zero_hpz_partition_size": ranks_per_node}
+    settings = {f"stage {number}": at_stage(number) for number in range(4)} | {
+        "2, offload optimizer": at_stage(2, offload),
+        "3, offload optimizer": at_stage(3, offload),
+        "3, offload both": at_stage(3, offload | {"offload_param": {"device": "cpu"}}),
     }
-
-
-def _settings(ranks_per_node: int) -> dict[str, dict[str, Any]]:
-    def stage(number: int, zero: dict[str, Any], **ours: Any) -> dict[str, Any]:
-        return {"zero_optimization": {"stage": number, **zero}, "zeropp": ours}
-
-    offload = {"offload_optimizer": {"device": "cpu"}}
-    nvme, narrow = {"device": "nvme", "nvme_path": "."}, {"bf16": {_NARROW_MASTERS: True}}
-    loco = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8}}
-    zeropp = loco | {"zero_quantized_weights": True, "zero_hpz_partition_size": ranks_per_node}
-    return {
-        **{f"stage {number}": stage(number, {}) for number in range(4)},
-        "2, offload optimizer": stage(2, offload),
-        "3, offload optimizer": stage(3, offload),
-        "3, offload both": stage(3, offload | {"offload_param": {"device": "cpu"}}),
-        "3, both on NVMe": stage(3, {"offload_optimizer": nvme, "offload_param": nvme}),
-        "3, 8-bit state": stage(3, {}, optimizer_state_bits=8),
-        "3, 8-bit state, bf16 masters": stage(3, {}, optimizer_state_bits=8) | narrow,
-        "2, LoCo": stage(2, loco),
-        "3, ZeRO++, LoCo": stage(3, zeropp),
-        "3, LoCo, deltas": stage(3, loco, weight_delta_bits=4),
-        "3, LoCo, deltas, cross once": stage(3, loco, weight_delta_bits=4, cross_node_every="step"),
-        "3, shards in a node": stage(3, {}, shard_size="node"),
-        "3, local steps": stage(3, {}, local_steps={}),
-    }
-
-
-def _model(source: str, matrices: bool) -> nn.Module:
-    if count := re.fullmatch(r"(\d[\d_,]*\.?\d*(?:E\+?\d+)?)([KMBT]?)", source.upper()):
-        return stand_in(
-            float(re.sub("[_,]", "", count[1])) * _SUFFIXES[count[2]], matrices=matrices
+    if fused:
+        settings["3, both on NVMe"] = at_stage(
+            3, {"offload_optimizer": nvme, "offload_param": nvme}
         )
-    if not Path(source).exists():
+        settings["3, 8-bit state"] = coded = at_stage(3, optimizer_state_bits=8)
+        if dtype == "bf16":
+            narrow = {"bf16": {"bf16_master_weights_and_grads": True}}
+            settings["3, 8-bit state, bf16 masters"] = coded | narrow
+    deltas = partial(at_stage, 3, LOCO, weight_delta_bits=4)
+    return settings | {
+        "2, LoCo": at_stage(2, LOCO),
+        "3, ZeRO++, LoCo": at_stage(3, zeropp),
+        "3, LoCo, deltas": deltas(),
+        "3, LoCo, deltas, cross once": deltas(cross_node_every="step"),
+        "3, shards in a node": at_stage(3, shard_size="node"),
+        "3, local steps": at_stage(3, local_steps={}),
+    }
+
+
+def _count(text: str) -> float | None:
+    count = re.fullmatch(r"(\d[\d_,]*\.?\d*(?:E\+?\d+)?) ?([KMBT]?)", text.strip().upper())
+    return float(re.sub("[_,]", "", count[1])) * _SUFFIXES[count[2]] if count else None
+
+
+def _outliner(source: str, adapters: str | None, optimizer: str) -> Callable[[Config], Outline]:
+    owned = optimizer in OWNED_STATE
+    if (count := _count(source)) is not None:
+        outline = partial(outline_of_count, count, owned=owned)
+    elif Path(source).exists():
+        from zeropp.estimate.modules import build_without_weights, outline_of_module  # slow
+
+        outline = partial(outline_of_module, build_without_weights(source), optimizer=optimizer)
+    else:
         raise UsageError(f"{source!r} is neither a parameter count, such as 7B, nor a path.")
-    try:
-        import transformers
-    except ImportError:
-        raise UsageError(
-            "Reading a model's config needs `pip install transformers`. Or give a parameter count."
-        ) from None
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        # The named architecture has the head, which `AutoModel` leaves out.
-        build = transformers.AutoModel.from_config
-        if config.architectures:
-            build = getattr(transformers, config.architectures[0])
-        with torch.device("meta"):
-            model: nn.Module = build(config)
-    except Exception as error:
-        raise UsageError(
-            f"transformers cannot build a model from {source}: {error}\n"
-            "Give its parameter count instead."
-        ) from error
-    return model
+    if adapters is None:
+        return outline
+    if (trained := _count(adapters)) is None:
+        raise UsageError(f"--adapters is {adapters!r}. Give a parameter count, such as 40M.")
+    return lambda config: with_adapters(outline(config), trained, config, owned)
 
 
 def _bytes(size: int) -> str:

@@ -10,10 +10,10 @@ import zeropp
 from zeropp.errors import ZeroppError
 
 COMMANDS = {
-    "demo": "train a small GPT with 4-bit gradients beside an exact run",
+    "demo": "train a small GPT with 4-bit gradients and weights beside an exact run",
     "launch": "start a training script on several ranks",
     "check": "validate a config and say what it will do",
-    "estimate": "predict memory a rank and bytes a step",
+    "estimate": "predict memory a rank and bytes a step, and recommend settings",
     "consolidate": "turn a sharded checkpoint into ordinary weight files",
     "inspect": "list and verify a checkpoint",
     "build": "compile the native ops ahead of time",

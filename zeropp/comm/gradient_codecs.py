@@ -13,6 +13,7 @@ from torch import Tensor
 from zeropp.comm.links import Link
 from zeropp.comm.pool import Pool
 from zeropp.comm.transfer import Transfer
+from zeropp.formats import message_bytes
 from zeropp.ops import quant
 from zeropp.ops.quant import Feedback, Received
 from zeropp.plan.policy import Encoding
@@ -88,7 +89,7 @@ class QuantizedGradients(GradientCodec):
             values, received = terms.add_up(take(values.numel(), torch.float32)), None
 
         chunk = values.numel() // hop.size
-        size = quant.message_bytes(chunk, self._bits)
+        size = message_bytes(chunk, self._bits)
         messages = take((hop.size - 1) * size, torch.uint8).view(-1, size)
         feedback = self._take_feedback()
         quant.quantize(

@@ -20,22 +20,22 @@ class Reducer:
     def __init__(self, mesh: Mesh, policy: Policy, plan: TrainingPlan) -> None:
         encodings = policy.reducing
         self.errors = {
-            depth: torch.zeros(error.numel, dtype=error.dtype, device=error.place.device).view(
-                mesh.hops[depth].size - 1, -1
-            )
+            depth: torch.zeros(
+                error.numel, dtype=error.element.dtype, device=error.place.device
+            ).view(mesh.hops[depth].size - 1, -1)
             for depth, error in plan.errors.items()
         }
         self._gains = torch.ones(len(encodings), dtype=torch.float64, device="cpu")
         self.codecs = [
-            self._make_codec(mesh, depth, encoding, plan.wire_dtype)
+            self._make_codec(mesh, depth, encoding, plan.wire_element.dtype)
             for depth, encoding in enumerate(encodings)
         ]
         # 16-bit terms go hop by hop, so that each node sends its sum: Note [Sums are made in fp32].
-        summed_by_nccl = set(encodings) == {EXACT} and plan.wire_dtype == torch.float32
+        summed_by_nccl = set(encodings) == {EXACT} and plan.wire_element.dtype == torch.float32
         # A node with a sum waiting part of the way must go on by hops, and others may have none.
         rests_midway = 0 < policy.partial_depth < len(encodings)
         flat = mesh.flat if summed_by_nccl and not rests_midway else None
-        self._flat_codec = flat and ExactGradients(flat, mesh.world.pool, plan.wire_dtype)
+        self._flat_codec = flat and ExactGradients(flat, mesh.world.pool, plan.wire_element.dtype)
 
     def _make_codec(
         self, mesh: Mesh, depth: int, encoding: Encoding, wire_dtype: torch.dtype

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer
+from zeropp.formats import message_bytes
 from zeropp.ops import partition
-from zeropp.ops.quant import message_bytes
 from zeropp.plan.policy import Encoding
 
 

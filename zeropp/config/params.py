@@ -1,9 +1,10 @@
 """The optimizers and schedulers that a config may name, and the `params` of each."""
 
+import functools
 import inspect
+import pkgutil
 from typing import Annotated, Any, Literal, NamedTuple
 
-import torch
 from pydantic import BeforeValidator
 
 from zeropp.config.values import (
@@ -23,13 +24,28 @@ class Signature(NamedTuple):
     required: tuple[str, ...] = ()
 
 
-def _of_torch(cls: type) -> Signature:
-    parameters = list(inspect.signature(cls).parameters.values())[1:]
-    loose = Annotated[Any, BeforeValidator(number_if_written_as_one)]
-    return Signature(
-        {p.name: Flag if isinstance(p.default, bool) else loose for p in parameters},
-        tuple(p.name for p in parameters if p.default is p.empty),
-    )
+class TorchSignature:
+    """That of a class in torch, which is imported only for a config that names it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    @functools.cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(pkgutil.resolve_name(self._path)).parameters.values())[1:]
+
+    @property
+    def kinds(self) -> dict[str, Any]:
+        loose = Annotated[Any, BeforeValidator(number_if_written_as_one)]
+        return {p.name: Flag if isinstance(p.default, bool) else loose for p in self._parameters}
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self._parameters if p.default is p.empty)
+
+
+def _of_torch(module: str, *names: str) -> dict[str, Signature | TorchSignature]:
+    return {name: TorchSignature(f"{module}:{name}") for name in names}
 
 
 _RATES = Real | list[Real]  # one for all optimizer groups, or one each
@@ -77,7 +93,7 @@ OPTIMIZERS = {
             **dict.fromkeys(("bias_correction", "eps_inside_sqrt"), Flag),
         }
     ),
-} | {name: _of_torch(getattr(torch.optim, name)) for name in ("Adafactor", *ELEMENTWISE_IN_TORCH)}
+} | _of_torch("torch.optim", "Adafactor", *ELEMENTWISE_IN_TORCH)
 
 SCHEDULERS = {
     "WarmupLR": Signature(_WARMUP_RATES),
@@ -113,4 +129,4 @@ SCHEDULERS = {
             "lr_range_test_staircase": Flag,
         }
     ),
-} | {name: _of_torch(getattr(torch.optim.lr_scheduler, name)) for name in _TORCH_SCHEDULERS.split()}
+} | _of_torch("torch.optim.lr_scheduler", *_TORCH_SCHEDULERS.split())

@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import torch
-
 from zeropp import log
 from zeropp.config.findings import Findings, printable
 from zeropp.config.keys import ZERO
@@ -12,6 +10,7 @@ from zeropp.config.reader import ConfigSource, read_config
 from zeropp.config.schema import Config, Zero
 from zeropp.config.walk import settings_of
 from zeropp.errors import ConfigError
+from zeropp.formats import FP32
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _STAGE = ZERO + "stage"
@@ -115,7 +114,10 @@ def _check_precision(config: Config, found: Findings) -> None:
     if config.fp16.enabled and config.bf16.enabled:
         found.refuse("bf16.enabled", "fp16.enabled and bf16.enabled are both true. Keep one.")
     wanted, key = config.data_types.param_dtype, "data_types.param_dtype"
-    if wanted not in (None, "fp16" if config.fp16.enabled else "bf16" if config.dtype else "fp32"):
+    if wanted not in (
+        None,
+        "fp16" if config.fp16.enabled else "bf16" if config.element else "fp32",
+    ):
         message = f"{key} is {wanted}, but fp16.enabled and bf16.enabled decide that. Remove it."
         found.refuse(key, message, given=["fp16.enabled", "bf16.enabled"])
     if config.gradient_allreduce_op == "sum" and config.zero_optimization.stage == 3:
@@ -169,7 +171,7 @@ def _check_local_steps(config: Config, found: Findings) -> None:
     elif local.delay > local.every:
         message = f"{key}.delay is {local.delay}, but a message must land before the next is made."
         found.refuse(key, f"{message} Use {local.every} or less.")
-    elif config.master_dtype != torch.float32:
+    elif config.master_element != FP32:
         found.refuse(key, f"{key} needs fp32 masters. Remove bf16.bf16_master_weights_and_grads.")
 
 
@@ -186,15 +188,14 @@ def _note_unused(config: Config, found: Findings) -> None:
     zero, fp16 = config.zero_optimization, config.fp16
     dynamic = "initial_scale_power loss_scale_window hysteresis consecutive_hysteresis"
     dynamic += " min_loss_scale"
-    scaled = torch.float16 in (config.dtype, config.autocast_dtype)
     need("fp16.loss_scale to be 0", not fp16.loss_scale, "fp16.", dynamic)
-    need("fp16.enabled", scaled, "fp16.", f"loss_scale {dynamic}")
+    need("fp16.enabled", config.computes_in_fp16, "fp16.", f"loss_scale {dynamic}")
     need("fp16.enabled", fp16.enabled, "fp16.", "auto_cast")
     need("torch_autocast.enabled", config.torch_autocast.enabled, "torch_autocast.", "dtype")
     need("compile.enabled", config.compile.enabled, "compile.", "backend kwargs")
     in_bf16 = [name for name, value in config.bf16 if name.startswith("bf16_") and value]
     need("bf16.enabled", config.bf16.enabled, "bf16.", " ".join(in_bf16), warn=True)
-    narrow = config.dtype is not None
+    narrow = config.element is not None
     need("bf16.enabled or fp16.enabled", narrow, "data_types.", "keep_in_fp32_modules")
     gathering = "gather_16bit_weights_on_model_save prefetch_bucket_size"
     need(f"{_STAGE} 3", zero.stage == 3, ZERO, gathering)

@@ -1,8 +1,7 @@
 """The settings that take effect, under DeepSpeed's names. `keys.py` has all others."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import torch
 from pydantic import BaseModel, ConfigDict, Field
 
 from zeropp.config.values import (
@@ -21,8 +20,12 @@ from zeropp.config.values import (
     Size,
     Whole,
 )
+from zeropp.formats import BF16, BYTE, FP16, FP32, Element
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+if TYPE_CHECKING:
+    import torch
+
+_ELEMENTS = {"fp32": FP32, "bf16": BF16, "fp16": FP16}
 
 
 class Block(BaseModel):
@@ -66,8 +69,8 @@ class DataTypes(Block):
     keep_in_fp32_modules: tuple[Annotated[str, Field(min_length=1)], ...] | Literal["auto"] = "auto"
 
     @property
-    def buffers(self) -> torch.dtype | None:
-        return None if self.buffer_dtype is None else _DTYPES[self.buffer_dtype]
+    def buffers(self) -> "torch.dtype | None":
+        return None if self.buffer_dtype is None else _ELEMENTS[self.buffer_dtype].dtype
 
 
 class Checkpoint(Block):
@@ -190,22 +193,24 @@ class Config(Block):
     wandb: Wandb = Wandb()
 
     @property
-    def dtype(self) -> torch.dtype | None:
+    def element(self) -> Element | None:
         """What the model is cast to. None leaves it as it is."""
-        if self.fp16.enabled:
-            return torch.float16
-        return torch.bfloat16 if self.bf16.enabled else None
+        return FP16 if self.fp16.enabled else BF16 if self.bf16.enabled else None
 
     @property
-    def communication_dtype(self) -> torch.dtype | None:
+    def dtype(self) -> "torch.dtype | None":
+        return self.element.dtype if self.element else None
+
+    @property
+    def wire_element(self) -> Element | None:
         name = self.communication_data_type
-        return None if name is None else _DTYPES[name]
+        return None if name is None else _ELEMENTS[name]
 
     @property
-    def accumulation_dtype(self) -> torch.dtype:
+    def accumulation_element(self) -> Element:
         if "grad_accum_dtype" not in self.data_types.model_fields_set:
-            return self.master_dtype
-        return _DTYPES[self.data_types.grad_accum_dtype]
+            return self.master_element
+        return _ELEMENTS[self.data_types.grad_accum_dtype]
 
     def shard_size(self, ranks_per_node: int) -> int | None:
         """The size of the groups that each hold all the state. None is one group of all ranks."""
@@ -215,17 +220,20 @@ class Config(Block):
         return int(size) or None
 
     @property
-    def master_dtype(self) -> torch.dtype:
-        narrow = self.bf16.enabled and self.bf16.bf16_master_weights_and_grads
-        return torch.bfloat16 if narrow else torch.float32
+    def master_element(self) -> Element:
+        return BF16 if self.bf16.enabled and self.bf16.bf16_master_weights_and_grads else FP32
 
     @property
-    def state_dtype(self) -> torch.dtype:
+    def state_element(self) -> Element:
         if self.zeropp.optimizer_state_bits == 8:
-            return torch.uint8
-        narrow = self.bf16.enabled and self.bf16.bf16_optimizer_states
-        return torch.bfloat16 if narrow else torch.float32
+            return BYTE
+        return BF16 if self.bf16.enabled and self.bf16.bf16_optimizer_states else FP32
 
     @property
-    def autocast_dtype(self) -> torch.dtype | None:
-        return _DTYPES[self.torch_autocast.dtype] if self.torch_autocast.enabled else None
+    def autocast_dtype(self) -> "torch.dtype | None":
+        return _ELEMENTS[self.torch_autocast.dtype].dtype if self.torch_autocast.enabled else None
+
+    @property
+    def computes_in_fp16(self) -> bool:
+        autocast = self.torch_autocast
+        return self.fp16.enabled or (autocast.enabled and autocast.dtype == "fp16")

@@ -4,23 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from zeropp.errors import UsageError
 from zeropp.op_builder import LocoQuantBuilder, LocoQuantCudaBuilder
 from zeropp.ops.native import Op, export
 
-GROUP = 128
-
 OP = Op(LocoQuantBuilder(), LocoQuantCudaBuilder())
-
-
-def message_bytes(numel: int, bits: int) -> int:
-    """The size of one message: codes, then a 16-bit scale for each group, padded to 16 bytes."""
-    if bits not in (8, 4, 3, 2, 1):  # the last is only for local steps
-        raise UsageError(f"bits is {bits}. Use 8, 4, 3 or 2.")
-    if numel < 0 or numel % GROUP:
-        raise UsageError(f"A message holds whole groups of {GROUP} values, not {numel} values.")
-    used = numel // 8 * bits + numel // GROUP * 2
-    return used + -used % 16
 
 
 class Received(NamedTuple):

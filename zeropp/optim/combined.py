@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from zeropp import torch_private
 from zeropp.errors import UsageError
+from zeropp.optim.step_hooks import call_step_hooks
 
 
 class CombinedOptimizer(Optimizer):
@@ -63,8 +64,10 @@ class CombinedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
+        call_step_hooks(self, self, "step_pre")  # the global ones run for each of `optimizers`
         for each in self.optimizers:
             each.step()
+        call_step_hooks(self, self, "step_post")
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

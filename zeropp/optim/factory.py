@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from zeropp.config import Config, optimizer_names
 from zeropp.errors import ConfigError, UntestedOptimizerError, UsageError, ZeRORuntimeException
+from zeropp.formats import BF16, FP32
 from zeropp.ops.adagrad import DeepSpeedCPUAdagrad
 from zeropp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from zeropp.ops.lion import DeepSpeedCPULion, FusedLion
@@ -92,8 +93,8 @@ def _check_needs_no_kernel(config: Config, name: str) -> None:
     offload, bits = config.zero_optimization.offload_optimizer, config.zeropp.optimizer_state_bits
     needs = {
         'offload_optimizer.device "nvme"': offload.device == "nvme",
-        "bf16.bf16_master_weights_and_grads": config.master_dtype != torch.float32,
-        "bf16.bf16_optimizer_states": config.state_dtype == torch.bfloat16,
+        "bf16.bf16_master_weights_and_grads": config.master_element != FP32,
+        "bf16.bf16_optimizer_states": config.state_element == BF16,
         "zeropp.optimizer_state_bits": bits != 32,
         "zeropp.overlap_step": config.zeropp.overlap_step and offload.device != "none",
     }

@@ -24,8 +24,8 @@ from zeropp.comm.counterparts import Counterparts
 from zeropp.comm.mesh import Mesh
 from zeropp.config.schema import LocalSteps
 from zeropp.errors import RankError
+from zeropp.formats import message_bytes
 from zeropp.ops import partition
-from zeropp.ops.quant import message_bytes
 from zeropp.state import file_store
 from zeropp.state.bucket import Bucket
 from zeropp.state.store import Access, Store

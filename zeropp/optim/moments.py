@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zeropp.ops.quant import GROUP
+from zeropp.formats import GROUP
 from zeropp.ops.step import SQUARES, Codes, recode
 from zeropp.plan.bucket import TrainingPlan
 from zeropp.state import file_store

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from zeropp.config import Config
 from zeropp.errors import UsageError
 
@@ -13,7 +11,7 @@ class LossScaler:
 
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.fp16
-        self._needed = torch.float16 in (config.dtype, config.autocast_dtype)
+        self._needed = config.computes_in_fp16
         self.dynamic = self._needed and not settings.loss_scale
         self.cur_scale = 1.0
         if self._needed:

@@ -29,10 +29,12 @@ from zeropp.comm.transfer import alone
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS
 from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
+from zeropp.formats import Element
 from zeropp.params.gathered import pin_for_modifier
 from zeropp.plan import policy
-from zeropp.plan.bucket import BYTES, Buffer
+from zeropp.plan.bucket import Buffer
 from zeropp.plan.layout import full_shape
+from zeropp.plan.packed import BYTES
 from zeropp.plan.topology import own_range
 from zeropp.state import file_store, parameter
 from zeropp.state.store import MemoryStore, Store
@@ -54,7 +56,7 @@ class _Record:
 def _keep(shard: Tensor, place: policy.Place) -> Store:
     if place.disk is None:
         return MemoryStore(shard)
-    store = file_store.zeros(Buffer(len(shard), shard.dtype, place))
+    store = file_store.zeros(Buffer(len(shard), Element.of(shard.dtype), place))
     store.write(shard)
     # The freed weights lie between the modules' small objects, where glibc would keep their pages.
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

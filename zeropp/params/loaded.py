@@ -25,8 +25,8 @@ from zeropp.comm.transfer import alone
 from zeropp.comm.world import current_world
 from zeropp.errors import UsageError
 from zeropp.plan import packed
-from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import full_shape
+from zeropp.plan.packed import BYTES
 from zeropp.plan.topology import owners
 from zeropp.state import parameter
 from zeropp.training import packed_weights

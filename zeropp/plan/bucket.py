@@ -15,32 +15,60 @@ buffer. Where two forms would hold equal values, the plan makes them share memor
 
 import dataclasses
 import enum
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import nn
-
-from zeropp.ops.quant import GROUP, message_bytes
-from zeropp.plan.layout import full_shape, plan_layout
-from zeropp.plan.packed import is_plain, shardable_parts
+from zeropp.formats import BF16, BYTE, FP32, GROUP, Element, message_bytes
 from zeropp.plan.policy import EXACT, Encoding, Place, Policy
 from zeropp.plan.topology import fan_out
 
+if TYPE_CHECKING:
+    from torch import nn
+
 _ERROR_BITS = 8
-BYTES = torch.uint8  # the dtype of a bucket of packed weights: see Note [Packed weights]
+
+
+class Contents(NamedTuple):
+    """The tensors of one bucket."""
+
+    shapes: Sequence[tuple[int, ...]]
+    element: Element  # bytes for packed weights: see Note [Packed weights]
+    optimizer: int | None  # which one trains them
+    precise: bool = False  # whether they cannot bear 16 bits, and so no codec either
+    params: "tuple[nn.Parameter, ...]" = ()  # an estimate needs none
+
+
+class Layout(NamedTuple):
+    offsets: list[int]
+    numel: int
+
+
+def plan_layout(sizes: Sequence[int], world_size: int) -> Layout:
+    """Start each tensor on a quantization group, and pad to equal shards of whole groups.
+
+    Then any number of ranks divides the buffer, no group's scale is shared by two tensors, and
+    an all-gather of the shards yields the buffer with no copying afterwards.
+    """
+    *offsets, end = itertools.accumulate((_round_up(size, GROUP) for size in sizes), initial=0)
+    return Layout(offsets, _round_up(max(end, 1), GROUP * world_size))
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
 
 
 class Buffer(NamedTuple):
     numel: int
-    dtype: torch.dtype
+    element: Element
     place: Place
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        return self.numel * self.element.itemsize
 
 
 class Alias(enum.Enum):
@@ -61,16 +89,15 @@ class TrainingPlan:
     total: Buffer  # the gradient, summed over ranks and micro-batches
     partial: Buffer | None  # the gradient part of the way there; made when first needed
     errors: dict[int, Buffer]  # LoCo's, by the depth of the hop: one message for each peer
-    wire_dtype: torch.dtype
+    wire_element: Element
 
 
 @dataclass(frozen=True)
 class BucketPlan:
     policy: Policy
-    params: tuple[nn.Parameter, ...]
+    contents: Contents
     offsets: tuple[int, ...]
     numel: int  # with padding
-    dtype: torch.dtype
     working: Buffer
     stored: Encoding  # of `working`
     publishing: Encoding
@@ -93,13 +120,13 @@ class BucketPlan:
         """The bytes that a rank sends in one step, by the depth of the hop."""
         policy, sent = self.policy, Counter[int]()
 
-        def send(depth: int, encoding: Encoding, dtype: torch.dtype, times: int = 1) -> None:
-            message = encoding.nbytes(policy.part(self.numel, depth + 1), dtype)
+        def send(depth: int, encoding: Encoding, element: Element, times: int = 1) -> None:
+            message = encoding.nbytes(policy.part(self.numel, depth + 1), element)
             sent[depth] += times * (policy.hops[depth].size - 1) * message
 
         def gather(depths: range, encoding: Encoding, coded_at: int, times: int = 1) -> None:
             """Each part is coded once, and later hops pass several such messages on."""
-            message = encoding.nbytes(policy.part(self.numel, coded_at), self.dtype)
+            message = encoding.nbytes(policy.part(self.numel, coded_at), self.contents.element)
             for depth in depths:
                 count = (policy.hops[depth].size - 1) * fan_out(policy.hops[depth + 1 : coded_at])
                 sent[depth] += times * count * message
@@ -113,104 +140,77 @@ class BucketPlan:
         gather(range(policy.working_depth, policy.shard_depth), self.publishing, policy.shard_depth)
         for depth, encoding in enumerate(policy.reducing):
             times = micro_batches if depth < policy.partial_depth else 1
-            send(depth, encoding, self.training.wire_dtype, times)
+            send(depth, encoding, self.training.wire_element, times)
             if depth >= policy.shard_depth:  # nothing is sharded here, so the sum comes back
-                send(depth, EXACT, self.training.wire_dtype)
+                send(depth, EXACT, self.training.wire_element)
         return sent
 
 
-def plan_buckets(
-    params: Sequence[nn.Parameter],
-    optimizer_of: Callable[[nn.Parameter], int | None],
-    stays_fp32: Callable[[nn.Parameter], bool],
-    policy: Policy,
-) -> list[BucketPlan]:
-    """One bucket for each dtype among each optimizer's parameters, and among the frozen ones.
-
-    At stage 3, one more has the bytes of the packed weights.
-    """
-    # Weights that cannot bear 16 bits cannot bear 8 either.
-    precise = dataclasses.replace(
-        policy, dtype=torch.float32, publishing=EXACT, gathering=EXACT, frozen=EXACT
-    )
-    kinds = defaultdict(list)
-    for param in filter(is_plain, params):
-        kept = stays_fp32(param)
-        dtype = torch.float32 if kept else policy.dtype or param.dtype
-        kinds[dtype, optimizer_of(param), kept].append(param)
-    if not policy.resident and (parts := shardable_parts(params)):
-        kinds[BYTES, None, True] = parts
-    return [
-        _plan_bucket(alike, dtype, optimizer is not None, precise if kept else policy)
-        for (dtype, optimizer, kept), alike in kinds.items()
-    ]
-
-
-def _plan_bucket(
-    params: list[nn.Parameter], dtype: torch.dtype, trained: bool, policy: Policy
-) -> BucketPlan:
-    sizes = [full_shape(p).numel() * (p.element_size() if dtype is BYTES else 1) for p in params]
+def plan_bucket(contents: Contents, policy: Policy) -> BucketPlan:
+    if contents.precise:
+        policy = dataclasses.replace(policy, publishing=EXACT, gathering=EXACT, frozen=EXACT)
+    element, trained = contents.element, contents.optimizer is not None
+    sizes = [math.prod(shape) for shape in contents.shapes]
     offsets, numel = plan_layout(sizes, fan_out(policy.hops))
     stored = EXACT if trained else policy.frozen
-    working = Buffer(policy.part(numel, policy.working_depth), dtype, policy.weights_place)
+    working = Buffer(policy.part(numel, policy.working_depth), element, policy.weights_place)
     if stored != EXACT:  # one message for each shard, so that a shard can be replaced alone
         shard = policy.part(numel, policy.shard_depth)
-        size = working.numel // shard * stored.nbytes(shard, dtype)
-        working = Buffer(size, torch.uint8, policy.weights_place)
+        size = working.numel // shard * stored.nbytes(shard, element)
+        working = Buffer(size, BYTE, policy.weights_place)
     return BucketPlan(
         policy=policy,
-        params=tuple(params),
+        contents=contents,
         offsets=tuple(offsets),
         numel=numel,
-        dtype=dtype,
         working=working,
         stored=stored,
         publishing=policy.publishing if trained else EXACT,
-        training=_plan_training(numel, dtype, policy) if trained else None,
+        training=_plan_training(numel, element, policy) if trained else None,
     )
 
 
-def _plan_training(numel: int, dtype: torch.dtype, policy: Policy) -> TrainingPlan:
+def _plan_training(numel: int, element: Element, policy: Policy) -> TrainingPlan:
     shard, place = policy.part(numel, policy.shard_depth), policy.optimizer_place
-    on_device = Place(policy.device)
+    on_device = policy.on_device
     # Page-locked memory is scarce, so it is kept for the buffers that cross to the device.
     pageable = dataclasses.replace(place, page_locked=False)
 
     exact = policy.publishing == EXACT
     weights, beside_working = policy.weights_place, policy.steps_beside_weights
     with_working = beside_working and bool(place.disk) == bool(weights.disk)
-    precision = dtype if dtype == policy.master_dtype else torch.float32
+    precision = element if element == policy.master_element else FP32
     master: Buffer | Alias = Buffer(shard, precision, pageable)
     step_copy: Buffer | Alias | None = None
-    if exact and with_working and dtype == precision:
+    if exact and with_working and element == precision:
         master = Alias.WORKING_SHARD
     elif exact and beside_working:
         step_copy = Alias.WORKING_SHARD
-    elif exact and place.offloaded and dtype != precision:
-        step_copy = Buffer(shard, dtype, place)  # half as many bytes to copy to the device
+    elif exact and place.offloaded and element != precision:
+        step_copy = Buffer(shard, element, place)  # half as many bytes to copy to the device
     else:
         master = Buffer(shard, precision, place)  # publishing reads the master itself
 
     partial = None
     if policy.partial_depth < len(policy.hops):
         size = policy.part(numel, policy.partial_depth)
-        partial = Buffer(size, policy.accumulation_dtype, on_device)
+        partial = Buffer(size, policy.accumulation_element, on_device)
 
     errors = {}
     for depth, (hop, encoding) in enumerate(zip(policy.hops, policy.reducing, strict=True)):
         if encoding.beta is not None:
             message = message_bytes(policy.part(numel, depth + 1), _ERROR_BITS)
-            errors[depth] = Buffer((hop.size - 1) * message, torch.uint8, on_device)
+            errors[depth] = Buffer((hop.size - 1) * message, BYTE, on_device)
 
-    coded = policy.state_dtype is torch.uint8
+    coded = policy.state_element == BYTE
     return TrainingPlan(
         master=master,
         step_copy=step_copy,
-        optimizer_state=Buffer(shard, policy.state_dtype, pageable),
-        state_scales=Buffer(shard // GROUP, torch.bfloat16, pageable) if coded else None,
-        anchor=Buffer(shard, torch.float32, pageable) if policy.local_steps else None,
-        total=Buffer(shard, policy.accumulation_dtype, place),
+        optimizer_state=Buffer(shard, policy.state_element, pageable),
+        state_scales=Buffer(shard // GROUP, BF16, pageable) if coded else None,
+        anchor=Buffer(shard, FP32, pageable) if policy.local_steps else None,
+        total=Buffer(shard, policy.accumulation_element, place),
         partial=partial,
         errors=errors,
-        wire_dtype=policy.wire_dtype or dtype,
+        wire_element=policy.wire_element or element,
     )

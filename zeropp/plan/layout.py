@@ -1,6 +1,5 @@
 """Where each parameter lies in a flat buffer, and which pieces of them a shard holds."""
 
-import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
-from zeropp.ops.quant import GROUP
 
 
 def is_distributed(param: Tensor) -> bool:
@@ -24,25 +22,6 @@ def full_shape(param: Tensor) -> torch.Size:
     with torch_private.plain_tensor_behaviour():
         shape = param.shape
     return shape if shape.numel() else vars(param).get("ds_shape", shape)
-
-
-class Layout(NamedTuple):
-    offsets: list[int]
-    numel: int
-
-
-def plan_layout(sizes: Sequence[int], world_size: int) -> Layout:
-    """Start each tensor on a quantization group, and pad to equal shards of whole groups.
-
-    Then any number of ranks divides the buffer, no group's scale is shared by two tensors, and
-    an all-gather of the shards yields the buffer with no copying afterwards.
-    """
-    *offsets, end = itertools.accumulate((_round_up(size, GROUP) for size in sizes), initial=0)
-    return Layout(offsets, _round_up(max(end, 1), GROUP * world_size))
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 @dataclass(eq=False)

@@ -22,6 +22,7 @@ from torch import Tensor
 from zeropp import torch_private
 from zeropp.plan.layout import full_shape, is_distributed
 
+BYTES = torch.uint8  # the dtype of a bucket of packed weights
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INSIDE = ":"  # in a part's name, after that of its wrapper. Checkpoints depend on it.
 

@@ -5,13 +5,16 @@ Depths count hops (Note [Hops]): depth 0 is the whole buffer, and the full chain
 
 import os
 from dataclasses import dataclass
-
-import torch
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from zeropp.config import Config
 from zeropp.config.schema import Aio, LocalSteps, Offload
-from zeropp.ops.quant import message_bytes
+from zeropp.formats import Element, message_bytes
 from zeropp.plan.topology import Hops, depth_within, fan_out
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -26,30 +29,36 @@ class DiskSettings:
 class Place:
     """Where a lasting buffer lives. An `offloaded` one must be copied to the device for use."""
 
-    device: torch.device
+    device_name: str
     offloaded: bool = False
     page_locked: bool = False  # torch's "pinned" memory, which a GPU can copy asynchronously
     disk: DiskSettings | None = None  # if it is in a file, and only passes through the host
 
+    @cached_property
+    def device(self) -> "torch.device":
+        import torch
 
-def has_own_memory(device: torch.device) -> bool:
+        return torch.device(self.device_name)
+
+
+def has_own_memory(device: "torch.device | str") -> bool:
     """Whether offloading from `device` means copying."""
-    return device.type != "cpu"
+    return not str(device).startswith("cpu")
 
 
-def choose_place(device: torch.device, offload: str, pin_memory: bool) -> Place:
+def choose_place(device: "torch.device | str", offload: str, pin_memory: bool) -> Place:
     if offload == "none" or not has_own_memory(device):
-        return Place(device)
-    return Place(torch.device("cpu"), True, page_locked=pin_memory and device.type == "cuda")
+        return Place(str(device))
+    return Place("cpu", True, page_locked=pin_memory and str(device).startswith("cuda"))
 
 
-def offload_place(device: torch.device, offload: Offload, aio: Aio) -> Place:
+def offload_place(device: "torch.device | str", offload: Offload, aio: Aio) -> Place:
     place = choose_place(device, offload.device, offload.pin_memory)
     if offload.device != "nvme" or offload.nvme_path is None:
         return place
     folder = os.path.abspath(os.path.expanduser(offload.nvme_path))
     disk = DiskSettings(folder, aio.block_size, aio.queue_depth, offload.buffer_count)
-    return Place(torch.device("cpu"), True, place.page_locked, disk)
+    return Place("cpu", True, place.page_locked, disk)
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,8 @@ class Encoding:
     beta: float | None = None  # gradients only: LoCo's decay of the error that it feeds back
     reset_every: int | None = None  # with `beta`: the steps after which LoCo drops that error
 
-    def nbytes(self, numel: int, dtype: torch.dtype) -> int:
-        return numel * dtype.itemsize if self.bits is None else message_bytes(numel, self.bits)
+    def nbytes(self, numel: int, element: Element) -> int:
+        return numel * element.itemsize if self.bits is None else message_bytes(numel, self.bits)
 
 
 EXACT = Encoding()
@@ -71,7 +80,7 @@ EXACT = Encoding()
 @dataclass(frozen=True)
 class Policy:
     hops: Hops
-    device: torch.device
+    on_device: Place
     stage: int
     local_steps: LocalSteps | None  # if so, `hops` are only those inside a group
 
@@ -88,14 +97,17 @@ class Policy:
     optimizer_place: Place
     overlaps_step: bool  # see Note [An overlapped step]
 
-    dtype: torch.dtype | None  # of the working weights; None leaves each parameter its own
-    wire_dtype: torch.dtype | None  # of exact gradients in transit; None means the weights'
-    accumulation_dtype: torch.dtype
-    master_dtype: torch.dtype  # where the working weights have it too; other masters are fp32
-    state_dtype: torch.dtype  # of the optimizer's element-wise state, with uint8 for codes
+    wire_element: Element | None  # of exact gradients in transit; None means the weights'
+    accumulation_element: Element
+    master_element: Element  # where the working weights have it too; other masters are fp32
+    state_element: Element  # of the optimizer's element-wise state, with bytes for codes
     # A gradient is multiplied by the first before it is sent, and the sum by the second.
     scale_before_sum: float
     scale_after_sum: float
+
+    @property
+    def device(self) -> "torch.device":
+        return self.on_device.device
 
     @property
     def resident(self) -> bool:
@@ -106,14 +118,16 @@ class Policy:
     def steps_beside_weights(self) -> bool:
         """Whether the step runs where it can write the working weights."""
         alike = self.optimizer_place.offloaded == self.weights_place.offloaded
-        return alike or not has_own_memory(self.device)
+        return alike or not has_own_memory(self.on_device.device_name)
 
     def part(self, numel: int, depth: int) -> int:
         """How many of a buffer's `numel` elements one rank has at `depth`."""
         return numel // fan_out(self.hops[:depth])
 
 
-def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch.device) -> Policy:
+def choose_policy(
+    config: Config, hops: Hops, ranks_per_node: int, device: "torch.device | str"
+) -> Policy:
     zero, delta_bits = config.zero_optimization, config.zeropp.weight_delta_bits
     in_group = depth_within(hops, config.shard_size(ranks_per_node) or fan_out(hops))
     local_steps = config.zeropp.local_steps if in_group < len(hops) else None
@@ -146,7 +160,7 @@ def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch
     overlap = zero.stage == 3 if config.zeropp.overlap_step is None else config.zeropp.overlap_step
     return Policy(
         hops=hops,
-        device=device,
+        on_device=Place(str(device)),
         stage=zero.stage,
         local_steps=local_steps,
         shard_depth=shard_depth,
@@ -159,11 +173,10 @@ def choose_policy(config: Config, hops: Hops, ranks_per_node: int, device: torch
         weights_place=offload_place(device, zero.offload_param, config.aio),
         optimizer_place=offload_place(device, zero.offload_optimizer, config.aio),
         overlaps_step=overlap and zero.offload_optimizer.device != "none",
-        dtype=config.dtype,
-        wire_dtype=config.communication_dtype,
-        accumulation_dtype=config.accumulation_dtype,
-        master_dtype=config.master_dtype,
-        state_dtype=config.state_dtype,
+        wire_element=config.wire_element,
+        accumulation_element=config.accumulation_element,
+        master_element=config.master_element,
+        state_element=config.state_element,
         scale_before_sum=scale_before_sum,
         scale_after_sum=1 / (divisor * scale_before_sum),
     )

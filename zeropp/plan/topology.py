@@ -12,10 +12,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from zeropp.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def own_range(numel: int, hops: Hops) -> range:
     return range(start, start + numel)
 
 
-def own_part(buffer: Tensor, hops: Hops) -> Tensor:
+def own_part(buffer: "Tensor", hops: Hops) -> "Tensor":
     if not hops:
         return buffer
     part = own_range(buffer.numel(), hops)

@@ -19,7 +19,7 @@ from torch import Tensor
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
-from zeropp.ops.quant import GROUP
+from zeropp.formats import GROUP
 from zeropp.plan.bucket import Alias, BucketPlan, Buffer
 from zeropp.plan.layout import Piece, Slot, cut_pieces
 from zeropp.plan.policy import EXACT
@@ -48,7 +48,8 @@ class Bucket:
     ) -> None:
         """`initial` is the whole buffer, at the precision that the parameters came in."""
         self.name, self.plan, self.slots, self._mesh = name, plan, slots, mesh
-        self.numel, self.dtype, self.trainable = plan.numel, plan.dtype, plan.training is not None
+        self.numel, self.trainable = plan.numel, plan.training is not None
+        self.dtype = plan.contents.element.dtype
         # The masters are cut among `_sharding`. Publishing undoes the outer cuts once a step,
         # and gathering undoes the inner ones at each use.
         self._sharding, _ = mesh.split(plan.policy.shard_depth)

@@ -11,8 +11,8 @@ from torch import Tensor
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS
+from zeropp.formats import GROUP
 from zeropp.ops import partition
-from zeropp.ops.quant import GROUP
 from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.policy import EXACT

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from zeropp import log
 from zeropp.errors import UsageError
+from zeropp.formats import GROUP
 from zeropp.ops import partition
-from zeropp.ops.quant import GROUP
 from zeropp.plan.layout import Slot
 from zeropp.state.parameter import check_replacement
 

@@ -19,7 +19,7 @@ WINDOW = 1 << 19  # the values that pass through one staging buffer, where that 
 
 def zeros(buffer: Buffer) -> Store:
     """A store where the plan puts it."""
-    numel, dtype, place = buffer
+    numel, dtype, place = buffer.numel, buffer.element.dtype, buffer.place
     if place.disk is None:
         return MemoryStore.zeros(buffer)
     extent = disk_for(place.disk).allocate(buffer.nbytes)

@@ -64,7 +64,9 @@ class Gradients:
 
         # At stage 0 the total is whole, so it can be each `param.grad`, as scripts expect.
         self.shown = (
-            plan.policy.stage == 0 and not self.total.offloaded and self.total.dtype == plan.dtype
+            plan.policy.stage == 0
+            and not self.total.offloaded
+            and self.total.dtype == plan.contents.element.dtype
         )
 
     def add(self, slot: Slot, grad: Tensor) -> None:
@@ -220,7 +222,7 @@ class Gradients:
                 yield from self._carry(source, depths, total, scale, add)
             else:  # several ranks step the same shard, so among them this is an all-reduce
                 copies = self._among_copies
-                summed = mesh.world.pool.take(len(total), self._plan.wire_dtype)
+                summed = mesh.world.pool.take(len(total), self._plan.wire_element.dtype)
                 yield from self._carry(source, depths, copies.own_part(summed), scale, add=False)
                 yield from copies.all_gather(summed)
                 quant.accumulate(summed, total, add=add)
@@ -234,7 +236,7 @@ class Gradients:
             if not depths:  # there is no sum, so `scale` is 1
                 source.pack(out, add)
                 return
-            packed = self._mesh.world.pool.take(self.numel, self._plan.wire_dtype)
+            packed = self._mesh.world.pool.take(self.numel, self._plan.wire_element.dtype)
             source = Terms(source.pack(packed, add=False))
         (yield from self.reducer.reduce(source, depths)).add_up(out, scale, add)
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from zeropp.comm.pool import Pool
+from zeropp.formats import BYTE
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
 from zeropp.plan.topology import Hops, own_range
@@ -197,7 +198,7 @@ class MemoryStore(Store):
         storage = self.resident().untyped_storage()
         if storage.nbytes() and policy.has_own_memory(self.device):
             host = policy.choose_place(self.device, "cpu", page_locked)
-            self._parked = _allocate(Buffer(storage.nbytes(), torch.uint8, host))
+            self._parked = _allocate(Buffer(storage.nbytes(), BYTE, host))
             self._parked.untyped_storage().copy_(storage)
             storage.resize_(0)
 
@@ -210,6 +211,6 @@ class MemoryStore(Store):
 
 
 def _allocate(buffer: Buffer) -> Tensor:
-    numel, dtype, place = buffer
+    numel, dtype, place = buffer.numel, buffer.element.dtype, buffer.place
     with torch.inference_mode(False):
         return torch.zeros(numel, dtype=dtype, device=place.device, pin_memory=place.page_locked)

@@ -13,9 +13,8 @@ from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.keys import KEEP_IN_FP32
 from zeropp.errors import RankError, UsageError
-from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import Slot, full_shape, is_distributed
-from zeropp.plan.packed import is_plain
+from zeropp.plan.packed import BYTES, is_plain
 from zeropp.plan.precision import Precision, matching
 from zeropp.state.parameter import is_released, keeper_of
 

@@ -11,9 +11,11 @@ from zeropp import log
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.plan import packed
-from zeropp.plan.bucket import BYTES, BucketPlan, Buffer, plan_buckets
+from zeropp.plan.bucket import BucketPlan, Buffer, plan_bucket
+from zeropp.plan.contents import sort_into_buckets
 from zeropp.plan.idle import idle_settings
 from zeropp.plan.layout import Slot, full_shape
+from zeropp.plan.packed import BYTES
 from zeropp.plan.policy import Policy
 from zeropp.plan.precision import Precision
 from zeropp.plan.units import UnitPlan, plan_units
@@ -56,7 +58,8 @@ def shard_module(
             packed_weights.take_in(name, param, owners[param], mesh, shards=not policy.resident)
             names |= {part.tensor: name + part.suffix for part in packed.parts(param)}
         buckets = []
-        for planned in plan_buckets(plan.params, trained.get, precision.keeps, policy):
+        for contents in sort_into_buckets(plan.params, trained.get, precision.keeps, config):
+            planned = plan_bucket(contents, policy)
             buckets.append(_fill_bucket(plan.name, planned, names, mesh, group))
             gradient_nodes |= _gradient_nodes(buckets[-1])
             _mark_parameters(buckets[-1])
@@ -75,7 +78,8 @@ def planned_buffers(
     """What `shard_module` and an optimizer with so many element-wise `states` would allocate."""
     precision = Precision(module, config.dtype, config.data_types)
     for unit in plan_units(module, config):
-        for plan in plan_buckets(unit.params, trained.get, precision.keeps, policy):
+        for contents in sort_into_buckets(unit.params, trained.get, precision.keeps, config):
+            plan = plan_bucket(contents, policy)
             yield from (buffer for _, buffer in plan.memory(states, accumulates=False))
 
 
@@ -83,14 +87,14 @@ def _fill_bucket(
     name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh, group: Mesh
 ) -> Bucket:
     """A bucket with rank 0's values, and the parameters bound to it."""
-    in_bytes = plan.dtype is BYTES
+    in_bytes = plan.contents.element.dtype is BYTES
     slots = [
         Slot(names[param], param, full_shape(param), offset, param.dtype if in_bytes else None)
-        for param, offset in zip(plan.params, plan.offsets, strict=True)
+        for param, offset in zip(plan.contents.params, plan.offsets, strict=True)
     ]
     initial = adoption.initial_values(name, slots, plan.numel, mesh)
     bucket = make_bucket(name, plan, slots, initial, group)
-    bucket.bind(bucket.working.resident() if plan.policy.resident else initial.to(plan.dtype))
+    bucket.bind(bucket.working.resident() if plan.policy.resident else initial.to(bucket.dtype))
     return bucket
 
 

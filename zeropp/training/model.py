@@ -14,9 +14,8 @@ from torch.autograd.graph import Node
 from zeropp import torch_private
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
-from zeropp.plan.bucket import BYTES
 from zeropp.plan.layout import Slot
-from zeropp.plan.packed import whole_bytes
+from zeropp.plan.packed import BYTES, whole_bytes
 from zeropp.plan.policy import Policy
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients

@@ -24,7 +24,7 @@ from torch.autograd.function import FunctionCtx
 
 from zeropp import torch_private
 from zeropp.errors import UsageError
-from zeropp.plan.bucket import BYTES
+from zeropp.plan.packed import BYTES
 from zeropp.state.bucket import Bucket
 from zeropp.state.parameter import is_released
 from zeropp.training import refusals

@@ -1,8 +1,12 @@
 """The stage-2 memory estimates, at DeepSpeed's import path."""
 
+from functools import partial
+
 from torch import nn
 
-from zeropp.estimate import print_offload_choices, stand_in
+from zeropp.estimate.modules import outline_of_module
+from zeropp.estimate.offload_table import print_offload_choices
+from zeropp.estimate.outline import outline_of_count
 
 __all__ = [
     "estimate_zero2_model_states_mem_needs_all_cold",
@@ -16,7 +20,8 @@ def estimate_zero2_model_states_mem_needs_all_live(
     num_nodes: int = 1,
     additional_buffer_factor: float = 1.5,
 ) -> None:
-    print_offload_choices(model, 2, num_gpus_per_node, num_nodes, additional_buffer_factor)
+    outline = partial(outline_of_module, model)
+    print_offload_choices(outline, 2, num_gpus_per_node, num_nodes, additional_buffer_factor)
 
 
 def estimate_zero2_model_states_mem_needs_all_cold(
@@ -25,5 +30,5 @@ def estimate_zero2_model_states_mem_needs_all_cold(
     num_nodes: int = 1,
     additional_buffer_factor: float = 1.5,
 ) -> None:
-    model = stand_in(total_params)
-    print_offload_choices(model, 2, num_gpus_per_node, num_nodes, additional_buffer_factor)
+    outline = partial(outline_of_count, total_params)
+    print_offload_choices(outline, 2, num_gpus_per_node, num_nodes, additional_buffer_factor)

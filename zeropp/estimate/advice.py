@@ -1,0 +1,109 @@
+"""The least intrusive settings that fit a cluster. docs/settings.md gives the order and why."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from zeropp.estimate.tally import Estimate
+
+Settings = dict[str, Any]
+LOCO = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8, "reset_T": 1024}}
+
+
+class Cluster(NamedTuple):
+    nodes: int
+    ranks_per_node: int
+    link_gbps: float
+
+    def link_seconds(self, found: Estimate) -> float:
+        return 8 * self.ranks_per_node * found.bytes_across_nodes / (1e9 * self.link_gbps)
+
+
+class Room(NamedTuple):
+    device: float  # bytes a rank, after the activations
+    host: float  # bytes a node
+    nvme_path: str | None
+    seconds: float  # a step's compute, behind which the link's time can hide
+
+
+class Choice(NamedTuple):
+    name: str
+    settings: Settings
+    lossy: bool
+    found: Estimate
+
+
+class Advice(NamedTuple):
+    choice: Choice | None  # None if nothing fits
+    passed_over: list[tuple[Choice, str]]  # each with what is wrong with it
+
+
+def at_stage(number: int, zero: Settings | None = None, **ours: Any) -> Settings:
+    settings = {"zero_optimization": {"stage": number, **(zero or {})}}
+    return settings | ({"zeropp": ours} if ours else {})
+
+
+def recommend(estimate: Callable[[Settings], Estimate], cluster: Cluster, room: Room) -> Advice:
+    """As little offload as fits. With that, the first choice that the link keeps up with."""
+    passed_over: list[tuple[Choice, str]] = []
+    for place, offload in _offloads(room.nvme_path):
+        choices = [
+            Choice(name + place, settings, lossy, estimate(settings))
+            for name, settings, lossy in _choices(cluster, offload)
+        ]
+        fitting = [each for each in choices if not _shortage(each.found, cluster, room)]
+        # Of equals `min` takes the first.
+        if fitting:
+            best = min(fitting, key=lambda c: max(cluster.link_seconds(c.found), room.seconds))
+            faulty = choices[: choices.index(best)]
+        else:
+            best, faulty = None, [min(choices, key=lambda each: each.found.peak_on_device)]
+        for each in faulty:
+            slow = f"takes {cluster.link_seconds(each.found):.3g} s on the link"
+            passed_over.append((each, _shortage(each.found, cluster, room) or slow))
+        if best:
+            return Advice(best, passed_over)
+    return Advice(None, passed_over)
+
+
+def _offloads(nvme_path: str | None) -> Iterator[tuple[str, Settings]]:
+    cpu, nvme = {"device": "cpu"}, {"device": "nvme", "nvme_path": nvme_path}
+    yield "", {}
+    yield ", optimizer on the host", {"offload_optimizer": cpu}
+    yield ", optimizer and weights on the host", {"offload_optimizer": cpu, "offload_param": cpu}
+    if nvme_path:
+        yield ", optimizer on NVMe", {"offload_optimizer": nvme}
+        yield ", optimizer and weights on NVMe", {"offload_optimizer": nvme, "offload_param": nvme}
+
+
+def _choices(cluster: Cluster, offload: Settings) -> Iterator[tuple[str, Settings, bool]]:
+    """A name, the settings, and whether they change the arithmetic. The exact ones come first."""
+    stages = (3,) if "offload_param" in offload else (2, 3)
+    once = {"cross_node_every": "step"} if cluster.nodes > 1 < cluster.ranks_per_node else {}
+    if not offload:
+        yield "stage 1", at_stage(1), False
+    if 2 in stages:
+        yield "stage 2", at_stage(2, offload, **once), False
+    if once:
+        hpz = offload | {"zero_hpz_partition_size": cluster.ranks_per_node}
+        yield "stage 3, shards in a node", at_stage(3, offload, shard_size="node"), False
+        yield "stage 3, hpZ", at_stage(3, hpz, **once), False
+    yield "stage 3", at_stage(3, offload), False
+    if cluster.nodes == 1:
+        return
+    for stage in stages:
+        deltas = at_stage(stage, offload | LOCO, weight_delta_bits=4, **once)
+        yield f"stage {stage}, LoCo, deltas", deltas, True
+    plain = {"zero_quantized_gradients": True, "zero_quantized_weights": True}
+    yield "stage 3, quantized with no replica", at_stage(3, offload | plain), True
+    if cluster.nodes == 2:  # more groups cost more loss
+        for stage in stages:
+            local = at_stage(stage, offload, local_steps={"every": 2, "bits": 1})
+            yield f"stage {stage}, local steps", local, True
+
+
+def _shortage(found: Estimate, cluster: Cluster, room: Room) -> str | None:
+    if found.peak_on_device > room.device:
+        return f"needs {found.peak_on_device / 1e9:.1f} GB of a device"
+    if (host := cluster.ranks_per_node * found.offloaded) > room.host:
+        return f"needs {host / 1e9:.1f} GB of a host"
+    return None

@@ -1,0 +1,151 @@
+"""A rank's memory and bytes a step, worked out from shapes with the engine's own plans."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from zeropp.config import Config
+from zeropp.estimate.outline import OWNED, Outline
+from zeropp.formats import message_bytes
+from zeropp.plan.bucket import BucketPlan, plan_bucket
+from zeropp.plan.owners import Span, assign_owners, values_crossing
+from zeropp.plan.policy import Policy, choose_policy, hpz_size
+from zeropp.plan.topology import fan_out, plan_hops
+
+Shape = tuple[int, ...]
+
+_ADAM_STATES = 2
+_UNITS_IN_FLIGHT = 3  # the one that computes, and two being gathered or reduced
+
+
+def _factored(shape: Shape) -> int:
+    """Adafactor keeps a value for each row and each column of a matrix."""
+    return 4 * (math.prod(shape) if len(shape) < 2 else math.prod(shape[:-2]) * sum(shape[-2:]))
+
+
+def _blocks_of_8_bits(shape: Shape) -> int:
+    """Two moments with a scale for each 256 values. Small tensors keep theirs in fp32."""
+    numel = math.prod(shape)
+    return 8 * numel if numel < 4096 else 2 * (numel + 4 * math.ceil(numel / 256))
+
+
+# The bytes of state for one tensor, with the optimizers that need whole ones: Note [Owners].
+OWNED_STATE: dict[str, Callable[[Shape], int]] = {
+    "Muon": lambda shape: 4 * math.prod(shape),
+    "Lamb": lambda shape: 4 * _ADAM_STATES * math.prod(shape),
+    "Adafactor": _factored,
+    "Adam8bit": _blocks_of_8_bits,
+}
+
+
+class Estimate(NamedTuple):
+    """Bytes for one rank. The kinds of `memory` and the bytes sent are those of `engine.stats`."""
+
+    memory: dict[str, int]
+    offloaded: int  # the part of `memory` that is on the host
+    in_flight: int  # roughly, the whole weights and gradients of the units in use
+    bytes_inside_node: int
+    bytes_across_nodes: int
+    on_nvme: int = 0  # the part of `memory` that is in files
+
+    @property
+    def on_device(self) -> int:
+        return sum(self.memory.values()) - self.offloaded - self.on_nvme
+
+    @property
+    def peak_on_device(self) -> int:
+        return self.on_device + self.in_flight
+
+
+def optimizer_of(config: Config) -> str:
+    """The name under which `estimate` counts the config's optimizer."""
+    return (
+        config.optimizer.type
+        if config.optimizer and config.optimizer.type in OWNED_STATE
+        else "Adam"
+    )
+
+
+def estimate(
+    outline: Outline, config: Config, nodes: int, ranks_per_node: int, optimizer: str = "Adam"
+) -> Estimate:
+    """For GPUs. `optimizer` is "Adam" or a name in `OWNED_STATE`.
+
+    With owners the ranks differ, and this is the most that any holds of each kind, and the mean of
+    what they send.
+    """
+    ranks, micro_batches = nodes * ranks_per_node, config.gradient_accumulation_steps
+    ranks_per_node = config.zeropp.ranks_per_node or ranks_per_node
+    hops = plan_hops(0, ranks, ranks_per_node, hpz_size(config), config.shard_size(ranks_per_node))
+    policy = choose_policy(config, hops, ranks_per_node, "cuda")
+
+    memory = dict.fromkeys(("weights", "masters", "gradients", "optimizer", "errors"), 0)
+    memory["weights"] = outline.unsharded_bytes
+    offloaded, on_nvme, in_use, with_owners = 0, 0, [], []
+    sent: Counter[int] = Counter()
+    for index, unit in enumerate(outline.units):
+        gathers = micro_batches * (1 if index in outline.gathered_once else 2)
+        plans = [plan_bucket(contents, policy) for contents in unit]
+        for plan in plans:
+            sent += plan.traffic(gathers, micro_batches)
+            if (local := policy.local_steps) and plan.training:
+                message = message_bytes(policy.part(plan.numel, policy.shard_depth), local.bits)
+                peers = fan_out(hops) // fan_out(policy.hops) - 1
+                sent[len(hops) - 1] += peers * message // local.every
+            has_owners = plan.contents.optimizer == OWNED
+            with_owners += [plan] * has_owners
+            states = 0 if has_owners else _ADAM_STATES
+            for kind, buffer in plan.memory(states, accumulates=micro_batches > 1):
+                memory[kind] += buffer.nbytes
+                offloaded += buffer.nbytes * (buffer.place.offloaded and not buffer.place.disk)
+                on_nvme += buffer.nbytes * bool(buffer.place.disk)
+        in_use.append(sum(map(_bytes_in_use, plans)))
+
+    root, *others = in_use
+    in_flight = root + sum(sorted(others)[-_UNITS_IN_FLIGHT:])
+    if with_owners:
+        extra = _owners(with_owners, policy, OWNED_STATE[optimizer])
+        memory["masters"] += extra.copies
+        memory["optimizer"] += extra.state
+        sent += extra.sent
+        if policy.optimizer_place.offloaded:
+            offloaded += extra.copies + extra.state
+        else:  # in the step, each copy has a whole gradient beside it
+            in_flight = max(in_flight, extra.copies)
+    across_nodes = sum(size for depth, size in sent.items() if hops[depth].crosses_nodes)
+    inside_node = sent.total() - across_nodes
+    return Estimate(memory, offloaded, in_flight, inside_node, across_nodes, on_nvme)
+
+
+class _Owners(NamedTuple):
+    copies: int
+    state: int
+    sent: Counter[int]  # by the depth of the hop
+
+
+def _owners(
+    plans: list[BucketPlan], policy: Policy, state_bytes: Callable[[Shape], int]
+) -> _Owners:
+    hops, shapes, spans = policy.hops[: policy.shard_depth], [], []
+    for plan in plans:
+        for shape, offset in zip(plan.contents.shapes, plan.offsets, strict=True):
+            if math.prod(shape):
+                shapes.append(shape)
+                spans.append(Span(offset, math.prod(shape), plan.numel))
+    shards, owners = fan_out(hops), assign_owners(spans, hops)
+    copies, state = [0] * shards, [0] * shards
+    for shape, span, (shard, _) in zip(shapes, spans, owners, strict=True):
+        in_place = len(span.within(shard, shards)) == span.numel
+        copies[shard] += 0 if in_place else 4 * span.numel
+        state[shard] += state_bytes(shape)
+    there_and_back = policy.accumulation_element.itemsize + 4
+    crossing = values_crossing(spans, owners, hops).items()
+    sent = Counter({depth: there_and_back * values // shards for depth, values in crossing})
+    return _Owners(max(copies), max(state), sent)
+
+
+def _bytes_in_use(plan: BucketPlan) -> int:
+    """While its unit runs, a bucket adds its gathered weights and its whole gradient."""
+    copies = (not plan.policy.resident) + (plan.training is not None)
+    return copies * plan.numel * plan.contents.element.itemsize

@@ -1,0 +1,42 @@
+"""The sizes of values and of coded messages. Planning needs these, and must not need torch."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from zeropp.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+GROUP = 128  # the values that share a scale
+
+
+class Element(NamedTuple):
+    """A dtype, by its name in torch."""
+
+    name: str
+    itemsize: int
+
+    @staticmethod
+    def of(dtype: "torch.dtype") -> "Element":
+        return Element(str(dtype).removeprefix("torch."), dtype.itemsize)
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.name)
+        return dtype
+
+
+FP32, BF16, FP16 = Element("float32", 4), Element("bfloat16", 2), Element("float16", 2)
+BYTE = Element("uint8", 1)
+
+
+def message_bytes(numel: int, bits: int) -> int:
+    """The size of one message: codes, then a 16-bit scale for each group, padded to 16 bytes."""
+    if bits not in (8, 4, 3, 2, 1):  # the last is only for local steps
+        raise UsageError(f"bits is {bits}. Use 8, 4, 3 or 2.")
+    if numel < 0 or numel % GROUP:
+        raise UsageError(f"A message holds whole groups of {GROUP} values, not {numel} values.")
+    used = numel // 8 * bits + numel // GROUP * 2
+    return used + -used % 16

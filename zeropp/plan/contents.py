@@ -1,0 +1,37 @@
+"""Which of a unit's parameters share a bucket."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from zeropp.config import Config
+from zeropp.formats import BYTE, FP32, Element
+from zeropp.plan.bucket import Contents
+from zeropp.plan.layout import full_shape
+from zeropp.plan.packed import is_plain, shardable_parts
+
+
+def sort_into_buckets(
+    params: Sequence[nn.Parameter],
+    optimizer_of: Callable[[nn.Parameter], int | None],
+    stays_fp32: Callable[[nn.Parameter], bool],
+    config: Config,
+) -> list[Contents]:
+    """One bucket for each dtype among each optimizer's parameters, and among the frozen ones.
+
+    At stage 3, one more has the bytes of the packed weights.
+    """
+    kinds = defaultdict(list)
+    for param in filter(is_plain, params):
+        precise = stays_fp32(param)
+        element = FP32 if precise else config.element or Element.of(param.dtype)
+        kinds[element, optimizer_of(param), precise].append(param)
+    found = [
+        Contents([full_shape(param) for param in alike], *kind, tuple(alike))
+        for kind, alike in kinds.items()
+    ]
+    if config.zero_optimization.stage == 3 and (parts := shardable_parts(params)):
+        in_bytes = [(full_shape(part).numel() * part.element_size(),) for part in parts]
+        found.append(Contents(in_bytes, BYTE, None, True, tuple(parts)))
+    return found
