@@ -1,5 +1,7 @@
 """Tiny versions of the architectures in transformers."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves

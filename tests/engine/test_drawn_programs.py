@@ -17,7 +17,7 @@ from pathlib import Path
 
 import players
 import pytest
-from programs import Block, Model, Program, Setup, draw_program
+from programs import HOST, Block, Model, Program, Setup, draw_program
 from ranks import Ranks
 
 CASES = int(os.environ.get("ZEROPP_CASES", "72"))
@@ -63,6 +63,14 @@ REGRESSIONS = {
         ["call 1", "read 0", "read 1"], frozen=(*FIRST_LAYER, "blocks.0.up.weight")
     ),
     "an edited cast that first comes in the second step": at_stage_3(["call 0"], ["cast 0"]),
+    "step hooks of a combined optimizer": at_stage_3(["call 0"])._replace(
+        optimizer="combined", early_hooks=("step",)
+    ),
+    "a step hook that edits a weight, after an overlapped step": at_stage_3(["call 0"])._replace(
+        setup=Setup(2, {"offload_optimizer": HOST}, {"overlap_step": True}),
+        actions=[("train_with_step_hook", 0, "given", "post", "first.weight"), ("train", 1)],
+        optimizer="adamw",
+    ),
     **{
         f"a backward through stage {first} with idle blocks, then through stage {second}": Program(
             2,

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import tempfile
 
 import oracle
@@ -122,7 +124,7 @@ def test_packed_weights_count_whole_below_stage_3(stage, held):
 
 def table(capsys, *args):
     assert main(["estimate", *map(str, args)]) == 0
-    title, rows, _legend = capsys.readouterr().out.split("\n\n")
+    title, rows, *_ = capsys.readouterr().out.split("\n\n")
     header, *cells = (re.split(r"\s{3,}", row) for row in rows.splitlines())
     return title, {row[0]: dict(zip(header, row, strict=True)) for row in cells}
 
@@ -160,11 +162,67 @@ def test_a_hugging_face_config_is_planned_without_its_weights(capsys, tmp_path):
         (["7B", "--link-gbps", "nan"], "--link-gbps must be above 0"),
         (["7B", "--config", "missing.json"], "cannot be read"),
         ([__file__], "parameter count"),
+        (["7B", "--adapters", "few"], "such as 40M"),
+        (["7B", "--write", "ds.json"], "--write needs --device-gb"),
+        (["7B", "--device-gb", "8", "--activations-gb", "9"], "less than --device-gb"),
+        (["7B", "--device-gb", "80", "--write", __file__], "File exists"),
     ],
 )
 def test_bad_arguments_are_explained(capsys, args, message):
     assert main(["estimate", *args]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_count_needs_no_torch(tmp_path):
+    (tmp_path / "ds.json").write_text('{"optimizer": {"type": "Muon"}, "fp16": {"enabled": true}}')
+    arguments = ["estimate", "7B", "--device-gb", "80", "--config", str(tmp_path / "ds.json")]
+    script = f"from zeropp.cli.main import *; sys.exit(main({arguments}) or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("1B --device-gb 80", "stage 1"),
+        ("30B --device-gb 80 --activations-gb 1", "stage 3"),
+        ("3B --ranks-per-node 1 --device-gb 24 --host-gb 128", "stage 2, optimizer on the host"),
+        ("13B --ranks-per-node 1 --device-gb 24", "stage 3, optimizer and weights on the host"),
+        (
+            "13B --ranks-per-node 1 --device-gb 24 --host-gb 64 --nvme-path /nvme",
+            "stage 3, optimizer and weights on NVMe",
+        ),
+        ("7B --ranks-per-node 1 --device-gb 24 --adapters 40M", "stage 1"),
+        ("20B --nodes 4 --device-gb 80 --link-gbps 800 --activations-gb 45", "stage 3, hpZ"),
+        ("7B --nodes 2 --device-gb 80 --link-gbps 25 --step-seconds 2", "stage 2, LoCo, deltas"),
+        ("7B --nodes 2 --device-gb 80 --link-gbps 1 --step-seconds 5", "stage 2, local steps"),
+        ("7B --nodes 4 --device-gb 80 --link-gbps 1 --step-seconds 5", "stage 2, LoCo, deltas"),
+    ],
+)
+def test_the_least_intrusive_settings_that_fit_are_written(capsys, tmp_path, flags, expected):
+    path = tmp_path / "ds.json"
+    assert main(["estimate", *flags.split(), "--write", str(path)]) == 0
+    said = capsys.readouterr().out
+    assert f"Recommended: {expected}\n" in said
+    assert ("It is exact" in said) != ("LoCo" in expected or "local" in expected)
+    stage = load_config(path, 8).zero_optimization.stage
+    assert expected.startswith(f"stage {stage}")
+
+
+def test_the_written_config_keeps_the_users_other_keys(capsys, tmp_path):
+    zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True, "offload_param": CPU}
+    own = {"train_batch_size": "auto", "optimizer": {"type": "Lion"}, "zero_optimization": zero}
+    flags = ["--config", json.dumps(own), "--write", str(tmp_path / "new.json")]
+    assert main(["estimate", "1B", "--device-gb", "80", *flags]) == 0
+    del zero["offload_param"]
+    zero["stage"] = 1
+    assert json.loads((tmp_path / "new.json").read_text()) == own | BF16
+
+
+def test_nothing_is_written_if_nothing_fits(capsys, tmp_path):
+    flags = ["--device-gb", "24", "--host-gb", "64", "--write", str(tmp_path / "ds.json")]
+    assert main(["estimate", "70B", *flags]) == 1
+    assert "Nothing fits: give --nvme-path" in capsys.readouterr().out
+    assert not any(tmp_path.iterdir())
 
 
 def layers(count):
@@ -191,5 +249,5 @@ def test_deepspeeds_functions_print_a_row_for_each_offload_choice(capsys):
     cold = gibibytes(capsys)
     assert list(cold) == ["offload_optimizer", "none"]
     assert cold["offload_optimizer"][0] == pytest.approx(1.5 * 18, abs=0.01)
-    stage_1_and_2.estimate_zero2_model_states_mem_needs_all_live(layers(16), 8)
+    stage_1_and_2.estimate_zero2_model_states_mem_needs_all_live(layers(18), 8)
     assert gibibytes(capsys) == cold
