@@ -13,6 +13,7 @@ from engine.staging import separate_host_memory
 from oracle import LOCO, config, estimate
 
 from zeropp.cli.main import main
+from zeropp.config import load_config
 from zeropp.runtime.zero import stage3, stage_1_and_2
 
 BF16 = {"bf16": {"enabled": True}}
