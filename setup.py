@@ -44,7 +44,7 @@ try:
         package_data={
             "zeropp": ["py.typed"],
             "zeropp.csrc": ["**/*"],
-            "zeropp.integrations": ["site/*.py", "site/*.dist-info/METADATA"],
+            "zeropp.integrations": ["site/*.py", "site/bin/*", "site/*.dist-info/METADATA"],
         },
         include_package_data=False,
         cmdclass={"build_py": BuildWithOps},

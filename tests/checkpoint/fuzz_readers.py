@@ -99,10 +99,10 @@ def write_manifest(path, tree):
     sign(path, json.dumps(tree).encode()[1:])
 
 
-def damage_record(folder, tree, rng):
+def damage_record(folder, tree, rng, prefix=""):
     """Rewrites a record's JSON at the end of its file, where records lie, and repairs the rest."""
-    texts = [entry for key, entry in tree["tensors"].items() if key.endswith("/json")]
-    entry = rng.choice(texts)
+    keys = [key for key in tree["tensors"] if key.startswith(prefix) and key.endswith("/json")]
+    entry = tree["tensors"][rng.choice(keys)]
     _, length, index, offset, _ = entry["pieces"][0]
     path = folder / tree["files"][index]["name"]
     data = path.read_bytes()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from unittest import mock
 
 import oracle
@@ -12,6 +13,7 @@ from oracle import LOCO, Stack, config, sgd
 from ranks import Log
 
 from zeropp.comm.control import Control
+from zeropp.errors import CheckpointError
 from zeropp.utils import safe_get_full_optimizer_state
 from zeropp.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -183,6 +185,57 @@ def test_local_steps_resume_exactly_or_from_the_mean(ranks, tmp_path, settings, 
     assert "mean of its groups' weights" in found[0][3]
     consolidated = dict(get_fp32_state_dict_from_zero_checkpoint(tmp_path))
     torch.testing.assert_close(consolidated, mean, rtol=0, atol=0)
+
+
+def resume_in_part(folder):
+    """From a model with one block fewer, into groups that have drifted apart."""
+    oracle.start(partial(Stack, depth=2), local(2, 1)).save_checkpoint(folder)
+    engine = oracle.start(Stack, local(2, 1))
+    oracle.advance(engine, range(3))
+    engine.load_checkpoint(folder, load_module_strict=False, load_module_only=True)
+    return oracle.digest(anchor.read() for anchor in engine._stepper.exchanger.anchors.values())
+
+
+def test_a_partial_load_leaves_the_anchors_alike(ranks, tmp_path):
+    assert len(set(ranks.run(2, resume_in_part, tmp_path))) == 1
+
+
+def evaluate_after_another_period(folder):
+    train_and_save(local(2, 2, ours={"weight_delta_bits": 4}), folder)
+    engine = oracle.start(Stack, local(2, 2, ours={"weight_delta_bits": 4}, every=3))
+    engine.load_checkpoint(folder)
+    return oracle.digest(param.detach() for param in engine.module.parameters())
+
+
+def test_the_mean_replaces_each_groups_replica(ranks, tmp_path):
+    assert len(set(ranks.run(4, evaluate_after_another_period, tmp_path))) == 1
+
+
+def resume_from_own_disks(folder):
+    on_nodes, own = {"checkpoint": {"use_node_local_storage": True}}, folder / str(dist.get_rank())
+    first = train_and_save(local(2, 1, top=on_nodes), own)
+    torch.testing.assert_close(resume(local(2, 1, top=on_nodes), own)[:3], first, rtol=0, atol=0)
+    with pytest.raises(CheckpointError, match="copy every node's files"):
+        resume(hybrid(2, 1, **on_nodes), own)
+
+
+def test_groups_never_resume_as_one_job_with_different_optimizers(ranks, tmp_path):
+    ranks.run(2, resume_from_own_disks, tmp_path)
+
+
+def set_weights_by_hand(synchronizes):
+    engine = oracle.start(Stack, local(2, 1, top={"bf16": {"enabled": True}}))
+    engine.module.load_state_dict(oracle.build(Stack, 5).state_dict())
+    if synchronizes:
+        engine.synchronize()
+    with Log() as log:
+        oracle.advance(engine, range(1))
+    return "call engine.synchronize()" in log.text
+
+
+@pytest.mark.parametrize("synchronizes", [False, True])
+def test_weights_set_by_hand_ask_for_synchronize(ranks, synchronizes):
+    assert ranks.run(2, set_weights_by_hand, synchronizes)[0] != synchronizes
 
 
 def step_unequally():

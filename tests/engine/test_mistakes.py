@@ -18,6 +18,7 @@ from oracle import Stack, config, sgd
 from torch import nn
 
 import zeropp
+from zeropp.comm import timeouts
 from zeropp.zero import GatheredParameters
 
 
@@ -141,6 +142,17 @@ def pause_for_longer_than_the_config_allows():
     engine.set_timeout(60)
     time.sleep(3 * engine.global_rank)
     return oracle.advance(engine, range(1))
+
+
+def timeout_from_variable(minutes):
+    with mock.patch.dict(os.environ, DEEPSPEED_TIMEOUT=minutes):
+        zeropp.init_distributed()
+    return timeouts.default_seconds()
+
+
+def test_deepspeeds_variable_gives_the_timeout_in_minutes(ranks):
+    assert ranks.run(1, timeout_from_variable, "120") == [7200]
+    assert "Give minutes" in ranks.attempt(1, timeout_from_variable, "2h")[0].message
 
 
 def test_set_timeout_allows_a_pause_that_the_config_would_not(ranks):

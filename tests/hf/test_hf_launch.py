@@ -179,6 +179,13 @@ accelerator.print(accelerator.num_processes)
 """
 
 
+def test_a_launcher_that_calls_deepspeeds_gets_ours(tmp_path):
+    """As `accelerate launch` does on several nodes."""
+    show = script(tmp_path, "import deepspeed; print(deepspeed.DeepSpeedEngine.__module__)")
+    done = output_of(sys.executable, "-m", "zeropp.integrations", "deepspeed", "--num_gpus=1", show)
+    assert done.stdout.startswith("zeropp")
+
+
 def test_accelerate_launch_runs_a_script_that_never_names_zeropp(tmp_path):
     accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--use_deepspeed"]
     flags = ["--zero_stage=3", "--num_processes=2", "--main_process_port=0"]

@@ -5,6 +5,7 @@ import torch
 from hf_runs import PROBE, arguments, config_for, logged
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import zeropp.integrations
 from zeropp.integrations import enable
 
 WORDS = ["to be", "or not to be", "that is", "the question", "whether tis", "nobler", "in", "mind"]
@@ -49,6 +50,19 @@ def test_trl_at_stage_3_logs_what_it_logs_under_ddp(pair, pretrained, tmp_path, 
         assert log["loss"] == pytest.approx(expected_log["loss"], rel=1e-4)
         assert log["grad_norm"] == pytest.approx(expected_log["grad_norm"], rel=1e-3)
         assert tokens == expected_tokens
+
+
+def start_teacher(config):
+    zeropp.integrations.enable()
+    import deepspeed
+
+    engine, *_ = deepspeed.initialize(args=None, model=torch.nn.Linear(2, 2), config=config)
+    return engine.zero_optimization_stage()
+
+
+def test_a_teacher_takes_the_training_config_as_ms_swift_passes_it(pair):
+    zero = {"stage": 0, "zero_quantized_gradients": True}
+    assert pair.run(start_teacher, {"train_batch_size": 2, "zero_optimization": zero}) == [0, 0]
 
 
 def test_dpo_with_quantized_gradients_though_its_reference_is_at_stage_0(

@@ -156,6 +156,7 @@ def fit_template(folder):
         model = FromTemplate(functools.partial(torch.optim.Adam, lr=0.1), Schedule(every=7))
         trainer = make_trainer("deepspeed_stage_2", folder, epochs=1)
         trainer.fit(model, torch.utils.data.DataLoader(SAMPLES, 4))
+        trainer.save_checkpoint(folder / "after.ckpt")  # Lightning has torn the strategy down
         _, saved = trainer.strategy.model.load_checkpoint(folder / "epoch=0.ckpt")
     return saved["hyper_parameters"], log.text
 

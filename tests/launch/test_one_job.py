@@ -79,6 +79,14 @@ def test_a_hostfile_whose_first_host_is_an_alias(sshd, hosts, under_torchrun, tm
     assert "3 ranks on 2 nodes, which meet at 10.0.0.1" in stderr
 
 
+def test_nodes_that_number_themselves_meet_at_an_address_with_no_name(hosts):
+    flags = ["--num_nodes=2", "--num_gpus=1", "--master_addr=10.0.0.1"]
+    launch = [sys.executable, "-m", "zeropp", "launch", *flags, TRAIN]
+    nodes = [hosts.start(host, *launch, env=ON_CPU) for host in ("gpu08", "gpu09")]
+    found = reports("".join(output_of(node)[0] for node in nodes))
+    assert [report["place"][1:3] for report in found] == [[0, 2], [1, 2]]
+
+
 ONE_EACH = [["gpu08", 0, 2, 0], ["gpu09", 1, 2, 0]]
 
 

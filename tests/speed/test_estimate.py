@@ -212,11 +212,31 @@ def test_the_least_intrusive_settings_that_fit_are_written(capsys, tmp_path, fla
 def test_the_written_config_keeps_the_users_other_keys(capsys, tmp_path):
     zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True, "offload_param": CPU}
     own = {"train_batch_size": "auto", "optimizer": {"type": "Lion"}, "zero_optimization": zero}
+    own |= BF16
     flags = ["--config", json.dumps(own), "--write", str(tmp_path / "new.json")]
     assert main(["estimate", "1B", "--device-gb", "80", *flags]) == 0
     del zero["offload_param"]
     zero["stage"] = 1
-    assert json.loads((tmp_path / "new.json").read_text()) == own | BF16
+    assert json.loads((tmp_path / "new.json").read_text()) == own
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "expected"),
+    [
+        ({"gradient_accumulation_steps": 8} | BF16, "", "Recommended: stage 2\n"),
+        ({"train_batch_size": 64, "train_micro_batch_size_per_gpu": 1}, "", "a step: 8\n"),
+        ({"train_micro_batch_size_per_gpu": 2}, "--micro-batches 8", '_steps": 8'),
+        ({"fp16": {"enabled": True, "loss_scale": 8}}, "", '"loss_scale": 8'),
+        ({"zeropp": {"timeout_seconds": 9, "shard_size": 2}}, "", '"timeout_seconds": 9'),
+        ({"zeropp": {"shard_size": 2}}, "", "leaves out your config's shard_size"),
+        ({"bf16": NARROW}, "--nodes 2 --link-gbps 0.1", "Recommended: stage 2, LoCo, deltas"),
+        ({}, "--optimizer muon --nvme-path /nvme", "--nvme-path is not used"),
+    ],
+)
+def test_advice_builds_on_the_users_config(capsys, own, flags, expected):
+    arguments = ["7B", "--device-gb", "48GB", "--config", json.dumps(own), *flags.split()]
+    assert main(["estimate", *arguments]) == 0
+    assert expected in capsys.readouterr().out
 
 
 def test_nothing_is_written_if_nothing_fits(capsys, tmp_path):

@@ -1,20 +1,40 @@
 """What each group has of its own under local steps, which only the same layout can resume from.
 
 The rest of such a checkpoint is an ordinary one: the groups' mean weights, and the optimizer's
-state of the first group.
+state of the first group. Small things are in a record, and large ones under "local/", so that they
+pass through memory a part at a time.
 """
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from zeropp import log
-from zeropp.checkpoint.optimizer_state import on_device
+import torch
+from torch import Tensor
+
 from zeropp.checkpoint.state import TrainingState
-from zeropp.checkpoint.stored import Checkpoint, reading
+from zeropp.checkpoint.stored import Checkpoint, Stored, reading, within
+from zeropp.optim.local_steps import Exchanger
+from zeropp.optim.updaters import State, is_elementwise
+from zeropp.plan.layout import Piece
+from zeropp.state.store import Store
+
+
+class Vector(NamedTuple):
+    """A large part of a rank's own state."""
+
+    dtype: torch.dtype
+    length: int
+    read: Callable[[int, int], Tensor]  # from where, and how many
 
 
 def record_of(rank: int) -> str:
     return f"group/{rank}"
+
+
+def exchanger_of(state: TrainingState) -> Exchanger | None:
+    return state.stepper.exchanger if state.stepper else None
 
 
 def _layout(state: TrainingState) -> Any:
@@ -28,43 +48,78 @@ def _layout(state: TrainingState) -> Any:
     return [ranks, model.policy.shard_depth, model.policy.local_steps.model_dump(), buckets, pieces]
 
 
-def own_record(state: TrainingState, run: dict[str, Any]) -> dict[str, Any]:
-    assert state.stepper is not None and state.stepper.exchanger is not None
-    optimizer = [state.stepper.updater.read_state(piece) for piece in state.stepper.pieces]
-    exchanger = state.stepper.exchanger.state_dict()
-    return {"layout": _layout(state), "run": run, "optimizer": optimizer, "exchanger": exchanger}
+def _weights(exchanger: Exchanger) -> Iterator[tuple[str, Store]]:
+    for index, (bucket, anchor) in enumerate(exchanger.anchors.items()):
+        yield from ((f"master/{index}", bucket.master), (f"anchor/{index}", anchor))
+
+
+def _is_vector(key: Any, value: Any, piece: Piece) -> bool:
+    return isinstance(key, str) and is_elementwise(value) and value.shape == (piece.length,)
+
+
+def own_state(state: TrainingState, run: Any) -> tuple[dict[str, Any], dict[str, Vector]]:
+    """This rank's record, and its vectors by their names."""
+    exchanger = exchanger_of(state)
+    assert state.stepper is not None and exchanger is not None
+
+    def read(store: Store, start: int, length: int) -> Tensor:
+        return store.window(start, start + length).read()
+
+    vectors = {
+        name: Vector(store.dtype, store.numel, functools.partial(read, store))
+        for name, store in _weights(exchanger)
+    }
+    updater, optimizer = state.stepper.updater, []
+    for index, piece in enumerate(state.stepper.pieces):
+        own = updater.outline_state(piece)
+        keys = [key for key, value in own.items() if _is_vector(key, value, piece)]
+        optimizer.append((keys, {key: value for key, value in own.items() if key not in keys}))
+        for key in keys:
+            source = functools.partial(updater.read_elements, piece, key)
+            vectors[f"optimizer/{index}/{key}"] = Vector(own[key].dtype, piece.length, source)
+    record = {"layout": _layout(state), "run": run, "optimizer": optimizer}
+    return record | {"exchanger": exchanger.state_dict()}, vectors
 
 
 @dataclasses.dataclass
 class SavedGroup:
-    """Reads when made. `record` must be dropped unless every rank has one."""
+    """What a rank saved with the present layout. It may be used only if every rank has one."""
 
-    record: dict[str, Any] | None
-    was_local: bool
+    run: dict[str, Any]
+    exchanger: dict[str, Any]
+    weights: dict[str, Stored]
+    optimizer: dict[Piece, tuple[dict[str, Stored], State]]  # the vectors, and the rest
 
     @staticmethod
-    def read(checkpoint: Checkpoint, state: TrainingState, wanted: bool) -> "SavedGroup":
-        layout, name = _layout(state), record_of(state.model.mesh.world.rank)
+    def read(checkpoint: Checkpoint, state: TrainingState) -> "SavedGroup | None":
+        """Checks every byte, and changes nothing."""
+        rank, layout, stepper = state.model.mesh.world.rank, _layout(state), state.stepper
         with reading(checkpoint.folder):
-            found = checkpoint.records.get(name) if layout and wanted else None
-            record = found() if found else None
-            fits = record is not None and record["layout"] == layout
-        return SavedGroup(record if fits else None, record_of(0) in checkpoint.records)
+            found = checkpoint.records.get(record_of(rank))
+            if not (layout and found) or (record := found())["layout"] != layout:
+                return None
+            assert stepper is not None and stepper.exchanger is not None
+            stepper.exchanger.check_state_dict(record["exchanger"])
+            saved = within(checkpoint.local(rank), "group/")
 
-    def restore_weights(self, state: TrainingState) -> None:
-        """After the mean has been loaded. Collective."""
-        if self.was_local and self.record is None:
-            log.warn(
-                "This checkpoint is of local steps, and is loaded with another layout or without "
-                "its optimizer. Every rank starts from the mean of its groups' weights."
-            )
-        if state.stepper and state.stepper.exchanger:
-            state.stepper.exchanger.restart()
-            if self.record:
-                state.stepper.exchanger.load_state_dict(self.record["exchanger"])
+            def vector(name: str, length: int) -> Stored:
+                if saved[name].shape != (length,):
+                    raise ValueError(f"{name} has another size")
+                saved[name].verify(0, length)
+                return saved[name]
 
-    def restore_optimizer(self, state: TrainingState) -> None:
-        if self.record and (stepper := state.stepper):
-            for piece, own in zip(stepper.pieces, self.record["optimizer"], strict=True):
-                device = state.model.homes[piece.slot.param].bucket.master.device
-                stepper.updater.write_state(piece, on_device(own, device))
+            weights = {name: vector(name, each.numel) for name, each in _weights(stepper.exchanger)}
+            optimizer = {}
+            pairs = zip(stepper.pieces, record["optimizer"], strict=True)
+            for index, (piece, (keys, rest)) in enumerate(pairs):
+                vectors = {key: vector(f"optimizer/{index}/{key}", piece.length) for key in keys}
+                optimizer[piece] = vectors, dict(rest)
+            return SavedGroup(dict(record["run"]), record["exchanger"], weights, optimizer)
+
+    def restore_weights(self, exchanger: Exchanger) -> None:
+        """Collective."""
+        for index, (bucket, anchor) in enumerate(exchanger.anchors.items()):
+            anchor.write(self.weights[f"anchor/{index}"].whole())
+            with bucket.assigning() as shard:
+                shard.copy_(self.weights[f"master/{index}"].whole())
+        exchanger.load_state_dict(self.exchanger)

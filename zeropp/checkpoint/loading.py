@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
-from zeropp.checkpoint import manifest, packed_state
+from zeropp.checkpoint import groups, manifest, packed_state
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
 from zeropp.checkpoint.folder import find, open_checkpoint, tag_folder
@@ -50,23 +50,31 @@ def load(
         return None, None
     state.runtime.settled()
     optimizer = load_optimizer and not module_only and state.stepper is not None
-    loader: _Loader
-    group: SavedGroup
     scheduler = load_scheduler and not module_only
-    open_it = _choose(state, Path(directory), tag)
+    open_it = functools.cache(_choose(state, Path(directory), tag))
+    exchanger = groups.exchanger_of(state)
+    loader: _Loader
+    group: SavedGroup | None = None
 
-    def verify() -> tuple[str, bool, bool]:
-        nonlocal loader, group
+    def find_group() -> bool:
+        nonlocal group
+        group = SavedGroup.read(open_it(), state)
+        return group is not None
+
+    wants_group = exchanger and optimizer and not custom_load_fn
+    if wants_group and not all(together(share, "verify a checkpoint's groups", find_group)):
+        group = None
+
+    def verify() -> tuple[str, bool]:
+        nonlocal loader
         checkpoint = open_it()
-        run = SavedRun(checkpoint, state, optimizer, scheduler)
-        loader = _Loader(checkpoint, state, run)
+        run = SavedRun(checkpoint, state, optimizer, scheduler, group.run if group else None)
+        loader = _Loader(checkpoint, state, run, group)
         loader.compare(strict, custom=custom_load_fn is not None)
         loader.verify(all_weights=custom_load_fn is not None)
-        group = SavedGroup.read(checkpoint, state, wanted=run.optimizer and not custom_load_fn)
-        name = f"{checkpoint.folder.name} ({checkpoint.identity})"
-        return name, bool(loader.client_state), bool(group.record)
+        return f"{checkpoint.folder.name} ({checkpoint.identity})", bool(loader.client_state)
 
-    seen, have_client_state, have_group = zip(*together(share, "verify a checkpoint", verify))
+    seen, have_client_state = zip(*together(share, "verify a checkpoint", verify))
     if len(set(seen)) > 1:
         raise CheckpointError(
             f"Ranks see different checkpoints: {list(dict.fromkeys(seen))[:8]}. "
@@ -77,6 +85,8 @@ def load(
         offered = client_state if model.mesh.world.rank == 0 else None
         of_rank_0 = share("share the client state", offered)[0]
         client_state = client_state or of_rank_0 or {}
+    if exchanger and (custom_load_fn or not loader.has_all_weights):
+        exchanger.synchronize()  # the weights that are not loaded must be alike too
     if custom_load_fn is None or optimizer:
         loader.load_weights()
     if custom_load_fn is not None:
@@ -84,14 +94,18 @@ def load(
         weights = lazy_state_dict(loader.checkpoint, dtype or torch.float32)
         custom_load_fn(src=materialize(weights), dst=model.module)
         state.runtime.settled()
-    group.record = group.record if all(have_group) else None
-    group.restore_weights(state)
-    if group.record:
-        loader.run = SavedRun(loader.checkpoint, state, optimizer, scheduler, group.record["run"])
+    if exchanger:
+        exchanger.restart()
+        if group:
+            group.restore_weights(exchanger)
+    if loader.merges_groups:
+        log.warn(
+            "This checkpoint is of local steps, and is loaded with another layout or without "
+            "its optimizer. Every rank starts from the mean of its groups' weights."
+        )
 
     def finish() -> None:
         loader.load_rest(buffers=custom_load_fn is None)
-        group.restore_optimizer(state)
         loader.run.restore(counters=not module_only)
 
     together(share, "finish loading a checkpoint", finish)
@@ -124,8 +138,12 @@ def _keeps_fp32_weights(state: TrainingState) -> bool:
 
 
 class _Loader:
-    def __init__(self, checkpoint: Checkpoint, state: TrainingState, run: SavedRun) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, state: TrainingState, run: SavedRun, group: SavedGroup | None
+    ) -> None:
         self.checkpoint, self.run, self._state, self._model = checkpoint, run, state, state.model
+        self._group = group
+        self.merges_groups = group is None and groups.record_of(0) in checkpoint.records
         self._inventory = inventory = Inventory(state.model)
         self._extra_state = checkpoint.records["extra_state"]()
         # A tied tensor can be found under any of its names, here or there.
@@ -134,6 +152,10 @@ class _Loader:
             if (theirs := checkpoint.aliases.get(name, name)) in checkpoint.kinds:
                 self._found.setdefault(inventory.aliases.get(name, name), theirs)
         self._slots = {s: self._found[n] for s, n in inventory.sharded.items() if n in self._found}
+        trained = (
+            slot for bucket in self._model.buckets if bucket.trainable for slot in bucket.slots
+        )
+        self.has_all_weights = all(slot in self._slots for slot in trained)
         self._moments = checkpoint.moments() if run.optimizer else {}
         self._unsliced: dict[Piece, State] = {}
 
@@ -152,7 +174,7 @@ class _Loader:
 
     def _usable_local_state(self, saved: dict[str, Stored]) -> dict[str, Stored]:
         checkpoint, model = self.checkpoint, self._model
-        if checkpoint.local_signature != local_signature(model):
+        if self.merges_groups or checkpoint.local_signature != local_signature(model):
             any_saved = checkpoint.indexes or any(
                 "/engine/" in k for k in checkpoint.section("local/")
             )
@@ -220,7 +242,7 @@ class _Loader:
                     self.checkpoint.weight(name).verify(piece.start, piece.length)
         for stored in [*self._buffers.values(), *self._local.values()]:
             stored.verify(0, stored.numel)
-        if self.run.optimizer and (stepper := self._state.stepper):
+        if self.run.optimizer and not self._group and (stepper := self._state.stepper):
             names = {p: self._slots[p.slot] for p in stepper.pieces if p.slot in self._slots}
             for piece, name in names.items():
                 moments, keys = self._moments.get(name, {}), stepper.updater.keys_of(piece.slot)
@@ -256,17 +278,19 @@ class _Loader:
         if stepper is None or not self.run.optimizer:
             return
         for piece in stepper.pieces:
-            name = self._slots.get(piece.slot, "")
-            moments = self._moments.get(name, {})
+            if self._group:
+                (moments, rest), start = self._group.optimizer[piece], 0
+            else:
+                moments = self._moments.get(self._slots.get(piece.slot, ""), {})
+                rest, start = self._unsliced.get(piece, {}), piece.start
             # Blanks, which take no memory, make the optimizer set aside the places to be filled.
             zeros = {key: torch.zeros(1, dtype=stored.dtype) for key, stored in moments.items()}
             blanks = {key: zero.expand(piece.length) for key, zero in zeros.items()}
             device = model.homes[piece.slot.param].bucket.master.device
-            unsliced = on_device(self._unsliced.get(piece, {}), device)
-            stepper.updater.write_state(piece, unsliced | blanks)
+            stepper.updater.write_state(piece, on_device(rest, device) | blanks)
             for key, stored in moments.items():
                 write = functools.partial(stepper.updater.write_elements, piece, key)
-                _stream(stored, piece.start, piece.length, write)
+                _stream(stored, start, piece.length, write)
 
 
 def _fill(target: Tensor, stored: Stored, start: int) -> None:

@@ -89,9 +89,7 @@ def save(
     unsharded = _rank_0s(state, inventory, offers) if sharers < world.size else inventory.unsharded
     everyones = list(_common(inventory, unsharded, offers, keys)) if first_on_disk else []
     shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
-    if state.stepper and state.stepper.exchanger:
-        own = groups.own_record(state, _run(state))
-        slices += _record(groups.record_of(world.rank), values.encode(own, "The group's state"))
+    slices += _of_group(state) if groups.exchanger_of(state) else ()
     plan = Plan(
         directory=Path(directory).absolute(),
         tag=offers[0].tag,
@@ -125,7 +123,7 @@ def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[S
     if sharers % apart:
         return shards
     copy = model.mesh.world.rank % sharers // apart
-    if model.policy.local_steps:  # the groups' optimizers differ, and must not be mixed
+    if model.policy.local_steps:  # only the first group has all that is to be written
         return [] if copy else shards
     return shards[copy :: sharers // apart]
 
@@ -196,7 +194,7 @@ def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket
 
 def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]) -> Iterator[Slice]:
     # Values that are on NVMe or in 8 bits are fetched as they are written, a bucket at a time.
-    exchanger = state.stepper.exchanger if state.stepper else None
+    exchanger = groups.exchanger_of(state)
     apart = exchanger.anchors if exchanger and not exchanger.in_step else {}
     means = {bucket: exchanger.mean(bucket) for bucket in apart if exchanger}
 
@@ -211,6 +209,8 @@ def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted])
         dtype = torch.float32 if bucket.trainable else piece.slot.dtype or bucket.dtype
         place = tuple(piece.slot.shape), piece.start, piece.length
         yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece, dtype))
+    if exchanger and state.model.mesh.world.rank >= state.model.group.shards:
+        return  # the groups' optimizers differ, and must not be mixed
     for piece, name, own in _optimizer_states(state, inventory):
         assert state.stepper is not None
         place = tuple(piece.slot.shape), piece.start, piece.length
@@ -266,6 +266,13 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
     for name, tensor in inventory.unsharded.items():
         if _differs(name, offers):
             yield from _whole(f"{prefix}/buffers/{name}", tensor)
+
+
+def _of_group(state: TrainingState) -> Iterator[Slice]:
+    rank, (record, vectors) = state.model.mesh.world.rank, groups.own_state(state, _run(state))
+    yield from _record(groups.record_of(rank), values.encode(record, "The group's state"))
+    for name, (dtype, length, source) in vectors.items():
+        yield from _cut(f"local/{rank}/group/{name}", dtype, (length,), 0, length, source)
 
 
 def _record(name: str, record: _Record) -> Iterator[Slice]:

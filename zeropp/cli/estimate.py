@@ -9,12 +9,15 @@ from pathlib import Path
 from zeropp.cli import estimate_advice
 from zeropp.cli.table import print_table
 from zeropp.config import Config, load_config, read_config
+from zeropp.config.review import BATCH_KEYS, review
+from zeropp.config.values import number_if_written_as_one
 from zeropp.errors import UsageError
 from zeropp.estimate.advice import LOCO, Cluster, Settings, at_stage
 from zeropp.estimate.outline import Outline, outline_of_count, with_adapters
 from zeropp.estimate.tally import OWNED_STATE, Estimate, estimate, optimizer_of
 
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+_OPTIMIZERS = ["Adam", *OWNED_STATE]
 _POSITIVE = "nodes ranks_per_node micro_batches link_gbps device_gb host_gb step_seconds"
 _HEADER = ["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]
 _LEGEND = """
@@ -36,10 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--nodes", type=int, default=1, help="(default: 1)")
     add("--ranks-per-node", type=int, default=8, help="(default: 8)")
     add("--link-gbps", type=float, default=100, help="a node's link, in Gbit/s (default: 100)")
-    add("--micro-batches", type=int, default=1, help="accumulated in a step (default: 1)")
-    add("--dtype", choices=["bf16", "fp16", "fp32"], default="bf16", help="(default: bf16)")
-    add("--optimizer", choices=["Adam", *OWNED_STATE], help="(default: the config's, or Adam)")
-    add("--config", help="add a row for this DeepSpeed config, with the flags' dtype and batch")
+    add("--micro-batches", type=int, help="accumulated in a step (default: the config's, or 1)")
+    add("--dtype", choices=["bf16", "fp16", "fp32"], help="(default: the config's, or bf16)")
+    add(
+        "--optimizer", type=_optimizer, choices=_OPTIMIZERS, help="(default: the config's, or Adam)"
+    )
+    add("--config", help="a DeepSpeed config: it gets a row, and recommendations build on it")
     add(
         "--adapters", metavar="COUNT", help="freeze the model, and train so many more, as LoRA does"
     )
@@ -52,10 +57,12 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(f"--{flag.replace('_', '-')} must be above 0 and at most {2**20}.")
     estimate_advice.check_arguments(args)
     cluster = Cluster(args.nodes, args.ranks_per_node, args.link_gbps)
-    own = read_config(args.config) if args.config else {}
+    ranks, own = args.nodes * args.ranks_per_node, read_config(args.config or {})
+    args.dtype = args.dtype or (_dtype_of(own, ranks) if args.config else "bf16")
+    own = estimate_advice.with_micro_batches(_in_dtype(own, args.dtype), args.micro_batches)
+    args.micro_batches = _micro_batches_of(own, ranks)
 
     def load(settings: Settings) -> Config:
-        ranks = args.nodes * args.ranks_per_node
         config = load_config(_in_dtype(settings, args.dtype), ranks, allow_auto=True)
         return config.model_copy(update={"gradient_accumulation_steps": args.micro_batches})
 
@@ -79,8 +86,10 @@ def run(args: argparse.Namespace) -> int:
     if args.device_gb is None:
         print("Give --device-gb, a GPU's memory, to have settings recommended.")
         return 0
-    own = _in_dtype(own, args.dtype)
-    return estimate_advice.advise(args, estimate_for, cluster, parameters, own)
+    if optimizer != optimizer_of(load(own)):
+        print(f"These settings are for {optimizer}: name it in the config, or pass it yourself.")
+    fused = optimizer == "Adam"
+    return estimate_advice.advise(args, estimate_for, cluster, parameters, own, fused)
 
 
 def _row(name: str, found: Estimate, cluster: Cluster) -> list[str]:
@@ -88,6 +97,24 @@ def _row(name: str, found: Estimate, cluster: Cluster) -> list[str]:
     sizes += [found.on_nvme, found.bytes_inside_node, found.bytes_across_nodes]
     seconds = cluster.link_seconds(found)
     return [name, *map(_bytes, sizes), f"{seconds:.3g} s" if seconds else "-"]
+
+
+def _optimizer(text: str) -> str:
+    wanted = text.strip().lower().replace("adamw", "adam")
+    return next((name for name in _OPTIMIZERS if name.lower() == wanted), text)
+
+
+def _dtype_of(own: Settings, ranks: int) -> str:
+    config, found = review({k: own[k] for k in own.keys() - {*BATCH_KEYS}}, ranks, allow_auto=True)
+    in_bf16 = config.bf16.enabled or {"bf16.enabled", "fp16.enabled"} & {*found.auto}
+    return "fp16" if config.fp16.enabled else "bf16" if in_bf16 else "fp32"
+
+
+def _micro_batches_of(own: Settings, ranks: int) -> int:
+    total, micro, steps = (number_if_written_as_one(own.get(key)) for key in BATCH_KEYS)
+    if type(steps) is not int and type(total) is type(micro) is int and micro:
+        steps = total // (micro * ranks)
+    return max(steps, 1) if type(steps) is int else 1
 
 
 def _in_dtype(config: Settings, dtype: str) -> Settings:

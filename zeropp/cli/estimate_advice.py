@@ -1,28 +1,37 @@
 """The half of `zeropp estimate` that recommends settings, says why, and writes them."""
 
 import argparse
+import contextlib
 import json
 from collections.abc import Callable
 
-from zeropp.errors import UsageError
+from zeropp.config.review import BATCH_KEYS
+from zeropp.errors import ConfigError, UsageError
 from zeropp.estimate.advice import Advice, Choice, Cluster, Room, Settings, recommend
 from zeropp.estimate.tally import Estimate
 
 _ACTIVATIONS_SHARE = 0.25
 _HOST_SHARE = 0.9  # the rest is for the system and the data loaders
 _TOKENS, _FLOPS = 4096, 200e12  # a micro-batch, and what a recent GPU sustains in 16 bits
-_DECIDED_HERE = ("zero_optimization", "zeropp")
-_KEPT_IN_ZERO = ("gather_16bit_weights_on_model_save", "leaf_module")
+# The starts of the keys that a recommendation decides, in each block.
+_DECIDED = {
+    "zero_optimization": "offload cpu_off zero_quantized_g zero_quantized_w zeropp zero_hpz mics",
+    "zeropp": "gradient_bits intra_node weight_delta cross_node shard_size local_steps",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("to have settings recommended").add_argument
-    add("--device-gb", type=float, help="the memory of one GPU")
-    add("--host-gb", type=float, help="the memory of one node (default: enough)")
+    add("--device-gb", type=gigabytes, help="the memory of one GPU")
+    add("--host-gb", type=gigabytes, help="the memory of one node (default: enough)")
     add("--nvme-path", help="a folder on each node's NVMe drive, to use if the host is too small")
-    add("--activations-gb", type=float, help="a rank's (default: a quarter of the GPU)")
+    add("--activations-gb", type=gigabytes, help="a rank's (default: a quarter of the GPU)")
     add("--step-seconds", type=float, help="a step's time on one node (default: a guess)")
     add("--write", metavar="FILE", help="write the recommended config to this new file")
+
+
+def gigabytes(text: str) -> float:
+    return float(text.upper().strip().removesuffix("B").removesuffix("G"))
 
 
 def check_arguments(args: argparse.Namespace) -> None:
@@ -39,16 +48,33 @@ def advise(
     cluster: Cluster,
     parameters: int,
     own: Settings,
+    fused: bool,
 ) -> int:
-    """`own` is the config into which the recommended settings go. Returns the exit status."""
+    """`own` is the config into which the recommended settings go. Returns the exit status.
+
+    Only a `fused` optimizer can keep its state on NVMe or in 8 bits.
+    """
+
+    def estimate_if_allowed(settings: Settings) -> Estimate | None:
+        with contextlib.suppress(ConfigError):  # such as local steps beside bf16 masters
+            return estimate(_merged(own, settings))
+        return None
+
     room = _room(args, parameters)
-    advice = recommend(estimate, cluster, room)
+    if room.nvme_path and not fused:
+        print("This optimizer cannot keep its state on NVMe, so --nvme-path is not used.")
+        room = room._replace(nvme_path=None)
+    advice = recommend(estimate_if_allowed, cluster, room)
     _explain(advice, cluster, room, guessed=args.step_seconds is None)
     if advice.choice is None:
-        nvme = "" if args.nvme_path else "give --nvme-path, "
-        print(f"\nNothing fits: {nvme}add nodes, train adapters, or try the rows with 8-bit state.")
+        ways = ["give --nvme-path"] * (fused and not args.nvme_path) + ["use 8-bit state"] * fused
+        print(f"\nNothing fits: {', '.join([*ways, 'add nodes'])}, or train adapters.")
         return 1
-    text = json.dumps(_merged(own, advice.choice.settings, args.micro_batches), indent=2)
+    config = _merged(own, advice.choice.settings)
+    for block in _DECIDED:
+        if dropped := _block(own, block).keys() - _block(config, block).keys():
+            print(f"  It leaves out your config's {', '.join(sorted(dropped))}.")
+    text = json.dumps(config, indent=2)
     if args.write is None:
         print(f"\n{text}")
         return 0
@@ -92,19 +118,36 @@ def _reasons(choice: Choice, cluster: Cluster, room: Room) -> list[str]:
             )
     if seconds > room.seconds:
         lines.append(f"It takes {seconds:.3g} s on the link, the least of those that fit, so steps")
-        lines.append("will wait for the link. More micro-batches a step would hide it.")
+        lines.append("will wait for the link.")
     elif seconds:
         lines.append(f"It takes {seconds:.3g} s on the link, which compute can hide.")
-    lossy = "It changes the arithmetic: compare a short run's loss with an exact one's."
-    return [*lines, lossy if choice.lossy else "It is exact."]
+    if not choice.lossy:
+        return [*lines, "It is exact."]
+    lines.append("It changes the arithmetic: compare a short run's loss with an exact one's.")
+    return [*lines, "With enough --micro-batches a step, the link keeps up with exact settings."]
 
 
-def _merged(own: Settings, recommended: Settings, micro_batches: int) -> Settings:
-    merged = {key: value for key, value in own.items() if key not in _DECIDED_HERE} | recommended
-    if isinstance(zero := own.get("zero_optimization"), dict):
-        kept = {key: value for key, value in zero.items() if key.endswith(_KEPT_IN_ZERO)}
-        merged["zero_optimization"] = merged["zero_optimization"] | kept
-    if not own.keys() & {"train_batch_size", "train_micro_batch_size_per_gpu"}:
-        batch = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": micro_batches}
-        merged = batch | merged
+def with_micro_batches(own: Settings, count: int | None) -> Settings:
+    """`own` with a batch size if it has none, and with `count` micro-batches if that is given."""
+    total, micro, steps = BATCH_KEYS
+    if not own.keys() & {total, micro}:
+        own = {micro: 1} | own
+    if count is None:
+        return own
+    return {key: own[key] for key in own if key != total or micro not in own} | {steps: count}
+
+
+def _block(config: Settings, name: str) -> Settings:
+    return block if isinstance(block := config.get(name), dict) else {}
+
+
+def _merged(own: Settings, recommended: Settings) -> Settings:
+    merged = {key: value for key, value in own.items() if key not in _DECIDED}
+    for name, decided in _DECIDED.items():
+        starts = tuple(decided.split())
+        kept = {
+            key: value for key, value in _block(own, name).items() if not key.startswith(starts)
+        }
+        if block := kept | _block(recommended, name):
+            merged[name] = block
     return merged

@@ -8,7 +8,17 @@ from zeropp import log
 from zeropp.cli.launch_hostfile import meaningful_lines
 from zeropp.errors import UsageError
 
-_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "TORCH_", "PYTORCH_", "PYTHON", "ZEROPP_", "DS_")
+_PREFIXES = (
+    "NCCL_",
+    "GLOO_",
+    "UCX_",
+    "TORCH_",
+    "PYTORCH_",
+    "PYTHON",
+    "ZEROPP_",
+    "DS_",
+    "DEEPSPEED_",
+)
 _NAMES = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "OMP_NUM_THREADS", "XDG_CACHE_HOME")
 
 

@@ -16,6 +16,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
+from zeropp.comm.interfaces import address_seen_from, is_own
 from zeropp.errors import UsageError
 from zeropp.integrations import _enable_in_children
 
@@ -109,6 +110,13 @@ def _rendezvous(args: argparse.Namespace) -> list[str]:
     if nodes == 1 and not args.master_port:
         return ["--standalone", f"--local-addr={address}"]
     if nodes > 1 and args.node_rank is None:
-        return [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint={address}:{port}"]
+        # torchrun knows a node only by its name, which may lead to another address or to none.
+        first = is_own(address)
+        return [
+            f"--nnodes={nodes}",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={'localhost' if first else address}:{port}",
+            f"--local-addr={address if first else address_seen_from('localhost', address)}",
+        ]
     static = {"node-rank": args.node_rank or 0, "master-addr": address, "master-port": port}
     return [f"--nnodes={nodes}", *(f"--{name}={value}" for name, value in static.items())]

@@ -58,6 +58,7 @@ def init_distributed(
 
     `timeout` is the group's. The wait for the other ranks keeps to `config`'s, if that has one.
     """
+    timeout = timeout or timeouts.from_environment()
     if not dist.is_initialized() and auto_mpi_discovery:
         needs_master = init_method in (None, "env://") and dist_backend != "mpi"
         discover(distributed_port, rank, world_size, needs_master)

@@ -21,7 +21,7 @@ class Counterparts:
         """Collective."""
         world, self._job = job.world, job
         self._ranks = range(world.rank % group_size, world.size, group_size)
-        self.position = self._ranks.index(world.rank)
+        self.size, self.position = len(self._ranks), self._ranks.index(world.rank)
         self._peers = [rank for rank in self._ranks if rank != world.rank]
         self._control = Control(world.host_group, world.size, job.control.timeout_seconds)
         job.run("connect the groups", lambda: job.control.connect(self._peers))
@@ -30,7 +30,7 @@ class Counterparts:
         """Each group's `own`, which is on the host, as a row."""
         pinned = self._job.world.device.type == "cuda"
         with torch.inference_mode(False):
-            rows = torch.empty(len(self._ranks), len(own), dtype=own.dtype, pin_memory=pinned)
+            rows = torch.empty(self.size, len(own), dtype=own.dtype, pin_memory=pinned)
         rows[self.position].copy_(own)
         label = bytearray(hashlib.blake2b(what.encode(), digest_size=8).digest())
         labels = {peer: bytearray(len(label)) for peer in self._peers}

@@ -1,5 +1,6 @@
 """Which timeout applies: the config's, or else one that the user gave to the process group."""
 
+import os
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -8,7 +9,7 @@ import torch.distributed as dist
 
 from zeropp import torch_private
 from zeropp.config import ConfigSource, load_config, read_config
-from zeropp.errors import ConfigError
+from zeropp.errors import ConfigError, UsageError
 
 _DEFAULT_SECONDS = 600.0
 
@@ -29,6 +30,15 @@ def configured(source: ConfigSource | None) -> float | None:
         return load_config(alone, 1, allow_auto=True).zeropp.timeout_seconds
     except ConfigError:
         return None
+
+
+def from_environment() -> timedelta | None:
+    """DeepSpeed's variable, which is in minutes."""
+    if not (minutes := os.environ.get("DEEPSPEED_TIMEOUT", "").strip()):
+        return None
+    if not (minutes.isdecimal() and 0 < int(minutes[:9]) <= 10**6):
+        raise UsageError(f"DEEPSPEED_TIMEOUT is {minutes[:20]!r}. Give minutes, from 1 to 1000000.")
+    return timedelta(minutes=int(minutes))
 
 
 def remember(timeout: timedelta | None) -> None:

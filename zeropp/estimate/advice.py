@@ -42,13 +42,19 @@ def at_stage(number: int, zero: Settings | None = None, **ours: Any) -> Settings
     return settings | ({"zeropp": ours} if ours else {})
 
 
-def recommend(estimate: Callable[[Settings], Estimate], cluster: Cluster, room: Room) -> Advice:
-    """As little offload as fits. With that, the first choice that the link keeps up with."""
+def recommend(
+    estimate: Callable[[Settings], Estimate | None], cluster: Cluster, room: Room
+) -> Advice:
+    """As little offload as fits. With that, the first choice that the link keeps up with.
+
+    `estimate` gives None for settings that cannot be used.
+    """
     passed_over: list[tuple[Choice, str]] = []
     for place, offload in _offloads(room.nvme_path):
         choices = [
-            Choice(name + place, settings, lossy, estimate(settings))
+            Choice(name + place, settings, lossy, found)
             for name, settings, lossy in _choices(cluster, offload)
+            if (found := estimate(settings))
         ]
         fitting = [each for each in choices if not _shortage(each.found, cluster, room)]
         # Of equals `min` takes the first.
@@ -56,7 +62,7 @@ def recommend(estimate: Callable[[Settings], Estimate], cluster: Cluster, room: 
             best = min(fitting, key=lambda c: max(cluster.link_seconds(c.found), room.seconds))
             faulty = choices[: choices.index(best)]
         else:
-            best, faulty = None, [min(choices, key=lambda each: each.found.peak_on_device)]
+            best, faulty = None, sorted(choices, key=lambda each: each.found.peak_on_device)[:1]
         for each in faulty:
             slow = f"takes {cluster.link_seconds(each.found):.3g} s on the link"
             passed_over.append((each, _shortage(each.found, cluster, room) or slow))

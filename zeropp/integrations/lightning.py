@@ -1,5 +1,6 @@
-"""What Lightning's Trainer leaves unsaid to the engine, and what it saves that cannot be loaded."""
+"""What Lightning's Trainer leaves unsaid to the engine, and does or saves that it cannot bear."""
 
+import functools
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,27 @@ def optimizing_trainer(module: nn.Module) -> Any:
     """The Trainer that calls backward for `module`, if any. It has divided the loss by then."""
     trainer = getattr(module, "_trainer", None)
     return trainer if getattr(module, "automatic_optimization", False) else None
+
+
+def keep_on_device(module: nn.Module) -> None:
+    """After each call a Trainer moves its module to the CPU, which a sharded one cannot bear."""
+    if strategy := getattr(getattr(module, "_trainer", None), "strategy", None):
+        _spare_module_in_teardown(strategy.__class__)
+
+
+@functools.cache
+def _spare_module_in_teardown(strategy: Any) -> None:
+    original = strategy.teardown
+
+    def teardown(self: Any) -> None:
+        module = self.lightning_module
+        vars(module)["cpu"] = lambda: module
+        try:
+            original(self)
+        finally:
+            vars(module).pop("cpu", None)
+
+    strategy.teardown = teardown
 
 
 def step_schedulers_if_short(trainer: Any) -> None:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zeropp import log
 from zeropp.comm.counterparts import Counterparts
 from zeropp.comm.mesh import Mesh
 from zeropp.config.schema import LocalSteps
@@ -30,7 +31,8 @@ from zeropp.state import file_store
 from zeropp.state.bucket import Bucket
 from zeropp.state.store import Access, Store
 
-_EXACT_AT_ONCE = 1 << 22  # values
+_EXACT_AT_ONCE = 1 << 23  # values, from all groups together
+_FEW_GROUPS = 4
 
 
 class _InFlight(NamedTuple):
@@ -53,6 +55,13 @@ class Exchanger:
             assert bucket.plan.training is not None and bucket.plan.training.anchor is not None
             self.anchors[bucket] = file_store.zeros(bucket.plan.training.anchor)
         self.restart()
+        if (groups := self._others.size) > _FEW_GROUPS:
+            bits = (groups - 1) * (settings.bits + 0.125) / settings.every
+            log.warn(
+                f"Local steps suit a few groups. Each of these {groups} sends to all the others, "
+                f"{bits:.3g} bits a parameter a step in all, and more groups cost more loss. Set a "
+                "larger zeropp.shard_size, or use LoCo with weight deltas."
+            )
 
     def follow_step(self, stepped: Iterable[Bucket]) -> Iterator[Bucket]:
         """Yields those buckets, and any other whose masters an exchange has changed."""
@@ -110,8 +119,9 @@ class Exchanger:
         """The exact mean of the groups' masters. Messages in flight would not change it."""
         self._wait_for_all()
         mean = self.anchors[bucket].empty_like()
-        for start in range(0, mean.numel, _EXACT_AT_ONCE):
-            stop = min(start + _EXACT_AT_ONCE, mean.numel)
+        at_once = _EXACT_AT_ONCE // self._others.size
+        for start in range(0, mean.numel, at_once):
+            stop = min(start + at_once, mean.numel)
             own = bucket.master.window(start, stop).read().cpu()
             rows = self._others.all_gather(f"average the weights of {bucket.name}", own)
             mean.window(start, stop).write(rows.sum(0, dtype=torch.float64) / len(rows))
@@ -122,6 +132,7 @@ class Exchanger:
             self.anchors[bucket] = self.mean(bucket)
             with bucket.assigning() as master:
                 master.copy_(self.anchors[bucket].read())
+            bucket.edited = False
         self._in_flight, self.in_step = {}, True
 
     def restart(self) -> None:
@@ -136,22 +147,27 @@ class Exchanger:
             self._received(each.messages)
 
     def state_dict(self) -> dict[str, Any]:
-        """With the masters, which a checkpoint otherwise holds only as their mean."""
-        buckets = [(bucket.master.read(), anchor.read()) for bucket, anchor in self.anchors.items()]
+        """All but the anchors."""
         places = {bucket: index for index, bucket in enumerate(self.anchors)}
         flying = self._in_flight.items()
         in_flight = {places[b]: (at, self._received(messages)) for b, (at, messages) in flying}
-        counts = {"attempts": self._attempts, "in_step": self.in_step}
-        return counts | {"buckets": buckets, "in_flight": in_flight}
+        return {"attempts": self._attempts, "in_step": self.in_step, "in_flight": in_flight}
+
+    def check_state_dict(self, saved: dict[str, Any]) -> None:
+        """Raise anything if it is not one that this exchanger could have made."""
+        buckets, attempts = list(self.anchors), saved["attempts"]
+        sound = type(attempts) is int and type(saved["in_step"]) is bool
+        for index, (lands_at, rows) in saved["in_flight"].items():
+            shape = (
+                self._others.size,
+                message_bytes(buckets[index].shard_numel, self._settings.bits),
+            )
+            sound &= type(lands_at) is int and (rows.dtype, rows.shape) == (torch.uint8, shape)
+        if not sound:
+            raise ValueError("the exchanges of local steps are not as they were saved")
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         buckets = list(self.anchors)
-        for bucket, (master, anchor) in zip(buckets, saved["buckets"], strict=True):
-            self.anchors[bucket].write(anchor)
-            with bucket.assigning() as shard:
-                shard.copy_(master)
         self._attempts, self.in_step = saved["attempts"], saved["in_step"]
-        for index, (lands_at, messages) in saved["in_flight"].items():
-            self._in_flight[buckets[index]] = _InFlight(
-                lands_at, self._worker.submit(messages.clone)
-            )
+        for index, (lands_at, rows) in saved["in_flight"].items():
+            self._in_flight[buckets[index]] = _InFlight(lands_at, self._worker.submit(rows.clone))

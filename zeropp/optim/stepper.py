@@ -245,6 +245,11 @@ class Stepper:
         sums = {bucket: each for bucket, each in self._sums.items() if Sums.TOTAL in each.state}
         scale = clip / self.scaler.cur_scale
         stepped = iter(()) if self.overflow else self.updater.update(sums, survey.active, scale)
+        if self.exchanger and survey.edited:
+            log.warn_once(
+                "Weights were changed by hand, and local steps will send that change in a few "
+                "bits. After loading or setting weights, call engine.synchronize()."
+            )
         return self.exchanger.follow_step(stepped) if self.exchanger else stepped
 
     def finish(self, number: int) -> None:

@@ -38,7 +38,8 @@ class FusedLamb(Lamb):
 
 
 def initialize(*args: Any, **kwargs: Any) -> Any:
-    if kwargs.keys() == {"model", "config"} and not args:
+    given = {name for name, value in kwargs.items() if value is not None}
+    if given == {"model", "config"} and not args:
         kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
     if "accelerate" in sys.modules:
         importlib.import_module("zeropp.integrations.pretrained").apply()
@@ -46,11 +47,12 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         importlib.import_module("zeropp.integrations.patches").apply_to_trl()
     engine, *others = zeropp.initialize(*args, **kwargs)
     DeepSpeedEngine.extend(engine)
+    lightning.keep_on_device(engine.module)
     return engine, *others
 
 
 def _for_reference_model(config: dict[str, Any]) -> dict[str, Any]:
-    """TRL gives a frozen model the training config, less its optimizer and at stage 0."""
+    """TRL and ms-swift give a frozen model the training config, at stage 0 with no optimizer."""
     zero = config.get("zero_optimization")
     if "optimizer" not in config and isinstance(zero, dict) and zero.get("stage") == 0:
         for name in ("zero_quantized_gradients", "zero_quantized_weights", "zeropp_loco_param"):
