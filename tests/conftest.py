@@ -9,6 +9,12 @@ from ranks import Ranks
 os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
 
 
+def pytest_configure(config):
+    """A bare `pytest` is the quick suite. Naming files or marks runs the slow ones too."""
+    if config.args_source is not config.ArgsSource.ARGS and not config.option.markexpr:
+        config.option.markexpr = "not slow"
+
+
 @pytest.fixture(scope="session")
 def ranks():
     torch.set_num_threads(1)  # idle OpenMP threads spin, on cores that the ranks need

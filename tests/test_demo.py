@@ -51,6 +51,7 @@ def living_members(session):
     return members
 
 
+@pytest.mark.slow
 def test_trains_compares_and_leaves_a_plain_model(tmp_path):
     (tmp_path / "text").write_text(PROSE)
     demo = start(tmp_path, "--steps", "40", "--text", str(tmp_path / "text"))
@@ -76,6 +77,7 @@ def test_trains_compares_and_leaves_a_plain_model(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "demo killed", "rank killed"])
+@pytest.mark.slow
 def test_ends_leaving_no_process(tmp_path, ending):
     demo = start(tmp_path, "--ranks", "2", "--steps", "100000")
     try:

@@ -10,6 +10,8 @@ from tiny_op import isolated_project
 from zeropp.cli.main import COMMANDS, main
 from zeropp.op_builder import ALL_OPS, BuildError, cuda
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):

@@ -12,6 +12,8 @@ from tiny_op import isolated_project
 from zeropp.op_builder import BuildError, cache, cuda
 from zeropp.op_builder.cuda import Arch, Driver, Toolkit
 
+pytestmark = pytest.mark.slow
+
 KNOWN = [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)]
 CUDA_13 = Toolkit(Path("/cuda/bin/nvcc"), Path("/cuda"), (13, 0), KNOWN)
 CUDA_11 = Toolkit(Path("/cuda/bin/nvcc"), Path("/cuda"), (11, 4), [(7, 0), *KNOWN[:3]])

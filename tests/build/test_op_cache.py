@@ -17,6 +17,8 @@ from tiny_op import isolated_project
 from zeropp.errors import ZeroppError
 from zeropp.op_builder import BuildError, cache
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 # Forks after importing torch, which takes far longer than the build does.

@@ -12,6 +12,8 @@ import pytest
 
 from zeropp.op_builder import ALL_OPS, BuildError, prebuild
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[2]
 CPU_OPS = ["loco_quant", "partition_gather", "cpu_adam", "shared_memory", "async_io"]
 

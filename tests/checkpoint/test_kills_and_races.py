@@ -20,6 +20,8 @@ from storage import Storage, on_both_storages, save_with_weights
 from zeropp.checkpoint import commit, folder
 from zeropp.errors import CheckpointError
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def on_each_line(action):

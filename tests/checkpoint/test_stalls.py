@@ -12,6 +12,8 @@ from storage import Storage
 
 from zeropp.errors import RankError
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 1
 
 CALLS = {

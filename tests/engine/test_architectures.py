@@ -14,6 +14,8 @@ from architectures import ARCHITECTURES, Architecture, gentle_sgd, loss_of
 from torch import nn
 from torch.nn.utils import parametrizations
 
+pytestmark = pytest.mark.slow
+
 FULL = os.environ.get("ZEROPP_FULL_SWEEP") == "1"
 STAGES = [1, 2, 3] if FULL else [3]
 SEQUENCE, IMAGE, TOKENS = (2, 5, 8), (2, 4, 6, 6), None

@@ -23,6 +23,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import zeropp
 
+pytestmark = pytest.mark.slow
+
 STEPS = 2
 
 

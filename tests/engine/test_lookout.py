@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from zeropp.comm import lookout
 
+pytestmark = pytest.mark.slow
+
 
 def start(ranks_per_node):
     lookout._LOOK_SECONDS = 0.2

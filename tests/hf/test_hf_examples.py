@@ -12,6 +12,8 @@ from unittest import mock
 import pytest
 from hf_runs import start_afresh
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 

@@ -15,6 +15,8 @@ import pytest
 from zeropp.cli import launch
 from zeropp.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 LAUNCH = [sys.executable, "-m", "zeropp", "launch"]
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 

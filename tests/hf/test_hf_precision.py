@@ -13,6 +13,8 @@ from transformers import AutoModel, AutoModelForCausalLM, Trainer
 
 import zeropp
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}

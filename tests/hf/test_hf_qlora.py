@@ -15,6 +15,8 @@ from ranks import Log
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("bitsandbytes")
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}

@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import zeropp
 from zeropp.integrations import ZeroppPlugin
 
+pytestmark = pytest.mark.slow
+
 NO_CLIPPING_KEY = {key: value for key, value in config_for(2).items() if key != "gradient_clipping"}
 
 

@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM, Trainer
 from zeropp import CombinedOptimizer, ZeRORuntimeException
 from zeropp.errors import ConfigError, UsageError
 
+pytestmark = pytest.mark.slow
+
 SAMPLE_CONFIGS = sorted((Path(__file__).parents[3] / "shared/data/configs").glob("*.json"))
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 

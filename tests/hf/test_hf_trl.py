@@ -8,6 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import zeropp.integrations
 from zeropp.integrations import enable
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["to be", "or not to be", "that is", "the question", "whether tis", "nobler", "in", "mind"]
 
 

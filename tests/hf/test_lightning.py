@@ -13,6 +13,8 @@ from ranks import Log
 
 import zeropp.integrations
 
+pytestmark = pytest.mark.slow
+
 L = pytest.importorskip("lightning")
 OmegaConf = pytest.importorskip("omegaconf").OmegaConf
 

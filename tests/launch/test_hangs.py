@@ -23,6 +23,8 @@ from zeropp.errors import RankError
 from zeropp.training import adoption
 from zeropp.zero import GatheredParameters, Init
 
+pytestmark = pytest.mark.slow
+
 TRAIN = Path(__file__).with_name("stalling_training.py")
 HANG_SECONDS = 60  # far above the tests' timeouts, and far below every default
 

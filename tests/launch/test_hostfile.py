@@ -14,6 +14,8 @@ from two_hosts import ON_CPU, output_of, wait_for
 
 from zeropp.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 TWO_NODES = "gpu08 slots=1\ngpu09 slots=1\n"
 
 

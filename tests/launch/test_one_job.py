@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from two_hosts import ON_CPU, output_of, slurm_task
 
+pytestmark = pytest.mark.slow
+
 TRAIN = Path(__file__).with_name("report_training.py")
 TRAINER = TRAIN.with_name("report_trainer.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -10,6 +10,8 @@ import pytest
 from zeropp.op_builder import CPUAdamBuilder, LocoQuantBuilder, PartitionGatherBuilder
 from zeropp.op_builder.toolchain import Step, run_steps
 
+pytestmark = pytest.mark.slow
+
 SOURCES = Path(__file__).parent / "bochs"
 MACHINE = """
 cpu: model=corei7_skylake_x, reset_on_triple_fault=0, ips=100000000

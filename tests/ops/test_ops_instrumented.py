@@ -23,7 +23,7 @@ from zeropp.op_builder.cuda import find_toolkit
 from zeropp.op_builder.toolchain import Step, binding_includes, find_compiler, output_of, run_steps
 from zeropp.ops.native import export
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 HERE, CSRC = Path(__file__).parent, OpBuilder.csrc
 CPU_OPS = [op for op in ALL_OPS.values() if not issubclass(op, CUDAOpBuilder)]
