@@ -52,7 +52,7 @@ MODES = {
     "g2-loco-d2": Mode(2, loco=True, delta_bits=2),
     "g2-d2": Mode(2, delta_bits=2),
     # Local steps, with 1 bit every so many.
-    **{f"local-{every}": Mode(local_steps={"every": every}) for every in (1, 2, 4, 8, 24)},
+    **{f"local-{every}": Mode(local_steps={"every": every}) for every in (2, 4, 8, 16, 24)},
     "local-2-at-once": Mode(local_steps={"every": 2, "delay": 0}),
     "local-4-2-bits": Mode(local_steps={"every": 4, "bits": 2}),
 }

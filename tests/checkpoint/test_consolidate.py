@@ -109,6 +109,7 @@ def into_a_full_disk(out, form):
 
 
 @pytest.mark.parametrize("form", ["safetensors", "bin"])
+@pytest.mark.slow
 def test_a_failed_write_leaves_no_output(ranks, tmp_path, form):
     ranks.run(1, into_a_full_disk, tmp_path, form)
     assert not list(tmp_path.iterdir())
@@ -122,6 +123,7 @@ def test_inspect(capsys):
     assert "blocks.0.0.weight trained float32 [28, 5]" in printed
 
 
+@pytest.mark.slow
 def test_deepspeeds_command_line(tmp_path):
     flags = ["--safe_serialization", "--max_shard_size", "1GB", "-t", "global_step3", "-d"]
     command = [sys.executable, "-m", "zeropp.utils.zero_to_fp32", STAGE_3, tmp_path, *flags]

@@ -175,6 +175,7 @@ def each_rename_fails(storage):
 
 
 @on_both_storages
+@pytest.mark.slow
 def test_a_failed_commit_on_any_node_leaves_a_checkpoint(ranks, tmp_path, node_local):
     errors = ranks.run(2, each_rename_fails, Storage(tmp_path, node_local))[0]
     # Only the first two stop before the commit.

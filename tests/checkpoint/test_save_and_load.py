@@ -224,6 +224,7 @@ def two_nodes_of_two(folder):
         assert_same(resume(config, own), (tiny.train(saving, range(3, 9)), weights(saving)))
 
 
+@pytest.mark.slow
 def test_nodes_of_several_ranks_resume_from_their_own_disks(ranks, tmp_path):
     ranks.run(4, two_nodes_of_two, tmp_path)
 
@@ -286,6 +287,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_an_async_save_outlives_the_script(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     script = ["--no-python", sys.executable, "-c", EXITS_AT_ONCE, tmp_path]
@@ -293,6 +295,7 @@ def test_an_async_save_outlives_the_script(tmp_path):
     assert_same(get_fp32_state_dict_from_zero_checkpoint(tmp_path), tiny.Tiny().state_dict())
 
 
+@pytest.mark.slow
 def test_a_script_whose_last_async_save_failed_exits_with_a_failure(tmp_path):
     (tmp_path / "file").touch()
     script = [sys.executable, "-c", EXITS_AT_ONCE, tmp_path / "file" / "folder"]

@@ -63,6 +63,7 @@ def resume(settings, folder, optimizer=oracle.adamw):
 
 
 @pytest.mark.parametrize("optimizer", [oracle.adamw, oracle.normed])
+@pytest.mark.slow
 def test_hybrid_sharding_resumes_on_other_layouts(ranks, tmp_path, optimizer):
     _, *expected = ranks.run(4, train_and_save, hybrid(3, 2), tmp_path, optimizer)[0]
     for size, settings in ((4, hybrid(2, 4, 1)), (4, hybrid(1, 1, 2)), (2, config(3, 4, 0.5))):

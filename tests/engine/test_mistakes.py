@@ -124,6 +124,7 @@ def last_rank_goes_quiet(how):
 
 
 @pytest.mark.parametrize("how", ["dies", 5])
+@pytest.mark.slow
 def test_a_rank_dies_or_stalls(ranks, how):
     failures = ranks.attempt(3, last_rank_goes_quiet, how)
     assert_all_say(
@@ -323,6 +324,7 @@ def make_and_destroy(count):
     return seen
 
 
+@pytest.mark.slow
 def test_50_engines_leave_nothing_behind(ranks):
     for early, late in ranks.run(2, make_and_destroy, 50):
         assert late == early

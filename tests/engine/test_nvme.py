@@ -77,6 +77,7 @@ def train_plainly(settings):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("places", PLACES, ids=str)
+@pytest.mark.slow
 def test_no_bit_changes(ranks, tmp_path, places, mode):
     norms, skipped, weights = ranks.run(2, train_plainly, settings_for("", places[0], mode=mode))[0]
     assert (0 < skipped < 6) == (mode == "fp16")
@@ -208,6 +209,7 @@ def break_the_disk(settings, folder, fault):
 
 @pytest.mark.parametrize(("fault", "cause"), [("short read", "shorter"), ("full", "No space left")])
 @pytest.mark.parametrize("places", [PLACES[0], PLACES[-1]], ids=str)
+@pytest.mark.slow
 def test_a_failing_disk_is_an_error_on_every_rank(ranks, tmp_path, places, fault, cause):
     settings = settings_for(tmp_path, *places)
     settings["zeropp"]["ranks_per_node"] = 1 if fault == "full" else 2

@@ -242,6 +242,7 @@ UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step"}
 
 
 @pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))
+@pytest.mark.slow
 def test_removing_a_wait_changes_the_result(ranks, references, site):
     for settings, expected in zip(SETTINGS, references):
         seen, most_reductions, _ = ranks.run(2, run, settings, True, site)[0]

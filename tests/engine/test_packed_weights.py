@@ -52,6 +52,7 @@ def check(ranks, size, make, settings, plain=None):
         (1, None, config(3)),
     ],
 )
+@pytest.mark.slow
 def test_training_matches_pytorch(ranks, size, recompute, settings):
     check(ranks, size, partial(Model, recompute=recompute), settings)
 
@@ -142,6 +143,7 @@ def measure(base, recompute):
 
 @pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
 @pytest.mark.parametrize("base", [four_bit, models.eight_bit, models.TORCHAO[-1]])
+@pytest.mark.slow
 def test_only_the_blocks_in_flight_are_ever_whole(ranks, base, recompute):
     if base in models.TORCHAO:
         pytest.importorskip("torchao")

@@ -10,6 +10,8 @@ import pytest
 import torch
 from recorded_runs import ALL_RUNS, RECORD, measure
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the record is of CPU ranks and gloo's sums")
 @pytest.mark.parametrize("run", ALL_RUNS, ids=str)

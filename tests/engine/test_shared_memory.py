@@ -283,6 +283,7 @@ slow = SlowToExit()
 """
 
 
+@pytest.mark.slow
 def test_python_exits_cleanly_while_a_daemon_thread_waits():
     run = subprocess.run([sys.executable, "-c", EXIT_DURING_A_TRANSFER], capture_output=True)
     assert run.returncode == 0, run.stderr
@@ -333,6 +334,7 @@ def connect_with_a_fault(fault, faulty_rank, folder):
         ("another file", 3, "is another file here"),
     ],
 )
+@pytest.mark.slow
 def test_a_node_falls_back_as_one_and_says_why_once(ranks, tmp_path, fault, rank, cause):
     joined, logs = zip(*ranks.run(5, connect_with_a_fault, fault, rank, tmp_path))
     assert joined == (range(2), range(2), None, None, None)

@@ -88,6 +88,7 @@ def train_or_refuse(make, stage, loop):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("place", "stage"), [("script", 2), *((place, 3) for place in PLACES)])
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.slow
 def test_feature_matches_pytorch_or_is_refused(ranks, feature, place, stage):
     make, loop = PLACES[place](feature)
     results = ranks.run(2, train_or_refuse, make, stage, loop)

@@ -47,6 +47,7 @@ def shadowed_at_each_stage(optimizer):
 
 @pytest.mark.parametrize("optimizer", ALL)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.slow
 def test_each_step_is_that_of_one_process(ranks, size, optimizer):
     ranks.run(size, shadowed_at_each_stage, optimizer)
 
@@ -69,6 +70,7 @@ MODES = {
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_owners_combine_with_the_other_settings(ranks, mode):
     ranks.run(8 if mode == "three hops" else 4, shadowed, whole.muon, MODES[mode], exact=False)
 
@@ -141,6 +143,7 @@ def edit_between_steps(settings):
     ],
     ids=["fp32", "bf16", "offloaded masters", "offloaded weights"],
 )
+@pytest.mark.slow
 def test_edits_of_weights_and_state_reach_the_owners(ranks, settings):
     ranks.run(4, edit_between_steps, settings)
 
@@ -247,6 +250,7 @@ def resume(optimizer, folder):
 
 
 @pytest.mark.parametrize("optimizer", ALL)
+@pytest.mark.slow
 def test_state_resumes_on_other_ranks_and_stages(ranks, tmp_path, optimizer):
     ranks.run(2, train_and_save, optimizer, tmp_path)
     ranks.run(3, resume, optimizer, tmp_path)

@@ -110,6 +110,7 @@ def peak_of_building_a_gigabyte():
     return megabytes("VmHWM") - before
 
 
+@pytest.mark.slow
 def test_a_gigabyte_on_4_ranks_adds_under_450_mb_to_each(ranks):
     peaks = ranks.run(4, peak_of_building_a_gigabyte)
     print(f"peak MB added a rank: {peaks}")

@@ -49,6 +49,7 @@ def drift(settings, steps):
 
 
 @pytest.mark.parametrize("inner", [8, 4])
+@pytest.mark.slow
 def test_loco_drifts_at_least_8_times_less_than_plain_rounding(ranks, inner):
     ours = {"ranks_per_node": 2, "intra_node_bits": inner}
     loco = ranks.run(4, drift, config(2, zero=LOCO, zeropp=ours), 200)[0]
@@ -118,6 +119,7 @@ def train_portable(settings, steps):
 
 
 @pytest.mark.parametrize(("nodes", "per_node"), [(1, 4), (4, 1), (2, 2), (2, 3), (3, 2)])
+@pytest.mark.slow
 def test_every_mode_matches_a_model_of_its_codecs_on_every_topology(ranks, nodes, per_node):
     for stage, zero, ours, precision in modes(per_node):
         ours = ours | {"ranks_per_node": per_node}

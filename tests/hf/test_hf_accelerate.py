@@ -76,6 +76,7 @@ def accelerated(plugin_class, options, save=None, load=None):
     ],
     ids=["1", "2 with offload", "3"],
 )
+@pytest.mark.slow
 def test_accumulate_clip_save_and_load(pair, alone, tmp_path, plugin, options):
     norms, state = pair.run(accelerated, plugin, options, save=tmp_path)[0]
     torch.testing.assert_close((norms, dict(state)), plain(1), atol=1e-5, rtol=1e-5)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from two_hosts import output_of
@@ -55,6 +56,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 def test_the_backend_follows_the_gpus_in_use_at_each_meeting():
     # One store for all meetings, as torchrun keeps one across restarts.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)

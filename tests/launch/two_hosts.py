@@ -105,7 +105,7 @@ class Hosts:
         )
         for name in ADDRESSES:
             self.run(name, SSHD, "-f", folder / "sshd_config")
-        assert wait_for(lambda: self.start("gpu08", "ssh", "gpu09", "true").wait() == 0)
+        wait_for(lambda: self.start("gpu08", "ssh", "gpu09", "true").wait() == 0)
 
     def processes(self):
         """The command line of everything that runs on the two hosts, by process id."""
@@ -133,13 +133,10 @@ def output_of(process):
     return stdout, stderr
 
 
-def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+def wait_for(condition):
+    """If it never holds, the test times out."""
     while not condition():
-        if time.monotonic() > deadline:
-            return False
         time.sleep(0.1)
-    return True
 
 
 @contextlib.contextmanager

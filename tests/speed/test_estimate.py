@@ -143,6 +143,7 @@ def test_a_parameter_count_gives_the_textbook_figures(capsys):
     assert rows["2, LoCo"]["errors"] == "1.0 GB"
 
 
+@pytest.mark.slow
 def test_a_hugging_face_config_is_planned_without_its_weights(capsys, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
