@@ -138,7 +138,9 @@ def deepspeed(model, stage, cpu_adam=False, config=None, **zero):
 
 
 def ours(model, stage, mode="exact", config=None, optimizer=lambda model: None, **zero):
-    config = CONFIG | ADAMW | (config or {}) | MODES[mode].config(stage, ranks_per_node=None)
+    # An overlapped step would end in the next contender's turn.
+    settings = MODES[mode].config(stage, ranks_per_node=None, overlap_step=False)
+    config = CONFIG | ADAMW | (config or {}) | settings
     config["zero_optimization"] |= zero
     return _engine_calls(initialize(model=model, optimizer=optimizer(model), config=config)[0])
 
