@@ -63,14 +63,18 @@ def pieces_of(rank, buckets):
         yield from cut_pieces(slots, range(rank * numel // RANKS, (rank + 1) * numel // RANKS))
 
 
+def no_values(first, size):
+    raise AssertionError("only the layout is written")
+
+
 def slices_of(rank, buckets):
     def whole(key, dtype, *shape):
-        return _cut(key, dtype, shape, 0, math.prod(shape), None)
+        return _cut(key, dtype, shape, 0, math.prod(shape), no_values)
 
     for piece in pieces_of(rank, buckets):
         place = tuple(piece.slot.shape), piece.start, piece.length
         for section in SECTIONS:
-            yield from _cut(f"{section}/{piece.slot.name}", torch.float32, *place, None)
+            yield from _cut(f"{section}/{piece.slot.name}", torch.float32, *place, no_values)
     for slots, numel in buckets:  # a byte for each element that the rank sends to another node
         prefix = f"local/{rank}/engine/{slots[0].name}"
         message = message_bytes(numel // RANKS, 8)
