@@ -505,11 +505,16 @@ class Plain(Player):
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.program.clip or float("inf"))
         for theirs in self.noted():
             self.compare("the gradient norm", theirs, norm)
-        before = {param: param.detach().clone() for param in self.model.parameters()}
+        self.before = {param: param.detach().clone() for param in self.model.parameters()}
         self.optimizer.step()
         self.zero_grad()
         self.settle()
         self.follow_moments()
+        self.fall_behind()
+
+    def fall_behind(self):
+        """A delta leaves the replica short of the step that its master took."""
+        before, self.before = self.before, {}
         for param, old in before.items() if self.delta_error else ():
             if (moved := peak(param - old)) > 0:
                 rounded = 2 * self.rounding * max(peak(param), peak(old))
@@ -564,7 +569,12 @@ class Plain(Player):
     def step_hook(self, owner, hook, name):
         if hook == "pre":
             return self.optimizer.register_step_pre_hook(halve_rate)
-        return self.optimizer.register_step_post_hook(lambda *_: self.edit(name, "halve"))
+
+        def halve_the_replica(*_):
+            self.fall_behind()
+            self.edit(name, "halve")
+
+        return self.optimizer.register_step_post_hook(halve_the_replica)
 
     def move(self, setup):
         self.adopt(setup)

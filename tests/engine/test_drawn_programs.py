@@ -71,6 +71,12 @@ REGRESSIONS = {
         actions=[("train_with_step_hook", 0, "given", "post", "first.weight"), ("train", 1)],
         optimizer="adamw",
     ),
+    "a step hook that edits a replica, after its first delta": at_stage_3(["call 0"])._replace(
+        setup=Setup(2, {}, {"ranks_per_node": 1, "weight_delta_bits": 4}),
+        actions=[("train_with_step_hook", 0, "given", "post", "first.weight"), ("train", 1)],
+        optimizer="adamw",
+        quantized=True,
+    ),
     **{
         f"a backward through stage {first} with idle blocks, then through stage {second}": Program(
             2,
