@@ -1,3 +1,4 @@
+import itertools
 import os
 from pathlib import Path
 
@@ -13,6 +14,19 @@ def pytest_configure(config):
     """A bare `pytest` is the quick suite. Naming files or marks runs the slow ones too."""
     if config.args_source is not config.ArgsSource.ARGS and not config.option.markexpr:
         config.option.markexpr = "not slow"
+
+
+@pytest.hookimpl(tryfirst=True)  # before the marks select
+def pytest_collection_modifyitems(items):
+    """Of a sweep on ranks, only the first and the last case are quick."""
+    quick = [
+        item
+        for item in items
+        if "ranks" in item.fixturenames and not item.get_closest_marker("slow")
+    ]
+    for _, cases in itertools.groupby(quick, key=lambda item: item.function):
+        for case in list(cases)[1:-1]:
+            case.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

@@ -176,6 +176,7 @@ def save_gpt(folder):
         assert copy.lm_head.weight is copy.transformer.wte.weight
 
 
+@pytest.mark.slow
 def test_from_pretrained_reads_the_shards(ranks, tmp_path):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")

@@ -8,6 +8,7 @@ import shutil
 
 import fuzz_readers
 import oracle
+import pytest
 import torch.distributed as dist
 from saved_runs import THOROUGH
 
@@ -45,6 +46,7 @@ def load_damaged(folder, seeds):
     return refused
 
 
+@pytest.mark.slow
 def test_a_damaged_record_is_refused_or_harmless(ranks, tmp_path):
     seeds = range(3000 if THOROUGH else 100)
     refused, _ = ranks.run(2, load_damaged, tmp_path, seeds)

@@ -48,6 +48,7 @@ def test_they_resume_on_other_ranks_and_stages(ranks, tmp_path, bases, saved, lo
     assert [found for found, _ in ranks.run(3, resume, make, loaded, tmp_path)] == [bits] * 3
 
 
+@pytest.mark.slow
 def test_exports_hold_what_the_plain_state_dict_does(ranks, tmp_path):
     ranks.run(2, save, Model, 3, tmp_path)
     main(["consolidate", str(tmp_path), str(tmp_path / "out"), "--dtype", "fp16"])

@@ -111,6 +111,7 @@ KEYS = st.none() | st.integers() | st.text(max_size=5) | st.tuples(st.integers()
         KEYS | st.floats(), lambda v: st.lists(v) | st.tuples(v) | st.dictionaries(KEYS, v)
     )
 )
+@pytest.mark.slow
 def test_any_nesting_comes_back(value):
     assert repr(round_trip(value)) == repr(value)
 

@@ -203,6 +203,7 @@ def fill_disk(storage, disk):
 
 
 @on_both_storages
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint(ranks, tmp_path, node_local):
     storage = Storage(tmp_path, node_local)
     (disk := storage.disks[-1]).mkdir()
@@ -238,6 +239,7 @@ def test_a_manifest_cannot_claim_more_than_its_files_hold(run):
 
 
 @pytest.mark.parametrize("kind", ["zeropp", "deepspeed"])
+@pytest.mark.slow
 def test_fuzzed_checkpoints_give_only_our_errors(ranks, kind):
     outcomes, _ = ranks.run(1, fuzz_readers.fuzz, kind, range(60))[0]
     assert outcomes[0] and outcomes[4]  # some are refused by every use, and some by none

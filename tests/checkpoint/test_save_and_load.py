@@ -339,6 +339,7 @@ def memory(folder):
     return [peak_growth(lambda: action(folder)) for action in actions]  # noqa: B023
 
 
+@pytest.mark.slow
 def test_memory_grows_by_a_unit_at_most(ranks, tmp_path):
     unit = 1024 * 2048 * 4
     ranks.stop()  # old ranks have freed memory to spare

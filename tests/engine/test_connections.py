@@ -41,6 +41,7 @@ def test_a_rank_connects_only_to_those_that_it_talks_to(ranks):
     ranks.stop()
 
 
+@pytest.mark.slow
 def test_a_rank_among_512_talks_to_few():
     def partners(rank):
         group = mock.Mock(rank=lambda: rank, size=lambda: 512)

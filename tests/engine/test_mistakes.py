@@ -156,6 +156,7 @@ def test_deepspeeds_variable_gives_the_timeout_in_minutes(ranks):
     assert "Give minutes" in ranks.attempt(1, timeout_from_variable, "2h")[0].message
 
 
+@pytest.mark.slow
 def test_set_timeout_allows_a_pause_that_the_config_would_not(ranks):
     assert len(ranks.run(2, pause_for_longer_than_the_config_allows)[0]) == 1
 

@@ -224,6 +224,7 @@ def references(ranks):
     return [ranks.run(2, run, settings, False)[0] for settings in SETTINGS]
 
 
+@pytest.mark.slow
 def test_the_latest_allowed_order_changes_no_bit(ranks, references):
     sites, piles = set(), []
     for settings, expected in zip(SETTINGS, references):

@@ -58,6 +58,7 @@ def test_training_matches_pytorch(ranks, size, recompute, settings):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.slow
 def test_torchao_weights_stay_quantized(ranks, stage):
     pytest.importorskip("torchao")
     check(ranks, 2, partial(Model, models.TORCHAO), config(stage))
@@ -117,6 +118,7 @@ def bits_in_forward(settings):
         (2, {}, {}, {"bf16": {"enabled": True}}),
     ],
 )
+@pytest.mark.slow
 def test_no_cast_or_codec_touches_them_and_the_estimate_holds(ranks, stage, zero, ours, precision):
     settings = config(stage, zero=zero, zeropp={"ranks_per_node": 2} | ours, **precision)
     model = oracle.build(Model, 0)

@@ -102,6 +102,7 @@ def test_the_probe_finds_what_matters(direction, lr):
         ("torchao.optim", "AdamW4bit", TENSORWISE),
     ],
 )
+@pytest.mark.slow
 def test_the_probe_needs_no_name_for_real_optimizers(library, name, finding):
     optimizer = getattr(pytest.importorskip(library), name)(whole.Wide().parameters())
     assert probe(optimizer, torch.device("cpu")) == finding

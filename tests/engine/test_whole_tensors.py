@@ -177,6 +177,7 @@ def frozen_by_position(model):
     return optimizer
 
 
+@pytest.mark.slow
 def test_bitsandbytes_settings_by_position_reach_their_own_tensor(ranks):
     pytest.importorskip("bitsandbytes")
     ranks.run(2, shadowed, frozen_by_position, config(2))
@@ -292,6 +293,7 @@ def state_bytes(optimizer, stage):
 @pytest.mark.parametrize(
     ("optimizer", "bytes_a_value"), [(whole.muon, 4), (whole.lamb, 8), (whole.torchao, 2)]
 )
+@pytest.mark.slow
 def test_a_rank_holds_its_share_of_the_state_and_at_most_one_tensor_more(
     ranks, optimizer, bytes_a_value
 ):

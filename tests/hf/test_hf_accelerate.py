@@ -93,5 +93,6 @@ def with_cpu_true():
         Accelerator(cpu=True, deepspeed_plugin=ZeroppPlugin())
 
 
+@pytest.mark.slow
 def test_a_plugin_that_accelerate_would_ignore_is_refused(pair):
     pair.run(with_cpu_true)

@@ -49,6 +49,7 @@ def save_every_way(pretrained, lora, folder):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "LoRA"])
+@pytest.mark.slow
 def test_every_way_writes_what_the_plain_model_does(pair, pretrained, tmp_path, lora):
     pair.run(save_every_way, pretrained, lora, tmp_path)
     name = "adapter_model.safetensors" if lora else "model.safetensors"

@@ -108,6 +108,7 @@ def test_decode(device, bits, dtype, groups, count, add, seed):
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("persistence", [0.0, 0.99])
 @statistical
+@pytest.mark.slow
 def test_a_bf16_replica_follows_its_master_as_closely_as_rounding_does(device, bits, persistence):
     master = (heavy_tailed(16 * GROUP) * 0.02).to(device)
     replica, direction = master.bfloat16(), torch.zeros_like(master)

@@ -101,6 +101,7 @@ def eight_bit_adam(model):
         ("Adam8bit", "stage 1"),
     ],
 )
+@pytest.mark.slow
 def test_with_owners_it_is_the_most_held_and_the_mean_sent(ranks, name, setting):
     settings, optimizer = SETTINGS[setting] | {"optimizer": {"type": name}}, oracle.configured
     if name == "Adam8bit":
