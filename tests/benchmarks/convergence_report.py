@@ -66,7 +66,7 @@ def plot(tables, path):
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "zeropp"})
-    figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 5.5), layout="constrained")
     named = {}
     for index, (title, table) in enumerate(tables.items()):
         points = []
@@ -75,20 +75,27 @@ def plot(tables, path):
             mean = statistics.mean(rises)
             if bits := bits_of(runs[0]):
                 points.append((bits, mean, mean - min(rises), max(rises) - mean))
-                named.setdefault(name, (bits, mean))
+                named[name] = bits
             elif name == "one-node":
                 axes.axhline(mean, color=f"C{index}", linestyle="--", linewidth=1)
-                named[name] = 20, mean
+                axes.annotate(name, (0.01, 1.15 * mean), xycoords=("axes fraction", "data"))
         x, y, *spread = zip(*points)
         axes.errorbar(x, y, spread, fmt="osD^"[index % 4], label=title, elinewidth=0.6, alpha=0.85)
-    for name, place in named.items():
-        axes.annotate(name, place, (3, 4), textcoords="offset points", fontsize=7, rotation=30)
     for limit in (0, 1, 2):
         axes.axhline(limit, color="grey", linestyle=":", linewidth=1)
     axes.set(xscale="log", xlabel="Bits a parameter a step between two nodes")
     axes.set(ylabel="Held-out loss above exact (%): mean and range of seeds")
-    axes.xaxis.set_major_formatter("{x:g}")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    axes.set_yscale("symlog", linthresh=3, linscale=2)  # the baselines lie far above
+    axes.set(yticks=[-1, 0, 1, 2, 3, 5, 10, 20], ylim=(-1.2, 30))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    labels = defaultdict(list)  # modes that send about as many bits share one
+    for name, bits in sorted(named.items(), key=lambda item: item[1]):
+        labels[next((near for near in labels if bits < 1.1 * near), bits)].append(name)
+    above = axes.secondary_xaxis("top")
+    above.set_ticks(list(labels), map("\n".join, labels.values()), rotation=90, fontsize=8)
+    above.minorticks_off()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
 
