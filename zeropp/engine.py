@@ -18,7 +18,6 @@ from zeropp.getters import SettingGetters
 from zeropp.monitor.monitor import Monitor
 from zeropp.optim.stepper import Stepper
 from zeropp.optimizer import ShardedOptimizer
-from zeropp.params.grad_attribute import watch_grad_attribute
 from zeropp.params.keeper import EngineKeeper
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.compiling import compile_regions, keep_compiled
@@ -56,8 +55,6 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._step_applied = self._destroyed = False
         self._pending_save: checkpoint.PendingSave | None = None
         self.optimizer = ShardedOptimizer(self, runtime, stepper) if stepper else None
-        if stepper:
-            watch_grad_attribute(runtime)
         keep_compiled(runtime.model)
 
     def __getattr__(self, name: str) -> Any:
@@ -107,16 +104,24 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Count a micro-batch, and update the weights if it was the step's last."""
+        self._step(lr_kwargs, keep_gradients=False)
+
+    def _step(self, lr_kwargs: dict[str, Any] | None = None, keep_gradients: bool = False) -> None:
+        """With `keep_gradients`, they can be read until `zero_grad` or the next backward."""
         stepper = self._require_stepper("step")
         self._step_applied = False
         self._runtime.finish_open_backward()
-        if not self._accumulation.uncounted_backward:
+        if not self._runtime.has_new_gradients():
             log.warn_once(
                 "step was called with no backward since the last one, and counts as a micro-batch "
                 "all the same. engine.step() is enough: optimizer.step() would be a second one."
             )
         if self._accumulation.update_is_due:
-            self._update(stepper, lr_kwargs or {})
+            try:
+                self._update(stepper, lr_kwargs or {})
+            finally:
+                if self._runtime.grads.spent and not keep_gradients:
+                    self._runtime.grads.clear()
         else:
             self._accumulation.count()
         self._progress.micro_steps += 1
@@ -124,16 +129,24 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
     def _update(self, stepper: Stepper, lr_kwargs: dict[str, Any]) -> None:
         progress = self._progress
         assert self.optimizer is not None
-        with self.optimizer.updating():
+
+        def update() -> None:
             with self._monitor.phase("step"):
                 self._runtime.step(stepper, progress.global_steps + 1)
             self._step_applied = not stepper.overflow
             progress.global_steps += 1
             progress.global_samples += self.train_batch_size()
             progress.skipped_steps += stepper.overflow
+
+        self.optimizer.around_update(update)
         if self._step_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self._monitor.after_update(progress.global_steps, progress.global_samples)
+
+    def _clip_gradients(self, max_norm: float) -> Tensor:
+        """Clip the 2-norm of all gradients, with no pass over them. Returns the norm before."""
+        norm = self._runtime.clip_gradients(self._require_stepper("clip gradients"), max_norm)
+        return torch.full((), norm, device=self.device)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of a backward that no `step` followed. See Note [Stray gradients]."""
@@ -251,14 +264,6 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the working weights as one plain state dict. Every rank must call it."""
-        if not (
-            self._runtime.model.policy.resident or self.zero_gather_16bit_weights_on_model_save()
-        ):
-            log.warn(
-                "save_16bit_model saved nothing: at stage 3 it needs "
-                '"stage3_gather_16bit_weights_on_model_save": true in zero_optimization.'
-            )
-            return False
         path = Path(save_dir, save_filename)
         self._become_one_model()
         checkpoint.save_weights(

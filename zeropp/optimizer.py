@@ -1,10 +1,9 @@
 """The optimizer that `initialize` returns: `torch.optim`'s interface in front of an engine."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,8 +13,11 @@ from zeropp import log, torch_private
 from zeropp.errors import UsageError
 from zeropp.optim.step_hooks import call_step_hooks, step_hooks
 from zeropp.optim.stepper import Stepper
-from zeropp.params.client_optimizer import ClientOptimizer
-from zeropp.plan.layout import Piece
+from zeropp.params.client_optimizer import ClientOptimizer, run_closure
+from zeropp.plan.layout import Piece, Slot
+from zeropp.state.bucket import Bucket
+from zeropp.state.sharded import ShardedTensor, own_piece
+from zeropp.state.shards import Cell, ShardGroup
 from zeropp.state.store import Access
 from zeropp.training.runtime import Runtime
 
@@ -37,7 +39,7 @@ class ShardedOptimizer(Optimizer):
         self._runtime, self._stepper = runtime, stepper
         self.optimizer, self.scaler = stepper.client, stepper.scaler
         self.defaults = self.optimizer.defaults
-        self._client = ClientOptimizer(stepper, runtime)
+        self._client = ClientOptimizer(stepper, runtime, self._step_engine)
         self._loaded_masters: dict[_Key, Tensor] = {}  # that wait for the model's weights
         torch_private.add_hook_tables(self)
         for owner in (*stepper.nest, runtime.model.module):
@@ -82,10 +84,19 @@ class ShardedOptimizer(Optimizer):
         stores = [] if self._engine is None else self._stepper.updater.stores()
         return [store.read() for store in stores]
 
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def __getattr__(self, name: str) -> Any:
+        """Methods of the script's own optimizer, such as a schedule-free one's `eval`."""
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.optimizer, name)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """The same as `engine.step()`."""
-        if closure is not None:
-            raise UsageError("A sharded step takes no closure. Call engine.backward, then step.")
+        loss = run_closure(closure)
+        self._step_engine()
+        return loss
+
+    def _step_engine(self) -> None:
         if self._engine is not None:
             self._engine.step()
 
@@ -98,52 +109,63 @@ class ShardedOptimizer(Optimizer):
         raise UsageError("Add parameter groups before zeropp.initialize, or initialize again.")
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's share, which only the same rank can load. Checkpoints load anywhere."""
+        """That of the script's own optimizer, with any fp32 masters and dynamic loss scale."""
         for hook in torch_private.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         self.take_edits()
-        pieces, stepper = self._settled_pieces(), self._stepper  # none, after `close`
-        buckets = [each for each in self._runtime.model.buckets if each.gradients]
-        policy = self._runtime.model.policy
-
-        def kept(value: Any) -> Any:
-            """A view would change beneath an overlapped step, or hold on to a staging buffer."""
-            copies = policy.overlaps_step or policy.optimizer_place.disk
-            return torch_private.tree_map_only(Tensor, torch.clone, value) if copies else value
-
-        state_dict = {
-            "state": {key: kept(stepper.updater.read_state(p)) for key, p in pieces.items()},
-            "masters": {
-                _key(piece): kept(bucket.values_of(piece))
-                for bucket in buckets
-                if bucket.dtype != torch.float32
-                for piece in bucket.pieces
-            },
-            "param_groups": [
-                {key: value for key, value in group.items() if key != "params"}
-                for group in self.param_groups
-            ],
-            "loss_scaler": self.scaler.state_dict(),
+        state_dict = self.optimizer.state_dict()
+        model, shards = self._runtime.model, self._runtime.model.shards
+        masters = {
+            slot.name: _master_of(slot, bucket, shards)
+            for bucket in model.buckets
+            if bucket.gradients and bucket.dtype != torch.float32
+            for slot in bucket.slots
         }
+        if masters:
+            self._runtime.settled(collective=False)
+            state_dict["masters"] = masters
+        if self.scaler.dynamic:
+            state_dict["loss_scaler"] = self.scaler.state_dict()
         for hook in torch_private.optimizer_hooks(self, "state_dict_post"):
             state_dict = hook(self, state_dict) or state_dict
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what `state_dict` returned on this rank, or what a plain optimizer's did."""
+        """Load what `state_dict` returned, or what a plain optimizer's did."""
         for hook in torch_private.optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, dict(state_dict)) or state_dict
-        if "loss_scaler" in state_dict:
+        masters = state_dict.get("masters", {})
+        if "loss_scaler" in state_dict and "params" not in state_dict["param_groups"][0]:
             self._load_share(state_dict)
         else:
-            self.optimizer.load_state_dict(state_dict)
+            ours = ("masters", "loss_scaler")
+            self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k not in ours})
+            masters = self._cut_masters(masters)
+        if "loss_scaler" in state_dict:
+            self.scaler.load_state_dict(state_dict["loss_scaler"])
+        if masters:
+            self._runtime.settled(collective=False)
+        self._loaded_masters = self._restore_masters(masters)
         for hook in torch_private.optimizer_hooks(self, "load_state_dict_post"):
             hook(self)
 
+    def _cut_masters(self, masters: dict[str, Tensor]) -> dict[_Key, Tensor]:
+        model = self._runtime.model
+        return {
+            _key(bucket.piece_of(slot)): own_piece(
+                masters[slot.name], model.shards.layout("the master", slot, bucket.numel)
+            ).clone()
+            for _, bucket, slot in model.homes.values()
+            if slot.name in masters and masters[slot.name].shape == slot.shape
+        }
+
     def _load_share(self, state_dict: dict[str, Any]) -> None:
-        self._client.take_state()
-        pieces = self._settled_pieces()
-        if pieces.keys() != state_dict.get("state", {}).keys():
+        """One rank's pieces, as the releases with checkpoint formats 1 and 2 saved them."""
+        self.take_edits()
+        self._runtime.settled(collective=False)
+        self._stepper.step_as_saved(state_dict["state"].keys())
+        pieces = {_key(piece): piece for piece in self._stepper.pieces}
+        if pieces.keys() != state_dict["state"].keys():
             raise UsageError(
                 "This optimizer state is from another rank, number of ranks or optimizer. "
                 "Use engine.save_checkpoint and engine.load_checkpoint, which work across them."
@@ -152,8 +174,6 @@ class ShardedOptimizer(Optimizer):
             self._stepper.updater.write_state(piece, state_dict["state"][key])
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(saved)
-        self.scaler.load_state_dict(state_dict["loss_scaler"])
-        self._loaded_masters = self._restore_masters(state_dict.get("masters", {}))
 
     def _restore_masters(self, saved: dict[_Key, Tensor]) -> dict[_Key, Tensor]:
         """Give the weights back the precision that 16 bits lack. Returns those that do not fit.
@@ -173,15 +193,12 @@ class ShardedOptimizer(Optimizer):
                         left[_key(piece)] = saved[_key(piece)]
         return left
 
-    def _settled_pieces(self) -> dict[_Key, Piece]:
-        self._runtime.settled(collective=False)
-        return {_key(piece): piece for piece in self._stepper.pieces}
-
     # For the engine
 
     def take_edits(self) -> None:
         """Before the state is used: finish what the script has begun to do to it."""
         self._client.take_state()
+        self._client.expire()
         if self._loaded_masters:  # the script may have loaded the model after the optimizer
             self._runtime.settled(collective=False)
             if self._restore_masters(self._loaded_masters):
@@ -192,17 +209,17 @@ class ShardedOptimizer(Optimizer):
                 )
             self._loaded_masters = {}
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        """Around each update: call the step hooks, in torch's order."""
-        self._client.check_usage()
+    def around_update(self, update: Callable[[], None]) -> None:
+        self._client.through_wrappers(functools.partial(self._between_hooks, update))
+
+    def _between_hooks(self, update: Callable[[], None]) -> None:
+        """Call the step hooks, in torch's order."""
         hooked = dict.fromkeys((self, self.optimizer, *self._stepper.parts))
         owners = [(None, self.optimizer), *((each, each) for each in hooked)]
         for owner, optimizer in owners:
-            if owner is not None or not self._stepper.updater.calls_global_pre_hooks:
-                call_step_hooks(owner, optimizer, "step_pre")
+            call_step_hooks(owner, optimizer, "step_pre")
         self.take_edits()
-        yield
+        update()
         torch_private.mark_stepped(self)
         if any(step_hooks(owner, "step_post") for owner, _ in owners):
             self._runtime.await_weights()  # a hook may use them, and an overlapped step has them
@@ -220,6 +237,25 @@ def _key(piece: Piece) -> _Key:
     return piece.slot.name, piece.start, piece.length
 
 
+def _master_of(slot: Slot, bucket: Bucket, shards: ShardGroup) -> Tensor:
+    layout, device = shards.layout("the master", slot, bucket.numel), shards.mesh.world.device
+    values = _Master(bucket, bucket.piece_of(slot))
+    return ShardedTensor.of(Cell(layout, values, bucket.master.dtype, device, True), slot.shape)
+
+
+class _Master(NamedTuple):
+    """The `Values` of a master in a state dict."""
+
+    bucket: Bucket
+    piece: Piece
+
+    def read(self) -> Tensor:
+        return self.bucket.values_of(self.piece).clone()
+
+    def write(self, piece: Tensor) -> None:
+        raise UsageError("Change a master through its parameter, or by safe_set_full_fp32_param.")
+
+
 class _AlsoClearing:
     """`zero_grad` of the client's model or optimizer, which must reach the engine's gradients."""
 
@@ -229,10 +265,12 @@ class _AlsoClearing:
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         owner, optimizer = self._owner(), self._optimizer()
-        if optimizer is not None:
+        plain = functools.partial(type(owner).zero_grad, owner, *args, **kwargs)
+        if optimizer is None or optimizer._client.is_stepping:
+            plain()
+        else:  # the engine may keep its gradients, but others' are cleared as usual
             optimizer.zero_grad()
-        with torch_private.plain_tensor_behaviour():
-            type(owner).zero_grad(owner, *args, **kwargs)
+            optimizer._runtime.grads.hidden(plain)
 
     def __reduce__(self) -> Any:
         """A copy of the owner belongs to no engine, and gets the plain method back."""

@@ -91,7 +91,14 @@ def initialize(
     if client is not None:
         sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
         stepper = Stepper(
-            client, parts, sharded.buckets, sharded.group, sharded.policy, scaler, settings
+            client,
+            parts,
+            sharded.buckets,
+            sharded.group,
+            sharded.shards,
+            sharded.policy,
+            scaler,
+            settings,
         )
         if local := sharded.policy.local_steps:
             trained = [bucket for bucket in sharded.buckets if bucket.trainable]

@@ -6,11 +6,12 @@ such a change is an error in `initialize` rather than a wrong gradient later.
 
 import contextlib
 import functools
+import gc
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,18 +19,20 @@ from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zeropp.errors import ZeroppError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 # Nested containers of tensors
 
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
+tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
 # Tensors and their memory
@@ -57,6 +60,32 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def with_own_storage(view: Tensor) -> Tensor:
+    """A contiguous view of a flat buffer, with a storage object that covers only its own bytes."""
+    start: Any = view.storage_offset() * view.itemsize
+    storage = view.untyped_storage()[start : start + view.nbytes]
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+def leave_buffer(storages: list[torch.UntypedStorage]) -> None:
+    """Move the tensors that are left on storages of `with_own_storage` to copies of those.
+
+    torch 2.11 cannot give such a storage other memory, so the garbage collector finds them.
+    """
+    used = (each for each in storages if torch._C._storage_Use_Count(each._cdata) > 1)
+    copies = {each._cdata: each.clone() for each in used}
+    for tensor in gc.get_objects() if copies else ():
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and has_storage(tensor)
+        if is_plain and (copy := copies.get(storage_id(tensor))) is not None:
+            place = tensor.storage_offset(), tensor.shape, tensor.stride()
+            tensor.data = tensor.new_empty(0).set_(copy, *place)
+
+
+# `tensor.data` as torch defines it, whatever a subclass has put in its place.
+get_data: Callable[[Tensor], Tensor] = vars(torch._C.TensorBase)["data"].__get__
+set_data: Callable[[Tensor, Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
+
+
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Each Python object gets the other's values, gradient and place in autograd's graph."""
     torch._C._swap_tensor_impl(first, second)
@@ -70,6 +99,93 @@ def inner_names(wrapper: Any) -> list[str]:
     """The attributes in which a wrapper keeps those tensors."""
     names = wrapper.__tensor_flatten__()[0]
     return [name for name in names if isinstance(getattr(wrapper, name), Tensor)]
+
+
+def map_inner(change: Callable[[Tensor], Tensor], wrapper: Any) -> Any:
+    """A wrapper like this one, around what `change` makes of each tensor inside it."""
+    names, settings = wrapper.__tensor_flatten__()
+    inner = {name: change(getattr(wrapper, name)) for name in names}
+    return type(wrapper).__tensor_unflatten__(inner, settings, wrapper.size(), wrapper.stride())
+
+
+# Tensor subclasses that have no memory, and see every operator
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+# What `torch.save` names for a tensor that is stored from the host and loads on its device.
+rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor
+rebuild_parameter = torch._utils._rebuild_parameter
+rebuild_parameter_with_state = torch._utils._rebuild_parameter_with_state
+
+
+def make_wrapper(
+    kind: type[Subclass],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    like: Tensor | None,
+) -> Subclass:
+    """It is contiguous, or has the strides and the offset of `like`."""
+    if torch.is_inference_mode_enabled():  # where torch could not make it a view of an older one
+        with torch.inference_mode(False):
+            return make_wrapper(kind, shape, dtype, device, like)
+    place = () if like is None else (like.stride(), like.storage_offset())
+    wrapper: Any = Tensor._make_wrapper_subclass(kind, shape, *place, dtype=dtype, device=device)  # type: ignore[misc]
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)  # or a C++ kernel would get a null pointer
+    return cast(Subclass, wrapper)
+
+
+def arguments_of(op: Any) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The names of an operator's arguments, and those of the ones that it writes to."""
+    arguments = op._schema.arguments
+    written = (each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+    return tuple(each.name for each in arguments), frozenset(written)
+
+
+def is_composite(op: Any) -> bool:
+    return bool(op._can_decompose())
+
+
+def call_by_names(op: Any, given: dict[str, Any], decompose: bool = False) -> Any:
+    """`given` starts with the positional arguments. Operators cannot take `self` by keyword."""
+    keywords = _keyword_only(op)
+    args = [value for name, value in given.items() if name not in keywords]
+    kwargs = {name: given[name] for name in keywords if name in given}
+    return (op.decompose if decompose else op)(*args, **kwargs)
+
+
+@functools.cache
+def _keyword_only(op: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in op._schema.arguments if each.kwarg_only)
+
+
+def finish_collective(result: Any) -> None:
+    """Wait for the work among the results of one of `torch.distributed`'s operators."""
+    for each in tree_flatten(result)[0]:
+        if isinstance(each, torch.ScriptObject):
+            _follow(dist.Work.unbox(each))
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """torch's clipping functions then make one call for all gradients of this type."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+_aten = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
+
+
+def watch_subclass_data(before: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `before(tensor, values)` at each `tensor.data = values` with a subclass on one side.
+
+    No hook of a subclass sees that assignment. But it asks one operator whether the types fit,
+    and only subclasses have the dispatch key under which this answers.
+    """
+    fits = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: Tensor, values: Tensor) -> Any:
+        before(tensor, values)
+        return fits.decompose(tensor, values)
+
+    _aten.impl(fits, torch.compiler.disable(kernel), "PythonTLSSnapshot")
 
 
 # Streams. The public functions spend ten times as long finding out which device is meant.
@@ -205,6 +321,18 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
 
 
+def state_without_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> dict[str, Any]:
+    """What a copy of the module starts from, less the attributes and the hooks that are ours."""
+    state = {
+        name: each for name, each in type(module).__getstate__(module).items() if not is_ours(each)
+    }
+    tables = [name for name in vars(nn.Module()) if "_hooks" in name]
+    ours = {key for name in tables for key, hook in state[name].items() if is_ours(hook)}
+    for name in tables:  # some hold only flags, under the keys of the hooks
+        state[name] = OrderedDict(item for item in state[name].items() if item[0] not in ours)
+    return state
+
+
 def has_child(module: nn.Module, name: str) -> bool:
     """Safe to ask from `__getattr__`, even of a copy whose attributes are not yet restored."""
     return name in vars(module).get("_modules", {})
@@ -221,10 +349,6 @@ def add_hook_tables(optimizer: Optimizer) -> None:
     """Let an optimizer take hooks although `Optimizer.__init__` was not called for it."""
     for name in _HOOK_TABLES:
         vars(optimizer).setdefault(name, OrderedDict())
-
-
-def attributes_but_hooks(optimizer: Optimizer) -> dict[str, Any]:
-    return {name: value for name, value in vars(optimizer).items() if name not in _HOOK_TABLES}
 
 
 def optimizer_hooks(optimizer: Optimizer | None, when: str) -> list[Callable[..., Any]]:
@@ -256,19 +380,6 @@ def mark_stepped(optimizer: Any) -> None:
 
 
 # Process groups
-
-
-class BeforeCollectives(_python_dispatch.TorchDispatchMode):
-    """Calls `notify` before anything in the block communicates through `torch.distributed`."""
-
-    def __init__(self, notify: Callable[[], None]) -> None:
-        super().__init__()
-        self._notify = notify
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            self._notify()
-        return func(*args, **(kwargs or {}))
 
 
 def default_store() -> dist.Store:
@@ -390,6 +501,9 @@ def _observe() -> dict[str, bool]:
         "counts of views": (alone, holders(buffer)) == (1, 2),
         "versions": version(buffer) == 1 and view_base(view) is buffer,
     }
+
+    apart = with_own_storage(view)
+    found["storages of views"] = apart.data_ptr() == view.data_ptr() and holders(apart) == 1
 
     swap_contents(buffer, view)
     found["swaps"] = (len(buffer), len(view)) == (3, 4)

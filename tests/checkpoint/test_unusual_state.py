@@ -2,7 +2,6 @@
 
 import collections
 import copy
-from unittest import mock
 
 import pytest
 import tiny
@@ -14,8 +13,6 @@ from torch import nn
 
 from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.errors import CheckpointError
-from zeropp.optim import stepping
-from zeropp.optim.probe import Finding
 from zeropp.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 UNITS = {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
@@ -114,14 +111,13 @@ class Keeping(torch.optim.Optimizer):
                 param -= group["lr"] * update(state["kept"], param.grad)
 
 
-def keeping(kind, stage, seed):
+def keeping(kind, stage, seed, steps="auto"):
     torch.manual_seed(seed)
     model = nn.Linear(129, 1, bias=False)  # on two ranks, the second has one element
     config = {"train_batch_size": 2, "zero_allow_untested_optimizer": True}
     config["zero_optimization"] = {"stage": stage}
-    # Any of these is run on slices if the probe cannot tell that it should not be.
-    with mock.patch.object(stepping, "probe", return_value=Finding(False, False)):
-        return start(config, model=model, optimizer=Keeping(model.parameters(), kind))
+    config["zeropp"] = {"optimizer_steps": steps}
+    return start(config, model=model, optimizer=Keeping(model.parameters(), kind))
 
 
 def advance(engine):
@@ -132,7 +128,7 @@ def advance(engine):
 
 
 def resumes_with(kind, folder):
-    engine = keeping(kind, 2, seed=0)
+    engine = keeping(kind, 2, seed=0, steps="slices")
     advance(engine)
     engine.save_checkpoint(folder)
     expected = advance(engine)
@@ -159,6 +155,22 @@ def resumes_with(kind, folder):
 @pytest.mark.parametrize("kind", KEEPS)
 def test_optimizer_state_of_any_shape_resumes_or_says_why_not(ranks, tmp_path, kind):
     ranks.run(2, resumes_with, kind, tmp_path)
+
+
+def resumes_anywhere(kind, folder):
+    engine = keeping(kind, 2, seed=0)
+    advance(engine)
+    engine.save_checkpoint(folder)
+    expected = advance(engine)
+    for stage in (3, 0):
+        resumed = keeping(kind, stage, seed=1)
+        resumed.load_checkpoint(folder)
+        torch.testing.assert_close(advance(resumed), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["counter", "norm", "pair", "history"])
+def test_such_state_resumes_at_any_stage_if_it_was_made_on_sharded_tensors(ranks, tmp_path, kind):
+    ranks.run(2, resumes_anywhere, kind, tmp_path)
 
 
 def without_errors(folder):

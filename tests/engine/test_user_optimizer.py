@@ -108,7 +108,7 @@ def stop_gradients(run):
 
 @pytest.mark.parametrize(("stage", "zero"), [(0, {}), (1, {}), (2, OFFLOAD), (3, {})])
 def test_a_gradient_set_to_none_or_frozen_after_forward_is_dropped(ranks, stage, zero):
-    assert "param.grad" not in check(ranks, stop_gradients, config(stage, 2, zero=zero))
+    check(ranks, stop_gradients, config(stage, 2, zero=zero))
 
 
 def norm_without_a_gradient():
@@ -128,93 +128,42 @@ def test_a_dropped_gradient_leaves_the_norm(ranks):
         assert left > 0
 
 
-def clear_by_hand_between_micro_batches(run):
-    for batch in range(2):
-        if isinstance(run, Sharded):
-            for param in run.model.parameters():
-                param.grad = None
-        train(run, [batch])
-
-
-def test_setting_none_keeps_counted_micro_batches_as_zero_grad_does(ranks):
-    check(ranks, clear_by_hand_between_micro_batches, config(2, 2))
-
-
-def clip_by_hand(run):
-    run.backward(run.loss(0))
-    nn.utils.clip_grad_norm_(run.model.parameters(), 0.01)
-    run.step()
-
-
-def test_clipping_by_hand_works_at_stage_0(ranks):
-    assert "param.grad" not in check(ranks, clip_by_hand, config(0))
-
-
-def assign_gradients_at_stage_0():
-    def step_after(before=lambda bias: None, after=lambda bias, other: None):
-        run = Sharded(config(0), sgd)
-        norm = run.model.blocks[0].norm
-        before(norm.bias)
-        run.backward(run.loss(0))
-        after(norm.bias, norm.weight)
-        run.step()
-        return run.weights()
-
-    unchanged = step_after(
-        before=lambda bias: setattr(bias, "grad", torch.zeros_like(bias)),
-        after=lambda bias, _: setattr(bias, "grad", bias.grad.detach()),
-    )
-    torch.testing.assert_close(unchanged, step_after(), rtol=0, atol=0)
-    for edit in (
-        {"before": lambda bias: setattr(bias, "grad", torch.ones_like(bias))},
-        {"after": lambda bias, other: setattr(bias, "grad", other.grad)},
-    ):
-        with pytest.raises(UsageError, match=r"norm\.bias has a \.grad that the step would ignore"):
-            step_after(**edit)
-
-
-def test_an_assigned_gradient_is_refused_at_stage_0_unless_it_changes_nothing(ranks):
-    ranks.run(1, assign_gradients_at_stage_0)
-
-
-def write_gradients_back(run):
-    params = list(run.model.parameters())
+def assign_before_backward(run):
+    norm = run.model.blocks[0].norm
     for batch in range(4):
+        norm.bias.grad = torch.full_like(norm.bias, 0.01)
         run.backward(run.loss(batch))
-        grads = [param.grad for param in params]
-        for param in params[::2]:
-            param.grad = None
-        for param, grad in zip(params, grads):
-            param.grad = grad
+        run.model.blocks[1].norm.bias.grad = norm.weight.grad.clone()
         run.step()
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
-def test_gradients_that_are_read_and_written_back_are_kept(ranks, stage):
-    assert "keeps the gradient" in check(ranks, write_gradients_back, config(stage, 2))
+def test_a_backward_adds_to_an_assigned_gradient(ranks, stage):
+    check(ranks, assign_before_backward, config(stage, 2))
 
 
-def hook_after_accumulation(run):
-    run.model.head.bias.register_post_accumulate_grad_hook(lambda param: None)
-    train(run, [0])
+def step_with_no_backward(run):
+    for batch in range(3):
+        for param in run.model.head.parameters():
+            param.grad = torch.full_like(param, 0.01 * batch)
+        run.step()
 
 
-def look_at_gradients_after_the_step(run):
-    run.engine.compile(backend="eager")
+@pytest.mark.parametrize("stage", [1, 3])
+def test_assigned_gradients_are_enough_for_a_step(ranks, stage):
+    assert "no backward" not in check(ranks, step_with_no_backward, config(stage))
+
+
+def compile_with_gradients_shown(run):
     run.backward(run.loss(0))
-    train(run, [1])
-    run.model.zero_grad()
-    nn.utils.clip_grad_norm_(run.model.parameters(), 0.01)
+    if isinstance(run, Sharded):
+        run.engine.compile(backend="eager")
+    train(run, [1, 2, 3])
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_edits_that_cannot_reach_a_gradient_are_reported(ranks, stage):
-    def said(script):
-        return ranks.run(1, play, Sharded, script, config(stage), sgd)[0][1]
-
-    assert "clip_grad_norm_" in said(clip_by_hand)
-    assert "register_post_accumulate_grad_hook" in said(hook_after_accumulation)
-    assert "param.grad" not in said(look_at_gradients_after_the_step)
+def test_a_model_compiles_in_the_middle_of_accumulation(ranks, stage):
+    check(ranks, compile_with_gradients_shown, config(stage))
 
 
 def train_a_critic(settings, direct):
@@ -343,7 +292,7 @@ def six_steps(run):
 
 
 @pytest.mark.parametrize(("stage", "zero"), [(0, {}), (0, OFFLOAD), (2, OFFLOAD), (3, {})])
-@pytest.mark.parametrize("optimizer", [lookahead, Together, Homemade])
+@pytest.mark.parametrize("optimizer", [lookahead, Together, Homemade, ByRows])
 def test_wrappers_and_homemade_optimizers_match_themselves(ranks, optimizer, stage, zero):
     check(ranks, six_steps, config(stage, zero=zero), optimizer)
 
@@ -359,24 +308,9 @@ def retag_and_clamp_gradients(run):
         train(run, range(2, 4))
 
 
-def test_such_an_optimizer_sees_later_tags_and_global_hooks_see_its_gradients(ranks):
-    check(ranks, retag_and_clamp_gradients, config(3), Homemade)
-
-
-def with_a_set_of_ids(model):
-    optimizer = Homemade(model)
-    optimizer.no_decay = {id(model.head.bias)}
-    return optimizer
-
-
-def test_ids_of_parameters_in_an_optimizer_are_reported(ranks):
-    said = ranks.run(1, play, Sharded, six_steps, config(2), with_a_set_of_ids)[0][1]
-    assert "Homemade.no_decay holds parameters of the model or their ids" in said
-
-
-@pytest.mark.parametrize("zero", [{}, OFFLOAD])
-def test_stage_0_keeps_the_arithmetic_of_any_optimizer(ranks, zero):
-    check(ranks, six_steps, config(0, zero=zero), ByRows)
+@pytest.mark.parametrize("optimizer", [Homemade, adamw])
+def test_later_tags_are_seen_and_step_hooks_edit_gradients(ranks, optimizer):
+    check(ranks, retag_and_clamp_gradients, config(3), optimizer)
 
 
 def resume(stages, optimizer, folder):
@@ -389,7 +323,7 @@ def resume(stages, optimizer, folder):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "stages"), [(lookahead, (0, 3)), (Homemade, (2, 0)), (ByRows, (0, 0))]
+    ("optimizer", "stages"), [(lookahead, (0, 3)), (Homemade, (2, 0)), (ByRows, (3, 1))]
 )
 def test_their_state_is_in_checkpoints(ranks, tmp_path, optimizer, stages):
     expected, _ = play(Plain, six_steps, config(0), optimizer)
@@ -425,20 +359,18 @@ class BesideItsGroups(torch.optim.Optimizer):
                 param.data -= 0.05 * param.grad
 
 
-def meet_optimizers_that_cannot_be_sharded():
-    with pytest.raises(UsageError, match=r"BesideItsGroups\.slow holds tensors in the shapes"):
-        Sharded(config(1), partial(BesideItsGroups, copies=True))
+@pytest.mark.parametrize("stage", [0, 3])
+def test_an_optimizer_may_keep_parameters_beside_its_groups(ranks, stage):
+    check(ranks, six_steps, config(stage), partial(BesideItsGroups, copies=True))
+
+
+def wrap_lbfgs():
     with pytest.raises(UsageError, match="cannot run LBFGS"):
         Sharded(config(1), lambda model: Lookahead(torch.optim.LBFGS(model.parameters())))
-    with Log() as log, pytest.raises(UsageError, match="would train nothing"):
-        six_steps(Sharded(config(1), BesideItsGroups))
-    return log.text
 
 
-def test_what_an_optimizer_keeps_beside_its_groups_works_at_stage_0_alone(ranks):
-    check(ranks, six_steps, config(0), partial(BesideItsGroups, copies=True))
-    said = ranks.run(2, meet_optimizers_that_cannot_be_sharded)[0]
-    assert "BesideItsGroups.params holds parameters" in said
+def test_a_refused_optimizer_is_refused_inside_a_wrapper_too(ranks):
+    ranks.run(1, wrap_lbfgs)
 
 
 # Step hooks
@@ -466,6 +398,35 @@ def test_step_hooks_run_once_around_each_update(ranks, stage, optimizer):
     check(ranks, hook_the_step, config(stage, 2), optimizer)
 
 
+def wrap_step(optimizer):
+    step = optimizer.step
+
+    def halve_the_rate():
+        step()
+        optimizer.param_groups[0]["lr"] /= 2
+
+    optimizer.step = halve_the_rate
+    return optimizer
+
+
+def wrap_then_step_both_ways(run):
+    wrap_step(run.optimizer)
+    train(run, range(2))
+    run.backward(run.loss(2))
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+    train(run, [3])
+
+
+def wrapped_adamw(model):
+    return wrap_step(adamw(model))
+
+
+@pytest.mark.parametrize("optimizer", [adamw, wrapped_adamw])
+def test_a_step_that_is_wrapped_on_the_instance_runs_once_for_each_update(ranks, optimizer):
+    check(ranks, wrap_then_step_both_ways, config(3), optimizer)
+
+
 def change_what_the_step_cannot_follow():
     def step_after(change, optimizer=adamw):
         run = Sharded(config(2), optimizer)
@@ -479,22 +440,19 @@ def change_what_the_step_cannot_follow():
         optimizer.param_groups.append(group | {"params": [group["params"].pop()], "lr": 0})
 
     assert not step_after(lambda each: torch.optim.lr_scheduler.StepLR(each, 1))
-    assert "replaced on the instance" in step_after(lambda each: vars(each).update(step=print))
-    assert "outermost" in step_after(
-        lambda each: each.base.register_step_post_hook(lambda *_: None), lookahead
-    )
     for message, change in {
         "rearranged": regroup,
+        "did not call the earlier one": lambda each: vars(each).update(step=print),
         "maximize was set": lambda each: each.param_groups[0].update(maximize=True),
         "closure": lambda each: each.register_step_pre_hook(lambda *_: ((), {"closure": print})),
-        "takes whole tensors": lambda each: each.state[each.param_groups[0]["params"][0]].update(
-            exp_avg=torch.ones(3)
-        ),
+        r"exp_avg of shape \(3,\)": lambda each: each.state[
+            each.param_groups[0]["params"][0]
+        ].update(exp_avg=torch.ones(3)),
     }.items():
         with pytest.raises(UsageError, match=message):
             step_after(change)
-    with pytest.raises(UsageError, match="its own step would see no gradients"):
-        step_after(lambda each: each.step(), lookahead)
+    with pytest.raises(UsageError, match="SGD was stepped apart"):
+        step_after(lambda each: each.base.step(), lookahead)
 
 
 def test_changes_that_the_step_cannot_follow_are_reported(ranks):
@@ -563,9 +521,8 @@ def reload_own_state_dict(run):
     train(run, range(2, 4))
 
 
-def test_the_empty_state_that_a_script_sees_is_explained_and_resets_nothing(ranks):
-    said = check(ranks, reload_own_state_dict, config(2), adamw)
-    assert "hold no moments" in said and "was given no state" in said
+def test_a_copy_of_the_optimizer_has_its_state(ranks):
+    check(ranks, reload_own_state_dict, config(2), adamw)
 
 
 def write_the_state_back(run):
@@ -613,8 +570,11 @@ def test_loaded_moments_are_not_rounded_to_the_models_dtype(ranks, tmp_path):
 def hand_the_optimizer_on():
     run = Sharded(config(2), adamw)
     model, optimizer, stepper = run.model, run.optimizer, weakref.ref(run.engine._stepper)
+    train(run, [0])
+    moment = optimizer.state[model.head.weight]["exp_avg"].tolist()
     newer = zeropp.initialize(model=model, optimizer=optimizer, config=config(1))[0]
     run.engine.destroy()
+    assert optimizer.state[model.head.weight]["exp_avg"].tolist() == moment
     optimizer.load_state_dict(plain_state_dict(adamw))
     assert zeropp.utils.safe_get_full_optimizer_state(model.head.bias, "exp_avg").any()
     newer.destroy()

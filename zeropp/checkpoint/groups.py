@@ -78,7 +78,17 @@ def own_state(state: TrainingState, run: Any) -> tuple[dict[str, Any], dict[str,
             source = functools.partial(updater.read_elements, piece, key)
             vectors[f"optimizer/{index}/{key}"] = Vector(own[key].dtype, piece.length, source)
     record = {"layout": _layout(state), "run": run, "optimizer": optimizer}
+    record["sharded"] = any(updater.replicates(piece.slot) for piece in state.stepper.pieces)
     return record | {"exchanger": exchanger.state_dict()}, vectors
+
+
+def pieces_of_other_stepping(checkpoint: Checkpoint, state: TrainingState) -> Any:
+    """This rank's, if it was saved with the present groups but not from sharded tensors."""
+    layout, found = _layout(state), checkpoint.records.get(record_of(state.model.mesh.world.rank))
+    with reading(checkpoint.folder):
+        if not (layout and found) or (record := found()).get("sharded"):
+            return None
+        return set(record["layout"][-1]) if record["layout"][:-1] == layout[:-1] else None
 
 
 @dataclasses.dataclass

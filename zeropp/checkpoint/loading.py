@@ -21,7 +21,7 @@ from zeropp.checkpoint.local_state import (
     local_state,
     restore_replicas,
 )
-from zeropp.checkpoint.optimizer_state import on_device, read_unsliced
+from zeropp.checkpoint.optimizer_state import is_of_slices, on_device, read_unsliced
 from zeropp.checkpoint.run import SavedRun
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
@@ -61,6 +61,8 @@ def load(
         group = SavedGroup.read(open_it(), state)
         return group is not None
 
+    if optimizer:
+        _step_as_saved(state, open_it)
     wants_group = exchanger and optimizer and not custom_load_fn
     if wants_group and not all(together(share, "verify a checkpoint's groups", find_group)):
         group = None
@@ -111,6 +113,29 @@ def load(
     together(share, "finish loading a checkpoint", finish)
     restore_replicas(model)
     return str(loader.checkpoint.folder), client_state
+
+
+def _step_as_saved(state: TrainingState, open_it: Callable[[], Checkpoint]) -> None:
+    """Collective. An optimizer that gets sharded tensors here may have been given others there."""
+    stepper, share = state.stepper, state.model.mesh.all_gather_object
+    assert stepper is not None
+    replicated = [piece for piece in stepper.pieces if stepper.updater.replicates(piece.slot)]
+    if not replicated:
+        return
+    pieces = None
+
+    def look() -> tuple[bool, bool]:
+        nonlocal pieces
+        pieces, names = (
+            groups.pieces_of_other_stepping(open_it(), state),
+            Inventory(state.model).sharded,
+        )
+        named = {piece: names[piece.slot] for piece in replicated if piece.slot in names}
+        return pieces is not None, is_of_slices(open_it(), named)
+
+    of_groups, of_slices = zip(*together(share, "look at a checkpoint's optimizer", look))
+    if all(of_groups) or any(of_slices):
+        stepper.step_as_saved(pieces if all(of_groups) else None)
 
 
 def _choose(state: TrainingState, directory: Path, tag: object) -> Callable[[], Checkpoint]:
@@ -253,7 +278,7 @@ class _Loader:
                     )
                 for stored in moments.values():
                     stored.verify(piece.start, piece.length)
-            self._unsliced = read_unsliced(self.checkpoint, names)
+            self._unsliced = read_unsliced(self.checkpoint, names, stepper.updater)
 
     def load_weights(self) -> None:
         for bucket in self._model.buckets:

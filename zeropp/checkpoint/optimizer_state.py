@@ -7,7 +7,8 @@ made of single numbers. Both load on any ranks. Anything else, such as a stack o
 means something only for that very piece. It is saved with the piece, and so is a scalar that
 differs among the pieces. One rank cannot tell the kinds apart: for a piece of one element, a
 counter of shape [1] looks element-wise. On an owner (Note [Owners]) the piece is the whole
-parameter however many ranks there are, so there all three kinds load anywhere.
+parameter however many ranks there are, so there all three kinds load anywhere. So they do for an
+optimizer on sharded tensors: every rank has all that is not element-wise, and it is saved once.
 """
 
 import collections
@@ -23,7 +24,7 @@ from zeropp import log
 from zeropp.checkpoint import values
 from zeropp.checkpoint.stored import Checkpoint, raw, reading
 from zeropp.errors import CheckpointError
-from zeropp.optim.updaters import State, is_elementwise
+from zeropp.optim.updaters import State, Updater, as_whole, is_elementwise
 from zeropp.plan.layout import Piece
 
 UNEVEN = "optimizer_uneven"  # the record that lists the keys which are saved with each piece
@@ -81,11 +82,24 @@ def _sort(pieces: list[dict[Any, Outline]]) -> Sorted:
     return keys
 
 
-def record_of(piece: Piece, name: str) -> str:
-    return f"optimizer_pieces/{name}@{piece.start}+{piece.length}"
+def record_of(piece: Piece, name: str, whole: bool = False) -> str:
+    start, length = (0, piece.slot.numel) if whole else (piece.start, piece.length)
+    return f"optimizer_pieces/{name}@{start}+{length}"
 
 
-def read_unsliced(checkpoint: Checkpoint, names: dict[Piece, str]) -> dict[Piece, State]:
+def is_of_slices(checkpoint: Checkpoint, names: dict[Piece, str]) -> bool:
+    """Whether any of these parameters has state that means something only for a part of it."""
+    with reading(checkpoint.folder):
+        uneven = checkpoint.records.get(UNEVEN, dict)()
+        records = (
+            record_of(piece, name, whole=True) for piece, name in names.items() if name in uneven
+        )
+        return any(record not in checkpoint.records for record in records)
+
+
+def read_unsliced(
+    checkpoint: Checkpoint, names: dict[Piece, str], updater: Updater
+) -> dict[Piece, State]:
     """All but the element-wise state of this rank's pieces, given their names in the checkpoint."""
     with reading(checkpoint.folder):
         scalars = checkpoint.records["optimizer_scalars"]()
@@ -93,7 +107,8 @@ def read_unsliced(checkpoint: Checkpoint, names: dict[Piece, str]) -> dict[Piece
         found = {}
         for piece, name in names.items():
             found[piece] = dict(scalars.get(name, {}))
-            if own := checkpoint.records.get(record_of(piece, name)):
+            replicated = updater.replicates(piece.slot)
+            if own := checkpoint.records.get(record_of(piece, name, whole=replicated)):
                 found[piece] |= own()
             elif lost := [key for key in uneven.get(name, []) if key not in found[piece]]:
                 raise CheckpointError(
@@ -106,6 +121,8 @@ def read_unsliced(checkpoint: Checkpoint, names: dict[Piece, str]) -> dict[Piece
                     f"The optimizer's {uneven[name]} differed among the shards of a parameter "
                     f"in {checkpoint.folder}. These shards are others, and get the first one's."
                 )
+            if replicated:
+                found[piece] = {key: as_whole(value) for key, value in found[piece].items()}
     return found
 
 

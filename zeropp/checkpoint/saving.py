@@ -130,6 +130,8 @@ def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[S
 
 def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
     inventory.check_readable()
+    if state.stepper:
+        state.stepper.updater.check_saveable()
     checksums = {}
     for name, tensor in inventory.unsharded.items():
         values.check_tensor(tensor, name)
@@ -182,7 +184,9 @@ def _optimizer_states(
     if stepper := state.stepper:
         for piece in stepper.pieces:
             if name := inventory.sharded.get(piece.slot):
-                yield piece, name, stepper.updater.outline_state(piece)
+                own = stepper.updater.outline_state(piece)  # which may need ranks with no piece
+                if piece.length:
+                    yield piece, name, own
 
 
 def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket, Piece, str]]:
@@ -217,9 +221,11 @@ def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted])
         for key in keys[name].elementwise:
             source = functools.partial(state.stepper.updater.read_elements, piece, key)
             yield from _cut(f"optimizer/{key}/{name}", own[key].dtype, *place, source)
-        if keys[name].uneven:
+        replicated = state.stepper.updater.replicates(piece.slot)
+        if keys[name].uneven and not (replicated and piece.start):
             uneven = {key: own[key] for key in keys[name].uneven if key in own}
-            yield from _record(optimizer_state.record_of(piece, name), values.encode(uneven, name))
+            record = optimizer_state.record_of(piece, name, whole=replicated)
+            yield from _record(record, values.encode(uneven, name))
 
 
 def _differs(name: str, offers: list[_Offer]) -> bool:

@@ -79,6 +79,6 @@ class Inventory:
         if foreign := [name for name, tensor in self.unsharded.items() if is_absent(tensor)]:
             raise CheckpointError(
                 f"{foreign[0]} was put into the model after zeropp.initialize, and its values are "
-                "sharded by zero.Init or by another engine, so it would be saved empty. Keep it "
+                "sharded by zero.Init or by another engine, which this one cannot save. Keep it "
                 "outside the model, or put a copy.deepcopy of it there."
             )

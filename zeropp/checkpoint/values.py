@@ -17,6 +17,8 @@ from zeropp import torch_private
 from zeropp.checkpoint import classes
 from zeropp.checkpoint.stored import DTYPE_NAMES, DTYPES, checked_shape, raw
 from zeropp.errors import CheckpointError
+from zeropp.params.state_view import LazyDict
+from zeropp.state.sharded import on_host
 
 MAX_DEPTH = 64
 SCALARS = (type(None), bool, int, float, str)
@@ -138,7 +140,7 @@ def check_tensor(value: Tensor, where: str) -> None:
 
 
 def encode(root: Any, name: str) -> tuple[bytes, list[Tensor]]:
-    """JSON, and the tensors that it refers to by position."""
+    """JSON, and the tensors that it refers to by position. Collective, if any is sharded."""
     tensors: list[Tensor] = []
 
     def visit(value: Any, where: str, depth: int) -> Any:
@@ -148,8 +150,10 @@ def encode(root: Any, name: str) -> tuple[bytes, list[Tensor]]:
             raise CheckpointError(f"{name} contains itself or nests over {MAX_DEPTH} deep.")
         if isinstance(value, Tensor) and not torch_private.is_wrapper(value):
             check_tensor(value, where)
-            tensors.append(value)
+            tensors.append(on_host(value))
             return {"tensor": len(tensors) - 1}
+        if type(value) is LazyDict:
+            value = dict(value)
         if type(value) is list:
             return [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
         try:

@@ -1,4 +1,4 @@
-"""Carrying one tensor's pieces from the shards to its owner, and back. See Note [Owners].
+"""Carrying one tensor's pieces from the shards to its owner and back, or to all. See Note [Owners].
 
 Pieces go hop by hop, first across nodes and then inside the owner's. So they use only connections
 that exist already, and all the network cards of the owner's node.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zeropp.comm.mesh import Mesh
 from zeropp.plan.owners import Span, positions
-from zeropp.plan.topology import Hops, fan_out
+from zeropp.plan.topology import Hops, fan_out, own_range
 
 _Messages = list[tuple[int, range]]  # a peer's position in the hop, and elements of the tensor
 
@@ -81,6 +81,22 @@ def to_shards(mesh: Mesh, moves: Sequence[Move]) -> None:
     for (route, piece, _), buffer in zip(moves, buffers, strict=True):
         if buffer is not piece:
             piece.copy_(_cut(buffer, route, route.piece), non_blocking=True)
+
+
+def to_everyone(mesh: Mesh, span: Span, whole: Tensor) -> None:
+    """Inside a job: complete a flat tensor of which each rank has its piece in place."""
+
+    def part(shard: int, depth: int) -> Tensor:
+        elements = span.within(shard, fan_out(mesh.hops[: depth + 1]))
+        return whole[elements.start : max(elements.start, elements.stop)].view(torch.uint8)
+
+    index = own_range(mesh.shards, mesh.hops).start
+    for depth, link in reversed(list(enumerate(mesh.links))):
+        own, first = part(index, depth), index - link.hop.position
+        theirs = [(peer, part(first + peer, depth)) for peer in link.hop.peers]
+        sends = [(peer, own) for peer in link.hop.peers if len(own)]
+        link.exchange(sends, [(peer, place) for peer, place in theirs if len(place)])
+        index //= link.hop.size
 
 
 def _buffer(mesh: Mesh, move: Move) -> Tensor:

@@ -3,14 +3,13 @@
 import re
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_WHOLE_TENSORS = (
-    "muon adafactor lamb lars larc shampoo soap kron psgd dion scion galore apollo novograd "
-    "adammini sm3 came stableadamw adamp sgdp ranger 8bit 4bit fp8"
-)
+_WHOLE_TENSORS = {
+    *("muon", "singledevicemuon", "singledevicemuonwithauxadam"),
+    *("adafactor", "lamb", "shampoo", "soap"),
+}
 _REFUSED = {
-    "lbfgs prodigy dadapt": "it keeps statistics over all tensors together, and no rank has all",
+    "lbfgs": "its step runs forward and backward again, many times",
     "lomo": "it steps during backward, before gradients are summed over the ranks",
-    "schedulefree": "its train() and eval() rewrite the weights from state that is sharded",
     "sparseadam": "it needs sparse gradients, and those summed over the ranks are dense",
     "onebit zeroone": "it compresses gradients itself, as zero_quantized_gradients does here",
 }
@@ -23,7 +22,7 @@ def _mentions(name: str, known: str) -> bool:
 
 
 def needs_whole_tensors(name: str) -> bool:
-    return _mentions(name, _WHOLE_TENSORS)
+    return name.lower() in _WHOLE_TENSORS or _mentions(name, "8bit 4bit fp8")
 
 
 def refusal(name: str) -> str | None:

@@ -148,7 +148,9 @@ class Zeropp(Block):
     intra_node_bits: Annotated[Literal[8, 4, "exact"], Choice] = 8
     weight_delta_bits: Bits | None = None
     cross_node_every: Annotated[Literal["micro_batch", "step"], Choice] = "micro_batch"
-    optimizer_steps: Annotated[Literal["auto", "slices", "whole_tensors"], Choice] = "auto"
+    optimizer_steps: Annotated[Literal["auto", "slices", "whole_tensors", "sharded"], Choice] = (
+        "auto"
+    )
     optimizer_state_bits: Annotated[Literal[32, 8], Choice] = 32
     overlap_step: Flag | None = None
     shard_size: Annotated[Positive | Literal["node"], Choice] | None = None

@@ -43,12 +43,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in state_dict["param_groups"]:
             self._check(self.defaults | group)
         super().load_state_dict(state_dict)
-        loaded = dict.keys(self.state)
+        if type(self.state) is not defaultdict:  # an engine has taken it, and has rounded nothing
+            return
         # torch has cast the state to each parameter's dtype, which would round fp32 moments.
         for saved_group, group in zip(state_dict["param_groups"], self.param_groups):
             for index, param in zip(saved_group["params"], group["params"]):
-                # An engine takes the state for itself, and leaves none here.
-                if (saved := state_dict["state"].get(index)) and param in loaded:
+                if saved := state_dict["state"].get(index):
                     self.state[param] = self._new_state(param, int(saved.get("step", 0)))
                     for key in self._rule.state_keys:
                         self.state[param][key].copy_(saved[key].view_as(param))
@@ -65,7 +65,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             step_buffers(self._rule, self.param_groups, [buffers for _, buffers in work])
             for param, buffers in work:
                 self.state[param]["step"] += 1
-                if buffers.weights is not param:
+                if buffers.weights is not param and not hasattr(param, "piece_of"):
                     param.detach().copy_(buffers.weights)
             torch.autograd.graph.increment_version([param for param, _ in work])
         return loss
@@ -76,13 +76,27 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not self.state[param]:
             self.state[param] = self._new_state(param, step=0)
         state = self.state[param]
-        segment = Segment(0, param.numel(), group, int(state["step"]) + 1)
-        moments = [state[key] for key in self._rule.state_keys]
-        return Buffers(param.contiguous(), grad.contiguous(), moments, None, [segment])
+        keys = self._rule.state_keys
+        if piece_of := getattr(param, "piece_of", None):  # an engine runs it on sharded tensors
+            for key in [key for key in keys if type(state[key]) is Tensor]:
+                state[key] = torch.empty_like(param).copy_(state[key])
+            weights, grad, *moments = map(piece_of, (param, grad, *(state[key] for key in keys)))
+        else:
+            grad = grad if type(grad) is Tensor else grad.new_empty(grad.shape).copy_(grad)
+            weights, grad, moments = (
+                param.contiguous(),
+                grad.contiguous(),
+                [state[key] for key in keys],
+            )
+        segment = Segment(0, weights.numel(), group, int(state["step"]) + 1)
+        return Buffers(weights, grad, moments, None, [segment])
 
     def _new_state(self, param: Tensor, step: int) -> dict[str, Any]:
         dtype = torch.float32 if self.fp32_optimizer_states else param.dtype
-        zeros = {key: param.new_zeros(param.shape, dtype=dtype) for key in self._rule.state_keys}
+        zeros = {
+            key: torch.zeros_like(param, dtype=dtype, memory_format=torch.contiguous_format)
+            for key in self._rule.state_keys
+        }
         return {"step": step, **zeros}
 
     def _check(self, group: Group) -> None:

@@ -4,10 +4,11 @@ Note [Stand-ins]
 For the length of its step, the optimizer's groups list fp32 stand-ins for what this rank steps in
 place of the parameters, and its `state` is theirs. Everything else is the script's own object, so
 inner optimizers, counters and settings need no care. An element-wise optimizer gets this rank's
-flat pieces of the masters. Any other gets whole tensors: see `owner_updater.py`.
+flat pieces of the masters. See `owner_updater.py` and `sharded_updater.py` for the other kinds.
 """
 
 import contextlib
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -20,16 +21,24 @@ from zeropp import torch_private
 from zeropp.optim.lamb import Lamb
 from zeropp.optim.muon import Muon
 from zeropp.optim.nesting import StateTable
-from zeropp.optim.step_hooks import call_step_hooks
-from zeropp.optim.updaters import State, Updater, is_elementwise, plain_tensors
+from zeropp.optim.step_hooks import replaced_step
+from zeropp.optim.updaters import (
+    ALREADY_FLAT,
+    State,
+    Updater,
+    from_whole,
+    is_elementwise,
+    map_tensors,
+    plain_tensors,
+)
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
+from zeropp.state.sharded import ShardedTensor, unsharded
 from zeropp.state.store import MemoryStore, Store
 
-_SHARED = "shared."  # starts a key that the optimizer keeps once for all its parameters
-_COUNTER = "attribute."  # starts a key for a number that the optimizer keeps as an attribute
-_ALREADY_FLAT = ".flat"  # ends the key of a vector that would pass for flattened state
+SHARED = "shared."  # starts a key that the optimizer keeps once for all its parameters
+COUNTER = "attribute."  # starts a key for a number that the optimizer keeps as an attribute
 BY_POSITION = "index2config"
 _STATE_KEYS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((Muon, torch.optim.Muon), ("momentum_buffer",)),
@@ -38,9 +47,6 @@ _STATE_KEYS: dict[type, tuple[str, ...]] = {
 
 
 class ClientUpdater(Updater):
-    calls_global_pre_hooks = True
-    _lists_frozen = False  # whether the groups keep the parameters that have no stand-in
-
     def __init__(
         self,
         nest: list[Optimizer],
@@ -53,7 +59,10 @@ class ClientUpdater(Updater):
         self.pieces = list(masters)
         self._saved_keys = _STATE_KEYS.get(type(nest[0]))
         self._masters = {piece.slot: master for piece, master in masters.items()}
-        self._stand_ins = {slot: m.detach().requires_grad_() for slot, m in self._masters.items()}
+        self._stand_ins = {
+            slot: self._shaped(slot, master.detach()).requires_grad_()
+            for slot, master in self._masters.items()
+        }
         self._by_param = {slot.param: self._seen_as(slot) for slot in self._masters}
         # By the id of a group's list of parameters: that list, the places in it that this rank
         # steps, and their stand-ins.
@@ -66,42 +75,67 @@ class ClientUpdater(Updater):
     def _seen_as(self, slot: Slot) -> Tensor:
         """The object that the optimizer finds in its groups, and files the state under."""
 
-    @abstractmethod
+    def _shaped(self, slot: Slot, piece: Tensor) -> Tensor:
+        """A master or a gradient, as the optimizer is to see it."""
+        return piece.view_as(self._masters[slot])
+
+    def _gradient(self, slot: Slot, flat: Tensor) -> Tensor:
+        return self._shaped(slot, flat)
+
     def _disguised(self) -> contextlib.AbstractContextManager[None]:
         """Around the step: make each stand-in answer for its parameter."""
+        return swapped(self._stand_ins)
 
     def keys_of(self, slot: Slot) -> tuple[str, ...] | None:
         return self._saved_keys
 
-    def _numbers(self) -> dict[tuple[int, str], float]:
+    def _numbers(self) -> dict[tuple[int, str], Any]:
         """The attributes that may be counters, by their optimizer's place in the nest and name."""
         return {
-            (place, name): value
+            (place, name): (value, torch_private.version(value) if type(value) is Tensor else 0)
             for place, optimizer in enumerate(self._nest)
             for name, value in vars(optimizer).items()
-            if type(value) in (int, float)
+            if type(value) in (int, float, bool) or (type(value) is Tensor and value.numel() == 1)
         }
 
     def _step(self, grads: dict[Slot, Tensor], scale: float) -> None:
-        """Step the masters once. `grads` are flat, and are scaled in place."""
-        for slot, grad in grads.items():
-            grad = grad.float() if scale == 1 else grad.float().mul_(scale)
-            torch_private.set_grad(self._stand_ins[slot], grad.view_as(self._masters[slot]))
-        client, before = self._nest[0], self._numbers()
+        """Step the masters once, by `scale` times the flat `grads`."""
+        client = self._nest[0]
+        step = replaced_step(client) or functools.partial(type(client).step, client)
+        try:
+            for slot, grad in grads.items():
+                grad = grad.float() if scale == 1 else grad.float().mul_(scale)
+                torch_private.set_grad(self._stand_ins[slot], self._gradient(slot, grad))
+            # Not every optimizer can step nothing, as a rank must if there are few tensors.
+            idle = contextlib.suppress(*[] if self._masters else [Exception])
+            # The engine calls the hooks, at times when the model is as they expect.
+            with self._running(), torch_private.without_step_hooks(client), idle:
+                step()
+        finally:
+            for stand_in in self._stand_ins.values():
+                torch_private.set_grad(stand_in, None)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Around any of the optimizer's own code that is to work on the masters."""
+        before = self._numbers()
         try:
             with self._standing_in(), _on_threads(self.threads), torch.no_grad():
-                call_step_hooks(None, client, "step_pre")
-                # The engine calls the other hooks, at times when the model is as they expect.
-                # Not every optimizer can step nothing, as a rank must if there are few tensors.
-                idle = contextlib.suppress(*[] if self._masters else [Exception])
-                with torch_private.without_step_hooks(client), idle:
-                    type(client).step(client)
+                yield
             self._counters |= {key for key, _ in self._numbers().items() - before.items()}
         finally:
             for slot, stand_in in self._stand_ins.items():
-                torch_private.set_grad(stand_in, None)
-                if stand_in.data_ptr() != self._masters[slot].data_ptr():  # by `p.data = ...`
-                    stand_in.data = self._masters[slot].copy_(stand_in.data)
+                master = self._masters[slot]
+                if type(stand_in) is Tensor and stand_in.data_ptr() != master.data_ptr():
+                    self._take_replaced_data(slot, stand_in, master)
+
+    def _take_replaced_data(self, slot: Slot, stand_in: Tensor, master: Tensor) -> None:
+        """After `param.data = values`. The state may have kept the old `.data`."""
+        own = [table.live.get(self._seen_as(slot)) for table in self._tables]
+        for tensor in plain_tensors(own):
+            if torch_private.storage_id(tensor) == torch_private.storage_id(master):
+                tensor.data = tensor.clone()
+        stand_in.data = master.copy_(stand_in.data)
 
     @staticmethod
     def _finish(bucket: Bucket) -> Bucket:
@@ -128,8 +162,8 @@ class ClientUpdater(Updater):
     def _substituted(self, group: dict[str, Any]) -> Iterator[None]:
         params = group["params"]
         if id(params) not in self._substitutes:
-            places = [n for n, p in enumerate(params) if self._lists_frozen or p in self._by_param]
-            stand_ins = [self._by_param.get(params[n], params[n]) for n in places]
+            places = [n for n, p in enumerate(params) if p in self._by_param]
+            stand_ins = [self._by_param[params[n]] for n in places]
             self._substitutes[id(params)] = params, places, stand_ins
         _, places, stand_ins = self._substitutes[id(params)]
         self._places[id(group)] = places
@@ -162,45 +196,63 @@ class ClientUpdater(Updater):
         finally:
             setattr(manager, BY_POSITION, table)
 
+    def _state_tensors(self) -> Iterator[Tensor]:
+        return plain_tensors([list(table.live.values()) for table in self._tables])
+
     def stores(self) -> list[Store]:
-        tensors = plain_tensors([list(table.live.values()) for table in self._tables])
-        return [MemoryStore(tensor) for tensor in dict.fromkeys(tensors) if tensor.dim()]
+        return [MemoryStore(each) for each in dict.fromkeys(self._state_tensors()) if each.dim()]
 
     def read_state(self, piece: Piece) -> State:
-        shape, state = self._masters[piece.slot].shape, {}
+        state: State = {}
         for table in self._tables:
+            own: State = {}
             for key, value in table.live.get(self._seen_as(piece.slot), {}).items():
-                plain = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
-                if plain and value.shape == shape and key != "step":
-                    value = value.detach().reshape(-1)
-                elif plain and value.shape == (piece.length,):
-                    key = f"{key}{_ALREADY_FLAT}"
-                state[table.label(key)] = value
-            state |= {table.label(_SHARED + key): table.live[key] for key in table.shared_keys}
+                own |= self._export(piece, key, value)
+            for key in table.shared_keys:
+                own[SHARED + key] = map_tensors(unsharded, table.live[key])
+            state |= {table.label(key): value for key, value in own.items()}
         for place, name in sorted(self._counters):
-            state[f"{_COUNTER}{place}.{name}"] = getattr(self._nest[place], name)
+            state[f"{COUNTER}{place}.{name}"] = getattr(self._nest[place], name)
         return state
 
+    def _export(self, piece: Piece, key: Any, value: Any) -> State:
+        """One entry of the optimizer's own state, as a `State` has it."""
+        plain = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
+        if plain and value.shape == self._masters[piece.slot].shape and key != "step":
+            return {key: value.detach().reshape(-1)}
+        return {f"{key}{ALREADY_FLAT}" if plain and value.shape == (piece.length,) else key: value}
+
     def write_state(self, piece: Piece, state: State) -> None:
-        master, state = self._masters[piece.slot], dict(state)
-        for label in [label for label in state if str(label).startswith(_COUNTER)]:
-            place, name = label.removeprefix(_COUNTER).split(".", 1)
-            value = state.pop(label)
+        state = dict(state)
+        for label in [label for label in state if str(label).startswith(COUNTER)]:
+            place, name = label.removeprefix(COUNTER).split(".", 1)
+            value = from_whole(state.pop(label))
             for optimizer in self._nest[int(place) : int(place) + 1]:
+                if isinstance(old := getattr(optimizer, name, None), Tensor):
+                    value = torch.as_tensor(value).to(old.device, copy=True)
                 setattr(optimizer, name, value)
                 self._counters.add((int(place), name))
         for table in self._tables:
             if piece.slot.param not in table.params:
                 continue
-            own = table.live[self._seen_as(piece.slot)] = {}
-            for label in filter(table.owns, state):
-                key, value = table.key_of(label), state[label]
-                if str(key).startswith(_SHARED):
-                    table.share(key.removeprefix(_SHARED), value)
-                elif str(key).endswith(_ALREADY_FLAT):
-                    own[key.removesuffix(_ALREADY_FLAT)] = value.to(master.device, copy=True)
-                else:
-                    own[key] = _adopt(key, value, master, table.owner)
+            own = {table.key_of(label): state[label] for label in filter(table.owns, state)}
+            for key in [key for key in own if str(key).startswith(SHARED)]:
+                table.share(key.removeprefix(SHARED), from_whole(own.pop(key)))
+            table.live[self._seen_as(piece.slot)] = self._import(piece, own, table.owner)
+            if not own:
+                del table.live[self._seen_as(piece.slot)]
+
+    def _import(self, piece: Piece, state: State, owner: Optimizer) -> State:
+        """The inverse of `_export`, for all the entries, in copies."""
+        master, own = self._masters[piece.slot], {}
+        for key, value in state.items():
+            value = adopt(key, from_whole(value), master.device, owner)
+            if str(key).endswith(ALREADY_FLAT):
+                key = key.removesuffix(ALREADY_FLAT)
+            elif is_elementwise(value) and value.shape == (master.numel(),):
+                value = value.view(master.shape)
+            own[key] = value
+        return own
 
     def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
         self.read_state(piece)[key][start : start + len(values)].copy_(values)
@@ -232,13 +284,14 @@ class SliceUpdater(ClientUpdater):
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
     ) -> Iterator[Bucket]:
+        totals, scale = unscaled_totals(sums, grad_scale)
         grads = {
-            piece.slot: piece.of_shard(gradients.total.resident())
-            for bucket, gradients in sums.items()
+            piece.slot: piece.of_shard(total)
+            for bucket, total in totals.items()
             for piece in bucket.pieces
             if piece.slot in active
         }
-        self._step(grads, grad_scale)
+        self._step(grads, scale)
         yield from map(self._finish, sums)
 
 
@@ -272,17 +325,62 @@ def _is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.")
 
 
-def _adopt(key: Any, value: Any, master: Tensor, owner: Optimizer) -> Any:
+def adopt(key: Any, value: Any, device: torch.device, owner: Optimizer) -> Any:
     """A copy of `value` in the form in which the optimizer would have made it."""
     if torch_private.is_wrapper(value):
-        return value.to(master.device)
-    if is_elementwise(value):
-        dtype = master.dtype if value.is_floating_point() and _is_torchs(owner) else value.dtype
-        value = value.detach().to(
-            master.device, dtype, copy=True, memory_format=torch.contiguous_format
-        )
-        return value.view(master.shape) if value.shape == (master.numel(),) else value
-    if key == "step" and _is_torchs(owner):
+        return map_tensors(lambda inner: inner.to(device, copy=True), value)
+    if key == "step" and _is_torchs(owner) and not is_elementwise(value):
         on_device = owner.defaults.get("fused") or owner.defaults.get("capturable")
-        return torch.tensor(float(value), device=master.device if on_device else "cpu")
-    return value.clone() if isinstance(value, Tensor) else value
+        return torch.tensor(float(value), device=device if on_device else "cpu")
+    if not isinstance(value, Tensor):
+        return value
+    dtype = torch.float32 if value.is_floating_point() and _is_torchs(owner) else value.dtype
+    device = value.device if key == "step" and not value.dim() else device
+    return value.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def unscaled_totals(
+    sums: dict[Bucket, Gradients], scale: float
+) -> tuple[dict[Bucket, Tensor], float]:
+    """The totals, and what is left to multiply them by: those in fp32 are scaled in place."""
+    in_place = all(each.total.dtype == torch.float32 for each in sums.values())
+    for each in sums.values() if in_place else ():
+        each.change_factor(1.0)
+    return {
+        bucket: each.total.resident() for bucket, each in sums.items()
+    }, 1.0 if in_place else scale
+
+
+@contextlib.contextmanager
+def swapped(stand_ins: dict[Slot, Tensor]) -> Iterator[None]:
+    """Each parameter object trades its contents with its stand-in.
+
+    Optimizers also know parameters by their ids and through modules, as bitsandbytes does to
+    keep an embedding's state in 32 bits. Assigning to `.data` would not do: a change of dtype
+    makes autograd drop the node from which the engine takes the gradient.
+    """
+    torch.clear_autocast_cache()  # it refers to the parameters, which forbids a swap
+
+    def hand_cell(source: Any, target: Any) -> None:
+        target.cell = vars(source).pop("cell")
+
+    with contextlib.ExitStack() as undo:
+        for slot, stand_in in stand_ins.items():
+            param, kind = slot.param, type(slot.param)
+            undo.callback(setattr, param, "__class__", kind)
+            param.__class__ = plain = getattr(
+                kind, "plain_class", kind
+            )  # a released one has another
+            stand_in.requires_grad = param.requires_grad
+            if isinstance(stand_in, ShardedTensor):
+                param.__class__ = _sharded_class(plain)
+                hand_cell(stand_in, param)
+                undo.callback(hand_cell, param, stand_in)
+            torch_private.swap_contents(param, stand_in)
+            undo.callback(torch_private.swap_contents, param, stand_in)
+        yield
+
+
+@functools.cache
+def _sharded_class(plain: type) -> type:
+    return type(plain.__name__, (ShardedTensor, plain), {})

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from zeropp.config import Config, optimizer_names
@@ -15,13 +14,11 @@ from zeropp.formats import BF16, FP32
 from zeropp.ops.adagrad import DeepSpeedCPUAdagrad
 from zeropp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from zeropp.ops.lion import DeepSpeedCPULion, FusedLion
-from zeropp.ops.step import rule_for
 from zeropp.optim import nesting
 from zeropp.optim.combined import parts_of
 from zeropp.optim.lamb import Lamb
 from zeropp.optim.muon_with_adam import build_muon
-from zeropp.optim.stepping import TENSORWISE
-from zeropp.plan.layout import full_shape
+from zeropp.optim.stepping import TENSORWISE, has_kernel
 
 _TESTED = (
     torch.optim.Adam,
@@ -80,12 +77,11 @@ def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> 
     """Raise if `optimizer` may not run under `config`. It spends no memory."""
     for part in parts_of(optimizer):
         for each in nesting.nested_optimizers(part):
-            for refusal in filter(None, map(optimizer_names.refusal, nesting.names_of(each))):
-                raise UsageError(refusal)
-            if config.zero_optimization.stage:
-                _check_attributes(each)
+            for kind in type(each).__mro__:
+                if refusal := optimizer_names.refusal(kind.__name__):
+                    raise UsageError(refusal)
         _check_guards(config, part, from_client)
-        if rule_for(part) is None:
+        if not has_kernel(part):
             _check_needs_no_kernel(config, type(part).__name__)
 
 
@@ -123,18 +119,5 @@ def _check_guards(config: Config, optimizer: Optimizer, from_client: bool) -> No
     if zero.stage and not config.zero_allow_untested_optimizer and not is_tested:
         raise UntestedOptimizerError(
             f'{name} is an untested ZeRO optimizer. Set "zero_allow_untested_optimizer": true in '
-            "the config, and zeropp will try it on small tensors to find how it can be sharded."
+            "the config, and zeropp will run its own step."
         )
-
-
-def _check_attributes(optimizer: Optimizer) -> None:
-    """Only what is in the groups and the state is sharded. See Note [Stand-ins]."""
-    params = {param for group in optimizer.param_groups for param in group["params"]}
-    for where, tensors in nesting.held_tensors(optimizer).items():
-        trained = {full_shape(p) for p in params if p.requires_grad and not is_lazy(p)}
-        shapes = {full_shape(tensor) for tensor in tensors if tensor not in params}
-        if any(shape.numel() > 1 for shape in trained) and trained <= shapes:
-            raise UsageError(
-                f"{where} holds tensors in the shapes of the parameters, which zeropp cannot "
-                "shard. Keep them in the optimizer's state[param], or use stage 0."
-            )

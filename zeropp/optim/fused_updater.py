@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -84,7 +83,7 @@ class FusedUpdater(Updater):
         self._client, self._rule, self._groups = client, rule, groups
         self.state_keys, self.threads = rule.state_keys, threads
         self.pieces = [piece for bucket in buckets for piece in bucket.pieces]
-        self._steps: dict[Slot, int] = defaultdict(int)
+        self._steps: dict[Slot, int] = {}  # of those that have state
         self._stores: list[Store] = []
         self._state: dict[Slot, dict[str, Moment]] = {}  # the slots of a bucket share theirs
         for bucket in buckets:
@@ -125,7 +124,7 @@ class FusedUpdater(Updater):
         segments = []
         for slot, start, offset, length in bucket.pieces:
             if slot in active:
-                step = self._steps[slot] = self._steps[slot] + 1
+                step = self._steps[slot] = self._steps.get(slot, 0) + 1
                 # A value's noise depends on no rank or stage, so runs repeat on any of them.
                 seed = (_seed(slot, step) + start) % 2**32 if narrow else None
                 segments.append(Segment(offset, length, self._groups[slot.param], step, seed))
@@ -165,20 +164,27 @@ class FusedUpdater(Updater):
     def stores(self) -> list[Store]:
         return self._stores
 
+    def has_state(self, piece: Piece) -> bool:
+        return piece.slot in self._steps
+
     def outline_state(self, piece: Piece) -> State:
         blank = torch.zeros(1, device="cpu").expand(piece.length)
-        return {"step": self._steps[piece.slot]} | dict.fromkeys(self._state[piece.slot], blank)
+        return {"step": self._steps.get(piece.slot, 0)} | dict.fromkeys(
+            self._state[piece.slot], blank
+        )
 
     def read_state(self, piece: Piece) -> State:
         keys = self._state[piece.slot]
         tensors = {key: self.read_elements(piece, key, 0, piece.length) for key in keys}
-        return {"step": self._steps[piece.slot]} | tensors
+        return {"step": self._steps.get(piece.slot, 0)} | tensors
 
     def read_elements(self, piece: Piece, key: str, start: int, length: int) -> Tensor:
         return self._state[piece.slot][key].read(piece.offset + start, length)
 
     def write_state(self, piece: Piece, state: State) -> None:
         self._steps[piece.slot] = int(state.get("step", 0))
+        if not state:
+            del self._steps[piece.slot]
         zeros = torch.zeros(1, device="cpu").expand(piece.length)
         for key in self._state[piece.slot]:
             self.write_elements(piece, key, 0, state.get(key, zeros))

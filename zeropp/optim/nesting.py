@@ -59,14 +59,6 @@ def held_tensors(optimizer: Optimizer) -> dict[str, list[Tensor]]:
     return held
 
 
-def names_of(optimizer: Optimizer) -> list[str]:
-    """Those of its class and of its bases."""
-    names = [cls.__name__ for cls in type(optimizer).__mro__]
-    # bitsandbytes has one class for both widths, on top of one named for 8 bits.
-    bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
-    return names if bits is None else [names[0], f"{names[0]} with {bits}-bit state"]
-
-
 class StateTable:
     """One `state` dictionary, which several optimizers of a nest may share under any names.
 
@@ -106,7 +98,7 @@ class StateTable:
             self.live = next((each for each in self.installed() if each is not live), live)
             if self.live is not live or len(live) != length:
                 self.shared_keys = [key for key in self.live if isinstance(key, str)]
-            self.install(shown)
+            self.install(self.live if shown is live else shown)
 
     def share(self, key: str, value: Any) -> None:
         if key not in self.shared_keys:

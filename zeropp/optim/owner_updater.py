@@ -3,7 +3,6 @@
 The optimizer's `step` is called once an update, as in one process, since many count their calls.
 """
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from zeropp import torch_private
 from zeropp.comm import routes
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.routes import Move, Route
-from zeropp.optim.client_updater import ClientUpdater
+from zeropp.optim.client_updater import ClientUpdater, unscaled_totals
 from zeropp.optim.nesting import StateTable
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.owners import Span, assign_owners
@@ -26,8 +25,6 @@ from zeropp.state.bucket import Bucket
 from zeropp.state.edits import Watch, any_changed
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import MemoryStore, Store
-
-_stepping: set[int] = set()  # the ids of the parameters that hold their stand-in's values
 
 
 class _Traveller(NamedTuple):
@@ -52,7 +49,6 @@ class OwnerUpdater(ClientUpdater):
         """Collective."""
         self._buckets, self._place = buckets, policy.optimizer_place
         self._mesh, _ = mesh.split(policy.shard_depth)
-        self._lists_frozen = policy.stage == 0
         self._weights_offloaded = policy.weights_place.offloaded
         self._name = type(nest[0]).__name__
         self._turns: dict[int, list[_Traveller]] = defaultdict(list)
@@ -98,27 +94,6 @@ class OwnerUpdater(ClientUpdater):
     def _seen_as(self, slot: Slot) -> Tensor:
         return slot.param
 
-    @contextlib.contextmanager
-    def _disguised(self) -> Iterator[None]:
-        """Each parameter object trades its contents with its stand-in.
-
-        Optimizers also know parameters by their ids and through modules, as bitsandbytes does to
-        keep an embedding's state in 32 bits. Assigning to `.data` would not do: a change of dtype
-        makes autograd drop the node from which the engine takes the gradient.
-        """
-        torch.clear_autocast_cache()  # it refers to the parameters, which forbids a swap
-        with contextlib.ExitStack() as undo:
-            for slot, stand_in in self._stand_ins.items():
-                param, kind = slot.param, type(slot.param)
-                undo.callback(setattr, param, "__class__", kind)
-                param.__class__ = getattr(kind, "plain_class", kind)  # a released one has another
-                stand_in.requires_grad = param.requires_grad
-                torch_private.swap_contents(param, stand_in)
-                undo.callback(torch_private.swap_contents, param, stand_in)
-                _stepping.add(id(param))
-                undo.callback(_stepping.discard, id(param))
-            yield
-
     # A script may load, set or edit the masters between steps, and the owners' copies must follow.
 
     def suspect_edits(self) -> Tensor | None:
@@ -147,16 +122,17 @@ class OwnerUpdater(ClientUpdater):
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
     ) -> Iterator[Bucket]:
+        totals, scale = unscaled_totals(sums, grad_scale)
         grads = {
-            piece.slot: piece.of_shard(gradients.total.resident())
-            for bucket, gradients in sums.items()
+            piece.slot: piece.of_shard(total)
+            for bucket, total in totals.items()
             for piece in bucket.pieces
             if piece.slot in active and piece.slot in self._masters
         }
         if self._mesh.links:
             grads |= self._collect_gradients(sums, active)
         self._watches = None  # in case the step fails
-        self._step(grads, grad_scale)
+        self._step(grads, scale)
         del grads
         # An optimizer may also move a tensor that got no gradient, as Lookahead does.
         if self._mesh.links:
@@ -208,7 +184,3 @@ class OwnerUpdater(ClientUpdater):
 
         self._mesh.submit(what, job, routine=routine)
         self._mesh.drain(host=self._place.offloaded)
-
-
-def is_being_stepped(param: Tensor) -> bool:
-    return id(param) in _stepping

@@ -18,7 +18,6 @@ class SideBySide(Updater):
         self._by_slot = {s: each for each, own in buckets.items() for b in own for s in b.slots}
         self.pieces = [piece for each in buckets for piece in each.pieces]
         self.threads = next(iter(buckets)).threads
-        self.calls_global_pre_hooks = any(each.calls_global_pre_hooks for each in buckets)
 
     def check_usage(self) -> None:
         for each in self._buckets:
@@ -29,6 +28,19 @@ class SideBySide(Updater):
 
     def owner_of(self, slot: Slot) -> int | None:
         return self._by_slot[slot].owner_of(slot)
+
+    def replicates(self, slot: Slot) -> bool:
+        return self._by_slot[slot].replicates(slot)
+
+    def has_state(self, piece: Piece) -> bool:
+        return self._by_slot[piece.slot].has_state(piece)
+
+    def check_saveable(self) -> None:
+        for each in self._buckets:
+            each.check_saveable()
+
+    def cut_state(self, slot: Slot, bucket: Bucket, state: State) -> State:
+        return self._by_slot[slot].cut_state(slot, bucket, state)
 
     def master_stores(self) -> list[Store]:
         return [store for each in self._buckets for store in each.master_stores()]

@@ -1,5 +1,7 @@
 """Calling the hooks that a script has put around an optimizer's step."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,35 @@ class Guard:
 
     def __call__(self, optimizer: Optimizer, *_: Any) -> None:
         self._check(optimizer)
+
+
+class EngineStep:
+    """What `optimizer.step` is while an engine has the optimizer."""
+
+    _wrapped_by_lr_sched = True  # or a scheduler would put the class's method in its place
+
+    def __init__(self, optimizer: Optimizer, call: Callable[..., Any]) -> None:
+        self.earlier = vars(optimizer).get("step")  # what the instance had, if anything
+        self._optimizer, self._call = weakref.ref(optimizer), call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._optimizer(), *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy of the optimizer belongs to no engine, and gets the plain method back."""
+        optimizer: Any = self._optimizer()
+        return functools.partial, (type(optimizer).step, optimizer)
+
+
+ENGINE_STEP = "_zeropp_step"  # the attribute that keeps it, as a script may wrap `step` again
+
+
+def replaced_step(optimizer: Optimizer) -> Callable[..., Any] | None:
+    """What the script had put in place of the class's `step` before `initialize`, if anything."""
+    ours = vars(optimizer).get(ENGINE_STEP)
+    step = ours.earlier if ours else vars(optimizer).get("step")
+    # torch's schedulers wrap the class's method, only to see that it is called.
+    return None if getattr(step, "__wrapped__", None) is type(optimizer).step else step
 
 
 def step_hooks(owner: Optimizer | None, when: str) -> list[Callable[..., Any]]:

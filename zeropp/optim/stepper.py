@@ -3,8 +3,8 @@
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,14 +23,17 @@ from zeropp.optim.fused_updater import FusedUpdater
 from zeropp.optim.local_steps import Exchanger
 from zeropp.optim.owner_updater import OwnerUpdater
 from zeropp.optim.scaler import LossScaler
+from zeropp.optim.sharded_updater import ShardedUpdater
 from zeropp.optim.side_by_side import SideBySide
+from zeropp.optim.state_edits import StateEditor
 from zeropp.optim.stepping import Stepping
-from zeropp.optim.updaters import Groups, State, Updater, is_elementwise
-from zeropp.plan.layout import Piece, Slot
+from zeropp.optim.updaters import Groups, Updater
+from zeropp.plan.layout import Slot
 from zeropp.plan.policy import Place, Policy
 from zeropp.plan.topology import fan_out
 from zeropp.state.bucket import Bucket
-from zeropp.state.gradients import Gradients, Sums
+from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged
+from zeropp.state.shards import ShardGroup
 from zeropp.state.store import reading_ahead
 
 
@@ -39,10 +42,24 @@ def group_indices(optimizer: Optimizer | None) -> Groups:
     return {p: index for index, group in groups for p in group["params"] if p.requires_grad}
 
 
+class ScriptEdits(NamedTuple):
+    """What a script has done on one rank, since the last step, to gradients and optimizer state."""
+
+    written: bool = False  # whether it wrote to a gradient
+    count_of_all: int = 0  # of the edits that every rank must make
+    checksum: float = 0.0  # of the plain tensors that it assigned as gradients
+
+
+class _Clipped(NamedTuple):
+    versions: list[int]  # of the sums
+    norm: float
+    limit: float
+
+
 class Survey(NamedTuple):
     """What all ranks know before a step."""
 
-    norm: float  # of the gradient, without the loss scale
+    clipping: float  # what the config's limit multiplies the gradient by
     active: set[Slot]  # those that got a gradient on any rank
     edited: set[Bucket]  # those whose weights any rank found edited since the last step
 
@@ -56,6 +73,7 @@ class Stepper:
         parts: dict[Optimizer, Stepping],
         buckets: list[Bucket],
         mesh: Mesh,
+        shards: ShardGroup,
         policy: Policy,
         scaler: LossScaler,
         config: Config,
@@ -63,8 +81,11 @@ class Stepper:
         """Collective. `parts` are the optimizers in `client`, which is usually the only one."""
         self.client, self.parts, self.scaler = client, parts, scaler
         self._mesh, self._policy, self._config = mesh, policy, config
-        self._buckets = buckets
+        self._buckets, self.shards = buckets, shards
         self.exchanger: Exchanger | None = None  # see Note [Local steps]
+        # Carries over what a script has done to `optimizer.state`, before the state is used.
+        self.take_script_state: Callable[[], None] = lambda: None
+        self.show_state: Callable[[], None] = lambda: None  # after an updater has changed
         self.overflow = False  # whether the last step was skipped
         self.grad_norm: float | None = None
         unchecked = config.bf16.enabled and not config.bf16.check_grad_overflow
@@ -76,11 +97,12 @@ class Stepper:
         self._listed = _listing(client)
         listed = (param for group in client.param_groups for param in group["params"])
         self._frozen = [param for param in listed if not param.requires_grad]
-        self.updater = self._make_updater()
-        self.pieces = self.updater.pieces
-        self._piece_of = {piece.slot.param: piece for piece in self.pieces}
+        self.updaters: dict[Optimizer, Updater] = {}
+        self._make_updaters(parts)
+        self._measured: tuple[list[int], Tensor] | None = None  # see `_own_squares`
+        self._clipped: _Clipped | None = None
         for table in self.tables:  # carry on from the state that it has, and free the whole copy
-            self.put_state(table, dict(dict.items(table.owner.state)), replace=False)
+            self.editor.put(table, dict(table.owner.state))
             dict.clear(table.owner.state)
 
     @property
@@ -88,91 +110,63 @@ class Stepper:
         """Not kept, so that gradients are freed when the runtime stops training."""
         return {bucket: bucket.gradients for bucket in self._buckets if bucket.gradients}
 
-    def _make_updater(self) -> Updater:
+    def _make_updaters(self, parts: Iterable[Optimizer]) -> None:
         threads = _step_threads(self._policy.optimizer_place, self._mesh.world)
-        updaters = {}
-        for part in self.parts:
-            groups = group_indices(part)
-            buckets = [bucket for bucket in self._sums if bucket.slots[0].param in groups]
-            updaters[self._updater_for(part, buckets, threads)] = buckets
-        return SideBySide(updaters) if len(updaters) > 1 else next(iter(updaters))
+        self.updaters |= {part: self._updater_for(part, threads) for part in parts}
+        each = {updater: self._buckets_of(part) for part, updater in self.updaters.items()}
+        self.updater = SideBySide(each) if len(each) > 1 else next(iter(each))
+        self.pieces = self.updater.pieces
+        self.editor = StateEditor(self.updater, list(self._sums))
 
-    def _updater_for(self, part: Optimizer, buckets: list[Bucket], threads: int | None) -> Updater:
-        if rule := rule_for(part):
-            return FusedUpdater(part, rule, buckets, group_indices(part), threads)
+    def _buckets_of(self, part: Optimizer) -> list[Bucket]:
+        listed = {id(param) for group in part.param_groups for param in group["params"]}
+        return [bucket for bucket in self._sums if id(bucket.slots[0].param) in listed]
+
+    def tables_of(self, part: Optimizer) -> list[nesting.StateTable]:
         nest = nesting.nested_optimizers(part)
-        tables = [table for table in self.tables if table.owner in nest]
-        if self.parts[part] is Stepping.SLICES:
+        return [table for table in self.tables if table.owner in nest]
+
+    def _updater_for(self, part: Optimizer, threads: int | None) -> Updater:
+        buckets, stepping = self._buckets_of(part), self.parts[part]
+        if stepping is Stepping.FUSED and (rule := rule_for(part)):
+            return FusedUpdater(part, rule, buckets, group_indices(part), threads)
+        nest, tables = nesting.nested_optimizers(part), self.tables_of(part)
+        if stepping is Stepping.SLICES:
             return SliceUpdater(nest, tables, buckets, threads)
-        return OwnerUpdater(nest, tables, buckets, self._mesh, self._policy, threads)
+        if stepping is Stepping.WHOLE:
+            return OwnerUpdater(nest, tables, buckets, self._mesh, self._policy, threads)
+        return ShardedUpdater(nest, tables, buckets, self.shards, threads)
 
-    def put_state(self, table: nesting.StateTable, entries: dict[Any, Any], replace: bool) -> None:
-        """Take this rank's pieces of `entries`, which are laid out as an optimizer's `state`."""
-        for param, state in entries.items():
-            if param in self._piece_of:
-                self._check_fits(self._piece_of[param].slot, state)
-        if replace:
-            self.drop_state(table, [*self._piece_of, *table.shared_keys])
-        for key, state in entries.items():
-            if isinstance(key, str):
-                table.share(key, state)
-            elif state and (piece := self._piece_of.get(key)):
-                cut = _cut(piece, state)
-                self.add_state(key, {table.label(name): value for name, value in cut.items()})
+    def step_as_saved(self, saved: Collection[tuple[str, int, int]] | None) -> None:
+        """Ready the optimizers that get sharded tensors for state that fits only another way.
 
-    def piece_of(self, slot: Slot) -> Piece:
-        """The part of a parameter whose state this rank has, which may be empty."""
-        return self._piece_of.get(slot.param, Piece(slot, 0, 0, 0))
-
-    def own_state(self, table: nesting.StateTable, param: Any) -> State | None:
-        """A copy of this rank's piece of what `table` has for `param`, if it has that one."""
-        if param not in table.params:
-            return None
-        piece = self._piece_of.get(param)
-        state = self.updater.read_state(piece) if piece else {}
-        return {
-            key: value.clone() if type(value) is Tensor else value
-            for key, value in state.items()
-            if table.owns(key)
-        }
-
-    def add_state(self, param: Any, state: State) -> None:
-        if state and (piece := self._piece_of.get(param)):
-            self.updater.write_state(piece, self.updater.read_state(piece) | state)
-
-    def _check_fits(self, slot: Slot, state: State) -> None:
-        for key in self.updater.keys_of(slot) or ():
-            # State that was made for a released parameter is as empty as that.
-            if is_elementwise(state.get(key)) and state[key].shape not in (slot.shape, (0,)):
-                raise UsageError(
-                    f"The optimizer was given an {key} of shape {tuple(state[key].shape)} for "
-                    f"{slot.name}, which is {tuple(slot.shape)}. It takes whole tensors, as plain "
-                    "PyTorch saves them."
-                )
-
-    def drop_state(self, table: nesting.StateTable, keys: Iterable[Any]) -> None:
-        for key in keys:
-            if isinstance(key, str):
-                table.unshare(key)
-            elif key in table.params and (piece := self._piece_of.get(key)):
-                state = self.updater.read_state(piece)
-                self.updater.write_state(piece, {k: state[k] for k in state if not table.owns(k)})
+        Such state was made on slices or on owners, for the pieces that this rank has `saved`, each
+        a name, a start and a length. None stands for its present ones. Collective.
+        """
+        for part, stepping in list(self.parts.items()):
+            if stepping is not Stepping.SHARDED or not self.shards.mesh.links:
+                continue
+            pieces = self.updaters[part].pieces
+            sizes = {piece.slot.name: piece.slot.numel for piece in pieces}
+            ours = {(p.slot.name, p.start, p.length) for p in pieces if p.length}
+            theirs = ours if saved is None else {key for key in saved if key[0] in sizes}
+            what = "compare the optimizer's state"
+            on_owners = self._mesh.any(what, theirs != ours)
+            if on_owners and self._mesh.any(what, any(n != sizes[name] for name, _, n in theirs)):
+                continue  # it is of other ranks, and will be refused
+            self.parts[part] = Stepping.WHOLE if on_owners else Stepping.SLICES
+            for table in self.tables_of(part):
+                table.live, table.shared_keys = defaultdict(dict), []
+            self._make_updaters([part])
+            self.show_state()
+            log.warn(
+                f"This state of {type(part).__name__} fits only the way in which it was stepped, "
+                "so the run carries on as with zeropp.optimizer_steps "
+                f'"{"whole_tensors" if on_owners else "slices"}".'
+            )
 
     def check_usage(self) -> None:
         """Refuse a step that would ignore something that the script has done."""
-        for gradients in self._sums.values():
-            if slot := gradients.find_foreign_grad():
-                raise UsageError(
-                    f"{slot.name} has a .grad that the step would ignore. Set gradients with "
-                    "zeropp.utils.safe_set_full_grad. If the model was moved, cast or "
-                    "parametrized since zeropp.initialize, even there and back, initialize again."
-                )
-            if gradients.has_hooked_params:
-                log.warn_once(
-                    "Hooks from register_post_accumulate_grad_hook do not see or change a "
-                    "gradient, since the engine takes it before it is accumulated. Use "
-                    "param.register_hook, or safe_set_full_grad before the step."
-                )
         if self._listed != _listing(self.client) or any(p.requires_grad for p in self._frozen):
             raise UsageError(
                 "A parameter was unfrozen or added to the optimizer after zeropp.initialize, or "
@@ -181,7 +175,47 @@ class Stepper:
             )
         self.updater.check_usage()
 
-    def survey(self, suspicions: list[Tensor], look_into: Callable[[bool], None]) -> Survey:
+    def _versions(self) -> list[int]:
+        return [each.version for each in self._sums.values()]
+
+    @property
+    def _factor(self) -> float:
+        """What turns the sums into gradients. Until the update it is the same for all."""
+        return next((each.factor for each in self._sums.values()), 1.0)
+
+    def _own_squares(self) -> Tensor:
+        """Of this rank's totals. They are read once, however often they are asked for."""
+        if self._measured is None or self._measured[0] != self._versions():
+            totals = [each.total for each in self._sums.values() if Sums.TOTAL in each.state]
+            own = torch.zeros((), dtype=torch.float64, device=self._policy.optimizer_place.device)
+            # Windows, since a prefetch that an error cut short must not outlive this.
+            windows = reading_ahead((total.window(0, total.numel) for total in totals), 1)
+            values, numels = (each.read() for each in windows), [total.numel for total in totals]
+            add_squared_norm(values, own, numels=numels, threads=self.updater.threads)
+            self._measured = self._versions(), own
+        return self._measured[1]
+
+    def _norm(self, squares: Iterable[float]) -> float:
+        # Every rank adds in the same order, so that all of them clip by the same factor.
+        copies = fan_out(self._mesh.hops[self._policy.shard_depth :])  # of each shard
+        return math.sqrt(sum(each / copies for each in squares)) * self._factor
+
+    def clip(self, limit: float) -> float:
+        """Before the step, on a script's behalf. Returns the norm before that. Collective.
+
+        Only the factor of the sums changes, so this takes no pass over them.
+        """
+        reports = self._mesh.all_gather_numbers("clip the gradients", self._own_squares()[None])
+        norm = self._norm(square for (square,) in reports)
+        if limit < math.inf and math.isfinite(norm):
+            for each in self._sums.values():
+                each.factor *= _clipping(norm, limit)
+            self._clipped = _Clipped(self._versions(), norm, limit)
+        return norm
+
+    def survey(
+        self, suspicions: list[Tensor], look_into: Callable[[bool], None], edits: ScriptEdits
+    ) -> Survey:
         """Share what the ranks know, with one wait for the device. Sets `grad_norm` and `overflow`.
 
         `suspicions` are flags on the device. After the wait, `look_into` is told whether any rank
@@ -194,44 +228,43 @@ class Stepper:
         suspicious = torch.stack([torch.zeros((), dtype=torch.bool, device=device), *suspicions])
         suspicious = suspicious.any()
         # The hosts talk first, while the device still has backward to work on.
-        active, edited = self._share_flags(what)
+        active, edited, written = self._share_flags(what, edits)
         place = self._policy.optimizer_place.device
         suspicious = suspicious.to(place)  # an offloaded gradient has arrived once this has
 
-        totals = [each.total for each in sums.values() if Sums.TOTAL in each.state]
-        own = torch.zeros((), dtype=torch.float64, device=place)
-        # Windows, since a prefetch that an error cut short must not outlive this.
-        windows = reading_ahead((total.window(0, total.numel) for total in totals), 1)
-        values, numels = (each.read() for each in windows), [total.numel for total in totals]
-        add_squared_norm(values, own, numels=numels, threads=self.updater.threads)
+        own = self._own_squares()
         reports = mesh.all_gather_numbers(what, torch.stack([own, suspicious.to(own.dtype)]))
         alarmed = any(flag for _, flag in reports)
         look_into(alarmed)
         self.updater.follow_edits(alarmed)
         if alarmed:
-            active, edited = self._share_flags(what)
+            active, edited, _ = self._share_flags(what, ScriptEdits())
         if any(Sums.TOTAL in g.state and active.isdisjoint(b.slots) for b, g in sums.items()):
             mesh.world.agreement.relearn()  # a bucket has travelled with nothing in it
 
-        # Every rank adds in the same order, so that all of them clip by the same factor.
-        copies = fan_out(mesh.hops[self._policy.shard_depth :])  # of each shard
-        squares = sum(square / copies for square, _ in reports)
-        self.grad_norm = math.sqrt(squares) / self.scaler.cur_scale
-        self.overflow = self._skips_overflow and not math.isfinite(squares)
-        return Survey(self.grad_norm, active, edited)
+        self.grad_norm = norm = self._norm(square for square, _ in reports)
+        self.overflow = self._skips_overflow and not math.isfinite(norm)
+        limit, clipped = self._config.gradient_clipping, self._clipped
+        if clipped and clipped.versions == self._versions():
+            self.grad_norm, written = clipped.norm, True
+            limit = 0 if clipped.limit <= limit else limit
+        if written and "gradient_clipping" not in self._config.model_fields_set:
+            limit = 0  # DeepSpeed's default is for scripts that leave the gradients to the engine
+        return Survey(_clipping(norm, limit) if limit else 1.0, active, edited)
 
-    def _share_flags(self, what: str) -> tuple[set[Slot], set[Bucket]]:
-        """The slots that have a gradient on any rank, and the buckets that any found edited."""
+    def _share_flags(self, what: str, edits: ScriptEdits) -> tuple[set[Slot], set[Bucket], bool]:
+        """The slots with a gradient, the edited buckets, and whether any gradient was written."""
         sums = self._sums
-        usual = all(len(g.active) == len(b.slots) and not b.edited for b, g in sums.items())
-        if not self._mesh.any(what, not usual):
-            return set().union(*(each.active for each in sums.values())), set()
+        usual = all(each.agreed and not bucket.edited for bucket, each in sums.items())
+        active = set().union(*(each.active for each in sums.values()))
+        if not self._mesh.any(what, not usual or any(edits)):
+            return active, set(), False
         slots = [slot for bucket in sums for slot in bucket.slots]
-        flags = [slot in each.active for bucket, each in sums.items() for slot in bucket.slots]
-        flags += [bucket.edited for bucket in sums]
-        union = self._mesh.all_reduce_object(what, int.from_bytes(flags, "little"), operator.or_)
-        raised = union.to_bytes(len(flags), "little")
-        return set(compress(slots, raised)), set(compress(sums, raised[len(slots) :]))
+        own = flag_bits(slots, active), {at for at, b in enumerate(sums) if b.edited}, {edits}
+        bits, edited, all_edits = self._mesh.all_reduce_object(what, own, _unite)
+        _check_alike(all_edits)
+        written = any(each.written for each in all_edits)
+        return flagged(slots, bits), {b for at, b in enumerate(sums) if at in edited}, written
 
     @property
     def may_change_weights(self) -> bool:
@@ -240,10 +273,10 @@ class Stepper:
 
     def update(self, survey: Survey) -> Iterator[Bucket]:
         """Step the masters by the clipped gradient, and yield each bucket as it is done."""
-        limit = self._config.gradient_clipping
-        clip = min(limit / (survey.norm + 1e-6), 1.0) if limit else 1.0
+        scale = survey.clipping * self._factor
+        for each in self._sums.values():
+            each.factor = scale
         sums = {bucket: each for bucket, each in self._sums.items() if Sums.TOTAL in each.state}
-        scale = clip / self.scaler.cur_scale
         stepped = iter(()) if self.overflow else self.updater.update(sums, survey.active, scale)
         if self.exchanger and survey.edited:
             log.warn_once(
@@ -270,28 +303,39 @@ class Stepper:
 
     def close(self) -> None:
         """Free the optimizer's state."""
-        del self.updater
+        del self.updater, self.editor
+        self.updaters = {}
         self.exchanger = None
         self._buckets, self.pieces, self.tables = [], [], []
+
+
+def _clipping(norm: float, limit: float) -> float:
+    return min(limit / (norm + 1e-6), 1.0)
+
+
+def _unite(ours: Any, theirs: Any) -> Any:
+    return tuple(map(operator.or_, ours, theirs))
+
+
+def _check_alike(edits: set[ScriptEdits]) -> None:
+    """Each rank applies an edit to its own piece, so one that only some make would be a part."""
+    checksums = [each.checksum for each in edits]
+    if len({each.count_of_all for each in edits}) > 1:
+        raise UsageError(
+            "Only some ranks changed a gradient or the optimizer's state, of which each rank has "
+            "only a piece. Make the same change on every rank."
+        )
+    if max(checksums) - min(checksums) > 1e-5 * max(checksums):
+        raise UsageError(
+            "Ranks assigned different tensors to param.grad, which is the gradient of all their "
+            "batches. Average them with torch.distributed.all_reduce first, or use backward."
+        )
 
 
 def _listing(optimizer: Optimizer) -> dict[int, set[int]]:
     """Which parameters each group has."""
     groups = enumerate(optimizer.param_groups)
     return {index: set(map(id, group["params"])) for index, group in groups if group["params"]}
-
-
-def _cut(piece: Piece, state: State) -> State:
-    """As torch's `load_state_dict` does, this casts to the dtype of what is stepped."""
-
-    def cut(key: str, value: Any) -> Any:
-        # The count of steps would pass for element-wise state of a scalar.
-        if not isinstance(value, Tensor) or torch_private.is_wrapper(value) or key == "step":
-            return value
-        value = piece.of_whole(value.detach()) if value.shape == piece.slot.shape else value
-        return value.float() if value.is_floating_point() else value
-
-    return {key: cut(key, value) for key, value in state.items()}
 
 
 def _step_threads(place: Place, world: World) -> int | None:

@@ -1,19 +1,23 @@
 """What steps the masters, and keeps the optimizer's state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from zeropp import torch_private
 from zeropp.plan.layout import Piece, Slot
+from zeropp.plan.owners import Span
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
+from zeropp.state.sharded import ShardedTensor, unsharded
 from zeropp.state.store import Store
 
 State = dict[str, Any]  # under torch's names: a slice of each element-wise tensor, and scalars
 Groups = dict[nn.Parameter, int]  # each trained parameter, with the index of its group
+ALREADY_FLAT = ".flat"  # ends the key of a vector that would pass for flattened state
+_WHOLE = "whole vector"
 
 
 def is_elementwise(value: Any) -> bool:
@@ -30,13 +34,39 @@ def plain_tensors(value: Any) -> Iterator[Tensor]:
             yield leaf
 
 
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same entry, with what `change` makes of each of its `plain_tensors`, in their order."""
+
+    def visit(tensor: Tensor) -> Any:
+        return (
+            torch_private.map_inner(visit, tensor)
+            if torch_private.is_wrapper(tensor)
+            else change(tensor)
+        )
+
+    return torch_private.tree_map_only(Tensor, visit, value)
+
+
+def as_whole(value: Any) -> Any:
+    """Marks a vector that is no slice, such as one value for each row, whatever its length."""
+    return (_WHOLE, value) if is_elementwise(value) and value.dim() == 1 else value
+
+
+def from_whole(value: Any) -> Any:
+    is_marked = type(value) is tuple and len(value) == 2 and isinstance(value[0], str)
+    return value[1] if is_marked and value[0] == _WHOLE else value
+
+
+def unflattened(key: Any) -> Any:
+    return key.removesuffix(ALREADY_FLAT) if isinstance(key, str) else key
+
+
 class Updater(ABC):
     """Steps the masters, and owns the optimizer's state. A new kind of optimizer is a subclass."""
 
     pieces: list[Piece]  # those whose state this rank has
     state_keys: tuple[str, ...] | None = None  # of element-wise state, if known before a step
     threads: int | None = None  # for kernels on the host; None leaves it to torch
-    calls_global_pre_hooks = False  # torch's; one that can show them the gradients does
 
     def check_usage(self) -> None:  # noqa: B027
         """Raise if a step would ignore one of the optimizer's present settings."""
@@ -48,6 +78,17 @@ class Updater(ABC):
     def owner_of(self, slot: Slot) -> int | None:
         """The rank that has all of its state, unless that is laid out like the masters."""
         return None
+
+    def replicates(self, slot: Slot) -> bool:
+        """Whether every rank has all of its state that is not element-wise, piece or no piece."""
+        return False
+
+    def has_state(self, piece: Piece) -> bool:
+        """False until a step, a load or a script has given it some."""
+        return True
+
+    def check_saveable(self) -> None:  # noqa: B027
+        """Raise if `read_state` leaves out something that a resumed run would need."""
 
     def master_stores(self) -> list[Store]:
         """Its own copies of masters."""
@@ -87,6 +128,28 @@ class Updater(ABC):
         values: Tensor = self.read_state(piece)[key][start : start + length]
         return values
 
+    def cut_state(self, slot: Slot, bucket: Bucket, state: State) -> State:
+        """This rank's `State`, from a parameter's entry in a torch optimizer. Collective.
+
+        As torch's `load_state_dict` does, this casts to the dtype of what is stepped.
+        """
+        piece, owned = bucket.piece_of(slot), self.owner_of(slot) is not None
+        if owned:
+            is_ours = any(each.slot is slot for each in self.pieces)
+            piece = Piece(slot, 0, 0, slot.numel * is_ours)
+        cut: State = {}
+        for key, value in state.items():
+            # The count of steps would pass for element-wise state of a scalar.
+            is_tensor = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
+            if not is_tensor or key == "step" or value.shape not in (slot.shape, (slot.numel,)):
+                value = map_tensors(unsharded, value)
+            else:
+                key = key if value.shape == slot.shape else f"{key}{ALREADY_FLAT}"
+                value = _own_elements(value.detach(), piece, None if owned else bucket)
+            is_float = is_tensor and key != "step" and value.is_floating_point()
+            cut[key] = value.float() if is_float else value
+        return cut if piece.length else {}
+
     @abstractmethod
     def write_state(self, piece: Piece, state: State) -> None:
         """Replace all the state of `piece`."""
@@ -94,3 +157,13 @@ class Updater(ABC):
     @abstractmethod
     def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
         """Replace part of an element-wise state that `piece` already has."""
+
+
+def _own_elements(tensor: Tensor, piece: Piece, bucket: Bucket | None) -> Tensor:
+    """With a `bucket`, every rank's piece is that of its shard of it."""
+    if isinstance(tensor, ShardedTensor) and tensor.is_dense and bucket is not None:
+        layout, slot = tensor.cell.layout, piece.slot
+        same_cuts = layout.group.mesh.hops == bucket.sharding.hops
+        if same_cuts and layout.span == Span(slot.offset, slot.numel, bucket.numel):
+            return tensor.cell.values.read()
+    return piece.of_whole(unsharded(tensor))

@@ -14,9 +14,8 @@ from zeropp.errors import UsageError
 from zeropp.optim.updaters import is_elementwise
 from zeropp.params.keeper import EngineKeeper
 from zeropp.plan.packed import is_plain
-from zeropp.state.gradients import Gradients, Sums
 from zeropp.state.parameter import keeper_of
-from zeropp.state.store import Access
+from zeropp.state.sharded import unsharded
 
 
 class _Handle:
@@ -25,8 +24,8 @@ class _Handle:
     def __init__(self, param: nn.Parameter, keeper: EngineKeeper, collective: bool) -> None:
         self._runtime = keeper.runtime
         self.model = keeper.runtime.settled(collective=collective, masters=[])
-        self.stepper, self.loss_scale = keeper.stepper, keeper.runtime.scaler.cur_scale
-        _, self.bucket, self.slot = self.model.homes[param]
+        self.stepper, self._home = keeper.stepper, self.model.homes[param]
+        _, self.bucket, self.slot = self._home
         self.piece = self.bucket.piece_of(self.slot)
         self._owner: int | None = None  # the rank whose piece is the whole, if one's is
 
@@ -37,15 +36,22 @@ class _Handle:
     def settle_master(self) -> None:
         self._runtime.settled(collective=False, masters=[self.bucket])
 
-    def summed_gradients(self) -> Gradients | None:
-        gradients = self.bucket.gradients
-        return gradients if gradients and Sums.TOTAL in gradients.state else None
+    def gradient(self) -> Tensor | None:
+        self._runtime.take_gradient_edits()
+        piece = self._runtime.grads.piece_of(self._home)
+        return None if piece is None else piece.to(torch.float32, copy=True)
+
+    def set_gradient(self, value: Tensor, whole: bool) -> None:
+        if self.bucket.gradients is None:
+            raise UsageError(f"{self.slot.name} is not being trained, so it takes no gradient.")
+        self._runtime.set_gradient(self._home, self.cut(value, whole))
 
     def state(self, key: str) -> Tensor | None:
         """From here on, `piece` is the one whose state this rank has: see Note [Owners]."""
         if self.stepper is None or not self.bucket.trainable:
             return None
-        self.piece = self.stepper.piece_of(self.slot)
+        self.stepper.take_script_state()
+        self.piece = self.stepper.editor.piece_of(self.slot)
         self._owner = self.stepper.updater.owner_of(self.slot)
         if not self.piece.length:  # an empty piece has an empty part of whatever state there is
             return self.bucket.values_of(self.piece).float()
@@ -72,7 +78,8 @@ class _Handle:
         expected = self.slot.numel if whole else self.piece.length
         if value.numel() != expected:
             raise UsageError(f"{self.slot.name} needs {expected} values, not {value.numel()}.")
-        return self.piece.of_whole(value.detach()) if whole else value.detach().reshape(-1)
+        value = unsharded(value.detach())
+        return self.piece.of_whole(value) if whole else value.reshape(-1)
 
 
 def _get(
@@ -95,31 +102,12 @@ def _handle(param: nn.Parameter, collective: bool) -> _Handle:
     return _Handle(param, keeper, collective)
 
 
-def _unscaled_grad(handle: _Handle) -> Tensor | None:
-    gradients = handle.summed_gradients()
-    if gradients is None:
-        return None
-    return handle.piece.of_shard(gradients.total.read()).float() / handle.loss_scale
-
-
 def _set_weights(param: nn.Parameter, value: Tensor, whole: bool) -> None:
     handle = _handle(param, collective=True)
+    values = handle.cut(value, whole)
     handle.settle_master()
     with handle.bucket.assigning() as shard:
-        handle.piece.of_shard(shard).copy_(handle.cut(value, whole))
-
-
-def _set_grad(param: nn.Parameter, value: Tensor, whole: bool) -> None:
-    handle = _handle(param, collective=whole)
-    gradients = handle.summed_gradients()
-    if gradients is None:
-        raise UsageError(
-            f"{handle.slot.name} has no gradient now. Set it between the step's last "
-            "engine.backward and engine.step."
-        )
-    with gradients.total.open(Access.UPDATE) as total:
-        handle.piece.of_shard(total).copy_(handle.cut(value, whole).float() * handle.loss_scale)
-    gradients.active.add(handle.slot)
+        handle.piece.of_shard(shard).copy_(values)
 
 
 def _set_state(param: nn.Parameter, value: Tensor, key: str, whole: bool) -> None:
@@ -140,12 +128,12 @@ def safe_get_local_fp32_param(param: nn.Parameter) -> Tensor | None:
 
 
 def safe_get_full_grad(param: nn.Parameter) -> Tensor | None:
-    """The gradient averaged over ranks, between the step's last backward and the step."""
-    return _get(param, True, _unscaled_grad)
+    """The gradient so far in this step, averaged over ranks."""
+    return _get(param, True, _Handle.gradient)
 
 
 def safe_get_local_grad(param: nn.Parameter) -> Tensor | None:
-    return _get(param, False, _unscaled_grad)
+    return _get(param, False, _Handle.gradient)
 
 
 def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
@@ -166,11 +154,11 @@ def safe_set_local_fp32_param(param: nn.Parameter, value: Tensor) -> None:
 
 
 def safe_set_full_grad(param: nn.Parameter, value: Tensor) -> None:
-    _set_grad(param, value, whole=True)
+    _handle(param, collective=True).set_gradient(value, whole=True)
 
 
 def safe_set_local_grad(param: nn.Parameter, value: Tensor) -> None:
-    _set_grad(param, value, whole=False)
+    _handle(param, collective=False).set_gradient(value, whole=False)
 
 
 def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:

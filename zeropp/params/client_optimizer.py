@@ -1,107 +1,184 @@
-"""What a script's own optimizer does once an engine has its state.
+"""What a script's own optimizer does once an engine has it: `step`, `state` and loading."""
 
-Note [The client's state]
-The engine keeps this rank's pieces of the state, and `optimizer.state` stays empty, so that no
-script mistakes a piece for the whole. Writing works all the same. Removing entries acts at once.
-Whatever is put there, by hand or by `load_state_dict`, is cut into pieces before the state is next
-used. But a script that reads the empty state and writes it back, to copy or move it, means to
-change nothing. So an empty state that is written where it has just looked resets nothing.
-"""
-
+import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from zeropp import log
 from zeropp.errors import UsageError
+from zeropp.optim import nesting
 from zeropp.optim.nesting import StateTable
-from zeropp.optim.step_hooks import Guard, step_hooks
+from zeropp.optim.sharded_updater import ShardedUpdater
+from zeropp.optim.step_hooks import ENGINE_STEP, EngineStep, Guard
 from zeropp.optim.stepper import Stepper
-from zeropp.optim.updaters import State
+from zeropp.params.state_view import LazyDict, StateView
 from zeropp.training.runtime import Phase, Runtime
+
+_EARLIER = "_zeropp_earlier"  # the attribute that keeps those of the instance which ours replace
+_MODES = ("train", "eval")  # schedule-free optimizers rewrite the weights in these
 
 
 class ClientOptimizer:
     """The script's optimizer holds this weakly, as it may outlive the engine and its state."""
 
-    def __init__(self, stepper: Stepper, runtime: Runtime) -> None:
-        self._stepper, self._runtime = stepper, runtime
-        self._inboxes = {table: _Inbox(self, table) for table in stepper.tables}
+    def __init__(self, stepper: Stepper, runtime: Runtime, engine_step: Callable[[], None]) -> None:
+        self._stepper, self._runtime, self._engine_step = stepper, runtime, engine_step
+        self._views: dict[StateTable, StateView] = {}
         self._loading: dict[Any, Any] = {}  # the state that `load_state_dict` was given
-        for table, inbox in self._inboxes.items():
-            table.install(inbox)
-        if any(part in _attached for part in stepper.parts):
+        self._update: Callable[[], None] | None = None  # while a script's wrapper of `step` runs
+        self._script_is_stepping = False
+        self._modes: dict[Optimizer, Any] = {}
+        if any(map(_has_lost_state, stepper.parts)):
             log.warn(
-                "This optimizer's state stayed with the engine that had it before, so it starts "
-                "afresh. To carry it over, save a checkpoint there and load it here."
+                "This optimizer's state was freed with the engine that had it before, so it starts "
+                "afresh. To carry it over, keep that engine until this one is initialized."
             )
         for optimizer in stepper.nest:
             _detach(optimizer)
-            hooks = [
-                optimizer.register_step_pre_hook(Guard(_refuse_direct_step)),
-                optimizer.register_load_state_dict_pre_hook(_before_load),
-                optimizer.register_load_state_dict_post_hook(_after_load),
-            ]
-            _attached[optimizer] = weakref.ref(self), hooks
+            _attached[optimizer] = self._attach(optimizer)
+        self.show_state()
+        stepper.take_script_state, stepper.show_state = map(
+            _weakly, (self.take_state, self.show_state)
+        )
+
+    def _attach(self, optimizer: Optimizer) -> "_Attachment":
+        hooks = [
+            optimizer.register_step_pre_hook(Guard(_refuse_direct_step)),
+            optimizer.register_load_state_dict_pre_hook(_before_load),
+            optimizer.register_load_state_dict_post_hook(_after_load),
+        ]
+        ours: dict[str, Any] = {
+            name: functools.partial(_change_mode, weakref.ref(optimizer), name)
+            for name in _MODES
+            if callable(getattr(type(optimizer), name, None))
+        }
+        if optimizer is self._stepper.client or optimizer in self._stepper.parts:
+            ours["step"] = ours[ENGINE_STEP] = EngineStep(optimizer, _step)
+            ours["_step_supports_amp_scaling"] = False  # so that GradScaler unscales by itself
+        attributes = vars(optimizer)
+        earlier = {name: attributes[name] for name in ours if name in attributes}
+        attributes.update(ours, **{_EARLIER: earlier})
+        return _Attachment(weakref.ref(self), hooks, list(ours))
 
     @property
-    def stepping(self) -> bool:
-        return self._runtime.phase is Phase.STEP
+    def is_stepping(self) -> bool:
+        return self._runtime.phase is Phase.STEP or self._stepper.shards.stepping
 
     @property
     def _is_in_charge(self) -> bool:
         return all(_owner_of(part) is self for part in self._stepper.parts)
 
-    def take_state(self) -> None:
-        """Carry what the script has put into `optimizer.state` over to the engine."""
-        if not self._is_in_charge:
-            return
-        for table, inbox in self._inboxes.items():
-            assigned = [state for state in table.installed() if state is not inbox]
-            entries = assigned[0] if assigned else dict(dict.items(inbox))
-            written_back = inbox.was_listed and assigned and all(map(_is_empty, entries.values()))
-            inbox.was_listed, inbox.looked_up = False, set()
-            if written_back:
-                _warn_of_kept_state()
-            if not assigned and not entries:
-                continue
-            self._runtime.restore_parked()
-            table.install(inbox)
-            dict.clear(inbox)
-            self._stepper.put_state(table, entries, replace=bool(assigned) and not written_back)
+    # Stepping
 
-    def forget_state(self, table: StateTable, keys: Iterable[Any] | None) -> None:
-        self._runtime.restore_parked()
-        if keys is None:
-            self._stepper.put_state(table, {}, replace=True)
-        else:
-            self._stepper.drop_state(table, keys)
+    def step(self) -> None:
+        """As in PyTorch, it does nothing without gradients, so a script may step several parts."""
+        if self._update is not None:
+            update, self._update = self._update, None
+            update()
+        elif self._runtime.has_new_gradients():
+            self._script_is_stepping = True
+            try:
+                self._engine_step()
+            finally:
+                self._script_is_stepping = False
 
-    def hand_out_state(self, table: StateTable, param: Any) -> "_Removed | None":
-        self._runtime.restore_parked()
-        share = self._stepper.own_state(table, param)
-        return None if share is None else _Removed(param, share)
+    def through_wrappers(self, update: Callable[[], None]) -> None:
+        """Make the update inside whatever a script has since wrapped around `optimizer.step`."""
+        for optimizer in dict.fromkeys([*self._stepper.parts, self._stepper.client]):
+            attributes = vars(optimizer)
+            is_wrapped = attributes.get("step") is not attributes.get(ENGINE_STEP)
+            if is_wrapped and not self._script_is_stepping:
+                update = functools.partial(self._call_wrapper, optimizer, update)
+        update()
 
-    def restore_state(self, removed: "_Removed") -> None:
-        self._runtime.restore_parked()
-        self._stepper.add_state(removed.param, removed.share)
-
-    def check_usage(self) -> None:
-        client = self._stepper.client
-        for optimizer in self._stepper.nest:
-            if optimizer is client or optimizer in self._stepper.parts:
-                _warn_of_replaced_step(optimizer)
-            elif step_hooks(optimizer, "step_pre") or step_hooks(optimizer, "step_post"):
-                log.warn_once(
-                    f"The {type(optimizer).__name__} inside {type(client).__name__} has step "
-                    "hooks. They run in the middle of the update, where its groups hold this "
-                    "rank's part of the fp32 weights, and edits made through the model may be "
-                    "lost. Register them on the outermost optimizer."
+    def _call_wrapper(self, optimizer: Optimizer, update: Callable[[], None]) -> None:
+        self._update = update
+        try:
+            optimizer.step()
+            if self._update is not None:
+                raise UsageError(
+                    "optimizer.step was replaced after zeropp.initialize by a function that did "
+                    "not call the earlier one, so nothing was updated. Replace it before."
                 )
+        finally:
+            self._update = None
+
+    def change_mode(self, optimizer: Optimizer, name: str) -> Any:
+        call = functools.partial(getattr(type(optimizer), name), optimizer)
+        part = next(
+            (p for p in self._stepper.parts if optimizer in nesting.nested_optimizers(p)), None
+        )
+        updater = self._stepper.updaters.get(part)  # type: ignore[arg-type]
+
+        def mode() -> Any:
+            flags = [
+                v for group in optimizer.param_groups for v in group.values() if type(v) is bool
+            ]
+            return name, flags
+
+        # Trainer calls `train` for each micro-batch, which must not publish the weights again.
+        if self.is_stepping or part is None or self._modes.get(optimizer) == mode():
+            return call()
+        if not isinstance(updater, ShardedUpdater):
+            raise UsageError(
+                f"{type(optimizer).__name__}.{name}() may rewrite the weights from the state, "
+                'which needs sharded tensors. Set zeropp.optimizer_steps to "sharded".'
+            )
+        self.take_state()
+        self._runtime.settled()
+        result = updater.run_on_masters(call)
+        self._modes[optimizer] = mode()
+        return result
+
+    # The state
+
+    def show_state(self) -> None:
+        """An optimizer on sharded tensors keeps its own. Any other is given a view."""
+        for part, updater in self._stepper.updaters.items():
+            for table in self._stepper.tables_of(part):
+                if isinstance(updater, ShardedUpdater):
+                    table.install(table.live)
+                elif table not in self._views:
+                    self._views[table] = StateView(self._stepper, self._runtime, table)
+                    table.install(self._views[table].entries)
+
+    def take_state(self) -> None:
+        """Carry what the script has done to `optimizer.state` over to the engine."""
+        if not self._is_in_charge or self.is_stepping:
+            return
+        self._runtime.restore_parked()
+        self._stepper.shards.reshard()
+        for table in self._stepper.tables:
+            view = self._views.get(table)
+            ours = view.entries if view else table.live
+            if assigned := [state for state in table.installed() if state is not ours]:
+                self._replace(table, assigned[0])
+            elif view:
+                view.take_edits()
+            else:
+                table.shared_keys = [key for key in table.live if isinstance(key, str)]
+
+    def expire(self) -> None:
+        """The state is about to change, on every rank."""
+        for view in self._views.values():
+            view.is_current = False
+
+    def _replace(self, table: StateTable, entries: dict[Any, Any]) -> None:
+        entries = {
+            key: dict(own) if isinstance(own, LazyDict) else own for key, own in entries.items()
+        }
+        if view := self._views.get(table):
+            view.forget()
+        else:
+            table.live, table.shared_keys = defaultdict(dict), []
+            table.install(table.live)
+        self._stepper.editor.replace(table, entries)
 
     def before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """torch would copy all the state to the device, and round it to the model's dtype."""
@@ -109,52 +186,91 @@ class ClientOptimizer:
         indices = (index for group in saved["param_groups"] for index in group["params"])
         params = (param for group in optimizer.param_groups for param in group["params"])
         by_index = dict(zip(indices, params))  # torch goes on to check that the groups fit
-        self._loading = {
-            by_index.get(key, key): own
-            for key, own in saved["state"].items()
-            if not _is_empty(own)  # looking a parameter up leaves an empty entry
-        }
+        self._loading = {by_index.get(key, key): own for key, own in saved["state"].items()}
         return saved | {"state": {}}
 
     def after_load(self, optimizer: Optimizer) -> None:
         loaded, self._loading = self._loading, {}
-        for table, inbox in self._inboxes.items():
+        for table in self._stepper.tables:
             if optimizer in table.holders:
-                table.install(loaded or inbox)
+                table.install(loaded)
         self.take_state()
-        if not loaded:  # it may be this optimizer's own `state_dict`, saved beside a checkpoint
-            _warn_of_kept_state()
 
     def close(self) -> None:
         """Give the optimizer back to the script, unless a newer engine has it."""
         if self._is_in_charge:
-            for table in self._inboxes:
+            for table in self._stepper.tables:
                 table.install(defaultdict(dict))
             for optimizer in self._stepper.nest:
                 _detach(optimizer)
-        self._inboxes = {}
+        self._views = {}
 
 
-_attached: weakref.WeakKeyDictionary[
-    Optimizer, tuple[weakref.ref[ClientOptimizer], list[RemovableHandle]]
-] = weakref.WeakKeyDictionary()
+class _Attachment(NamedTuple):
+    owner: weakref.ref[ClientOptimizer]
+    hooks: list[RemovableHandle]
+    attributes: list[str]  # that we have put on the instance
+
+
+_attached: weakref.WeakKeyDictionary[Optimizer, _Attachment] = weakref.WeakKeyDictionary()
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    reference = weakref.WeakMethod(method)
+    return lambda: living() if (living := reference()) else None
 
 
 def _owner_of(optimizer: Optimizer) -> ClientOptimizer | None:
-    return _attached[optimizer][0]() if optimizer in _attached else None
+    return _attached[optimizer].owner() if optimizer in _attached else None
+
+
+def _has_lost_state(optimizer: Optimizer) -> bool:
+    orphaned = optimizer in _attached and _owner_of(optimizer) is None
+    return orphaned and isinstance(getattr(optimizer, "state", None), LazyDict)
 
 
 def _detach(optimizer: Optimizer) -> None:
-    for hook in _attached.pop(optimizer, (None, []))[1]:
-        hook.remove()
+    if attachment := _attached.pop(optimizer, None):
+        for hook in attachment.hooks:
+            hook.remove()
+        for name in attachment.attributes:
+            vars(optimizer).pop(name, None)
+        vars(optimizer).update(vars(optimizer).pop(_EARLIER))
+
+
+def _living_owner(optimizer: Optimizer) -> ClientOptimizer:
+    if (owner := _owner_of(optimizer)) is None:
+        raise UsageError(
+            "This optimizer was given to zeropp.initialize, and its engine is gone. Keep the "
+            "engine, or call engine.destroy() to get the optimizer back."
+        )
+    return owner
+
+
+def run_closure(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
+
+
+def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    owner = _living_owner(optimizer)
+    if owner.is_stepping:
+        return type(optimizer).step(optimizer)
+    loss = run_closure(closure)
+    owner.step()
+    return loss
+
+
+def _change_mode(reference: Any, name: str) -> Any:
+    return _living_owner(reference()).change_mode(reference(), name)
 
 
 def _refuse_direct_step(optimizer: Optimizer) -> None:
-    owner = _owner_of(optimizer)
-    if owner is None or not owner.stepping:
+    if not _living_owner(optimizer).is_stepping:
         raise UsageError(
-            "This optimizer was given to zeropp.initialize, and its own step would see no "
-            "gradients. Call engine.step() instead."
+            f"{type(optimizer).__name__} was stepped apart from the optimizer that was given to "
+            "zeropp.initialize, where it would not see the engine's weights. Call step on that "
+            "one, or on the engine."
         )
 
 
@@ -166,110 +282,3 @@ def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] 
 def _after_load(optimizer: Optimizer) -> None:
     if owner := _owner_of(optimizer):
         owner.after_load(optimizer)
-
-
-def _warn_of_replaced_step(optimizer: Optimizer) -> None:
-    step = vars(optimizer).get("step")
-    # torch's schedulers wrap the class's method, only to see that it is called.
-    if step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step:
-        log.warn_once(
-            "optimizer.step was replaced on the instance, but the engine does not call it. "
-            "Use register_step_pre_hook and register_step_post_hook, or a subclass."
-        )
-
-
-def _warn_of_missing_state() -> None:
-    log.warn_once(
-        "The state of an optimizer that was given to zeropp.initialize lives in the engine, so its "
-        "own state and state_dict hold no moments. Save with engine.save_checkpoint, and reach "
-        "them with zeropp.utils.safe_get_full_optimizer_state and safe_set_full_optimizer_state."
-    )
-
-
-def _warn_of_kept_state() -> None:
-    log.warn_once(
-        "The optimizer was given no state, or the empty one that it shows, so the engine keeps its "
-        "moments. To reset them, call optimizer.state.clear(), or del optimizer.state[param]."
-    )
-
-
-def _is_empty(state: Any) -> bool:
-    return isinstance(state, dict) and not state
-
-
-def _listing(method: Callable[..., Any]) -> Any:
-    def look(inbox: "_Inbox", *args: Any) -> Any:
-        _warn_of_missing_state()
-        inbox.was_listed = True
-        return method(inbox, *args)
-
-    return look
-
-
-class _Removed(dict[Any, Any]):
-    """What `state.pop(param)` returns. It looks empty, but can be put back."""
-
-    def __init__(self, param: Any, share: State) -> None:
-        self.param, self.share = param, share
-
-
-class _Inbox(dict[Any, Any]):
-    """`optimizer.state`. See Note [The client's state]."""
-
-    def __init__(self, owner: ClientOptimizer, table: StateTable) -> None:
-        self._owner, self._table = weakref.ref(owner), weakref.ref(table)
-        # What the script has read since the engine last used the state.
-        self.was_listed = False
-        self.looked_up: set[Any] = set()
-
-    __contains__, __iter__ = _listing(dict.__contains__), _listing(dict.__iter__)
-    items, keys, values = _listing(dict.items), _listing(dict.keys), _listing(dict.values)
-    copy = _listing(dict.copy)
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        _warn_of_missing_state()
-        self.looked_up.add(key)
-        return super().get(key, default)
-
-    def __missing__(self, key: Any) -> Any:
-        return self.setdefault(key, self.get(key, {}))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(value, _Removed) and value.param is key and (owner := self._owner()):
-            owner.restore_state(value)
-        elif key in self.looked_up and _is_empty(value):
-            _warn_of_kept_state()
-        else:
-            self._forget([key])
-        super().__setitem__(key, value)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for key, value in dict(*args, **kwargs).items():
-            self[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        self._forget([key])
-        super().pop(key, None)
-
-    def pop(self, key: Any, default: Any = None) -> Any:
-        owner, table = self._owner(), self._table()
-        removed = owner.hand_out_state(table, key) if owner and table else None
-        self._forget([key])
-        if removed is None:
-            return super().pop(key, default)
-        removed.update(super().pop(key, {}))
-        return removed
-
-    def clear(self) -> None:
-        self._forget(None)
-        super().clear()
-
-    def _forget(self, keys: list[Any] | None) -> None:
-        owner, table = self._owner(), self._table()
-        if owner and table:
-            owner.forget_state(table, keys)
-
-    def __reduce__(self) -> Any:
-        """A copy of the optimizer belongs to no engine."""
-        self.was_listed = True
-        return defaultdict, (dict,)

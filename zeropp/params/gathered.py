@@ -85,12 +85,17 @@ def _id_of(param: Tensor) -> int:
     return getattr(param, "ds_id", -1)
 
 
+def has_modifier() -> bool:
+    """Whether one rank may be editing in an open block, while the rest wait at its end."""
+    return bool(_open_for_modifier)
+
+
 def pin_for_modifier(param: nn.Parameter) -> bool:
     """Add `param` to the open block, if one rank is editing there and the rest wait at its end.
 
     Initialisers that run on one rank often reach for more than was gathered for them.
     """
-    return bool(_open_for_modifier) and _open_for_modifier[-1]._pin_wanted(_id_of(param))
+    return has_modifier() and _open_for_modifier[-1]._pin_wanted(_id_of(param))
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

@@ -30,7 +30,7 @@ from zeropp.comm.weight_codecs import EXACT_WEIGHTS
 from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
 from zeropp.formats import Element
-from zeropp.params.gathered import pin_for_modifier
+from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
 from zeropp.plan.layout import full_shape
@@ -155,6 +155,12 @@ class InitKeeper:
         self._show(param)
         return param
 
+    def read(self, param: nn.Parameter) -> Tensor:
+        record = self._records[param]
+        if record.shard is None or has_modifier():
+            return self.lend(param, []).detach().clone()
+        return self._joined(param)
+
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
         record = self._records[param]
         if not record.pins and not pin_for_modifier(param):
@@ -234,9 +240,12 @@ class InitKeeper:
 
     def _gather(self, param: nn.Parameter) -> None:
         """From the shards to `on_device`. Collective."""
+        record = self._records[param]
+        if record.shard is not None:
+            record.on_device, record.shard = self._joined(param), None
+
+    def _joined(self, param: nn.Parameter) -> Tensor:
         record, mesh = self._records[param], self.mesh
-        if record.shard is None:
-            return
         shard, shape = record.shard.read(), full_shape(param)
 
         def job() -> Tensor:
@@ -246,7 +255,7 @@ class InitKeeper:
             return whole
 
         whole = mesh.run(f"gather {record.name} of shape {tuple(shape)}", job)
-        record.shard, record.on_device = None, whole[: shape.numel()].view(shape).data
+        return whole[: shape.numel()].view(shape).data
 
     def _show(self, param: nn.Parameter) -> None:
         """From `on_device` into the parameter, on this rank alone."""

@@ -6,17 +6,16 @@ It also ties a runtime to its module, by hooks, for as long as the engine keeps 
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zeropp.errors import RankError
 from zeropp.optim.stepper import Stepper
-from zeropp.params.gathered import pin_for_modifier
+from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
-from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units
+from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units, keep_alive
 from zeropp.training.packed_hooks import hook_packed_layers
 from zeropp.training.runtime import Runtime
 from zeropp.training.unit import Unit
@@ -65,6 +64,9 @@ class EngineKeeper:
     def in_use(self, param: nn.Parameter) -> bool:
         return True
 
+    def read(self, param: nn.Parameter) -> Tensor:
+        return param.detach().clone()
+
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         return param
 
@@ -95,21 +97,11 @@ class EngineKeeper:
 
 
 class GatheringKeeper(EngineKeeper):
-    """The keeper at stage 3. The module's hooks keep it alive, as it has the module's weights."""
+    """The keeper at stage 3. The module keeps it alive, as it has the module's weights."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._loading = False  # whether `load_state_dict` is running, which compares shapes
-
-        def before_load(*_: Any) -> None:
-            self._loading = True
-
-        def after_load(*_: Any) -> None:
-            self._loading = False
-
-        self._hooks += hook_units(runtime)
-        self._hooks.append(runtime.model.module.register_load_state_dict_pre_hook(before_load))
-        self._hooks.append(runtime.model.module.register_load_state_dict_post_hook(after_load))
+        self._hooks += [*hook_units(runtime), keep_alive(runtime.model.module, self)]
 
     def stop_training(self) -> None:
         """The hooks stay: forward needs them, and a released parameter cannot take a gradient."""
@@ -117,7 +109,12 @@ class GatheringKeeper(EngineKeeper):
         self.runtime.stop_training()
 
     def in_use(self, param: nn.Parameter) -> bool:
-        return self.runtime.schedule.running or self._loading
+        return self.runtime.schedule.running
+
+    def read(self, param: nn.Parameter) -> Tensor:
+        if self.runtime.schedule.running or has_modifier():
+            return self.lend(param, []).detach().clone()
+        return self.runtime.read(self._homes[param])
 
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         if not self.runtime.schedule.running and pin_for_modifier(param):

@@ -113,6 +113,9 @@ class LoadedKeeper:
         self.make_whole()
         return param
 
+    def read(self, param: nn.Parameter) -> Tensor:
+        return self.lend(param, []).detach().clone()
+
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
         fill(self.lend(param, []))
 

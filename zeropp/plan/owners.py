@@ -5,8 +5,7 @@ Muon, LAMB, Adafactor and the 8-bit optimizers compute an element's update from 
 its tensor, so they cannot step a shard. Instead each tensor has one *owner*, which keeps its state
 and an fp32 copy of it. In a step the gradient's pieces travel to the owner, the optimizer steps
 the tensor in its real shape, and the pieces of the result travel back into the masters. A tensor
-that lies within its owner's shard is stepped in place. At stage 0 that is so for every tensor, on
-every rank.
+that lies within its owner's shard is stepped in place.
 """
 
 import itertools

@@ -25,10 +25,10 @@ from zeropp.plan.layout import Piece, Slot, cut_pieces
 from zeropp.plan.policy import EXACT
 from zeropp.plan.topology import own_range
 from zeropp.state import file_store, parameter
-from zeropp.state.edits import Watch, reclaim
+from zeropp.state.edits import Watch, replaced
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, MemoryStore, Store
-from zeropp.torch_private import span, without_autograd
+from zeropp.torch_private import leave_buffer, span, with_own_storage, without_autograd
 
 
 class Weights(enum.Enum):
@@ -50,19 +50,20 @@ class Bucket:
         self.name, self.plan, self.slots, self._mesh = name, plan, slots, mesh
         self.numel, self.trainable = plan.numel, plan.training is not None
         self.dtype = plan.contents.element.dtype
-        # The masters are cut among `_sharding`. Publishing undoes the outer cuts once a step,
+        # The masters are cut among `sharding`. Publishing undoes the outer cuts once a step,
         # and gathering undoes the inner ones at each use.
-        self._sharding, _ = mesh.split(plan.policy.shard_depth)
-        self.gathering, self.publishing = self._sharding.split(plan.policy.working_depth)
+        self.sharding, _ = mesh.split(plan.policy.shard_depth)
+        self.gathering, self.publishing = self.sharding.split(plan.policy.working_depth)
         self._gather_codec = make_weight_codec(plan.policy.gathering)
         self._publish_codec = make_weight_codec(plan.publishing)
-        self.shard_numel = self.numel // self._sharding.shards
-        self.pieces = cut_pieces(slots, own_range(self.numel, self._sharding.hops))
+        self.shard_numel = self.numel // self.sharding.shards
+        self.pieces = cut_pieces(slots, own_range(self.numel, self.sharding.hops))
 
         self.state = Weights.CURRENT
         self.generation = 0  # counts steps and assignments, so that backward can notice one
         self.edited = False  # whether this rank took an edit into its master since the last step
         self.whole: Tensor | None = None  # what the parameters are views of, while they are
+        self._storages: dict[Slot, torch.UntypedStorage] = {}  # see `bind_for_good`
         self._empty = {
             dtype: torch.empty(0, dtype=dtype or self.dtype, device=mesh.world.device)
             for dtype in {slot.dtype for slot in slots}
@@ -81,7 +82,7 @@ class Bucket:
         self.gradients: Gradients | None = None
         self._watch: Watch | None = None  # on the working shard, if the master is apart from it
         if training := plan.training:
-            shard = self._sharding.own_part(initial)
+            shard = self.sharding.own_part(initial)
             self.master = self._make_copy(training.master, shard)
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
@@ -135,6 +136,32 @@ class Bucket:
         self.whole = whole
         for slot in self.slots:
             parameter.bind(slot.param, slot.view(whole))
+
+    def bind_for_good(self) -> None:
+        """Below stage 3 the parameters are the working weights.
+
+        Each gets a storage object of its own over its part of them. So it is saved without the
+        rest of the bucket, and a backup of its `.data` can be told from other views.
+        """
+        self.whole = self.working.resident()
+        for slot in self.slots:
+            self._bind_apart(slot)
+
+    def _bind_apart(self, slot: Slot) -> None:
+        parameter.bind(slot.param, with_own_storage(slot.view(self.working.resident())))
+        self._storages[slot] = slot.param.untyped_storage()
+
+    def reclaim(self) -> None:
+        """Below stage 3: turn each `param.data = values` into an edit, which a watch will see."""
+        whole = self.working.resident()
+        if not (moved := replaced(self.slots, whole)):
+            return
+        for slot in moved:
+            parameter.check_replacement(slot.name, slot.view(whole), slot.param)
+        leave_buffer([self._storages[slot] for slot in moved])  # a backup keeps the old values
+        for slot in moved:
+            slot.view(whole).copy_(slot.param.data)
+            self._bind_apart(slot)
 
     def release(self) -> None:
         self.whole = None
@@ -193,19 +220,23 @@ class Bucket:
             publish([self])
         self._mesh.drain(host=True)
         if self.plan.policy.resident:
-            reclaim(self.slots, self.working.resident())
+            self.reclaim()
+        return self.unshard(self.edited_shard(), self.dtype)
+
+    def edited_shard(self) -> Tensor:
+        """With the lane idle: the `shard`, but for the edits that it has yet to take in."""
         shard = self.shard()
-        if (changed := self.find_edits()) is not None:
-            edits = self._working_shard.read().view(-1, GROUP)
-            shard = torch.where(changed[:, None], edits, shard.to(edits).view(-1, GROUP)).view(-1)
-        return self.unshard(shard, self.dtype)
+        if (changed := self.find_edits()) is None:
+            return shard
+        edits = self._working_shard.read().view(-1, GROUP)
+        return torch.where(changed[:, None], edits, shard.to(edits).view(-1, GROUP)).view(-1)
 
     def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
         """Join every rank's `shard` of anything that is laid out like the weights. Collective."""
 
         def job() -> Tensor:
             whole = torch.empty(self.numel, dtype=dtype, device=self._mesh.world.device)
-            alone(EXACT_WEIGHTS.all_gather(self._sharding, shard, whole))
+            alone(EXACT_WEIGHTS.all_gather(self.sharding, shard, whole))
             return whole
 
         return self._mesh.run(f"read the parameters of {self.name}", job)

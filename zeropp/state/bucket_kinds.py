@@ -54,7 +54,7 @@ class QuantizedBucket(Bucket):
         messages = take(self.working.numel * self.gathering.shards, torch.uint8)
         yield from EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
         whole = take(self.numel, self.dtype)
-        partition.decode(messages.view(self._sharding.shards, -1), whole, self._bits)
+        partition.decode(messages.view(self.sharding.shards, -1), whole, self._bits)
         return Gathered(whole, Watch(self.gathering.own_part(whole)))
 
     def write_back_now(self, gathered: Gathered) -> None:

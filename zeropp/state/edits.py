@@ -13,7 +13,6 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from zeropp import log
 from zeropp.errors import UsageError
 from zeropp.formats import GROUP
 from zeropp.ops import partition
@@ -95,18 +94,23 @@ class CastWatch:
             )
 
 
-def reclaim(slots: Sequence[Slot], whole: Tensor) -> None:
-    """Turn each `param.data = values` into an edit of `whole`, where a watch will see it."""
+def replaced(slots: Sequence[Slot], whole: Tensor) -> list[Slot]:
+    """Those whose parameters have left `whole`, by `param.data = values`."""
     start, itemsize = whole.data_ptr(), whole.element_size()
-    for slot in slots:
-        if slot.numel and slot.param.data_ptr() != start + slot.offset * itemsize:
-            view = slot.view(whole)
-            check_replacement(slot.name, view, slot.param)
-            log.warn_once(
-                "A parameter's .data was replaced. The new values are copied over the old "
-                "ones, so a backup to restore later must be a clone, not `param.data` itself."
-            )
-            slot.param.data = view.copy_(slot.param.data)
+    return [s for s in slots if s.numel and s.param.data_ptr() != start + s.offset * itemsize]
+
+
+def reclaimed(slots: Sequence[Slot], whole: Tensor) -> Tensor:
+    """A gathered buffer with each `param.data = values` made an edit, which a watch will see.
+
+    If there is any, that is a new buffer: a script may keep the old `.data` as a backup.
+    """
+    moved = replaced(slots, whole)
+    whole = whole.clone() if moved else whole
+    for slot in moved:
+        check_replacement(slot.name, slot.view(whole), slot.param)
+        slot.view(whole).copy_(slot.param.data)
+    return whole
 
 
 def _hash_groups(values: Tensor) -> Tensor:

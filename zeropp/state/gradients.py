@@ -6,8 +6,8 @@ ends in `total`, averaged over all ranks.
 """
 
 import enum
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from zeropp.comm.reducer import Reducer
 from zeropp.comm.transfer import Transfer, together
 from zeropp.ops import partition, quant
 from zeropp.plan.bucket import BucketPlan
-from zeropp.plan.layout import Slot
+from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.topology import own_range
 from zeropp.state import file_store
 from zeropp.state.store import Access, Store
@@ -39,35 +39,29 @@ class _Mark(NamedTuple):
 
     state: Sums
     active: set[Slot]
+    agreed: bool
     copies: dict[Store, Store]  # filled and read by lane jobs
 
 
 class Gradients:
     def __init__(self, name: str, plan: BucketPlan, slots: list[Slot], mesh: Mesh) -> None:
         assert plan.training is not None
-        self._name, self.numel, self._slots, self._mesh = name, plan.numel, slots, mesh
+        self._name, self.numel, self.slots, self._mesh = name, plan.numel, slots, mesh
         self._policy, self._plan = plan.policy, plan.training
-        self._params = [slot.param for slot in slots]
         self._partial_mesh, _ = mesh.split(plan.policy.partial_depth)
         _, self._among_copies = mesh.split(plan.policy.shard_depth)
         self.reducer = Reducer(mesh, plan.policy, plan.training)
 
         self.arrived: dict[Slot, Tensor] = {}
-        self.active: set[Slot] = set()  # those that got a gradient on this rank since the step
-        self.assigned: set[Slot] = set()  # those whose `.grad` the script has set to a tensor
-        self.read_as_none: set[Slot] = set()  # those whose `.grad` it has read since the backward
-        self._taken: dict[Slot, weakref.ref[Tensor]] = {}  # see `take_shown`
+        self.fresh: set[Slot] = set()  # those that got a gradient in the latest backward
+        self.active: set[Slot] = set()  # those that have got one since the step
+        self.agreed = True  # whether those two sets count every rank's gradients
+        self.factor = 1.0  # what turns the sums into gradients: the loss scale, and any clipping
+        self.version = 0  # counts changes to the sums
         self.partial: Store | None = None
         self.total = file_store.zeros(plan.training.total)
         self.state = Sums.EMPTY  # lane jobs change it, so read it only after waiting for them
         self._mark: _Mark | None = None
-
-        # At stage 0 the total is whole, so it can be each `param.grad`, as scripts expect.
-        self.shown = (
-            plan.policy.stage == 0
-            and not self.total.offloaded
-            and self.total.dtype == plan.contents.element.dtype
-        )
 
     def add(self, slot: Slot, grad: Tensor) -> None:
         with torch_private.plain_tensor_behaviour():
@@ -78,85 +72,72 @@ class Gradients:
         grad = (grad.detach() if grad.requires_grad else grad).contiguous()
         earlier = self.arrived.get(slot)
         self.arrived[slot] = grad if earlier is None else earlier + grad
-        self.active.add(slot)
+        self.fresh.add(slot)
 
     @property
     def all_arrived(self) -> bool:
-        return len(self.arrived) == len(self._slots)
+        return len(self.arrived) == len(self.slots)
 
     def stores(self) -> list[Store]:
         return [self.total, self.partial] if self.partial else [self.total]
 
-    def show(self) -> None:
-        self.read_as_none, self._taken = set(), {}
-        if not self.shown or Sums.TOTAL not in self.state:
-            return
-        # What the script has assigned stays for the step to refuse, unless it is only zeros.
-        found = ((slot, torch_private.get_grad(slot.param)) for slot in self.assigned)
-        self.assigned = {slot for slot, grad in found if grad is not None and grad.any()}
-        for slot in self._slots:
-            if slot not in self.assigned:
-                torch_private.set_grad(slot.param, slot.view(self.total.resident()))
-
-    def _hide(self) -> None:
-        for slot in self._slots if self.shown else ():
-            torch_private.set_grad(slot.param, None)
-
-    def find_foreign_grad(self) -> Slot | None:
-        """A parameter whose `.grad` did not come from `show`, and so would be ignored."""
-        with torch_private.plain_tensor_behaviour():
-            found = zip(self._slots, map(torch_private.get_grad, self._params), strict=True)
-            grads = [(slot, grad) for slot, grad in found if grad is not None]
-        ours = torch_private.storage_id(self.total.resident()) if self.shown else None
-        for slot, grad in grads:
-            if slot in self.assigned or torch_private.storage_id(grad) != ours:
-                return slot
-        return None
-
-    @property
-    def has_hooked_params(self) -> bool:
-        """Whether any parameter has a hook that waits for its `.grad` to be accumulated."""
-        with torch_private.plain_tensor_behaviour():
-            return any(map(torch_private.post_accumulate_hooks, self._params))
-
     def clear(self) -> None:
-        self._hide()
-        self.assigned, self.read_as_none, self._taken = set(), set(), {}
-        self.arrived, self.active, self.state, self._mark = {}, set(), Sums.EMPTY, None
+        self.arrived, self.state, self._mark = {}, Sums.EMPTY, None
+        self.fresh, self.active, self.agreed = set(), set(), True
+        self.version += 1
 
-    def drop(self, slot: Slot) -> None:
-        """Forget one parameter's gradient, of which each rank must drop its own part."""
-        self.arrived.pop(slot, None)
-        self.active.discard(slot)
+    # Between backwards
 
-        def zero(store: Store | None, depth: int) -> None:
-            if store is not None:
-                start = slot.offset - own_range(self.numel, self._mesh.hops[:depth]).start
-                store.zero(start, start + slot.numel, self._mesh.world.device)
+    def read(self, piece: Piece) -> Tensor:
+        """This rank's piece of a gradient that has reached the total."""
+        summed = self.total.window(piece.offset, piece.offset + piece.length).read()
+        return summed if self.factor == 1 else summed.float() * self.factor
 
+    def start_total(self) -> None:
+        if Sums.TOTAL not in self.state:
+            self._zero([(self.total, range(self.total.numel))])
+            self.state |= Sums.TOTAL
+
+    def write(self, piece: Piece, values: Tensor) -> None:
+        self.version += 1
+        window = self.total.window(piece.offset, piece.offset + piece.length)
+        with window.open(Access.WRITE) as summed:
+            if values.data_ptr() != summed.data_ptr() or self.factor != 1:
+                summed.copy_(values if self.factor == 1 else values.float() / self.factor)
+
+    def change_factor(self, factor: float) -> None:
+        """Rescale the total, so that it stands for the same gradients."""
+        if factor != self.factor and Sums.TOTAL in self.state:
+            with self.total.open(Access.UPDATE) as total:
+                total.mul_(self.factor / factor)
+            self.version += 1
+        self.factor = factor
+
+    def drop(self, slots: Sequence[Slot]) -> None:
+        """Forget some parameters' gradients, of which each rank must drop its own part."""
+        self.fresh.difference_update(slots)
+        self.active.difference_update(slots)
+        self.version += 1
+        stores = {self.partial: self._policy.partial_depth, self.total: self._policy.shard_depth}
+        self._zero(
+            (store, range(slot.offset - first, slot.offset - first + slot.numel))
+            for store, depth in stores.items()
+            if store is not None
+            for first in [own_range(self.numel, self._mesh.hops[:depth]).start]
+            for slot in slots
+        )
+
+    def _zero(self, ranges: Iterable[tuple[Store, range]]) -> None:
         def job() -> None:
-            zero(self.partial, self._policy.partial_depth)
-            zero(self.total, self._policy.shard_depth)
+            for store, each in ranges:
+                store.zero(each.start, each.stop, self._mesh.world.device)
 
         self._mesh.submit_local(job)
-
-    def take_shown(self, slot: Slot, grad: Tensor) -> None:
-        """Before `drop`: leave a `.grad` its values, since the script may keep it to put back."""
-        grad.data = grad.clone()
-        self._taken[slot] = weakref.ref(grad)
-
-    def put_back(self, slot: Slot, grad: Tensor) -> bool:
-        """Undo `drop`, if `grad` is what was taken."""
-        if slot not in self._taken or self._taken.pop(slot)() is not grad:
-            return False
-        self._mesh.drain()
-        grad.data = slot.view(self.total.resident()).copy_(grad)
-        self.active.add(slot)
-        return True
+        self._mesh.drain(host=self.total.offloaded)
 
     def mark(self) -> None:
         """Between backwards: copy the sums, so that `rewind` can undo those that follow."""
-        mark = self._mark = _Mark(self.state, set(self.active), {})
+        mark = self._mark = _Mark(self.state, set(self.active), self.agreed, {})
         held = {Sums.PARTIAL: self.partial, Sums.TOTAL: self.total}
 
         def job() -> None:
@@ -169,9 +150,9 @@ class Gradients:
 
     def rewind(self) -> None:
         assert self._mark is not None
-        state, active, copies = self._mark
+        state, active, agreed, copies = self._mark
         self.clear()
-        self.state, self.active = state, active
+        self.state, self.active, self.agreed = state, active, agreed
 
         def job() -> None:
             for store, copy in copies.items():
@@ -245,8 +226,8 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
     """Queue one job that takes what has arrived to `partial`, or at a `boundary` to `total`."""
     first, fresh = buckets[0], {}
     for each in buckets:
-        fresh[each] = _Fresh(each.arrived, each._slots, scale * each._policy.scale_before_sum)
-        each.arrived = {}
+        fresh[each] = _Fresh(each.arrived, each.slots, scale * each._policy.scale_before_sum)
+        each.arrived, each.version = {}, each.version + 1
     to_total = boundary or first._plan.partial is None
     mesh = first._mesh if to_total else first._partial_mesh
 
@@ -264,6 +245,15 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
     return mesh.submit_parts(
         what if to_total else f"{what} inside the node", buckets, has_work, job
     )
+
+
+def flag_bits(slots: Iterable[Slot], chosen: Container[Slot]) -> int:
+    """A set of slots in the form in which ranks unite theirs."""
+    return int.from_bytes([slot in chosen for slot in slots], "little")
+
+
+def flagged(slots: Sequence[Slot], bits: int) -> set[Slot]:
+    return set(compress(slots, bits.to_bytes(len(slots), "little")))
 
 
 class _Fresh:

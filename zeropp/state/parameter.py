@@ -1,17 +1,17 @@
 """What a parameter looks like while its values live on other ranks.
 
 Note [Released parameters]
-A released parameter is empty and carries `ds_shape` and `ds_numel`, as in DeepSpeed, because
-transformers and PEFT test for that. It also changes class, so that any operation that needs its
-values asks its keeper for them first. While gathered it is a plain parameter and costs nothing.
+A released parameter holds no memory, and changes class. That class answers for its true shape, and
+asks the parameter's keeper for the values when an operation needs them. Libraries know it by
+DeepSpeed's `ds_*` attributes. While gathered it is a plain parameter and costs nothing.
 """
 
 import copy
 import enum
 import functools
 import itertools
-import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from zeropp import log, torch_private
+from zeropp import torch_private
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 from zeropp.plan.layout import full_shape
@@ -44,10 +44,10 @@ class Keeper(Protocol):
         """The ranks among which it is sharded."""
 
     def in_use(self, param: nn.Parameter) -> bool:
-        """Whether the model's own code may be running, which must see the real shape and data.
+        """Whether the model's own code may be running, whose kernels need real memory."""
 
-        Other code sees an empty tensor, by which libraries know a sharded parameter.
-        """
+    def read(self, param: nn.Parameter) -> Tensor:
+        """A copy of the values of a released `param`. Nothing else is gathered, or stays so."""
 
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         """The tensor to use for `param` in an operation on `operands`."""
@@ -69,7 +69,6 @@ class Keeper(Protocol):
 
 
 _keepers = WeakIdKeyDictionary()
-_replacements = WeakIdKeyDictionary()  # how often a released parameter's `.data` was set
 _ids = itertools.count()
 params_by_id: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
 
@@ -104,7 +103,7 @@ def mark_sharded(param: nn.Parameter, shape: torch.Size) -> None:
         params_by_id[attributes["ds_id"]] = param
 
 
-_MARKS = ("ds_shape", "ds_numel", "ds_active_sub_modules", "ds_id", "ds_status")
+_MARKS = ("ds_shape", "ds_numel", "ds_active_sub_modules", "ds_id", "ds_status", "ds_memory")
 
 
 def unmark(param: nn.Parameter) -> None:
@@ -116,6 +115,7 @@ def bind(param: nn.Parameter, values: Tensor) -> None:
     if isinstance(param, _Released):
         param.__class__ = param.plain_class  # type: ignore[assignment]
         param.__dict__["ds_status"] = _AVAILABLE
+        param.__dict__.pop("ds_memory", None)
     param.data = values
 
 
@@ -125,18 +125,40 @@ def release(param: nn.Parameter, empty: Tensor) -> None:
     param.__dict__["ds_status"] = _NOT_AVAILABLE
 
 
-_SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"}
+def set_grad(param: nn.Parameter, grad: Tensor | None) -> None:
+    """torch takes only a gradient of the parameter's shape, which a released one lacks."""
+    with torch_private.plain_tensor_behaviour():
+        if grad is None or not isinstance(param, _Released):
+            torch_private.set_grad(param, grad)
+            return
+        empty = param.data
+        param.data = _blank(param)
+        try:
+            torch_private.set_grad(param, grad)
+        finally:
+            param.data = empty
+
+
+def _blank(param: Tensor) -> Tensor:
+    """A tensor like the whole parameter, with memory for one element."""
+    return param.new_empty(()).expand(full_shape(param))
+
+
+_SHAPE_QUERIES = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"),
+    *("nbytes", "stride", "storage_offset", "is_contiguous", "dim_order"),
+}
 _VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _CONVERSIONS = {"to", "type", "type_as", "cpu", "cuda", "float", "half", "bfloat16", "contiguous"}
-_MEMORY_QUERIES = {"stride", "data_ptr", "storage", "untyped_storage", "storage_offset"}
+_MEMORY_QUERIES = {"data_ptr", "storage", "untyped_storage"}
+_LIKE = {f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
 _NEEDS_NO_VALUES = {
-    *_SHAPE_QUERIES,
     *_MEMORY_QUERIES,
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
     *("element_size", "get_device", "_has_compatible_shallow_copy_type", "_is_view", "new"),
-    *("__repr__", "__format__", "__hash__", "__dir__"),
+    *("__hash__", "__dir__"),
 }
-
+_NO_SUCH_ADDRESS = 1 << 62
 
 # These set every value of their first argument. The last two are those of `nn.init`.
 _OVERWRITES = {"copy_", "zero_", "fill_", "normal_", "uniform_", "constant_", "kaiming_uniform_"}
@@ -158,62 +180,93 @@ class _Absent:
             return func(
                 *_with_values(args), **_with_values(kwargs | {"inputs": _edges(kwargs["inputs"])})
             )
-        # Who is calling is the only sign of what a few libraries mean to do with the parameter.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
         access = getattr(func, "__name__", "")
-        is_property = access in ("__get__", "__set__")
+        is_property = access in ("__get__", "__set__", "__delete__")
         name = getattr(func.__self__, "__name__", "") if is_property else access
-        subject = args[0] if args and isinstance(args[0], _Absent) else None
-        in_use = subject is not None and _in_use(subject.source)
-
-        if subject is not None and name in _SHAPE_QUERIES and (in_use or _needs_shapes(caller)):
-            return func(torch.empty(full_shape(subject.source), device="meta"), *args[1:], **kwargs)
-        if in_use and name in _MEMORY_QUERIES:  # for a kernel that takes pointers
-            return _call_with_values(func, args, kwargs)
+        if args and isinstance(args[0], _Absent):
+            answer = _answer_for(args[0], name, func, args[1:], kwargs)
+            if answer is not NotImplemented:
+                return answer
+        needs_none = name in _NEEDS_NO_VALUES or name.startswith(("is_", "new_"))
         with torch_private.plain_tensor_behaviour():
-            # safetensors moves a tensor to the host and writes from its memory, often on rank 0
-            # alone, where a gather would hang.
-            if name in ("data_ptr", "to") and caller.startswith("safetensors."):
-                _warn_saved_empty()
+            if needs_none or (is_property and name not in _VALUE_PROPERTIES):
                 return func(*args, **kwargs)
-            if name == "view_as" and caller == "torch.autograd.graph":  # to find its autograd node
+            if name in _CONVERSIONS and not isinstance(args[0], _Absent):  # as `x.to(weight)`
                 return func(*args, **kwargs)
-            if name in _NEEDS_NO_VALUES or name.startswith(("is_", "new_")):
-                return func(*args, **kwargs)
-            if is_property and name not in _VALUE_PROPERTIES:
-                return func(*args, **kwargs)
-            if name in _CONVERSIONS:  # `model.to(device)` must not gather a model that is there
-                result = func(*args, **kwargs)
-                if subject is None or result is subject or not isinstance(result, Tensor):
-                    return result
-        if is_released(subject) and name == "detach" and caller == "torch.nn.parameter":
-            raise UsageError(
-                "A new Parameter cannot share the values of a stage-3 one. Apply weight_norm and "
-                "the like before zeropp.initialize, or make it from `param.detach().clone()`."
-            )
-        if subject is not None and access == "__set__":
-            return _replace(subject.source, args[1])
-        if subject is not None and name in ("data", "detach") and not in_use:
-            return _Detached.of(subject.source)
         if name in _OVERWRITES:
             return _overwrite(func, args, kwargs)
         return _call_with_values(func, args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if vars(self.source).get("ds_status") is ZeroParamStatus.AVAILABLE:
-            return _values_of(self, []).__reduce_ex__(protocol)
-        _warn_saved_empty()
-        return self.source.new_empty(0).__reduce_ex__(protocol)
+
+def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """What a method of `tensor` gives, or NotImplemented if it is to be called in the usual way."""
+    source, is_set = (
+        tensor.source,
+        func.__name__ == "__set__" if hasattr(func, "__name__") else False,
+    )
+    if name in _SHAPE_QUERIES:
+        return func(torch.empty(full_shape(source), device="meta"), *args, **kwargs)
+    if name in _LIKE:
+        return func(_blank(source), *args, **kwargs)
+    if is_set and name == "data":
+        return _replace(tensor, *args)
+    if is_set and name == "grad" and tensor is source:
+        return set_grad(source, *args)
+    if name == "__repr__" or (name == "__format__" and full_shape(source)):
+        # No values, since one rank alone may print.
+        return f"{type(tensor).__name__}(shape={tuple(full_shape(source))}, dtype={tensor.dtype})"
+    if name in ("requires_grad_", "requires_grad") and tensor is not source:
+        if (is_set or name == "requires_grad_") and [*args, *kwargs.values(), True][0]:
+            tensor.become_a_copy()  # a leaf of its own needs memory of its own
+        return NotImplemented
+    if name in _CONVERSIONS:
+        return _convert(tensor, func, args, kwargs)
+    if name in _MEMORY_QUERIES and (_in_use(source) or not is_released(source)):
+        return _call_with_values(func, (tensor, *args), kwargs)
+    if name == "data_ptr":
+        return _address(tensor)
+    if name in ("data", "detach") and not _in_use(source):
+        return _Detached.of(source) if tensor is source else tensor
+    if name in ("view_as", "expand_as") and args and args[0] is tensor and not _in_use(source):
+        # This is how torch finds a leaf's node in the graph, which must be the next one.
+        values = _values_of(tensor, [])
+        return values if values.grad_fn else values.view_as(values)
+    return NotImplemented
 
 
-def _needs_shapes(caller: str) -> bool:
-    """torch's own utilities know nothing of sharding: pruning an empty tensor prunes nothing."""
-    return caller.startswith(("torch.nn.utils", "torch.nn.init", "torch.optim._muon"))
+def _convert(tensor: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """`model.to(device)` must not gather a model that is there, nor `.cpu()` a whole unit."""
+    with torch_private.plain_tensor_behaviour():
+        result = func(tensor, *args, **kwargs)
+        if result is tensor or not isinstance(result, Tensor):
+            return result
+        if not (result.requires_grad or _in_use(tensor.source)):
+            return func(read(tensor).to(tensor.device), *args, **kwargs)
+    return NotImplemented
+
+
+def _address(tensor: Any) -> int:
+    """Of memory that holds the values for as long as `tensor` is not used otherwise."""
+    if tensor is tensor.source and not tensor.is_cpu:
+        # Scripts tell tied parameters by this, and the model may not fit on the device.
+        return _NO_SUCH_ADDRESS + (id(tensor) << 8)
+    with torch.no_grad():
+        memory = vars(tensor)["ds_memory"] = _values_of(tensor, []).data
+    return memory.data_ptr()
+
+
+def read(tensor: Any) -> Tensor:
+    """A copy of the values of an absent tensor, on the device or the host. Collective."""
+    source = tensor.source
+    return _living_keeper(source).read(source) if is_released(source) else source.detach().clone()
 
 
 def _edges(inputs: Any) -> Any:
     """Gradients belong to a released parameter's place in the graph, not to any gathered copy."""
-    return torch_private.tree_map_only(_Released, torch.autograd.graph.get_gradient_edge, inputs)
+    with torch_private.plain_tensor_behaviour():
+        return torch_private.tree_map_only(
+            _Released, torch.autograd.graph.get_gradient_edge, inputs
+        )
 
 
 def _with_values(arguments: Any) -> Any:
@@ -238,13 +291,6 @@ def _in_use(param: nn.Parameter) -> bool:
     return keeper is not None and keeper.in_use(param)
 
 
-def _warn_saved_empty() -> None:
-    log.warn_once(
-        "A stage-3 parameter was saved as an empty tensor, since its values are spread over "
-        "the ranks. Use engine.save_16bit_model, engine.save_checkpoint or GatheredParameters."
-    )
-
-
 class _Released(_Absent):
     plain_class: type[nn.Parameter]
 
@@ -262,40 +308,142 @@ class _Released(_Absent):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
-            param = self.source
-            memo[id(self)] = nn.Parameter(param.clone().detach(), param.requires_grad)
-            if is_bitsandbytes(param):  # whose codes mean nothing without its attributes
-                own = {name: value for name, value in vars(param).items() if name not in _MARKS}
-                memo[id(self)].__class__ = self.plain_class
-                vars(memo[id(self)]).update(copy.deepcopy(own, memo))
-        twin: nn.Parameter = memo[id(self)]
-        return twin
+            memo[id(self)] = twin = _copy_of(self.source, self.source.requires_grad)
+            if is_bitsandbytes(self.source):  # whose codes mean nothing without its attributes
+                twin.data = twin.clone()
+                twin.__class__ = self.plain_class
+                vars(twin).update(copy.deepcopy(_own_attributes(self.source), memo))
+        found: nn.Parameter = memo[id(self)]
+        return found
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a plain parameter, which loads on this device and without zeropp."""
+        param = self.source
+        values = _OnDevice(read(param).cpu(), param.device)
+        arguments: Any = values, param.requires_grad, OrderedDict()
+        if attributes := _own_attributes(param):
+            return torch_private.rebuild_parameter_with_state, (*arguments, attributes)
+        return torch_private.rebuild_parameter, arguments
+
+
+def _own_attributes(param: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(param).items() if name not in _MARKS}
+
+
+class _OnDevice:
+    def __init__(self, values: Tensor, device: torch.device) -> None:
+        self._arguments = values, values.dtype, str(device), False
+
+    def __reduce__(self) -> Any:
+        return torch_private.rebuild_on_device, self._arguments
+
+
+class _Origin:
+    """What the `.data` and the `detach()`s of a parameter share: whose values they stand for."""
+
+    def __init__(self, param: nn.Parameter) -> None:
+        self.param = param
+
+
+_origins: weakref.WeakValueDictionary[int, _Origin] = weakref.WeakValueDictionary()  # by `id`
 
 
 class _Detached(_Absent, Tensor):
-    """`.data` of a released parameter. It looks empty too, and operations on it get the values."""
+    """`.data` of a released parameter, and its entry in a state dict."""
 
-    replacements: int  # how many the source had seen when this was taken
+    origin: _Origin
 
     @staticmethod
     def of(source: nn.Parameter) -> Tensor:
         alias = source.new_empty(0).as_subclass(_Detached)
-        alias.source, alias.replacements = source, _replacements.get(source, 0)
+        alias.origin = _origins.setdefault(id(source), _Origin(source))
         return alias
 
+    @property
+    def source(self) -> nn.Parameter:  # type: ignore[override]
+        return self.origin.param
+
+    def become_a_copy(self) -> None:
+        values = self.clone()
+        self.__class__ = Tensor  # type: ignore[assignment]
+        vars(self).clear()
+        self.data = values
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
+        return _copy_of(self.source, requires_grad=False).detach()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return read(self).cpu().__reduce_ex__(protocol)
 
 
 @functools.cache
 def _released_class(plain: type[nn.Parameter]) -> type[nn.Parameter]:
     # The plain class comes first, since `__class__` can only change between equal layouts.
-    ours = {name: vars(_Absent)[name] for name in ("__torch_function__", "__reduce_ex__")}
-    ours |= {"__deepcopy__": _Released.__deepcopy__, "plain_class": plain}
+    ours = {name: vars(_Released)[name] for name in ("__deepcopy__", "__reduce_ex__")}
+    ours |= {"__torch_function__": vars(_Absent)["__torch_function__"], "plain_class": plain}
     # A subclass's `to` may wrap the data in a new parameter, which would stay empty. And PEFT
     # knows a quantized weight by the name of its class.
     name = "ShardedParameter" if plain is nn.Parameter else plain.__name__
-    return type(name, (plain, _Released), ours | {"to": Tensor.to})
+    return type(name, (plain, _Released), ours | {"to": Tensor.to, "__repr__": Tensor.__repr__})
+
+
+def _copy_of(param: nn.Parameter, requires_grad: bool) -> nn.Parameter:
+    if not is_released(param) or _in_use(param):
+        return nn.Parameter(param.detach().clone(), requires_grad)
+    keeper = _living_keeper(param)
+    return copy_from_host(keeper.read(param).cpu(), param.device, keeper.mesh, requires_grad)
+
+
+def copy_from_host(
+    values: Tensor, device: torch.device, mesh: Mesh, requires_grad: bool
+) -> nn.Parameter:
+    """A parameter on `device`, whose `values` stay in host memory until they are first used.
+
+    So a deep copy of a model that fills no device can be saved, and one that fits can be run.
+    """
+    param = nn.Parameter(values, requires_grad)
+    if values.device != device:
+        release(param, values.new_empty(0, device=device))
+        del vars(param)["ds_status"]
+        keeper = _HostKeeper(values, mesh)
+        vars(param).update(ds_shape=values.shape, ds_memory=keeper)  # which keeps it alive
+        set_keeper(param, keeper)
+    return param
+
+
+class _HostKeeper:
+    """The `Keeper` of one parameter that `copy_from_host` made. It needs no other rank."""
+
+    def __init__(self, values: Tensor, mesh: Mesh) -> None:
+        self._values, self.mesh = values, mesh
+
+    def in_use(self, param: nn.Parameter) -> bool:
+        return False
+
+    def read(self, param: nn.Parameter) -> Tensor:
+        return self._values.clone()
+
+    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+        if is_released(param):
+            bind(param, self._values.to(param.device))
+            unmark(param)
+            drop_keeper(param)
+        return param
+
+    def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
+        fill(self.lend(param, []))
+
+    def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+        self.lend(params[0], [])
+
+    def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+        """Like any tensor that is not sharded, it is left alone."""
+
+    def local_values(self, param: nn.Parameter) -> Tensor:
+        return self._values.view(-1)
+
+    def hand_over(self, param: nn.Parameter) -> Tensor:
+        return self._values
 
 
 def _living_keeper(param: nn.Parameter) -> Keeper:
@@ -340,24 +488,26 @@ def _overwrite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return target
 
 
-def _replace(param: nn.Parameter, values: Tensor) -> None:
-    """`param.data = values`."""
+def _replace(tensor: Any, values: Tensor) -> None:
+    """`tensor.data = values`."""
+    param = tensor.source
     if getattr(values, "source", None) is param:
-        if isinstance(values, _Detached) and values.replacements != _replacements.get(param, 0):
-            raise UsageError(
-                "This `.data` was taken as a backup, but at stage 3 it only stands for the "
-                "parameter, whose values have been replaced since. Keep `param.data.clone()`."
-            )
         return
-    _replacements[param] = _replacements.get(param, 0) + 1
+    if tensor is not param:  # the parameter stays as it is
+        tensor.become_a_copy()
+        tensor.data = values
+        return
     if isinstance(values, _Absent):
         values = values.clone()
     with torch.no_grad():
-        target = _values_of(param, []) if isinstance(param, _Absent) else param
+        target = _values_of(param, [])
+        if target is not param:
+            check_replacement(f"a parameter of shape {tuple(target.shape)}", target, values)
+        if origin := _origins.pop(id(param), None):  # an earlier `.data` keeps the old values
+            origin.param = nn.Parameter(target.clone(), requires_grad=False)
         if target is param:
             param.data = values
         else:
-            check_replacement(f"a parameter of shape {tuple(target.shape)}", target, values)
             target.copy_(values)
 
 

@@ -210,6 +210,23 @@ class MemoryStore(Store):
             self._parked = None
 
 
+class MovableStore(MemoryStore):
+    """A tensor that a script can reach with no word to us, so it stays valid while it is parked."""
+
+    @property
+    def nbytes(self) -> int:
+        return self._tensor.nbytes if self._parked is None else 0
+
+    def park(self, page_locked: bool) -> None:
+        if policy.has_own_memory(self.device):
+            self._parked = torch.empty_like(self._tensor, device="cpu", pin_memory=page_locked)
+            self._tensor.data = self._parked.copy_(self._tensor)
+
+    def restore(self) -> None:
+        if self._parked is not None:
+            self._tensor.data, self._parked = self._tensor.to(self.device), None
+
+
 def _allocate(buffer: Buffer) -> Tensor:
     numel, dtype, place = buffer.numel, buffer.element.dtype, buffer.place
     with torch.inference_mode(False):

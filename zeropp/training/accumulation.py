@@ -50,6 +50,10 @@ class Accumulation:
         self._own_backward |= own
         self.uncounted_backward = True
 
+    @property
+    def has_strays(self) -> bool:
+        return bool(self._marked)
+
     def drop_strays(self) -> bool:
         """For `zero_grad`: go back to the counted micro-batches, or say that they must go too."""
         if self._marked:

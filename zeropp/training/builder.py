@@ -94,7 +94,10 @@ def _fill_bucket(
     ]
     initial = adoption.initial_values(name, slots, plan.numel, mesh)
     bucket = make_bucket(name, plan, slots, initial, group)
-    bucket.bind(bucket.working.resident() if plan.policy.resident else initial.to(bucket.dtype))
+    if plan.policy.resident:
+        bucket.bind_for_good()
+    else:
+        bucket.bind(initial.to(bucket.dtype))
     return bucket
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 import weakref
 from typing import Any, Protocol
 
@@ -28,6 +29,31 @@ class _Attribute:
 
     def remove(self) -> None:
         self._attributes.pop(self._name, None)
+
+
+class _StateOfCopy:
+    """A module's `__getstate__`. A copy or a pickle belongs to no engine, so it gets no hooks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __call__(self) -> dict[str, Any]:
+        return torch_private.state_without_hooks(self._module, self._is_ours)
+
+    def _is_ours(self, value: object) -> bool:
+        is_function = isinstance(value, types.FunctionType)
+        return value is self or (is_function and value.__module__ in _HOOKING)
+
+
+_HOOKING = [f"{__package__}.{name}" for name in ("hooks", "packed_hooks", "refusals", "compiling")]
+
+
+def keep_out_of_copies(module: nn.Module) -> Hook:
+    return _Attribute(module, "__getstate__", _StateOfCopy(module))
+
+
+def keep_alive(module: nn.Module, keeper: object) -> Hook:
+    return _Attribute(module, "_zeropp_keeper", lambda: keeper)  # no copy looks inside a function
 
 
 def hook_gradients(runtime: Runtime) -> list[Hook]:
@@ -96,8 +122,8 @@ def hook_units(runtime: Runtime) -> list[Hook]:
 
 
 def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Hook]:
-    # These are plain functions, which a deep copy of the model shares rather than copies. So they
-    # check that the module that is called is ours.
+    # A module with a `__deepcopy__` of its own, as a parametrized one has, shares these functions
+    # with its copies. So they check that the module that is called is ours.
     @torch.compiler.disable
     def enter(called: nn.Module, args: Any, kwargs: Any) -> None:
         if called is not module:
@@ -115,6 +141,7 @@ def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Hook]:
         refusals.explain(sys.exc_info()[1])
 
     return [
+        keep_out_of_copies(module),
         _Attribute(module, "__prepare_scriptable__", refusals.refuse_scripting),
         module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
         module.register_forward_hook(leave, always_call=True),

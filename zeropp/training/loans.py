@@ -13,7 +13,7 @@ from torch import Tensor
 from zeropp.comm.mesh import Mesh
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
-from zeropp.state.edits import Watch, reclaim, unless_empty
+from zeropp.state.edits import Watch, reclaimed, unless_empty
 from zeropp.torch_private import holders
 from zeropp.training.unit import Unit, UnitState
 
@@ -91,7 +91,8 @@ class Loans:
 
     def _agree_on_edits(self, loan: _Loan, source: int | None) -> None:
         """Keep the edits of rank `source`, or else those of the first rank that made any."""
-        reclaim(loan.bucket.slots, loan.whole)
+        loan.whole = reclaimed(loan.bucket.slots, loan.whole)
+        loan.bucket.bind(loan.whole)
         edited = loan.edited or loan.find_edits() is not None
         what = f"finish with the gathered parameters of {loan.bucket.name}"
         if self._mesh.any(what, edited):

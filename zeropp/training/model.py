@@ -19,6 +19,7 @@ from zeropp.plan.packed import BYTES, whole_bytes
 from zeropp.plan.policy import Policy
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
+from zeropp.state.shards import ShardGroup
 from zeropp.training.unit import Unit
 
 
@@ -40,6 +41,7 @@ class ShardedModel:
     ) -> None:
         self.module, self.mesh, self.policy = module, mesh, policy
         self.group = group  # the ranks that step together: all, but for Note [Local steps]
+        self.shards = ShardGroup(group.split(policy.shard_depth)[0])
         self.entries = entries  # for each unit, the modules whose call needs its weights
         self.gradient_nodes = gradient_nodes  # where autograd delivers each parameter's gradient
         self.units = list(entries)

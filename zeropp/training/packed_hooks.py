@@ -8,7 +8,7 @@ from torch import nn
 
 from zeropp import log, torch_private
 from zeropp.plan import packed
-from zeropp.training.hooks import Hook
+from zeropp.training.hooks import Hook, keep_out_of_copies
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_contexts
 
@@ -42,6 +42,7 @@ def _hook_layer(runtime: Runtime, layer: nn.Module) -> Iterator[Hook]:
         if called is layer:  # and not a deep copy of it, which shares this function
             hook_contexts(runtime, (args, kwargs), output)
 
+    yield keep_out_of_copies(layer)
     # First, since the layer's call may be its unit's, which a later hook ends.
     yield layer.register_forward_hook(after, prepend=True, with_kwargs=True)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zeropp.optim.stepper import Survey
 from zeropp.state.bucket import Bucket, Weights, publish
-from zeropp.state.edits import any_changed, reclaim, unless_empty
+from zeropp.state.edits import any_changed, unless_empty
 from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
@@ -75,7 +75,7 @@ class ResidentPublisher(Publisher):
 
     def reclaim(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
-            reclaim(bucket.slots, bucket.working.resident())
+            bucket.reclaim()
 
     @property
     def overdue(self) -> bool:

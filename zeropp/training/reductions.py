@@ -11,15 +11,17 @@ One backward may run through the models of several engines, which share a lane. 
 rank's own, an engine sends the rest of its list before another starts on its collectives.
 """
 
+import operator
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
 from zeropp.comm.lane import Ticket
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
-from zeropp.state.gradients import Gradients, Sums, reduce
+from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged, reduce
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
@@ -90,6 +92,8 @@ class Reductions:
     def begin(self, scale: float) -> None:
         """A backward starts, whose gradients are to be multiplied by `scale`."""
         self._scale, self._order.sent = scale, 0
+        for gradients in self._all:
+            gradients.fresh, gradients.agreed = set(), False
 
     def receive(self, gradients: Gradients, slot: Slot, grad: Tensor) -> None:
         self.take_turn()
@@ -128,16 +132,36 @@ class Reductions:
             for index, gradients in enumerate(self._all)
             if gradients.arrived or (boundary and Sums.PARTIAL in gradients.state)
         }
+        for gradients in self._all:
+            gradients.active |= gradients.fresh
         if boundary or self._policy.partial_depth:  # otherwise nothing leaves this rank
-            what = "finish the step's last backward" if boundary else "finish a backward"
-            if self._mesh.any(what, bool(left)):
-                left = self._mesh.all_reduce_object(what, left, set.union)
+            left = self._agree(
+                "finish the step's last backward" if boundary else "finish a backward", left
+            )
             self._learn_order()  # here, since the ranks are exchanging messages anyway
         late = (self._all[index] for index in sorted(left, reverse=True))
         self._submit(self._batcher.all(late), boundary)
         self._wait_until_in_flight(0)
-        for gradients in self._all:
-            gradients.show()
+
+    def _agree(self, what: str, left: set[int]) -> set[int]:
+        """The buckets that any rank has `left`. Ranks also learn which parameters any has used."""
+        unused = any(len(each.fresh) < len(each.slots) for each in self._all)
+        if self._mesh.any(what, bool(left) or unused):
+            own = [
+                (
+                    index in left,
+                    flag_bits(each.slots, each.fresh),
+                    flag_bits(each.slots, each.active),
+                )
+                for index, each in enumerate(self._all)
+            ]
+            united = self._mesh.all_reduce_object(what, own, _unite)
+            left = {index for index, (is_left, _, _) in enumerate(united) if is_left}
+            for each, (_, fresh, active) in zip(self._all, united, strict=True):
+                each.fresh, each.active = flagged(each.slots, fresh), flagged(each.slots, active)
+        for each in self._all:
+            each.agreed = True
+        return left
 
     def clear(self) -> None:
         for gradients in self._all:
@@ -165,3 +189,7 @@ class Reductions:
         proposal = observed if is_first else []
         agreed = self._mesh.all_gather_object("order the reductions", proposal)[0]
         self._order.follow([self._all[index] for index in agreed])
+
+
+def _unite(ours: list[Any], theirs: list[Any]) -> list[Any]:
+    return [tuple(map(operator.or_, *pair)) for pair in zip(ours, theirs, strict=True)]

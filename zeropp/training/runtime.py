@@ -4,7 +4,7 @@ Note [Control runs one way]
 The runtime is called by the engine, its optimizer and its checkpoints, for what a script asks; by
 the hooks, for what torch does to the model; and from `params/`, for what a script does to a
 parameter. It calls the schedule, the reductions, the loans and the publisher. None of those knows
-that it exists.
+that it exists. A `param.grad` calls up to it when a script reads one.
 
 Note [A backward ends late]
 `engine.backward` marks both ends of a backward, but gradients may also come from a plain
@@ -16,6 +16,7 @@ first gradient can open the BACKWARD phase, and whatever comes next closes it, b
 import enum
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
@@ -24,10 +25,13 @@ from zeropp.config import Config
 from zeropp.errors import UsageError
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.stepper import Stepper
+from zeropp.plan.owners import Span
 from zeropp.state.bucket import Bucket
 from zeropp.state.edits import CastWatch
+from zeropp.state.shards import Layout
 from zeropp.state.store import Store
 from zeropp.training.accumulation import Accumulation
+from zeropp.training.grad_views import GradViews
 from zeropp.training.loans import Loans
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.publishers import make_publisher
@@ -58,6 +62,8 @@ class Runtime:
         self._engine_runs_backward = False  # if so, it will also end it
         self._graph_to_end: int | None = None  # the last one that autograd was asked to report
         self._saw_unscaled_backward = False  # since the last step
+        self._sums_settled = False  # whether they may be read with no more ado
+        self.grads = GradViews(model, self._settle_gradients)
 
     # Forward
 
@@ -150,7 +156,8 @@ class Runtime:
 
     def _begin_backward(self, scale: float, own: bool) -> None:
         self.restore_parked()
-        self.phase = Phase.BACKWARD
+        self.grads.begin_backward(1 / self.scaler.cur_scale)
+        self.phase, self._sums_settled = Phase.BACKWARD, False
         self.accumulation.begin_backward(self.model.gradients, own)
         self._reductions.begin(scale)
 
@@ -200,9 +207,59 @@ class Runtime:
             self.schedule.finish_retracing()
         if in_backward:
             self.phase = Phase.FORWARD if self.schedule.stack else Phase.IDLE
+            self.grads.collect()
         boundary = self.accumulation.at_boundary or self.phase is Phase.STEP
         if in_backward or (boundary and self._reductions.left_partial):
             self._reductions.finish(boundary)
+            self.grads.show()
+        for hook, param in self.grads.due_hooks() if in_backward else ():
+            with torch.no_grad():
+                hook(param)
+            if not self.schedule.stack:  # it may have read its weight, before autograd returns
+                self.schedule.release_all()
+
+    # Gradients between backwards: see Note [The grad attribute]
+
+    def _settle_gradients(self) -> None:
+        """Collective, if some gradients have stopped short of the totals."""
+        self.restore_parked()
+        if self._sums_settled:
+            return
+        if self.phase is Phase.BACKWARD and torch_private.autograd_is_running():
+            raise UsageError(
+                "A sharded gradient was used during a backward, while it is on its way between "
+                "ranks. Use it afterwards, or in a hook from register_post_accumulate_grad_hook."
+            )
+        self.finish_open_backward()
+        if self._reductions.left_partial:
+            self._reductions.finish(boundary=True)
+            self.grads.show()
+        if self.model.policy.optimizer_place.offloaded:
+            self.model.mesh.drain(host=True)
+        self._sums_settled = True
+
+    def take_gradient_edits(self) -> None:
+        self.finish_open_backward()
+        self.restore_parked()
+        self.accumulation.uncounted_backward |= self.grads.take_edits(1 / self.scaler.cur_scale)
+
+    def has_new_gradients(self) -> bool:
+        """Whether any have come, from a backward or by assignment, since `step` was last called."""
+        if not self.accumulation.uncounted_backward:
+            self.take_gradient_edits()
+        return self.accumulation.uncounted_backward
+
+    def set_gradient(self, home: Home, piece: Tensor) -> None:
+        self.take_gradient_edits()
+        self._settle_gradients()
+        self.grads.set_piece(home, piece, 1 / self.scaler.cur_scale)
+        self.accumulation.uncounted_backward = True
+
+    def clip_gradients(self, stepper: Stepper, limit: float) -> float:
+        """Collective. Returns their norm before clipping."""
+        self.take_gradient_edits()
+        self._settle_gradients()
+        return stepper.clip(limit)
 
     def discard_gradients(self) -> None:
         if self.phase is Phase.BACKWARD or self.schedule.running:
@@ -210,8 +267,12 @@ class Runtime:
             self._finish_backward()
         if self.accumulation.counted:
             self.restore_parked()
+        if self.accumulation.has_strays:
+            self.grads.clear()
         if self.accumulation.drop_strays():
-            self._reductions.left_partial = True
+            self._reductions.left_partial, self._sums_settled = True, False
+            self.model.mesh.drain()
+            self.grads.show()
         else:
             self._clear_gradients()
             self.accumulation.restart()
@@ -219,15 +280,22 @@ class Runtime:
             self.settled()
 
     def _clear_gradients(self) -> None:
+        self.grads.clear()
+        self._empty_sums()
+
+    def _empty_sums(self) -> None:
         self._reductions.clear()
         self._saw_unscaled_backward = False
 
     # The step
 
     def step(self, stepper: Stepper, number: int) -> None:
-        """Apply the summed gradients as update `number`, or skip it if any is not finite."""
+        """Apply the summed gradients as update `number`, or skip it if any is not finite.
+
+        The script can still read them, until `grads.clear` or the next backward.
+        """
         self._check_open()
-        self.finish_open_backward()
+        self.take_gradient_edits()
         self._close_calls()
         self.phase = Phase.STEP
         try:
@@ -245,12 +313,19 @@ class Runtime:
     def _update(self, stepper: Stepper, number: int) -> None:
         # Everything that the host must know from the device comes in one read.
         suspicions = [self._publisher.suspect_edits(), self.casts.fooled]
-        survey = stepper.survey([each for each in suspicions if each is not None], self._look_into)
+        if self.grads.spent:  # by the step before
+            self.grads.clear()
+        flags, edits = (
+            [each for each in suspicions if each is not None],
+            self.grads.take_script_edits(),
+        )
+        survey = stepper.survey(flags, self._look_into, edits)
         try:
             if stepper.may_change_weights:
                 self._publisher.follow_step(stepper.update(survey), survey)
         finally:
-            self._clear_gradients()
+            self.grads.spent = True
+            self._empty_sums()
         stepper.finish(number)
 
     def _look_into(self, suspicious: bool) -> None:
@@ -316,6 +391,18 @@ class Runtime:
         self._set_aside(home.unit)
         return self._loans.lend(home.bucket, home.slot)
 
+    def read(self, home: Home) -> Tensor:
+        """Outside forward and backward: a copy of one released parameter. Collective."""
+        _, bucket, slot = home
+        self._set_aside(home.unit)
+        self.model.mesh.drain(host=True)
+        self._loans.write_back()
+        piece = bucket.piece_of(slot).of_shard(bucket.edited_shard())
+        # A packed weight's elements may be wider than those of its bucket, which are bytes.
+        span = Span(slot.offset // slot.width, slot.numel, bucket.numel // slot.width)
+        layout = Layout(slot.name, span, self.model.shards)
+        return layout.gather(piece, slot.dtype or bucket.dtype).view(slot.shape)
+
     def pin(self, unit: Unit) -> None:
         if self.schedule.running:
             self.schedule.borrow(unit)
@@ -349,11 +436,13 @@ class Runtime:
     def stop_training(self) -> None:
         """Free the gradients, and drop those that come. Other ranks may be dead by now."""
         self.restore_parked()
+        self._sums_settled = True  # for a gradient that the script holds
         self._clear_gradients()
         self.accumulation.restart()
         self.model.mesh.world.lane.fence()
         for bucket in self.model.buckets:
             bucket.gradients = None
+        self.grads = GradViews(self.model, self._settle_gradients)
         self._reductions = self.schedule.reductions = Reductions(self.model, self.accumulation)
         self.model.mesh.world.pool.trim()
         if self.phase is Phase.BACKWARD:

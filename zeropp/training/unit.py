@@ -8,7 +8,7 @@ from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import together
 from zeropp.state.bucket import Bucket, Gathered, Weights, publish_now
-from zeropp.state.edits import reclaim
+from zeropp.state.edits import reclaimed
 from zeropp.torch_private import span, without_autograd
 
 
@@ -81,8 +81,7 @@ class Unit:
         self.state = UnitState.FETCHED
         torch.clear_autocast_cache()  # which would keep a cast of every weight until forward ends
         try:
-            for bucket, gathered in zip(self.buckets, self._gathered, strict=True):
-                reclaim(bucket.slots, gathered.whole)
+            self._gathered = list(map(_with_replaced_data, self.buckets, self._gathered))
         finally:
             for bucket in self.buckets:
                 bucket.release()
@@ -111,3 +110,12 @@ class Unit:
             self.unbind()
         finally:
             self._ticket, self._gathered, self.state = None, [], UnitState.RELEASED
+
+
+def _with_replaced_data(bucket: Bucket, gathered: Gathered) -> Gathered:
+    whole = reclaimed(bucket.slots, gathered.whole)
+    if whole is gathered.whole:
+        return gathered
+    return gathered._replace(
+        whole=gathered.whole.copy_(whole) if bucket.gathers_in_place else whole
+    )

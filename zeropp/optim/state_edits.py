@@ -1,0 +1,71 @@
+"""Putting state that is laid out as a torch optimizer's into an updater, and removing some."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from zeropp.errors import UsageError
+from zeropp.optim.nesting import StateTable
+from zeropp.optim.updaters import State, Updater, is_elementwise, unflattened
+from zeropp.plan.layout import Piece, Slot
+from zeropp.state.bucket import Bucket
+
+
+class StateEditor:
+    def __init__(self, updater: Updater, buckets: list[Bucket]) -> None:
+        self._updater = updater
+        self.homes = {slot.param: (slot, bucket) for bucket in buckets for slot in bucket.slots}
+        self._pieces = {piece.slot.param: piece for piece in updater.pieces}
+
+    def piece_of(self, slot: Slot) -> Piece:
+        """The part of a parameter whose state this rank has, which may be empty."""
+        return self._pieces.get(slot.param, Piece(slot, 0, 0, 0))
+
+    def put(
+        self,
+        table: StateTable,
+        entries: Mapping[Any, Any],
+        removed: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Take this rank's pieces of `entries`, after forgetting the keys that are `removed`.
+
+        Those are listed for each parameter, or None for all. Collective, if any tensor is sharded
+        in another way than this updater's. None may be a view of state that is overwritten.
+        """
+        cut: dict[Any, State] = {}
+        for param, state in entries.items():
+            if state and param in self.homes:
+                slot, bucket = self.homes[param]
+                self._check_fits(slot, state)
+                own = self._updater.cut_state(slot, bucket, state)
+                cut[param] = {table.label(key): value for key, value in own.items()}
+        for key, names in (removed or {}).items():
+            self._remove(table, key, names)
+        for key, state in entries.items():
+            if isinstance(key, str):
+                table.share(key, state)
+            elif key in cut and (piece := self._pieces.get(key)):
+                self._updater.write_state(piece, self._updater.read_state(piece) | cut.pop(key))
+
+    def replace(self, table: StateTable, entries: Mapping[Any, Any]) -> None:
+        self.put(table, entries, dict.fromkeys([*self._pieces, *table.shared_keys]))
+
+    def _check_fits(self, slot: Slot, state: State) -> None:
+        for key in self._updater.keys_of(slot) or ():
+            if is_elementwise(state.get(key)) and state[key].shape != slot.shape:
+                raise UsageError(
+                    f"The optimizer was given an {key} of shape {tuple(state[key].shape)} for "
+                    f"{slot.name}, which is {tuple(slot.shape)}."
+                )
+
+    def _remove(self, table: StateTable, key: Any, names: Iterable[Any] | None) -> None:
+        if isinstance(key, str):
+            table.unshare(key)
+        elif key in table.params and (piece := self._pieces.get(key)):
+            gone = None if names is None else {table.label(name) for name in names}
+            state = self._updater.read_state(piece)
+            kept = {
+                label: value
+                for label, value in state.items()
+                if not (table.owns(label) if gone is None else unflattened(label) in gone)
+            }
+            self._updater.write_state(piece, kept)

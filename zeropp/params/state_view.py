@@ -1,0 +1,330 @@
+"""What `optimizer.state` shows of the state that an engine has cut into pieces.
+
+Note [The client's state]
+Each tensor there is a sharded one that reads and writes the updater's own, so an edit in place
+takes effect at once. Any other edit, such as removing an entry or setting a count, is found by
+comparing the entries with what we put there, before the state is next used. Only the ranks that
+have a piece of a parameter know what state it has, so the entries are made at the first look after
+each step, and that look is collective. A script that never looks pays nothing.
+"""
+
+import functools
+import operator
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeropp import torch_private
+from zeropp.errors import UsageError
+from zeropp.optim.client_updater import COUNTER, SHARED
+from zeropp.optim.nesting import StateTable
+from zeropp.optim.stepper import Stepper
+from zeropp.optim.updaters import (
+    State,
+    Updater,
+    is_elementwise,
+    map_tensors,
+    plain_tensors,
+    unflattened,
+)
+from zeropp.plan.layout import Piece, Slot
+from zeropp.state.sharded import ShardedTensor
+from zeropp.state.shards import Cell
+from zeropp.training.runtime import Phase, Runtime
+
+
+class LazyDict(dict[Any, Any]):
+    """A dict that is brought up to date before each use."""
+
+    refresh: Callable[[], Callable[[], None] | None] = staticmethod(lambda: None)  # a weak method
+
+    def __reduce__(self) -> Any:
+        """A copy belongs to no engine. This is the mapping that `weights_only` loads."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def _refreshing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: LazyDict, *args: Any, **kwargs: Any) -> Any:
+        if refresh := self.refresh():
+            refresh()
+        return method(self, *args, **kwargs)
+
+    return call
+
+
+for _name in (
+    *("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__", "__len__"),
+    *("__eq__", "__ne__", "__or__", "__ior__", "__reversed__", "get", "items", "keys", "values"),
+    *("copy", "pop", "popitem", "setdefault", "update", "clear"),
+):
+    setattr(LazyDict, _name, _refreshing(getattr(dict, _name)))
+
+
+class _Entries(LazyDict):
+    """`optimizer.state`, which like torch's gives each parameter a dict when asked for one."""
+
+    def __missing__(self, key: Any) -> Any:
+        own = self[key] = LazyDict()
+        own.refresh = self.refresh
+        return own
+
+    def __reduce__(self) -> Any:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+
+class _Elements(NamedTuple):
+    """Describes state that has a value for each element of its parameter."""
+
+    dtype: torch.dtype
+
+
+class _Values:
+    """The `Values` of element-wise state, or else of one tensor inside an owner's entry."""
+
+    def __init__(
+        self, view: "StateView", piece: Piece, label: Any, index: int | None, dtype: torch.dtype
+    ) -> None:
+        self._updater: Updater = view.stepper.updater
+        self._runtime = weakref.ref(view.runtime)
+        self._piece, self._label, self._index = piece, label, index
+        self._nothing = torch.empty(0, dtype=dtype, device=view.device)
+
+    def _inner(self) -> Tensor:
+        tensors = plain_tensors(self._updater.read_state(self._piece)[self._label])
+        return [tensor for tensor in tensors if tensor.dim()][self._index or 0].detach()
+
+    def read(self) -> Tensor:
+        if runtime := self._runtime():
+            runtime.restore_parked()
+        if not self._piece.length:
+            return self._nothing
+        if self._index is None:
+            return self._updater.read_elements(self._piece, self._label, 0, self._piece.length)
+        return self._inner().reshape(-1)
+
+    def write(self, piece: Tensor) -> None:
+        if self._piece.length and self._index is None:
+            self._updater.write_elements(self._piece, self._label, 0, piece)
+        elif self._piece.length:
+            self._inner().copy_(piece.view_as(self._inner()))
+
+
+_SCRIPTS = object()  # in place of the description of a value that the script put in
+
+
+class _Given:
+    """A value that was put into an entry, and how it looked then."""
+
+    def __init__(self, value: Any, description: Any) -> None:
+        self.value, self.description = value, description
+        self._leaves, self._numbers = _contents(value)
+        ours = () if description is _SCRIPTS else plain_tensors(value)
+        self.cells = [each.cell for each in ours if isinstance(each, ShardedTensor)]
+
+    def is_for(self, elements: _Elements) -> bool:
+        return isinstance(self.description, _Elements) and self.description == elements
+
+    def is_untouched(self, value: Any) -> bool:
+        leaves, numbers = _contents(value)
+        same = len(leaves) == len(self._leaves) and all(map(operator.is_, leaves, self._leaves))
+        return same and numbers == self._numbers
+
+
+def _contents(value: Any) -> tuple[list[Any], list[Any]]:
+    leaves = torch_private.tree_flatten(value)[0]
+    return leaves, [torch_private.version(each) for each in leaves if type(each) is Tensor]
+
+
+class StateView:
+    """One table of an optimizer's state. See Note [The client's state]."""
+
+    def __init__(self, stepper: Stepper, runtime: Runtime, table: StateTable) -> None:
+        self.stepper, self.runtime, self._table = stepper, runtime, table
+        self.device = runtime.model.mesh.world.device
+        self._given: dict[Any, dict[Any, _Given]] = {}  # by parameter, and None for shared keys
+        self.is_current = False
+        self.entries = self._new(_Entries)
+
+    def _new(self, kind: type[LazyDict]) -> LazyDict:
+        made = kind()
+        made.refresh = weakref.WeakMethod(self._refresh)
+        return made
+
+    # From the engine to the entries
+
+    def _refresh(self) -> None:
+        if self.is_current or self.runtime.phase is Phase.STEP:
+            return
+        self.runtime.restore_parked()
+        described = {
+            piece.slot.name: self._describe(piece)
+            for piece in self.stepper.pieces
+            if piece.start == 0 and piece.slot.param in self._table.params
+            if self.stepper.updater.has_state(piece)
+        }
+        if self.stepper.shards.mesh.links:
+            mesh = self.runtime.model.group
+            described = mesh.all_reduce_object(
+                "read the optimizer's state", described, operator.or_
+            )
+        homes = self.stepper.editor.homes
+        shared: State = {}
+        for param in (
+            param for group in self._table.owner.param_groups for param in group["params"]
+        ):
+            if param in homes:
+                holder, state = described.get(homes[param][0].name, (0, {}))
+                shared |= {
+                    key: value for key, value in state.items() if str(key).startswith(SHARED)
+                }
+                self._show(param, holder, {key: state[key] for key in state if key not in shared})
+        self._fill(self.entries, None, {k.removeprefix(SHARED): v for k, v in shared.items()}, None)
+        self.is_current = True
+
+    def _describe(self, piece: Piece) -> tuple[int, State]:
+        """The shard that has the piece, and its state with no large tensor's values."""
+
+        def outline(tensor: Tensor) -> Tensor:
+            return torch.empty_like(tensor, device="meta") if tensor.dim() else tensor.cpu()
+
+        state = {}
+        for label, value in self.stepper.updater.outline_state(piece).items():
+            if not self._table.owns(label) or str(label).startswith(COUNTER):
+                continue
+            key = self._table.key_of(label)
+            if str(key).startswith(SHARED):
+                state[key] = map_tensors(Tensor.cpu, value)
+            elif is_elementwise(value) and value.shape == (piece.length,):
+                state[key] = _Elements(value.dtype)
+            else:
+                state[key] = map_tensors(outline, value)
+        if type(state.get("step")) is int and type(self._table.owner).__module__.startswith(
+            "torch."
+        ):
+            state["step"] = torch.tensor(float(state["step"]), device="cpu")
+        is_part = piece.length < piece.slot.numel
+        return -1 if is_part else self.stepper.shards.index, state
+
+    def _show(self, param: Any, holder: int, described: State) -> None:
+        own = dict.get(self.entries, param)
+        if not described and own is None:
+            return
+        if not isinstance(own, LazyDict):
+            earlier, own = own, self._new(LazyDict)
+            dict.update(own, earlier or ())
+            dict.__setitem__(self.entries, param, own)
+        slot = self.stepper.editor.homes[param][0]
+        self._fill(own, param, described, functools.partial(self._make, slot, holder))
+
+    def _fill(self, own: LazyDict, param: Any, described: State, make: Any) -> None:
+        """What a script may be holding from an earlier look stays, and is brought up to date."""
+        before, now = self._given.get(param, {}), {}
+        for key, description in described.items():
+            old = before.pop(unflattened(key), None)
+            if old and isinstance(description, _Elements) and old.is_for(description):
+                value = old.value
+            elif old and type(description) is type(old.value) is Tensor and not description.dim():
+                value = old.value.copy_(description)
+            else:
+                value = make(key, description) if make else description
+            now[unflattened(key)] = _Given(value, description)
+            dict.__setitem__(own, unflattened(key), value)
+        for key, old in before.items():
+            if old.description is _SCRIPTS:  # a fused step has no place for a script's own keys
+                now[key] = old
+            else:
+                dict.pop(own, key, None)
+        self._given[param] = now
+
+    def _make(self, slot: Slot, holder: int, key: Any, description: Any) -> Any:
+        shards, label = self.stepper.shards, self._table.label(key)
+        piece, bucket = self.stepper.editor.piece_of(slot), self.stepper.editor.homes[slot.param][1]
+        name = f"the {unflattened(key)} of {slot.name}"
+
+        def sharded(layout: Any, index: int | None, dtype: torch.dtype, shape: Any) -> Tensor:
+            values = _Values(self, piece, label, index, dtype)
+            return ShardedTensor.of(Cell(layout, values, dtype, self.device, True), shape)
+
+        if isinstance(description, _Elements):
+            layout = shards.layout(f"the {unflattened(key)}", slot, bucket.numel)
+            if self.stepper.updater.owner_of(slot) is not None:
+                layout = shards.layout_on(holder, name, slot.numel)
+            shape = slot.shape if key == unflattened(key) else (slot.numel,)
+            return sharded(layout, None, description.dtype, shape)
+        indices = iter(range(1 << 30))
+
+        def inner(tensor: Tensor) -> Tensor:
+            if not tensor.is_meta:
+                return tensor.clone()
+            if holder < 0:
+                raise UsageError(
+                    f"{name.capitalize()} was made for slices of that parameter, so it has no "
+                    'whole value. Leave zeropp.optimizer_steps at "auto".'
+                )
+            layout = shards.layout_on(holder, name, tensor.numel())
+            return sharded(layout, next(indices), tensor.dtype, tensor.shape)
+
+        return map_tensors(inner, description)
+
+    # From the entries to the engine
+
+    def take_edits(self) -> None:
+        if not self.is_current:  # any edit would have made it so
+            return
+        added, removed, leaving = self._find_edits()
+        _detach_from_engine(leaving)
+        self.stepper.editor.put(self._table, added, removed)
+
+    def _find_edits(self) -> tuple[dict[Any, Any], dict[Any, Any], list[weakref.ref[Cell]]]:
+        added: dict[Any, Any] = {}
+        removed: dict[Any, Any] = {}
+        leaving: list[weakref.ref[Cell]] = []
+        entries = dict(dict.items(self.entries))
+        shared = {key: value for key, value in entries.items() if isinstance(key, str)}
+        for param in [
+            None,
+            *(each for each in self.stepper.editor.homes if each in self._table.params),
+        ]:
+            own = dict(dict.items(shared if param is None else entries.get(param, {})))
+            given = self._given.setdefault(param, {})
+            gone = [key for key in given if key not in own or not given[key].is_untouched(own[key])]
+            leaving += [weakref.ref(cell) for key in gone for cell in given.pop(key).cells]
+            new = {key: value for key, value in own.items() if key not in given}
+            if param is None:
+                added |= new
+                removed |= dict.fromkeys(gone)
+            elif gone or new:
+                added[param], removed[param] = new, gone if given else None
+            given |= {key: _Given(value, _SCRIPTS) for key, value in new.items()}
+        return added, removed, leaving
+
+    def forget(self) -> None:
+        """All the state is about to be replaced. Tensors that a script holds keep their values."""
+        leaving = [
+            weakref.ref(cell)
+            for own in self._given.values()
+            for g in own.values()
+            for cell in g.cells
+        ]
+        self._given, self.is_current = {}, False
+        _freeze([self.entries, *dict.values(self.entries)])
+        self.entries = self._new(_Entries)
+        self._table.install(self.entries)
+        _detach_from_engine(leaving)
+
+
+def _freeze(tables: list[Any]) -> None:
+    for table in tables:
+        if isinstance(table, LazyDict):
+            table.refresh = lambda: None
+
+
+def _detach_from_engine(cells: list[weakref.ref[Cell]]) -> None:
+    for reference in cells:
+        if (cell := reference()) and cell.in_engine:
+            cell.leave_engine()

@@ -1,0 +1,475 @@
+"""A tensor that has its true shape, and of which each rank holds one flat piece.
+
+Note [Sharded tensors]
+Gradients, optimizer state, and the masters that an unknown optimizer steps are of this type, so
+ordinary PyTorch code gets PyTorch's results on them. An operation follows one of four rules:
+1. Element-wise work runs on the pieces. A plain operand is cut to match, and nothing is sent.
+2. A view shares the piece of the tensor that it came from, so writes pass through it.
+3. A reduction of the whole tensor runs on the pieces, and each rank sends one number. The
+   reductions of one `_foreach` call share a message.
+4. Anything else gathers its operands, gives a plain tensor, and puts back what it wrote.
+Rules 3 and 4 are collective. The choice of rule never depends on the rank.
+DTensor cannot serve here: it cuts along a dimension, and our pieces are ranges of a flat buffer.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeropp import torch_private
+from zeropp.errors import UsageError
+from zeropp.state import op_kinds, parameter
+from zeropp.state.op_kinds import Kind, Operator, Reduction, aten
+from zeropp.state.shards import Cell, InMemory, Layout, ShardGroup, in_batches
+
+_Arguments = dict[str, Any]  # of one call, by their names in the operator's schema
+
+
+class ShardedTensor(Tensor):
+    """See Note [Sharded tensors]."""
+
+    cell: Cell
+    __torch_function__ = torch_private.no_torch_function
+
+    @staticmethod
+    def of(cell: Cell, shape: Sequence[int], like: Tensor | None = None) -> "ShardedTensor":
+        """All of `cell` in row-major order, or the view of it with the strides of `like`."""
+        tensor = torch_private.make_wrapper(ShardedTensor, shape, cell.dtype, cell.device, like)
+        tensor.cell = cell
+        return tensor
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements are those of the cell, in their order, and lie in the pieces."""
+        cell = self.cell
+        return (
+            cell.whole is None and self.is_contiguous() and self.numel() == cell.layout.span.numel
+        )
+
+    def lies_as(self, layout: Layout) -> bool:
+        return self.is_dense and self.cell.layout.matches(layout)
+
+    def full_tensor(self) -> Tensor:
+        """The values as a plain tensor. Collective."""
+        return _view_like(self, self.cell.gather())
+
+    def piece_of(self, tensor: Tensor) -> Tensor:
+        """For a native kernel: the elements of `tensor` that this rank has of this one."""
+        return own_piece(tensor, self.cell.layout)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator = op_kinds.classify(op)
+        return _RULES[operator.kind](op, operator, dict(zip(operator.names, args), **kwargs or {}))
+
+    # What torch does not send through its dispatcher
+
+    @property
+    def data(self) -> Tensor:
+        return torch_private.get_data(self)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values.shape != self.shape or not self.is_contiguous():
+            raise UsageError(
+                f"{self.cell.layout.name} is sharded, so its .data cannot be given another shape "
+                f"or order: it is {tuple(self.shape)}, and was given {tuple(values.shape)}."
+            )
+        old = self.cell
+        if isinstance(values, ShardedTensor) and values.cell is old and values.is_contiguous():
+            return
+        old.reshard()
+        piece = own_piece(values.detach(), old.layout)
+        if old.in_engine:  # it stays the engine's tensor, while its views keep the old values
+            self.cell = Cell(old.layout, old.values, old.dtype, old.device, in_engine=True)
+            old.leave_engine()
+            self.cell.write(piece)
+        else:
+            cell = Cell(old.layout, InMemory(piece.clone()), values.dtype, values.device)
+            torch_private.set_data(self, ShardedTensor.of(cell, self.shape))
+            self.cell = cell
+
+    def data_ptr(self) -> int:
+        """A kernel or a file writer is about to use the memory, so the tensor is made whole."""
+        return _view_like(self, self.cell.unshard()).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return torch.UntypedStorage(0, device=self.device)  # so it shares memory with nothing
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return on_host(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        group = self.cell.layout.group
+        if group.stepping:
+            return self.detach().clone()
+        return parameter.copy_from_host(on_host(self), self.device, group.mesh, False).detach()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if not self.dim() else format(repr(self), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        """It shows no values, since one rank alone may print."""
+        name = self.cell.layout.name
+        return f"ShardedTensor({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The values of a sharded tensor or a stage-3 weight, gathered into host memory. Collective."""
+    if isinstance(tensor, ShardedTensor):
+        return tensor.full_tensor().to("cpu", copy=True)
+    return parameter.read(tensor).cpu() if parameter.is_absent(tensor) else tensor
+
+
+def unsharded(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+
+
+def own_piece(tensor: Tensor, layout: Layout) -> Tensor:
+    """This rank's elements of any tensor. Collective, if it is sharded in another way."""
+    if isinstance(tensor, ShardedTensor):
+        if tensor.lies_as(layout):
+            return tensor.cell.values.read()
+        tensor = tensor.full_tensor()
+    return tensor.reshape(-1)[layout.own]
+
+
+def from_piece(
+    piece: Tensor, layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """If nothing is sharded, as at stage 0, that is a plain tensor."""
+    if layout.is_sharded:
+        return ShardedTensor.of(Cell(layout, InMemory(piece), dtype, device), shape)
+    return piece.to(device, dtype).view(shape)
+
+
+def _view_like(tensor: Tensor, flat: Tensor) -> Tensor:
+    offset: Any = flat.storage_offset() + tensor.storage_offset()
+    return flat.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _call(op: Any, given: _Arguments) -> Any:
+    return torch_private.call_by_names(op, given)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+# Rule 1
+
+
+class _Row:
+    """The operands of one element-wise call, or of one place in the lists of a foreach call."""
+
+    def __init__(self, lead: ShardedTensor, operands: list[Tensor], targets: list[Any]) -> None:
+        """The pieces of all operands, and of the result, are cut as those of `lead`."""
+        self.lead, self._operands, self._targets = lead, operands, targets
+        self._pieces: dict[int, Tensor] = {}
+
+    @staticmethod
+    def of(operands: list[Tensor], targets: list[Tensor]) -> "_Row | None":
+        """None if the work cannot be done on pieces."""
+        shape = operands[0].shape
+        if any(each.dim() and each.shape != shape for each in operands):
+            shape = torch.broadcast_shapes(*(each.shape for each in operands))
+        for lead in targets[:1] or operands:
+            if isinstance(lead, ShardedTensor) and lead.is_dense and lead.shape == shape:
+                row = _Row(lead, operands, targets)
+                return row if all(map(row._is_aligned, targets)) else None
+        return None
+
+    def _is_aligned(self, tensor: Tensor) -> bool:
+        lead = self.lead
+        return tensor is lead or (
+            isinstance(tensor, ShardedTensor)
+            and tensor.shape == lead.shape
+            and tensor.lies_as(lead.cell.layout)
+        )
+
+    def piece(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._pieces:
+            self._pieces[id(tensor)] = self._cut(tensor)
+        return self._pieces[id(tensor)]
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        lead = self.lead
+        if tensor is lead:
+            return lead.cell.values.read()
+        if isinstance(tensor, ShardedTensor) and not self._is_aligned(tensor):
+            tensor = tensor.full_tensor()
+        like = self.piece(lead)
+        if not (tensor.dim() or isinstance(tensor, ShardedTensor)):
+            return tensor if tensor.is_cpu else tensor.to(like.device)
+        piece = own_piece(
+            tensor if self._is_aligned(tensor) else tensor.expand(lead.shape), lead.cell.layout
+        )
+        # A 16-bit gradient is summed in fp32, and work on it stays in fp32.
+        return piece.to(like.device, like.dtype if tensor.dtype == lead.dtype else tensor.dtype)
+
+    def write_back(self) -> None:
+        for target in self._targets:
+            target.cell.write(self.piece(target))
+
+    def wrap(self, piece: Tensor, given: _Arguments) -> Tensor:
+        lead, dtype = self.lead, piece.dtype
+        asked_for = [given.get("dtype"), *(each.dtype for each in self._operands if each.dim())]
+        if dtype == self.piece(lead).dtype and dtype not in asked_for:
+            dtype = lead.dtype
+        device = _device(given.get("device")) or lead.device
+        return from_piece(piece, lead.cell.layout, lead.shape, dtype, device)
+
+
+def _device(device: torch.device | None) -> torch.device | None:
+    return device and torch.empty(0, device=device).device  # with its index
+
+
+def _elementwise(op: Any, operator: Operator, given: _Arguments) -> Any:
+    targets = _tensors([given.get(name) for name in operator.written])
+    row = _Row.of(_tensors(list(given.values())), targets)
+    moves = row and _device(given.get("device")) not in (None, row.lead.device)
+    if row is None or (moves and op is aten._to_copy.default):  # `.cpu()` gives a plain tensor
+        return _gathered(op, operator, given)
+    ignored = ("memory_format",) if moves else ("memory_format", "device")
+    pieces = {
+        name: row.piece(value) if isinstance(value, Tensor) else value
+        for name, value in given.items()
+        if name not in ignored
+    }
+    result = _call(op, pieces)
+    row.write_back()
+    if isinstance(result, tuple):
+        return tuple(row.wrap(piece, given) for piece in result)
+    return targets[0] if targets else row.wrap(result, given)
+
+
+def _foreach(op: Any, operator: Operator, given: _Arguments) -> Any:
+    lists = {
+        name: value for name, value in given.items() if isinstance(value, list | tuple) and value
+    }
+    of_tensors = [name for name, items in lists.items() if isinstance(items[0], Tensor)]
+    written = [name for name in of_tensors if name in operator.written]
+    rows = [
+        _Row.of([lists[name][at] for name in of_tensors], [lists[name][at] for name in written])
+        for at in range(len(lists[of_tensors[0]]))
+    ]
+    results: list[Any] = []
+    sizes = [
+        row.lead.numel() // row.lead.cell.layout.group.mesh.shards if row else 0 for row in rows
+    ]
+    for batch in in_batches(sizes) if all(rows) else [range(at, at + 1) for at in range(len(rows))]:
+        part = given | {name: items[batch.start : batch.stop] for name, items in lists.items()}
+        if isinstance(scalars := part.get("scalars"), Tensor):  # it has one for each place
+            part["scalars"] = scalars[batch.start : batch.stop]
+        own = [row for at in batch if (row := rows[at])]
+        rows[batch.start : batch.stop] = [None] * len(batch)  # which frees their pieces later
+        found = (
+            _foreach_on_pieces(op, part, of_tensors, own) if own else _gathered(op, operator, part)
+        )
+        results += found or []
+    if op is op_kinds.UNSCALE:  # an Inf in any rank's piece must skip the step on all
+        for group in _groups_of(given["self"]):
+            rows_found = group.all_gather(
+                "look for Inf in the gradients", given["found_inf"].view(1)
+            )
+            given["found_inf"].copy_(rows_found.max())
+    return None if written else results
+
+
+def _foreach_on_pieces(op: Any, given: _Arguments, lists: list[str], rows: list[_Row]) -> Any:
+    device = rows[0].piece(rows[0].lead).device
+    pieces = dict(given)
+    for name, value in given.items():
+        if name in lists:
+            pieces[name] = [row.piece(tensor) for row, tensor in zip(rows, value, strict=True)]
+        elif isinstance(value, Tensor) and name != "scalars":  # one number for all places
+            pieces[name] = unsharded(value).to(device)
+    results = _call(op, pieces)
+    if op is op_kinds.UNSCALE:
+        given["found_inf"].copy_(pieces["found_inf"])
+    for row in rows:
+        row.write_back()
+    return results and [row.wrap(piece, given) for row, piece in zip(rows, results, strict=True)]
+
+
+def _groups_of(tensors: Sequence[Tensor]) -> dict[ShardGroup, list[int]]:
+    """The places of the dense sharded ones, by their engines."""
+    groups: dict[ShardGroup, list[int]] = {}
+    for at, tensor in enumerate(tensors):
+        if isinstance(tensor, ShardedTensor) and tensor.is_dense:
+            groups.setdefault(tensor.cell.layout.group, []).append(at)
+    return groups
+
+
+# Rule 2
+
+
+def _on_meta(op: Any, given: _Arguments) -> Any:
+    tensor = given["self"] if "self" in given else given["input"]
+    flat = torch.empty(tensor.cell.layout.span.numel, dtype=tensor.dtype, device="meta")
+    return _call(op, {n: _view_like(tensor, flat) if v is tensor else v for n, v in given.items()})
+
+
+def _view(op: Any, operator: Operator, given: _Arguments) -> Any:
+    tensor = given[operator.names[0]]
+    if op in (aten.detach.default, aten.alias.default):
+        return ShardedTensor.of(tensor.cell, tensor.shape, tensor)
+    views = _on_meta(op, given)
+    if any(
+        view.dtype != tensor.dtype or view.is_conj() or view.is_neg() for view in _tensors(views)
+    ):
+        # Elements that are read as others no longer line up with the pieces.
+        return _call(op, given | {operator.names[0]: _view_like(tensor, tensor.cell.unshard())})
+    return torch_private.tree_map_only(
+        Tensor, lambda view: ShardedTensor.of(tensor.cell, view.shape, view), views
+    )
+
+
+def _view_in_place(op: Any, operator: Operator, given: _Arguments) -> Any:
+    tensor = given["self"]
+    if not isinstance(tensor, ShardedTensor):
+        return _gathered(op, operator, given)
+    if op is aten.set_.source_Tensor:
+        tensor.data = given["source"]
+        return tensor
+    view = _on_meta(op, given)
+    if view.numel() > tensor.cell.layout.span.numel:
+        raise UsageError(f"{tensor.cell.layout.name} is sharded, so it cannot grow. Copy it first.")
+    torch_private.set_data(tensor, ShardedTensor.of(tensor.cell, view.shape, view))
+    return tensor
+
+
+# Rule 3
+
+
+def _reduce(tensors: list[ShardedTensor], how: Reduction, what: str) -> Tensor:
+    """One number in float64 for each of `tensors`, which are of one engine, from one message."""
+    layout, own = tensors[0].cell.layout, []
+    for tensor in tensors:
+        piece = tensor.cell.values.read()
+        own.append(how.of_piece(piece) if piece.numel() else None)
+    found = [number for number in own if number is not None]
+    device = found[0].device if found else layout.group.mesh.world.device
+    nothing = torch.full((), how.of_empty_piece, dtype=torch.float64, device=device)
+    numbers = torch.stack([nothing if number is None else number for number in own]).double()
+    others = f" and {len(tensors) - 1} more" * (len(tensors) > 1)
+    return how.of_ranks(
+        layout.group.all_gather(f"find the {what} of {layout.name}{others}", numbers)
+    )
+
+
+def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:
+    tensor, how = given["self"], op_kinds.reduction(op, given)
+    if how is None or not tensor.is_dense:
+        return _gathered(op, operator, given)
+    # torch checks the arguments, and gives the result's dtype and shape.
+    like = _call(
+        op, given | {"self": torch.ones([1] * tensor.dim(), dtype=tensor.dtype, device="cpu")}
+    )
+    number = _reduce([tensor], how, op.overloadpacket.__name__.removeprefix("linalg_vector_"))
+    return number.to(tensor.device, like.dtype).view(like.shape)
+
+
+def _foreach_norm(op: Any, operator: Operator, given: _Arguments) -> Any:
+    tensors, order, dtype = given["self"], given.get("ord", 2), given.get("dtype")
+    norms: dict[int, Tensor] = {}
+    for places in _groups_of(tensors).values():
+        own = [tensors[at] for at in places]
+        numbers = _reduce(own, op_kinds.norm(order), "norms")
+        kinds = {(each.device, dtype or each.dtype) for each in own}
+        cast = {kind: numbers.to(*kind).unbind() for kind in kinds}
+        for index, (at, each) in enumerate(zip(places, own, strict=True)):
+            norms[at] = cast[each.device, dtype or each.dtype][index]
+    return [
+        norms[at] if at in norms else torch.linalg.vector_norm(tensor, order, dtype=dtype)
+        for at, tensor in enumerate(tensors)
+    ]
+
+
+# Rule 4
+
+
+def _gathered(op: Any, operator: Operator, given: _Arguments) -> Any:
+    def cells(is_written: bool) -> list[Cell]:
+        tensors = _tensors([v for n, v in given.items() if (n in operator.written) == is_written])
+        return [tensor.cell for tensor in tensors if isinstance(tensor, ShardedTensor)]
+
+    read, written = cells(False), cells(True)
+    wholes = {
+        cell: cell.gather(own_only=operator.keeps_places and cell not in read)
+        for cell in dict.fromkeys([*written, *read])
+    }
+    originals: dict[int, Tensor] = {}  # an in-place operator must return the one that it was given
+
+    def plain(tensor: ShardedTensor) -> Tensor:
+        view = _view_like(tensor, wholes[tensor.cell])
+        originals[id(view)] = tensor
+        return view
+
+    whole_given = torch_private.tree_map_only(ShardedTensor, plain, given)
+    result = _call(op, whole_given)
+    if op.namespace == "c10d":
+        torch_private.finish_collective(result)
+    for cell in dict.fromkeys(written):
+        cell.scatter(wholes[cell])
+    return torch_private.tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
+
+
+# Operators that need no rule of their own
+
+
+def _composite(op: Any, operator: Operator, given: _Arguments) -> Any:
+    if op is aten.dot.default:
+        return (given["self"] * given["tensor"]).sum()
+    return torch_private.call_by_names(op, given, decompose=True)
+
+
+def _needs_no_values(op: Any, operator: Operator, given: _Arguments) -> Any:
+    def blank(tensor: Tensor) -> Tensor:
+        return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+    return _call(op, torch_private.tree_map_only(ShardedTensor, blank, given))
+
+
+def _random_like(op: Any, operator: Operator, given: _Arguments) -> Any:
+    """Each rank draws all the numbers, so that with one seed they are those of one process."""
+    tensor, whole = given["self"], _needs_no_values(op, operator, given)
+    if not (isinstance(tensor, ShardedTensor) and tensor.is_dense):
+        return whole
+    piece = own_piece(whole, tensor.cell.layout).clone()
+    return from_piece(piece, tensor.cell.layout, whole.shape, whole.dtype, whole.device)
+
+
+_RULES: dict[Kind, Callable[[Any, Operator, _Arguments], Any]] = {
+    Kind.ELEMENTWISE: _elementwise,
+    Kind.FOREACH: _foreach,
+    Kind.VIEW: _view,
+    Kind.VIEW_IN_PLACE: _view_in_place,
+    Kind.REDUCTION: _reduction,
+    Kind.FOREACH_NORM: _foreach_norm,
+    Kind.OTHER: _gathered,
+    Kind.COMPOSITE: _composite,
+    Kind.NEEDS_NO_VALUES: _needs_no_values,
+    Kind.RANDOM_LIKE: _random_like,
+}
+
+
+def _before_data_is_set(tensor: Tensor, values: Tensor) -> None:
+    """`plain.data = sharded` takes the memory of the sharded tensor, so that must have some."""
+    if isinstance(values, ShardedTensor) and not isinstance(tensor, ShardedTensor):
+        torch_private.set_data(values, values.full_tensor())
+
+
+torch_private.allow_foreach(ShardedTensor)
+torch_private.watch_subclass_data(_before_data_is_set)

@@ -1,0 +1,170 @@
+"""Where the elements of a sharded tensor are, and how the ranks put them together."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from zeropp.comm import routes
+from zeropp.comm.mesh import Mesh
+from zeropp.comm.transfer import alone
+from zeropp.plan.layout import Slot
+from zeropp.plan.owners import Span
+from zeropp.plan.topology import own_range
+
+
+class ShardGroup:
+    """The ranks among which one engine's masters, gradients and optimizer state are cut."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.index = own_range(mesh.shards, mesh.hops).start  # of this rank's shard
+        self.bytes_gathered = 0
+        self.edits = 0  # the script's writes to the engine's tensors, which ranks compare
+        self.stepping = False  # whether an optimizer's own code is running on sharded tensors
+        self.unsharded = weakref.WeakSet[Cell]()
+
+    def layout(self, what: str, slot: Slot, bucket_numel: int) -> "Layout":
+        """Of a tensor that is cut as the slot's master is."""
+        return Layout(f"{what} of {slot.name}", Span(slot.offset, slot.numel, bucket_numel), self)
+
+    def layout_on(self, index: int, name: str, numel: int) -> "Layout":
+        """Of a tensor that lies wholly on the rank with the shard `index`."""
+        return Layout(name, Span(index * numel, numel, numel * self.mesh.shards), self)
+
+    def all_gather(self, what: str, numbers: Tensor) -> Tensor:
+        """A row with each shard's `numbers`, on the device. The host does not wait for it."""
+        mesh = self.mesh
+        own = numbers.to(mesh.world.device)
+        if not mesh.links:
+            return own[None]
+
+        def job() -> Tensor:
+            rows = own.new_empty(mesh.shards * len(own))
+            alone(mesh.all_gather(rows, own, counted=False))
+            return rows
+
+        return mesh.run(what, job).view(mesh.shards, -1)
+
+    def reshard(self) -> None:
+        """Take back the tensors that were made whole for code that needed their memory."""
+        for cell in list(self.unsharded) if self.unsharded else ():
+            cell.reshard()
+
+
+class Layout:
+    """Which elements of one tensor, in row-major order, this rank has. There may be none."""
+
+    def __init__(self, name: str, span: Span, group: ShardGroup) -> None:
+        self.name, self.span, self.group = name, span, group
+        own = span.within(group.index, group.mesh.shards)
+        self.own = slice(own.start, own.stop) if own else slice(0, 0)
+        self.is_sharded = bool(group.mesh.links)
+
+    def matches(self, other: "Layout") -> bool:
+        """Whether every rank has the same elements of both, so all ranks answer alike."""
+        return self.span == other.span and self.group is other.group
+
+    def spread_out(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
+        """A flat tensor on the device with this rank's `piece` in its place, and zeros."""
+        with torch.inference_mode(False):  # a lane job, which is outside that mode, fills it
+            whole = torch.zeros(self.span.numel, dtype=dtype, device=self.group.mesh.world.device)
+        whole[self.own].copy_(piece)
+        return whole
+
+    def gather(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
+        """A flat tensor on the device with every rank's `piece`. Collective."""
+        mesh, whole = self.group.mesh, self.spread_out(piece, dtype)
+        if self.is_sharded:
+            mesh.run(f"read {self.name}", lambda: routes.to_everyone(mesh, self.span, whole))
+            self.group.bytes_gathered += whole.nbytes
+        return whole
+
+
+class Values(Protocol):
+    """This rank's flat piece of a tensor. It may be more precise than the tensor's dtype."""
+
+    def read(self) -> Tensor:
+        """Whoever changes the result, which may or may not be a copy, must `write` it."""
+
+    def write(self, piece: Tensor) -> None: ...
+
+
+class InMemory:
+    def __init__(self, piece: Tensor) -> None:
+        self._piece = piece
+
+    def read(self) -> Tensor:
+        return self._piece
+
+    def write(self, piece: Tensor) -> None:
+        if piece is not self._piece:
+            self._piece.copy_(piece)
+
+
+class Cell:
+    """What a sharded tensor shares with its views, as plain tensors share a storage."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        values: Values,
+        dtype: torch.dtype,
+        device: torch.device,
+        in_engine: bool = False,
+    ) -> None:
+        """`dtype` and `device` are the tensor's. An offloaded piece is on the host all the same."""
+        self.layout, self.values, self.dtype, self.device = layout, values, dtype, device
+        self.in_engine = in_engine  # whether `values` are the engine's, or a result of the script's
+        self.whole: Tensor | None = None  # if set, it has the values: see `unshard`
+
+    def write(self, piece: Tensor) -> None:
+        self.values.write(piece)
+        self.layout.group.edits += self.in_engine and not self.layout.group.stepping
+
+    def gather(self, own_only: bool = False) -> Tensor:
+        """All the elements, flat. With `own_only` the other ranks' are zeros, and none is sent."""
+        if self.whole is not None:
+            return self.whole
+        join = self.layout.spread_out if own_only else self.layout.gather
+        return join(self.values.read(), self.dtype).to(self.device)
+
+    def scatter(self, whole: Tensor) -> None:
+        """Keep what was done to the result of `gather`."""
+        if whole is not self.whole:
+            self.write(self._merged(whole))
+
+    def _merged(self, whole: Tensor) -> Tensor:
+        """Elements that were not changed keep any precision that the tensor's dtype lacks."""
+        old = self.values.read()
+        new = whole[self.layout.own].to(old.device)
+        return new if new.dtype == old.dtype else torch.where(old.to(new.dtype) == new, old, new)
+
+    def unshard(self) -> Tensor:
+        """Keep the tensor whole until `reshard`, for code that works on its memory. Collective."""
+        self.whole = self.gather()
+        self.layout.group.unsharded.add(self)
+        return self.whole
+
+    def reshard(self) -> None:
+        whole, self.whole = self.whole, None
+        self.layout.group.unsharded.discard(self)
+        if whole is not None and not torch.equal(piece := self._merged(whole), self.values.read()):
+            self.values.write(piece)
+
+    def leave_engine(self) -> None:
+        """Take a copy of the values, as the engine is about to use their place for others."""
+        self.values, self.in_engine = InMemory(self.values.read().clone()), False
+
+
+def in_batches(sizes: Sequence[int], most: int = 1 << 25) -> list[range]:
+    """Runs of neighbours with about `most` elements, as reading a piece may make a copy of it."""
+    batches, start, size = [], 0, 0
+    for index, each in enumerate(sizes):
+        size += each
+        if size >= most or index == len(sizes) - 1:
+            batches.append(range(start, index + 1))
+            start, size = index + 1, 0
+    return batches

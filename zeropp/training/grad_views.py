@@ -1,0 +1,284 @@
+"""What a script finds in `param.grad`, and what it does there.
+
+Note [The grad attribute]
+Between backwards, each parameter that has a gradient has a sharded tensor in its `.grad`, which
+reads and writes the engine's sums. That is torch's own attribute, so an assignment to it tells us
+nothing. Instead `take_edits` compares it with what we put there, before the sums are next used.
+During a backward it is None, since the sums are on their way between ranks.
+
+The tensors are made once and shown in every step, so a script that never looks pays for no more
+than a few passes over the parameters. One that the script still holds when its gradient is cleared
+keeps a copy of the values, as it would in PyTorch, and a new one takes its place.
+"""
+
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zeropp import torch_private
+from zeropp.errors import UsageError
+from zeropp.optim.stepper import ScriptEdits
+from zeropp.state import parameter
+from zeropp.state.gradients import Gradients
+from zeropp.state.sharded import ShardedTensor, own_piece
+from zeropp.state.shards import Cell
+from zeropp.training.model import Home, ShardedModel
+
+
+class _Sum:
+    """The `Values` of one gradient.
+
+    The garbage collector cannot see through `.grad`, so this holds nothing that has the parameter.
+    """
+
+    def __init__(self, views: "GradViews", index: int) -> None:
+        self._views, self._index = weakref.ref(views), index
+
+    def _living_views(self) -> "GradViews":
+        if (views := self._views()) is None:
+            raise UsageError("This gradient has outlived its model. Clone it while that exists.")
+        return views
+
+    def read(self) -> Tensor:
+        return self._living_views().read(self._index)
+
+    def write(self, piece: Tensor) -> None:
+        self._living_views().write(self._index, piece)
+
+
+class _View(NamedTuple):
+    tensor: ShardedTensor
+    references: tuple[int, int]  # that it has while only we hold it
+
+
+def _references(view: list[ShardedTensor] | _View) -> tuple[int, int]:
+    return sys.getrefcount(view[0]), sys.getrefcount(view[0].cell)
+
+
+class GradViews:
+    """See Note [The grad attribute]."""
+
+    def __init__(self, model: ShardedModel, settle: Callable[[], None]) -> None:
+        """`settle` brings all gradients so far into the totals. It is called before each read."""
+        self._model, self._weak_settle = model, weakref.WeakMethod(settle)
+        self._homes = [home for home in model.homes.values() if home.bucket.gradients]
+        self._params = [home.slot.param for home in self._homes]
+        self._pieces = [home.bucket.piece_of(home.slot) for home in self._homes]
+        self._indices = {home.slot: index for index, home in enumerate(self._homes)}
+        self._views: list[_View | None] = [None] * len(self._homes)
+        self._shown: list[Tensor | None] = [None] * len(self._homes)
+        self._hooks: dict[int, dict[int, Any]] = {}  # post-accumulate ones, during a backward
+        self._written, self._checksum = False, 0.0
+        self.spent = False  # whether a step has used the gradients that are shown
+
+    def __del__(self) -> None:
+        self._hide()
+
+    # The values
+
+    def _settle(self) -> None:
+        if settle := self._weak_settle():
+            settle()
+
+    def read(self, index: int) -> Tensor:
+        self._settle()
+        return self._gradients(index).read(self._pieces[index])
+
+    def write(self, index: int, piece: Tensor) -> None:
+        gradients = self._gradients(index)
+        if not self.spent:
+            gradients.start_total()
+            self._written = True
+        gradients.write(self._pieces[index], piece)
+
+    def _gradients(self, index: int) -> Gradients:
+        gradients = self._homes[index].bucket.gradients
+        assert gradients is not None
+        return gradients
+
+    def piece_of(self, home: Home) -> Tensor | None:
+        """This rank's piece of a parameter's gradient, if it has one."""
+        index = self._indices.get(home.slot)
+        if index is None or self.spent:
+            return None
+        self._settle()
+        return self.read(index) if home.slot in self._gradients(index).active else None
+
+    def set_piece(self, home: Home, piece: Tensor, factor: float) -> None:
+        if self.spent:
+            self.clear()
+        for gradients in self._model.gradients:
+            gradients.change_factor(factor)
+        index = self._indices[home.slot]
+        self.write(index, piece)
+        self._gradients(index).active.add(home.slot)
+        self._gradients(index).agreed = False  # this rank may be the only one to set it
+        self.show()
+
+    # Showing and hiding
+
+    def show(self) -> None:
+        """Fill each `.grad` that the script has not touched since it was last hidden."""
+        with torch_private.plain_tensor_behaviour():
+            found = list(map(torch_private.get_grad, self._params))
+        shown = self._shown
+        for index, (_, bucket, slot) in enumerate(self._homes):
+            if found[index] is None is shown[index] and slot in bucket.gradients.active:  # type: ignore[union-attr]
+                shown[index] = (self._views[index] or self._make_view(index)).tensor
+                parameter.set_grad(slot.param, shown[index])
+
+    def _make_view(self, index: int) -> _View:
+        _, bucket, slot = self._homes[index]
+        layout = self._model.shards.layout("the gradient", slot, bucket.numel)
+        device = self._model.mesh.world.device
+        values = _Sum(self, index)
+        held = [ShardedTensor.of(Cell(layout, values, bucket.dtype, device, True), slot.shape)]
+        references = _references(held)
+        view = self._views[index] = _View(held[0], references)
+        return view
+
+    def _hide(self) -> None:
+        with torch_private.plain_tensor_behaviour():
+            for param, shown in zip(self._params, self._shown, strict=True):
+                if shown is not None and torch_private.get_grad(param) is shown:
+                    torch_private.set_grad(param, None)
+        self._shown = [None] * len(self._params)
+
+    def _let_go(self, indices: range | list[int]) -> None:
+        """These are hidden, and their sums are about to change."""
+        for index in indices:
+            if (view := self._views[index]) and _references(view) != view.references:
+                self._views[index] = None
+                if view.tensor.cell.in_engine:
+                    view.tensor.cell.leave_engine()
+
+    def clear(self) -> None:
+        """Call before the sums are cleared."""
+        self._restore_hooks()
+        with torch_private.plain_tensor_behaviour():
+            for param in self._params:
+                torch_private.set_grad(param, None)
+        self._shown = [None] * len(self._params)
+        self._let_go(range(len(self._views)))
+        self.spent = False
+        self.take_script_edits()
+
+    def hidden(self, call: Callable[[], None]) -> None:
+        """Make a call that is to leave these gradients alone."""
+        with torch_private.plain_tensor_behaviour():
+            found = list(map(torch_private.get_grad, self._params))
+            grads = [(param, grad) for param, grad in zip(self._params, found) if grad is not None]
+            for param, _ in grads:
+                torch_private.set_grad(param, None)
+        try:
+            with torch_private.plain_tensor_behaviour():
+                call()
+        finally:
+            for param, grad in grads:
+                parameter.set_grad(param, grad)
+
+    # What the script has done
+
+    def take_edits(self, factor: float) -> bool:
+        """Carry over each assignment to a `.grad`, and say whether any was of a tensor.
+
+        New sums are to have this `factor`.
+        """
+        self._model.shards.reshard()
+        with torch_private.plain_tensor_behaviour():
+            found = list(map(torch_private.get_grad, self._params))
+        if all(map(operator.is_, found, self._shown)):
+            return False
+        changed = [at for at, grad in enumerate(found) if grad is not self._shown[at]]
+        assigned = {at: grad for at in changed if (grad := found[at]) is not None}
+        del found
+        if self.spent:
+            self.clear()
+            changed = list(assigned)
+        for index in changed:
+            self._shown[index] = None
+            parameter.set_grad(self._params[index], None)
+        self._let_go(changed)
+        pieces = {index: self._piece_of_assigned(index, grad) for index, grad in assigned.items()}
+        self._drop(changed)
+        for gradients in self._model.gradients if pieces else ():
+            gradients.change_factor(factor)
+        for index, piece in pieces.items():
+            self.write(index, piece)
+            self._gradients(index).active.add(self._homes[index].slot)
+        self.show()
+        return bool(pieces)
+
+    def _piece_of_assigned(self, index: int, grad: Tensor) -> Tensor:
+        _, bucket, slot = self._homes[index]
+        grad = (grad.to_dense() if grad.is_sparse else grad).detach()
+        self._model.shards.edits += 1
+        if not isinstance(
+            grad, ShardedTensor
+        ):  # each rank takes a piece, so all must have the same
+            self._checksum += float(torch.linalg.vector_norm(grad, dtype=torch.float64))
+        piece = own_piece(grad, self._model.shards.layout("the gradient", slot, bucket.numel))
+        is_live = isinstance(grad, ShardedTensor) and grad.cell.in_engine
+        return piece.clone() if is_live else piece
+
+    def _drop(self, indices: list[int]) -> None:
+        by_bucket: dict[Gradients, list[Any]] = {}
+        for index in indices:
+            by_bucket.setdefault(self._gradients(index), []).append(self._homes[index].slot)
+        for gradients, slots in by_bucket.items():
+            # Until ranks have agreed, each shows only the gradients that it has made itself.
+            self._model.shards.edits += len(slots) * gradients.agreed
+            gradients.drop(slots)
+
+    def take_script_edits(self) -> ScriptEdits:
+        """Those since this was last asked."""
+        edits = ScriptEdits(self._written, self._model.shards.edits, self._checksum)
+        self._written, self._model.shards.edits, self._checksum = False, 0, 0.0
+        return edits
+
+    # Around a backward
+
+    def begin_backward(self, factor: float) -> None:
+        self.take_edits(factor)
+        if self.spent:
+            self.clear()
+        self._hide()
+        for gradients in self._model.gradients:
+            gradients.change_factor(factor)
+        # torch would call these hooks at once, when there is no gradient to see.
+        with torch_private.plain_tensor_behaviour():
+            tables = list(map(torch_private.post_accumulate_hooks, self._params))
+        for index, table in enumerate(tables) if any(tables) else ():
+            if table:
+                self._hooks[index] = dict(table)
+                table.clear()
+
+    def collect(self) -> None:
+        """Take the gradients that a backward has put straight into `.grad`, as a kernel may."""
+        with torch_private.plain_tensor_behaviour():
+            found = list(map(torch_private.get_grad, self._params))
+        for index in [at for at, grad in enumerate(found) if grad is not None]:
+            self._gradients(index).add(self._homes[index].slot, found[index])  # type: ignore[arg-type]
+            parameter.set_grad(self._params[index], None)
+
+    def due_hooks(self) -> list[tuple[Callable[..., Any], nn.Parameter]]:
+        """After a backward: the post-accumulate hooks to call, in one order on all ranks."""
+        hooks = self._restore_hooks()
+        return [
+            (hook, self._params[index])
+            for index in reversed(hooks)
+            if self._homes[index].slot in self._gradients(index).fresh
+            for hook in hooks[index].values()
+        ]
+
+    def _restore_hooks(self) -> dict[int, dict[int, Any]]:
+        hooks, self._hooks = self._hooks, {}
+        with torch_private.plain_tensor_behaviour():
+            for index, table in hooks.items():
+                torch_private.post_accumulate_hooks(self._params[index]).update(table)
+        return hooks
