@@ -7,8 +7,9 @@ CI draws a few. To draw more:
 A failure prints its program. Shorten it and add it to REGRESSIONS under a name that says what it
 shows, since a seed means something else as soon as the generator changes.
 
-The run ends by saying how many programs zeropp refused. With ZEROPP_REFUSED=FILE it lists them
-there, for replay_refused.py to show that an earlier release did not get them right either.
+zeropp may refuse a program only for a reason in REFUSALS. The run ends by saying how many it
+refused. With ZEROPP_REFUSED=FILE it lists them there, for replay_refused.py to show that an earlier
+release did not get them right either.
 """
 
 import os
@@ -101,6 +102,32 @@ def test_one_checkpoint_around_two_blocks_that_some_ranks_skip(ranks, tmp_path, 
     players.check(ranks, {how: at_stage_3([f"{how} 1 0"])}, tmp_path)
 
 
+def plain_backward_in_fp16(program, name, *_):
+    plain = name in ("accumulate_by_plain_backward", "accumulate_into_inputs")
+    return plain and program.precision == "fp16"
+
+
+def assignment_in_a_recomputed_forward(program, name, *arguments):
+    recomputes = any(stop.startswith("recompute") for path in program.model.paths for stop in path)
+    return recomputes and name == "train_editing_in_forward" and "assign" in arguments
+
+
+# Words of each error that may end a drawn program, and whether a program's action deserves it.
+REFUSALS = {
+    "skips the loss scaling that fp16 needs": plain_backward_in_fp16,
+    ".data was replaced in a forward but not in its recompute": assignment_in_a_recomputed_forward,
+}
+
+
+def is_deserved(refusal, program):
+    """The error may come in a later action than its cause, such as at the next step."""
+    return any(
+        words in refusal.message and deserves(program, *action)
+        for words, deserves in REFUSALS.items()
+        for action in program.actions[: refusal.position + 1]
+    )
+
+
 def drawn_batches():
     """Programs with the same layout of ranks run in a row, since a new group of ranks is slow."""
     layouts = defaultdict(list)
@@ -140,4 +167,7 @@ def outcomes(request):
 @pytest.mark.parametrize("batch", list(drawn_batches()))
 def test_drawn_programs_match_pytorch_or_are_refused(pools, tmp_path, outcomes, batch):
     ranks = pools[next(iter(batch.values())).per_host]
-    outcomes |= dict.fromkeys(batch) | players.check(ranks, batch, tmp_path)
+    refusals = players.check(ranks, batch, tmp_path)
+    outcomes |= dict.fromkeys(batch) | refusals
+    for name, refusal in refusals.items():
+        assert is_deserved(refusal, batch[name]), f"{name}: {refusal}\n{batch[name]}"
