@@ -71,6 +71,23 @@ def normed(model):
     return NormedMomentum(model.parameters(), {"lr": 0.05})
 
 
+class JointMomentum(torch.optim.Optimizer):
+    """It scales each update by the norm of all gradients together."""
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        params = [param for param in group["params"] if param.grad is not None]
+        norm = nn.utils.get_total_norm([param.grad for param in params])
+        for param in params:
+            momentum = self.state[param].setdefault("momentum", torch.zeros_like(param))
+            param -= group["lr"] * momentum.lerp_(param.grad, 0.5) / (norm + 0.5)
+
+
+def joint(model):
+    return JointMomentum(model.parameters(), {"lr": 0.05})
+
+
 def adagrad(model):
     return torch.optim.Adagrad(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1)
 

@@ -1,6 +1,6 @@
 """Time and memory of a training step, beside DDP, FSDP2 and DeepSpeed, on 2 CPU ranks.
 
-    python step.py {25M,250M,tensors,offload,quantizing,muon} [--rounds N] [--only NAME ...]
+    python step.py {25M,250M,clipping,tensors,offload,quantizing,muon} [--rounds N] [--only NAME ...]
 
 Figures are medians with the range of the middle half. Each rank has one thread.
 """
@@ -66,6 +66,12 @@ def quantizing(pick, rounds):
     print_steps(SMALL, [stage_2, stage_3], rounds or 20)
 
 
+def clipping(pick, rounds):
+    """The config's clipping, and torch's function in the loop."""
+    groups = [pick(name, f"{name}, clip_grad_norm_") for name in PEERS]
+    print_steps(SMALL, groups, rounds or 30)
+
+
 def muon(pick, rounds):
     """The first two run the same optimizer. The others build their own from the config."""
     given = "zeropp 3, torch's Muon", "DDP, torch's Muon"
@@ -97,6 +103,7 @@ def offload(pick, rounds):
 SUITES = {
     "25M": small,
     "250M": large,
+    "clipping": clipping,
     "tensors": tensors,
     "offload": offload,
     "quantizing": quantizing,

@@ -145,6 +145,17 @@ def ours(model, stage, mode="exact", config=None, optimizer=lambda model: None, 
     return _engine_calls(initialize(model=model, optimizer=optimizer(model), config=config)[0])
 
 
+def ours_clipping_in_the_loop(model, stage):
+    backward, step = ours(model, stage, config={"gradient_clipping": 0})
+    parameters = list(model.parameters())
+
+    def update():
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        step()
+
+    return backward, update
+
+
 OFFLOAD = {"config": {"bf16": {"enabled": True}}, "offload_optimizer": {"device": "cpu"}}
 
 CONTENDERS = {
@@ -163,6 +174,8 @@ CONTENDERS = {
     "DeepSpeed 3, offload": partial(deepspeed, stage=3, cpu_adam=True, **OFFLOAD),
     "zeropp 2": partial(ours, stage=2),
     "zeropp 3": partial(ours, stage=3),
+    "zeropp 2, clip_grad_norm_": partial(ours_clipping_in_the_loop, stage=2),
+    "zeropp 3, clip_grad_norm_": partial(ours_clipping_in_the_loop, stage=3),
     "zeropp 2, offload": partial(ours, stage=2, **OFFLOAD),
     "zeropp 3, offload": partial(ours, stage=3, **OFFLOAD),
     "zeropp 2, LoCo and deltas": partial(ours, stage=2, mode="g4-loco-d4"),

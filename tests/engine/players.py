@@ -25,6 +25,7 @@ import numpy
 import oracle
 import torch
 import torch.distributed as dist
+from idioms import IDIOMS, seen_on_host
 from programs import ACTIONS, CHANGES, Network, write
 from staging import separate_host_memory
 from torch import nn
@@ -52,6 +53,10 @@ def halve_rate(optimizer, *_):
 
 def halve_gradient(grad):
     return None if grad is None else grad / 2
+
+
+def halve_sum(param):
+    param.grad.mul_(0.5)
 
 
 class Player:
@@ -129,8 +134,8 @@ class Player:
         return param.register_hook(halve_gradient)
 
     def post_accumulate_hook(self):
-        """One that only watches. An engine gives such hooks no gradient, and warns of that."""
-        return self.working.last.bias.register_post_accumulate_grad_hook(lambda param: None)
+        """It halves the gradient so far, once all ranks' terms are in it."""
+        return self.model.last.bias.register_post_accumulate_grad_hook(halve_sum)
 
 
 class Sharded(Player):
@@ -234,6 +239,12 @@ class Sharded(Player):
 
     def zero_grad(self):
         self.engine.zero_grad()
+
+    def use(self, idiom):
+        self.await_step()
+        if not self.setup.boundary:  # or ranks know only of their own gradients, as in no_sync
+            zeropp.utils.safe_get_full_grad(self.model.last.bias)
+        self.note(dict(enumerate(seen_on_host(IDIOMS[idiom](self.model, self.optimizer)))))
 
     def read(self, name):
         self.await_step()
@@ -523,6 +534,18 @@ class Plain(Player):
     def zero_grad(self):
         self.optimizer.zero_grad()
         self.summed.clear()
+
+    def use(self, idiom):
+        seen, theirs = seen_on_host(IDIOMS[idiom](self.model, self.optimizer)), self.noted_by_all()
+        assert [each is None for each in theirs.values()] == [each is None for each in seen], idiom
+        for actual, expected in zip(theirs.values(), seen):
+            if expected is not None:
+                self.compare(f"what {idiom} saw", actual, expected)
+
+    @contextlib.contextmanager
+    def post_accumulate_hook(self):
+        yield
+        halve_sum(self.model.last.bias)
 
     def read(self, name):
         self.compare_weights(self.noted_by_all())

@@ -12,6 +12,7 @@ import tempfile
 from typing import NamedTuple
 
 import torch
+from idioms import IDIOMS
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -299,6 +300,20 @@ def accumulate_with_post_accumulate_hook(player, batch):
         player.backward([batch])
 
 
+@action(weight=4)
+def train_with_idiom(player, batch, idiom):
+    """An ordinary line of a script, from idioms.py, comes before the step."""
+    player.backward([batch])
+    player.use(idiom)
+    player.step()
+
+
+@action(weight=2)
+def accumulate_with_idiom(player, batch, idiom):
+    player.backward([batch])
+    player.use(idiom)
+
+
 @action()
 def abandon_forward(player, batch):
     player.differentiate(batch, lambda loss: {})
@@ -441,6 +456,14 @@ def draw_setup(draw, ranks, quantized, optimizer):
     return Setup(stage, zero, ours, boundary=draw.random() < 0.5)
 
 
+# These leave a gradient's error within what a lossy program allows for it.
+SHRINKING = ["scale_gradients", "mask_gradients", "zero_a_submodule", "take_and_put_back"]
+
+
+def is_exact(program):
+    return program.precision == "fp32" and not program.quantized
+
+
 def draw_action(draw, program, name):
     names = parameter_names(program.model)
     arguments = {
@@ -452,6 +475,7 @@ def draw_action(draw, program, name):
         "change": lambda: draw.choice(list(CHANGES)),
         # Backward would gather a changed weight in new codes, which `Watched` does not see.
         "change_in_forward": lambda: "nothing" if program.quantized else draw.choice(list(CHANGES)),
+        "idiom": lambda: draw.choice(list(IDIOMS) if is_exact(program) else SHRINKING),
         "style": lambda: draw.choice(STYLES),
         "owner": lambda: draw.choice(["given", "returned"]),
         "hook": lambda: draw.choice(["pre", "post"]),
@@ -465,7 +489,9 @@ def draw_action(draw, program, name):
 def draw_program(seed):
     draw = random.Random(seed)
     ranks, quantized = draw.choice([1, 1, 2, 2, 2, 2, 3, 4]), draw.random() < 0.35
-    optimizer = draw.choice(["sgd", "adagrad", "normed", "adafactor", "combined", *["adamw"] * 4])
+    optimizer = draw.choice(
+        ["sgd", "adagrad", "normed", "joint", "adafactor", "combined", *["adamw"] * 4]
+    )
     kinds = ranks, quantized, optimizer
     program = Program(
         ranks,

@@ -1,8 +1,7 @@
 """Every optimizer of the pytorch_optimizer package, a peer, at stage 3 against one process.
 
-They are not built to agree to the last digit: some divide by tiny numbers, or take the sign of one.
-So each takes fixed gradients, and is allowed what one process differs from itself by when those are
-changed in their last digit, as another order of summing would.
+Some divide by tiny numbers or take their signs, so the model's gradients are sums of two terms
+only, and the same on every rank.
 """
 
 import warnings
@@ -28,16 +27,15 @@ class Fixed(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList([nn.Linear(12, 24), nn.Linear(24, 7)])
 
-    def forward(self, step, wobble):
+    def forward(self, step):
         generator, loss = torch.Generator().manual_seed(step), 0
         for param in self.parameters():
             slope = torch.randn(param.shape, generator=generator).to(param.device)
-            slope = slope * (1 + wobble * slope.sin())
             loss = loss + (param * (0.1 * slope + 0.05 * param)).sum()
         return loss
 
 
-def train(name, sharded=False, seed=0, wobble=0.0):
+def train(name, sharded=False, seed=0):
     model = oracle.build(Fixed, 0).to(oracle.device())
     torch.manual_seed(seed)
     optimizer = package.load_optimizer(name)(list(model.parameters()), lr=0.01)
@@ -45,7 +43,7 @@ def train(name, sharded=False, seed=0, wobble=0.0):
         _engine = zeropp.initialize(model=model, optimizer=optimizer, config=config(3))[0]
     getattr(optimizer, "train", lambda: None)()
     for step in range(STEPS):
-        model(step, wobble).backward()
+        model(step).backward()
         optimizer.step()
         optimizer.zero_grad()
     getattr(optimizer, "eval", lambda: None)()
@@ -72,7 +70,8 @@ def train_each(names):
 
 
 def test_none_differs_from_one_process_and_few_are_refused(ranks):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         plain = {name: usable(name) for name in package.get_supported_optimizers()}
     plain = {name: weights for name, weights in plain.items() if weights is not None}
     results = ranks.run(2, train_each, list(plain))[0]
@@ -80,10 +79,6 @@ def test_none_differs_from_one_process_and_few_are_refused(ranks):
     gaps = {
         name: (results[name] - plain[name]).abs().max() for name in plain if name not in refused
     }
-    beyond = {name: gap.item() for name, gap in gaps.items() if not gap <= 1e-5}
-    own_gaps = {
-        name: (train(name, wobble=2e-7) - plain[name]).abs().max().item() for name in beyond
-    }
-    print(f"{len(plain)} optimizers, refused: {refused}, beyond 1e-5: {beyond}, alone: {own_gaps}")
+    print(f"{len(plain)} optimizers, at most {max(gaps.values()):.1e} apart. Refused: {refused}")
     assert len(plain) > 100 and len(refused) <= MOST_REFUSED
-    assert all(gap <= 4 * own_gaps[name] for name, gap in beyond.items())
+    assert {name: gap for name, gap in gaps.items() if not gap <= 1e-5} == {}

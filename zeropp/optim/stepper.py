@@ -46,7 +46,7 @@ class ScriptEdits(NamedTuple):
     """What a script has done on one rank, since the last step, to gradients and optimizer state."""
 
     written: bool = False  # whether it wrote to a gradient
-    count_of_all: int = 0  # of the edits that every rank must make
+    targets: int = 0  # a checksum of the edits that every rank must make
     checksum: float = 0.0  # of the plain tensors that it assigned as gradients
 
 
@@ -320,7 +320,7 @@ def _unite(ours: Any, theirs: Any) -> Any:
 def _check_alike(edits: set[ScriptEdits]) -> None:
     """Each rank applies an edit to its own piece, so one that only some make would be a part."""
     checksums = [each.checksum for each in edits]
-    if len({each.count_of_all for each in edits}) > 1:
+    if len({each.targets for each in edits}) > 1:
         raise UsageError(
             "Only some ranks changed a gradient or the optimizer's state, of which each rank has "
             "only a piece. Make the same change on every rank."

@@ -1,6 +1,7 @@
 """Where the elements of a sharded tensor are, and how the ranks put them together."""
 
 import weakref
+import zlib
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -22,7 +23,7 @@ class ShardGroup:
         self.mesh = mesh
         self.index = own_range(mesh.shards, mesh.hops).start  # of this rank's shard
         self.bytes_gathered = 0
-        self.edits = 0  # the script's writes to the engine's tensors, which ranks compare
+        self.edits = 0  # a checksum of which tensors the script has changed, for ranks to compare
         self.stepping = False  # whether an optimizer's own code is running on sharded tensors
         self.unsharded = weakref.WeakSet[Cell]()
 
@@ -47,6 +48,9 @@ class ShardGroup:
             return rows
 
         return mesh.run(what, job).view(mesh.shards, -1)
+
+    def note_edit(self, name: str) -> None:
+        self.edits += zlib.crc32(name.encode())
 
     def reshard(self) -> None:
         """Take back the tensors that were made whole for code that needed their memory."""
@@ -122,7 +126,8 @@ class Cell:
 
     def write(self, piece: Tensor) -> None:
         self.values.write(piece)
-        self.layout.group.edits += self.in_engine and not self.layout.group.stepping
+        if self.in_engine and not self.layout.group.stepping:
+            self.layout.group.note_edit(self.layout.name)
 
     def gather(self, own_only: bool = False) -> Tensor:
         """All the elements, flat. With `own_only` the other ranks' are zeros, and none is sent."""

@@ -217,7 +217,7 @@ class GradViews:
     def _piece_of_assigned(self, index: int, grad: Tensor) -> Tensor:
         _, bucket, slot = self._homes[index]
         grad = (grad.to_dense() if grad.is_sparse else grad).detach()
-        self._model.shards.edits += 1
+        self._model.shards.note_edit(slot.name)
         if not isinstance(
             grad, ShardedTensor
         ):  # each rank takes a piece, so all must have the same
@@ -232,7 +232,8 @@ class GradViews:
             by_bucket.setdefault(self._gradients(index), []).append(self._homes[index].slot)
         for gradients, slots in by_bucket.items():
             # Until ranks have agreed, each shows only the gradients that it has made itself.
-            self._model.shards.edits += len(slots) * gradients.agreed
+            for slot in slots if gradients.agreed else ():
+                self._model.shards.note_edit(f"drop {slot.name}")
             gradients.drop(slots)
 
     def take_script_edits(self) -> ScriptEdits:
