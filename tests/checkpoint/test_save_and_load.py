@@ -13,7 +13,7 @@ import tiny
 import torch
 import torch.distributed as dist
 from ranks import Log
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from saved_runs import BF16, LOCO, assert_same, resume, start, train_and_save, weights, widened
 from storage import Storage, on_both_storages
 from torch import nn
@@ -302,18 +302,6 @@ def test_a_script_whose_last_async_save_failed_exits_with_a_failure(tmp_path):
     ended = subprocess.run(script, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert ended.returncode == 1
     assert "in the background failed" in ended.stderr and "Traceback" not in ended.stderr
-
-
-def write_state_dict(write, path):
-    state = start(tiny.config(3, UNITS), model=nn.Linear(4, 4)).module.state_dict()
-    with Log() as said:
-        write(state, path / str(dist.get_rank()))
-    return said.text
-
-
-@pytest.mark.parametrize("write", [torch.save, save_file])
-def test_writing_a_stage_3_state_dict_warns_that_it_is_empty(ranks, tmp_path, write):
-    assert "saved as an empty tensor" in ranks.run(2, write_state_dict, write, tmp_path)[0]
 
 
 M_MMAP_THRESHOLD = -3

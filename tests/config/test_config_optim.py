@@ -228,7 +228,7 @@ def test_untested_optimizers_need_permission(kind):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.parametrize("name", ["LBFGS", "Prodigy", "DAdaptAdam", "AdamWScheduleFree", "AdaLomo"])
+@pytest.mark.parametrize("name", ["LBFGS", "SparseAdam", "AdaLomo"])
 def test_optimizers_that_cannot_be_sharded_are_refused(name, stage):
     base = type(name, (torch.optim.SGD,), {})
     config = config_of(stage, zero_allow_untested_optimizer=True)

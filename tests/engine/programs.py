@@ -435,6 +435,9 @@ def draw_setup(draw, ranks, quantized, optimizer):
     if stage >= 2 and draw.random() < 0.4:
         ours["cross_node_every"] = "step"
 
+    if optimizer in ("normed", "combined") and draw.random() < 0.5:
+        ours["optimizer_steps"] = "whole_tensors"
+
     if stage and draw.random() < 0.25:
         ours["shard_size"] = draw.choice([1, "node", "node"])
 

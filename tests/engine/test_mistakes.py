@@ -228,8 +228,6 @@ def misuse():
         with pytest.raises((zeropp.ZeroppError, RuntimeError), match=phrase):
             yield engine, oracle.draw(engine, 0, 0)
 
-    with refused("Call engine.step") as (engine, batch):
-        engine.optimizer.optimizer.step()
     with refused("skips the loss scaling", fp16={"enabled": True}) as (engine, batch):
         engine(batch).backward()
         engine.step()
@@ -252,17 +250,15 @@ def misuse():
             engine.module.half()
             engine.step()
 
-    with refused("has a .grad that the step would ignore") as (engine, batch):
-        engine.module.head.bias.grad = torch.zeros(0, device=engine.device)
-        engine.step()
-    with refused("even there and back", 2) as (engine, batch):
+    with refused("behind the engine's back", 2, gradient_accumulation_steps=2) as (engine, batch):
         engine.module.double().float()
-        oracle.advance(engine, range(1))
-    with refused("taken as a backup") as (engine, batch):
-        bias = engine.module.head.bias
-        backup = bias.data
-        bias.data = torch.ones(17, device=engine.device)
-        bias.data = backup
+        engine.backward(engine(batch))
+        engine(batch).backward()
+    with refused("used during a backward", gradient_accumulation_steps=2) as (engine, batch):
+        engine.backward(engine(batch))
+        held = engine.module.head.bias.grad
+        engine.module.embed.weight.register_hook(lambda grad: grad * held.norm())
+        engine.backward(engine(batch))
 
     def partly_frozen():
         model = Stack()

@@ -205,7 +205,7 @@ def initialize_at(stages, bases, under_init):
         for block in model.blocks:  # as a loader assigns each weight once it is quantized
             if hasattr(block.base, "weight"):
                 block.base.weight = block.base.weight
-    emptied = [next(block.base.parameters()).numel() == 0 for block in model.blocks]
+    emptied = [hasattr(next(block.base.parameters()), "ds_status") for block in model.blocks]
     found = []
     for stage in stages:
         optimizer = oracle.sgd(model)
@@ -249,7 +249,7 @@ def use_from_a_script():
     assert (type(weight).__name__, weight.dtype, weight.numel()) == (
         "Params4bit",
         torch.bfloat16,
-        0,
+        weight.ds_numel,
     )
     assert zeropp.utils.safe_get_full_fp32_param(weight) is None
     with pytest.raises(UsageError, match="Edit it under GatheredParameters"):

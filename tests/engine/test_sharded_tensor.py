@@ -59,7 +59,7 @@ GATHERING = [
     lambda a, b, c, w: a.__setitem__(b > 0, 0),
     lambda a, b, c, w: [torch.cat([a, w]), a.t().reshape(-1), a[2, 3], a.sort().values],
     lambda a, b, c, w: torch.tensor([torch.equal(a, a.clone()), torch.equal(a, b), bool(a[0, 0])]),
-    lambda a, b, c, w: a.view(torch.int32).bitwise_and_(-65536).view(torch.float32),
+    lambda a, b, c, w: a.view(torch.int32).sub_(1 << 23).view(torch.float32),
     lambda a, b, c, w: torch._foreach_mul_([w, a.t()], [a, c.t()]),
     lambda a, b, c, w: setattr(w, "data", a + 1),
     lambda a, b, c, w: a.sum(dim=0, keepdim=True) + a[None].expand(2, 6, 5),

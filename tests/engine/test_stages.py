@@ -52,7 +52,8 @@ def gathered_during_training(settings):
         block.down.register_forward_hook(look_both_ways)
     oracle.advance(engine, range(2))
     released = [
-        (p.numel(), p.data.numel(), p.ds_numel, p.ds_shape) for p in blocks[0].up.parameters()
+        (p.untyped_storage().nbytes(), p.data.numel(), p.ds_numel, p.ds_shape)
+        for p in blocks[0].up.parameters()
     ]
     return max(counts), max(prefetched), released, engine.stats()["memory"]["weights"]
 
@@ -60,7 +61,7 @@ def gathered_during_training(settings):
 def test_stage_3_frees_weights_and_prefetches(ranks):
     for most, ahead, released, kept in ranks.run(2, gathered_during_training, config(3)):
         assert (most, ahead) == (1, 2)
-        assert released == [(0, 0, 377, (29, 13)), (0, 0, 29, (29,))]
+        assert released == [(0, 377, 377, (29, 13)), (0, 29, 29, (29,))]
         assert kept == (8 * 1280 + 768) * 4 // 2
     no_budget = config(3, zero={"stage3_prefetch_bucket_size": 0})
     assert ranks.run(2, gathered_during_training, no_budget)[0][1] == 0

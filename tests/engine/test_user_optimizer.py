@@ -154,6 +154,16 @@ def test_assigned_gradients_are_enough_for_a_step(ranks, stage):
     assert "no backward" not in check(ranks, step_with_no_backward, config(stage))
 
 
+def cast_there_and_back(run):
+    train(run, [0])
+    run.model.double().float()
+    train(run, [1, 2, 3])
+
+
+def test_a_model_that_is_cast_there_and_back_trains_on(ranks):
+    check(ranks, cast_there_and_back, config(2, 2))
+
+
 def compile_with_gradients_shown(run):
     run.backward(run.loss(0))
     if isinstance(run, Sharded):

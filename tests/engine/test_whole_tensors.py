@@ -387,8 +387,10 @@ def train_with_lists(folder):
             engine.optimizer.load_state_dict(copy.deepcopy(shadow.optimizer.state_dict()))
     assert calls == optimizers[:1] * 2
     assert engine.lr_scheduler.get_last_lr() == pytest.approx([0.02 * 0.5**4, 0.01 * 0.7**4])
-    with pytest.raises(UsageError, match="Call engine.step"):
-        engine.optimizer.optimizer.optimizers[1].step()
+    engine.backward(engine(oracle.draw(engine.module, 0, 0)))
+    for each in engine.optimizer.optimizer.optimizers:  # as a script with two optimizers does
+        each.step()
+    assert engine.global_steps == 5
 
 
 def test_lists_of_optimizers_and_schedulers_act_as_one(ranks, tmp_path):

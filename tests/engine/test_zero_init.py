@@ -49,7 +49,7 @@ def build_and_train(stage, existing):
     else:
         with Init(config_dict_or_path={"train_batch_size": "auto", "bf16": {"enabled": "auto"}}):
             model = Initialised()
-    assert all(p.numel() == 0 < p.ds_numel for p in model.parameters())
+    assert all(p.untyped_storage().nbytes() == 0 < p.numel() for p in model.parameters())
     model = with_adapter(model)
     engine = zeropp.initialize(model=model, optimizer=sgd(model), config=config(stage))[0]
     return oracle.weights(engine), oracle.advance(engine, range(2)), oracle.weights(engine)
@@ -78,7 +78,10 @@ def load_on_one_rank():
         if torch.distributed.get_rank() == 1:
             model.head.weight.data.fill_(2.0)
             model.embed.weight.data.fill_(3.0)  # which was not gathered
-    assert model.head.weight._is_hf_initialized and model.embed.weight.numel() == 0
+    assert (
+        model.head.weight._is_hf_initialized
+        and model.embed.weight.ds_status.name == "NOT_AVAILABLE"
+    )
     engine = zeropp.initialize(model=model, config=config(3))[0]
     with torch.no_grad():
         return engine(oracle.draw(model, 0, 0)).item(), oracle.weights(engine)

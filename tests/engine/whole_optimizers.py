@@ -170,6 +170,8 @@ class Shadow:
 
 
 def start(optimizer, settings, make=Wide):
+    ours = {"optimizer_steps": "whole_tensors"} | settings.get("zeropp", {})
+    settings = settings | {"zeropp": ours}
     offloads = "offload" in str(settings["zero_optimization"])
     with separate_host_memory() if offloads else contextlib.nullcontext():
         return oracle.start(make, settings, optimizer)

@@ -308,11 +308,12 @@ class _Released(_Absent):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
-            memo[id(self)] = twin = _copy_of(self.source, self.source.requires_grad)
-            if is_bitsandbytes(self.source):  # whose codes mean nothing without its attributes
+            param, plain_class = self.source, self.plain_class  # copying may gather it
+            memo[id(self)] = twin = _copy_of(param, param.requires_grad)
+            if is_bitsandbytes(param):  # whose codes mean nothing without its attributes
                 twin.data = twin.clone()
-                twin.__class__ = self.plain_class
-                vars(twin).update(copy.deepcopy(_own_attributes(self.source), memo))
+                twin.__class__ = plain_class
+                vars(twin).update(copy.deepcopy(_own_attributes(param), memo))
         found: nn.Parameter = memo[id(self)]
         return found
 

@@ -90,6 +90,12 @@ class GradViews:
         return self._gradients(index).read(self._pieces[index])
 
     def write(self, index: int, piece: Tensor) -> None:
+        if torch_private.inside_autograd_node():  # it would add one rank's term to its own piece
+            raise UsageError(
+                f"A backward wrote to the gradient of {self._homes[index].slot.name} behind the "
+                "engine's back, as it does if the model was cast or moved since zeropp.initialize. "
+                "Call engine.backward, or initialize again."
+            )
         gradients = self._gradients(index)
         if not self.spent:
             gradients.start_total()
