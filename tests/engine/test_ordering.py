@@ -224,11 +224,15 @@ def references(ranks):
     return [ranks.run(2, run, settings, False)[0] for settings in SETTINGS]
 
 
+@pytest.fixture(scope="module")
+def with_every_wait(ranks):
+    return [ranks.run(2, run, settings, True)[0] for settings in SETTINGS]
+
+
 @pytest.mark.slow
-def test_the_latest_allowed_order_changes_no_bit(ranks, references):
+def test_the_latest_allowed_order_changes_no_bit(references, with_every_wait):
     sites, piles = set(), []
-    for settings, expected in zip(SETTINGS, references):
-        seen, most_reductions, waited = ranks.run(2, run, settings, True)[0]
+    for expected, (seen, most_reductions, waited) in zip(references, with_every_wait):
         torch.testing.assert_close(seen, expected, rtol=0, atol=0)
         sites |= waited
         piles.append(most_reductions)
@@ -244,8 +248,10 @@ UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step"}
 
 @pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))
 @pytest.mark.slow
-def test_removing_a_wait_changes_the_result(ranks, references, site):
-    for settings, expected in zip(SETTINGS, references):
+def test_removing_a_wait_changes_the_result(ranks, references, with_every_wait, site):
+    for settings, expected, (*_, waited) in zip(SETTINGS, references, with_every_wait):
+        if site not in waited:
+            continue
         seen, most_reductions, _ = ranks.run(2, run, settings, True, site)[0]
         ranks.stop()  # jobs may be left in the lane
         same = len(seen) == len(expected) and all(map(torch.equal, seen, expected))
