@@ -45,11 +45,11 @@ BLOCK = {
 SECTIONS = ("weights", "optimizer/exp_avg", "optimizer/exp_avg_sq")
 
 
-def plan_buckets():
+def plan_buckets(layers):
     """One for each unit: its slots and its size."""
     units = [
         {"model.embed_tokens": (VOCABULARY, WIDTH)},
-        *({f"model.layers.{i}.{name}": s for name, s in BLOCK.items()} for i in range(LAYERS)),
+        *({f"model.layers.{i}.{name}": s for name, s in BLOCK.items()} for i in range(layers)),
         {"model.norm": (WIDTH,), "lm_head": (VOCABULARY, WIDTH)},
     ]
     for unit in units:
@@ -84,8 +84,8 @@ def slices_of(rank, buckets):
         yield from whole(f"records/{name}/json", torch.uint8, 100)
 
 
-def write(folder):
-    buckets, rng, listings, checksums = list(plan_buckets()), random.Random(0), [], []
+def write(folder, layers):
+    buckets, rng, listings, checksums = list(plan_buckets(layers)), random.Random(0), [], []
     for rank in range(RANKS):
         data = DataFile("0" * 16, rank, RANKS, list(slices_of(rank, buckets)))
         listings.append(listing := data.listing())
@@ -113,9 +113,9 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1.024e-3
 
 
-def read(folder, rank):
+def read(folder, rank, layers):
     """All that a load does to find the rank's bytes, in a fresh process."""
-    pieces = list(pieces_of(rank, plan_buckets()))
+    pieces = list(pieces_of(rank, plan_buckets(layers)))
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = megabytes("VmRSS"), time.process_time()
     checkpoint = open_checkpoint(folder)
@@ -128,10 +128,10 @@ def read(folder, rank):
     print(json.dumps([time.process_time() - start, megabytes("VmHWM") - before, len(found)]))
 
 
-def measure():
+def measure(layers):
     with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder))
-        command = [sys.executable, __file__, "--read", folder]
+        write(Path(folder), layers)
+        command = [sys.executable, __file__, f"--layers={layers}", "--read", folder]
         runs = [json.loads(subprocess.check_output([*command, str(rank)])) for rank in MEASURED]
     for unit, figures in zip(["s of CPU time", "MB at the peak", "pieces"], zip(*runs)):
         print(f"median {statistics.median(figures):.2f}, worst {max(figures):.2f} {unit}")
@@ -140,5 +140,6 @@ def measure():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--read", nargs=2, metavar=("FOLDER", "RANK"), help=argparse.SUPPRESS)
+    parser.add_argument("--layers", type=int, default=LAYERS, help="fewer, to try this script")
     args = parser.parse_args()
-    read(args.read[0], int(args.read[1])) if args.read else measure()
+    read(args.read[0], int(args.read[1]), args.layers) if args.read else measure(args.layers)
