@@ -1,13 +1,30 @@
-import itertools
+import functools
+import inspect
 import os
+import re
 from pathlib import Path
 
+import hypothesis
 import pytest
+import sweeps
 import torch
-from ranks import Ranks
+from ranks import Ranks, freeze_imports
 
 # No test uses the network. On CUDA, transformers would otherwise fetch kernels from its hub.
 os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
+
+# No test has a bound on time, as others may be using the cores.
+hypothesis.settings.register_profile(
+    "untimed",
+    hypothesis.settings.default,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("untimed")
+
+
+def pytest_addoption(pluginmanager):
+    pluginmanager.register(sweeps)
 
 
 def pytest_configure(config):
@@ -16,17 +33,27 @@ def pytest_configure(config):
         config.option.markexpr = "not slow"
 
 
-@pytest.hookimpl(tryfirst=True)  # before the marks select
+@functools.cache
+def ends_its_ranks(module_or_test):
+    """Whether the pool is stopped, on purpose or by a failure. A wrong guess only costs time."""
+    return bool(re.search(r"ranks\.(stop|attempt)\(|xfail", inspect.getsource(module_or_test)))
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Of a sweep on ranks, only the first and the last case are quick."""
-    quick = [
-        item
-        for item in items
-        if "ranks" in item.fixturenames and not item.get_closest_marker("slow")
+    """Tests that end their ranks go last: among the files, and inside each file.
+
+    New ranks take seconds to import transformers, bitsandbytes or torchao again. In this order one
+    pool serves all other tests, and no file is split, which would set its fixtures up twice.
+    """
+    files = sweeps.grouped(items, lambda item: item.module)
+    files.sort(key=lambda tests: ends_its_ranks(tests[0].module))
+    items[:] = [
+        test
+        for tests in files
+        for test in sorted(tests, key=lambda test: ends_its_ranks(test.function))
     ]
-    for _, cases in itertools.groupby(quick, key=lambda item: item.function):
-        for case in list(cases)[1:-1]:
-            case.add_marker("slow")
+    freeze_imports()
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 GRACE_SECONDS = 20  # for the other ranks to answer, after one has failed
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "zeropp.startup"])
+_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "zeropp.startup"])
 
 
 class Failure:
@@ -92,7 +92,14 @@ class Ranks:
         self._workers, self._group = [], None
 
 
+def freeze_imports():
+    """Keeps the garbage collector from walking the objects that exist now, which stay anyway."""
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 10)  # Python's default: see .ci/quick_imports.pth
+
+
 def _serve(pipe, per_host, environment):
+    freeze_imports()
     os.environ.update(environment)
     torch.set_num_threads(1)
     joined = None

@@ -21,6 +21,11 @@ if LIBRARY:
 TARGETS = [LIBRARY_TARGET] if LIBRARY else INSTRUCTION_SETS + ["cuda"] * torch.cuda.is_available()
 
 
+def pytest_itemcollected(item):
+    """A kernel is compiled anew for each target, dtype and width, so pairs would miss some."""
+    item.add_marker("every_case")
+
+
 @pytest.fixture(scope="module", params=TARGETS)
 def device(request):
     """Runs a test on each instruction set and device that this machine has."""

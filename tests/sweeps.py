@@ -1,0 +1,99 @@
+"""Which cases of a parametrized test run. This is a pytest plugin, which conftest.py loads.
+
+Note [Sweeps]
+A sweep is the cases of one test function. Each `parametrize` decorator and each parametrized
+fixture is an axis of it, and pytest makes every combination of the axes' values. Most faults show
+with one value or with two together, so only enough cases run for every pair of values to meet. A
+sweep with one or two axes therefore runs whole, as does a list of cases that was picked by hand.
+
+All cases run under `--every-case`, under `-k`, when a case is named, and in a test that is marked
+`every_case`.
+
+Of a sweep on ranks, the quick suite takes one case for each ZeRO stage. The stage is the argument
+`stage`, or is named in the case's id, as in "stage 2". The other cases are marked `slow`.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+
+import pytest
+
+POOLS = {"ranks", "hf_ranks"}  # the fixtures that make a sweep one on ranks
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run whole sweeps, not pairs")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left to .ci/run, or to `pytest -m slow`")
+    config.addinivalue_line("markers", "every_case: pairs of values do not cover this sweep")
+
+
+@pytest.hookimpl(tryfirst=True)  # before the marks select
+def pytest_collection_modifyitems(config, items):
+    whole = config.option.every_case or config.option.keyword
+    named = re.findall(r"::(\w+)\[", " ".join(config.args))
+    dropped = set()
+    for cases in grouped(items, lambda item: (item.parent, item.originalname)):
+        if not hasattr(cases[0], "callspec"):
+            continue
+        kept = cases if cases[0].get_closest_marker("every_case") else cover_pairs(cases)
+        if not whole and cases[0].originalname not in named:
+            dropped.update(set(cases) - set(kept))
+        if POOLS & set(cases[0].fixturenames):
+            quick = one_for_each_stage([c for c in kept if not c.get_closest_marker("slow")])
+            for case in set(cases) - set(quick):
+                case.add_marker("slow")
+    config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+    items[:] = [item for item in items if item not in dropped]
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def position_of(case):
+    """The case's value on each axis. Values need not be hashable, so their identities stand in."""
+    params, axes = dict(case.callspec.params), []
+    for mark in case.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+        names = re.findall(r"\w+", names) if isinstance(names, str) else names
+        axes.append(tuple((name, id(params.pop(name))) for name in names))
+    return axes + [(name, id(value)) for name, value in params.items()]  # those of fixtures
+
+
+def cover_pairs(cases):
+    """Takes the case with the most pairs that have not met yet, until all have."""
+    if len(position_of(cases[0])) < 3:
+        return cases
+    pairs = {case: set(itertools.combinations(position_of(case), 2)) for case in cases}
+    # A case that is skipped, or is expected to fail, shows nothing about its other values.
+    taken = {case for case in cases if any(mark.name != "slow" for mark in case.callspec.marks)}
+    others = [case for case in cases if case not in taken]
+    unmet = set().union(*(pairs[case] for case in others))
+    while unmet:
+        best = max(others, key=lambda case: len(pairs[case] & unmet))
+        taken.add(best)
+        unmet -= pairs[best]
+    return [case for case in cases if case in taken]
+
+
+def stage_of(case):
+    if "stage" in case.callspec.params:
+        return str(case.callspec.params["stage"])
+    named = re.search(r"stage[ _-]?(\d)", case.callspec.id)
+    return named and named[1]
+
+
+def one_for_each_stage(cases):
+    """Later stages take later cases, so the other axes vary too. With one stage, the two ends."""
+    stages = grouped(cases, stage_of)
+    if len(stages) < 2:
+        return cases[:1] + cases[-1:]
+    last = len(stages) - 1
+    return [own[number * (len(own) - 1) // last] for number, own in enumerate(stages)]
