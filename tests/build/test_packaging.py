@@ -62,7 +62,7 @@ def build(kind, source, out, **environment):
 @pytest.fixture(scope="module")
 def unpacked_sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "tests")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info", "tests")
     shutil.copytree(ROOT, folder / "checkout", symlinks=True, ignore=ignored)
     sdist = build("sdist", folder / "checkout", folder / "dist")
     with tarfile.open(sdist) as archive:
