@@ -38,6 +38,7 @@ tree_map_only = _pytree.tree_map_only
 # Tensors and their memory
 
 plain_tensor_behaviour = torch._C.DisableTorchFunctionSubclass  # skips `__torch_function__`
+function_modes = torch.overrides._get_current_function_mode_stack  # those that are on, in a list
 rebuild_tensor = torch._utils._rebuild_tensor_v3  # the function that `torch.save` names in a file
 
 
