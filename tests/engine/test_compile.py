@@ -353,18 +353,19 @@ def test_the_last_compile_counts_and_copies_of_the_model_are_eager(ranks):
     assert ranks.run(1, compile_twice_and_copy) == [({}, BLOCKS[1])]
 
 
-def compile_then_initialize_again():
-    engine, counting = oracle.start(Stack, config(2), sgd), Counting("eager")
+def compile_then_initialize_again(stages):
+    engine, counting = oracle.start(Stack, config(stages[0]), sgd), Counting("eager")
     engine.compile(counting)
-    model, settings = engine.module, config(3, zero=SPLIT)
+    model, settings = engine.module, config(stages[1], zero=SPLIT)
     engine = zeropp.initialize(model=model, optimizer=sgd(model), config=settings)[0]
     with Log() as log:
         oracle.advance(engine, range(1))
     return counting.runs, log.text
 
 
-def test_a_new_engine_compiles_the_model_by_its_own_units(ranks):
-    assert ranks.run(1, compile_then_initialize_again) == [(CASES["split blocks"][3], "")]
+@pytest.mark.parametrize("stages", [(2, 3), (3, 2)], ids=str)
+def test_a_new_engine_compiles_the_model_by_its_own_units(ranks, stages):
+    assert ranks.run(1, compile_then_initialize_again, stages) == [(CASES["split blocks"][3], "")]
 
 
 def state_around_a_step():

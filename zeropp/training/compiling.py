@@ -196,7 +196,10 @@ class _CompiledForward:
         self._attributes[_BEFORE_SCRIPTING] = _BeforeScripting(region)
 
     def remove(self) -> None:
-        del self._attributes["forward"], self._attributes[_BEFORE_SCRIPTING]
+        del self._attributes["forward"]
+        # Stage 3 uses that name too, and takes it away when a new engine takes the model over.
+        if isinstance(self._attributes.get(_BEFORE_SCRIPTING), _BeforeScripting):
+            del self._attributes[_BEFORE_SCRIPTING]
         if self._was_overridden:
             self._attributes["forward"] = self.__wrapped__
 
