@@ -3,6 +3,7 @@
 from typing import Any
 
 from zeropp import log
+from zeropp.checkpoint.scheduler_state import with_state_dict
 from zeropp.checkpoint.state import TrainingState
 from zeropp.checkpoint.stored import Checkpoint, reading
 from zeropp.errors import CheckpointError
@@ -26,6 +27,7 @@ class SavedRun:
     ) -> None:
         """With local steps a group has its `own`, as it may have skipped other steps."""
         self._state, self._folder = state, checkpoint.folder
+        self._live_scheduler = with_state_dict(state.scheduler)
         with reading(checkpoint.folder):
             run = own or checkpoint.records["run"]()
             self._progress = {key: int(value) for key, value in run["progress"].items()}
@@ -33,7 +35,7 @@ class SavedRun:
             self._groups, self._scaler = saved.get("groups") or [], saved.get("scaler")
             self._scheduler: Any = run.get("scheduler")
             self.optimizer = optimizer and self._has("optimizer", bool(saved))
-            scheduled = hasattr(state.scheduler, "load_state_dict")
+            scheduled = hasattr(self._live_scheduler, "load_state_dict")
             self.scheduler = scheduler and scheduled and self._has("scheduler", self._scheduler)
             # The rates belong to the scheduler, if there is one.
             self._rates = self.scheduler if state.scheduler is not None else self.optimizer
@@ -67,7 +69,7 @@ class SavedRun:
         )
 
     def _check_scheduler(self) -> None:
-        saved, live = self._scheduler, self._state.scheduler.state_dict()
+        saved, live = self._scheduler, self._live_scheduler.state_dict()
         if isinstance(live, dict) and live and not live.keys() & saved.keys():
             raise CheckpointError(
                 f"{self._folder} is of another scheduler: it holds {list(saved)}, and this one "
@@ -91,7 +93,7 @@ class SavedRun:
     def restore(self, counters: bool) -> None:
         state = self._state
         if self.scheduler:
-            state.scheduler.load_state_dict(self._scheduler)
+            self._live_scheduler.load_state_dict(self._scheduler)
         for live, saved in self._pairs:
             for key in saved.keys() - _NOT_RESTORED:
                 if self._rates if key in _RATES else self.optimizer:
