@@ -21,6 +21,7 @@ from zeropp.checkpoint.data_file import DataFile, Slice
 from zeropp.checkpoint.folder import tag_folder
 from zeropp.checkpoint.local_state import intact_buckets, local_signature, local_state
 from zeropp.checkpoint.optimizer_state import Outline, Sorted
+from zeropp.checkpoint.scheduler_state import with_state_dict
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, raw
 from zeropp.errors import CheckpointError
@@ -155,10 +156,8 @@ def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
 
 def _run(state: TrainingState) -> dict[str, Any]:
     run = {"progress": dataclasses.asdict(state.progress)}
-    if hasattr(state.scheduler, "state_dict"):
-        run["scheduler"] = state.scheduler.state_dict()
-    elif state.scheduler is not None:
-        log.warn_once("The scheduler has no state_dict(), so checkpoints do not hold its state.")
+    if state.scheduler is not None:
+        run["scheduler"] = with_state_dict(state.scheduler).state_dict()
     if state.stepper is not None:
         param_groups = state.stepper.client.param_groups
         run["optimizer"] = {
