@@ -42,11 +42,6 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
                 "Cast it, or freeze it."
             )
         if not is_released(param) and param.numel():
-            if param.dim() > 3 and not param.is_contiguous():
-                log.warn_once(
-                    "Sharded weights are contiguous, so channels_last is dropped from them. Keep "
-                    "it on the inputs, which is enough for convolutions to use that layout."
-                )
             other = owners.setdefault(param.data_ptr(), name)
             if other != name and param in trained:
                 raise UsageError(
@@ -60,9 +55,9 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
         )
     idle = [name for name, p in module.named_parameters() if p.requires_grad and p not in trained]
     if trained and idle:
-        log.warn(
+        log.info(
             f"{len(idle)} parameters ({idle[0]}, ...) require gradients but are not in the "
-            "optimizer, so they count as frozen. Add them to it, or call requires_grad_(False)."
+            "optimizer. requires_grad_(False) would spare backward their gradients."
         )
 
 

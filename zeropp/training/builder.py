@@ -23,8 +23,10 @@ from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
 from zeropp.state.bucket_kinds import make_bucket
 from zeropp.training import adoption, packed_weights
+from zeropp.training.memory_format import keep_channels_last
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
+from zeropp.training.untrained import guard_untrained
 
 
 def shard_module(
@@ -47,6 +49,7 @@ def shard_module(
     adoption.cast_buffers(module.named_buffers(), precision, default)
     for name, buffer in module.named_buffers():
         adoption.replicate(name, buffer, mesh)
+    keep_channels_last(module)
 
     names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
     owners = {param: each for each in module.modules() for param in each.parameters(recurse=False)}
@@ -69,7 +72,9 @@ def shard_module(
     entries = {unit: plan.entries for plan, unit in units.items()}
     if not policy.resident:
         packed_weights.report_whole(module)
-    return ShardedModel(module, mesh, group, policy, entries, gradient_nodes)
+    model = ShardedModel(module, mesh, group, policy, entries, gradient_nodes)
+    guard_untrained(model, scales_loss=config.computes_in_fp16)
+    return model
 
 
 def planned_buffers(

@@ -1,0 +1,46 @@
+"""Refusing a step of the script's own optimizer on parameters that the engine does not train.
+
+The engine reduces gradients only for the optimizer that it was given. Any other parameter gets its
+rank's own gradient, with the loss scale still in it, or at stage 3 none. That is harmless if the
+script only means to leave the parameter alone, so the error waits until something steps it.
+"""
+
+import functools
+import weakref
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from zeropp.errors import UsageError
+from zeropp.optim.step_hooks import Guard
+from zeropp.training.model import ShardedModel
+
+_models = WeakIdKeyDictionary()  # for each such parameter, a weak reference to its sharded model
+
+
+def guard_untrained(model: ShardedModel, scales_loss: bool) -> None:
+    gradients_are_right = model.mesh.world.size == 1 and model.policy.resident and not scales_loss
+    for param, home in model.homes.items():
+        _models.pop(param, None)  # an earlier engine's
+        if not (home.bucket.trainable or gradients_are_right):
+            _models[param] = weakref.ref(model)
+            _watch_all_optimizers()
+
+
+@functools.cache
+def _watch_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(Guard(_check_step))
+
+
+def _check_step(optimizer: Optimizer) -> None:
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        model = _models[param]() if param.requires_grad and param in _models else None
+        # Below stage 3, an engine that does not train leaves the model a plain one.
+        if model is not None and (model.gradients or not model.policy.resident):
+            raise UsageError(
+                f"{type(optimizer).__name__} would step {model.homes[param].slot.name}, which "
+                "zeropp.initialize was not given to train, so its gradient is not the mean over "
+                "the ranks. Pass all the optimizers, as in zeropp.initialize(optimizer=[first, "
+                "second]), or give each its own module and engine."
+            )
