@@ -253,7 +253,7 @@ ON_TWO_RANKS = {
     Z + "offload_param.nvme_path": ("other", disks, ON_NVME),
     Z + "offload_param.buffer_count": (2, disks, ON_NVME),
     "data_types.param_dtype": ("fp16", started, BF16),
-    "data_types.buffer_dtype": ("fp32", dtypes, BF16),
+    "data_types.buffer_dtype": ("bf16", dtypes, BF16),
     "data_types.keep_in_fp32_modules": (["head"], dtypes, BF16),
     "communication_data_type": ("bf16", sent, STAGE_2),
     "prescale_gradients": (True, norms, TINY),

@@ -70,18 +70,6 @@ def test_mixed_dtypes_stay_as_they_are(ranks, stage):
     assert norms == pytest.approx(oracle.train_plain(make, 2, settings, sgd, steps=1)[0], rel=1e-3)
 
 
-def buffer_dtype(model_dtype):
-    model = Stack().to(model_dtype)
-    model.register_buffer("table", torch.ones(3))
-    oracle.zeropp.initialize(model=model, config=config(3, bf16={"enabled": True}))
-    return model.table.dtype
-
-
-def test_buffers_are_cast_with_the_model_but_a_bf16_model_keeps_its_own(ranks):
-    assert ranks.run(2, buffer_dtype, torch.float32)[0] == torch.bfloat16
-    assert ranks.run(2, buffer_dtype, torch.bfloat16)[0] == torch.float32
-
-
 TABLE = torch.linspace(1, 1.01, 13)  # bf16 has two values in this range
 
 
@@ -116,32 +104,28 @@ def in_fp32(settings, under_init):
 
 
 LISTED = {"head.weight", "head.bias", "blocks.0.table"}
+BUFFERS = {"mix", "mask", "graph", "blocks.0.table"}
 
 
 @pytest.mark.parametrize("under_init", [False, True])
 @pytest.mark.parametrize(
-    ("block", "data_types", "kept", "rounded"),
+    ("block", "data_types", "kept"),
     [
-        ("bf16", {"keep_in_fp32_modules": "auto"}, LISTED, "mix"),
-        ("fp16", {}, LISTED | {f"blocks.{i}.norm.bias" for i in range(3)}, "mix"),
-        ("bf16", {"keep_in_fp32_modules": []}, set(), "mix, blocks.0.table"),
+        ("bf16", {"keep_in_fp32_modules": "auto"}, LISTED | BUFFERS),
+        ("fp16", {}, LISTED | BUFFERS | {f"blocks.{i}.norm.bias" for i in range(3)}),
+        ("bf16", {"keep_in_fp32_modules": []}, BUFFERS),
         (
             "bf16",
-            {"keep_in_fp32_modules": ["mix", "e*d.w"]},
+            {"keep_in_fp32_modules": ["mix", "e*d.w"], "buffer_dtype": "bf16"},
             {"mix", "embed.weight", "head.weight"},
-            "blocks.0.table",
         ),
-        ("bf16", {"buffer_dtype": "fp32"}, LISTED | {"mix", "mask", "graph"}, None),
-        ("bf16", {"buffer_dtype": "bf16"}, LISTED, None),
+        ("bf16", {"buffer_dtype": "fp32"}, LISTED | BUFFERS),
+        ("bf16", {"buffer_dtype": "bf16"}, LISTED),
     ],
 )
-def test_what_stays_in_fp32(ranks, under_init, block, data_types, kept, rounded):
+def test_what_stays_in_fp32(ranks, under_init, block, data_types, kept):
     settings = config(3, data_types=data_types, **{block: {"enabled": True}})
-    found, said = ranks.run(2, in_fp32, settings, under_init)[0]
-    assert found == kept
-    if rounded:
-        assert f"these buffers: {rounded}. " in said and "data_types.keep_in_fp32_modules" in said
-    assert said.count("\n") == bool(rounded)
+    assert ranks.run(2, in_fp32, settings, under_init)[0] == (kept, "")
 
 
 def test_a_pattern_that_names_nothing_is_reported(ranks):

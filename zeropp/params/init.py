@@ -14,10 +14,10 @@ from zeropp.errors import UsageError
 from zeropp.params.init_keeper import InitKeeper
 from zeropp.plan import packed
 from zeropp.plan.policy import offload_place
-from zeropp.plan.precision import Precision
+from zeropp.plan.precision import Precision, cast_of
 from zeropp.state import parameter
 from zeropp.training import packed_weights
-from zeropp.training.adoption import cast_buffers, default_for_buffers
+from zeropp.training.adoption import cast_buffers
 
 # Blocks nest, and a model may be built in one and resized in another, so all share one keeper.
 _keeper = InitKeeper()
@@ -100,14 +100,14 @@ class Init(contextlib.ContextDecorator):
             if parameter.keeper_of(p) is _keeper and packed.is_plain(p)
         }
         buffers = {buffer for module in modules for buffer in module.buffers(recurse=False)}
-        default = default_for_buffers(params, self._dtype)
+        cast = cast_of(params, self._dtype)
         # `from_pretrained` builds in 16 bits by torch's default dtype. The tensors that need fp32
         # must have it before they are loaded, even if the config's precision is still "auto".
         narrow = {self._dtype or torch.get_default_dtype()} & {torch.bfloat16, torch.float16}
         dtypes = dict.fromkeys(params, self._dtype)
         for root in modules - {child for module in modules for child in module.children()}:
             precision = Precision(root, next(iter(narrow), None), self._data_types)
-            cast_buffers((b for b in root.named_buffers() if b[1] in buffers), precision, default)
+            cast_buffers(root, (b for b in root.buffers() if b in buffers), precision, cast)
             dtypes |= {p: torch.float32 for p in root.parameters() if precision.keeps(p)}
         for param in params:
             _keeper.cast(param, dtypes[param] or param.dtype)

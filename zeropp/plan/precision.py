@@ -5,22 +5,31 @@ Training in 16 bits casts a model, but some tensors cannot bear it: rotary frequ
 the angles of long positions off by radians. Three rules decide, and the first that applies wins.
 1. A tensor named by `data_types.keep_in_fp32_modules`, or under "auto" by the model's own lists,
    is in fp32.
-2. A tensor that a transformers model builds in a dtype of its own choice stays as it is, as under
-   `from_pretrained`. A list in place of "auto" turns this off for parameters, and
-   `data_types.buffer_dtype` does for buffers.
-3. The rest is cast as `model.to(dtype)` would, since code such as `x @ buffer` relies on that. But
-   a model that is in `dtype` already has chosen its buffers' dtypes, and they stay.
+2. A transformers model has the dtypes that `from_pretrained` would give it. A list in place of
+   "auto" turns this off for parameters, and `data_types.buffer_dtype` does for buffers.
+3. Other parameters are cast, and other buffers keep their values. Those that start out exact in
+   16 bits are not cast either, since they may be running averages.
+
+Code such as `x @ buffer` counts on `model.to(dtype)` casting both, so it needs Note [Mixed
+operands]. But whoever chose a buffer's dtype has written the code for it: by rule 1, by rule 2, or
+by bringing a model that is in `dtype` already. Such models run as they are, at no cost.
 """
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from zeropp.config.schema import DataTypes
 from zeropp.plan import pretrained
+
+
+class BufferPlan(NamedTuple):
+    dtype: torch.dtype
+    expected: torch.dtype  # by the model's code
 
 
 class Precision:
@@ -31,19 +40,32 @@ class Precision:
         self._built = pretrained.built_dtypes(model, dtype) if dtype else {}
         self._named = named_for_fp32(model, dtype, settings) if dtype else set()
         self._auto = settings.keep_in_fp32_modules == "auto"
+        scripted = (each for each in model.modules() if isinstance(each, torch.jit.ScriptModule))
+        self._scripted = {buffer for each in scripted for buffer in each.buffers(recurse=False)}
 
     def keeps(self, param: Tensor) -> bool:
         """Whether a parameter is in fp32 among 16-bit ones."""
         built_so = self._built.get(param) == param.dtype == torch.float32
         return param in self._named or (self._auto and built_so)
 
-    def chosen_for(self, buffer: Tensor) -> torch.dtype | None:
-        """The dtype that the config or the model asks for, or None if only rule 3 applies."""
+    def plan_buffer(self, buffer: Tensor, cast: torch.dtype | None) -> BufferPlan:
+        """For a floating-point buffer of a model whose parameters are being `cast`, or not."""
         if buffer in self._named:
-            return torch.float32
-        if self._buffer_dtype or buffer not in self._built:
-            return self._buffer_dtype
-        return self._dtype if self._built[buffer] == self._dtype else buffer.dtype
+            return BufferPlan(torch.float32, torch.float32)
+        if buffer in self._built:
+            built = self._built[buffer]
+            own = expected = built if built == self._dtype else buffer.dtype
+        elif cast is None or buffer in self._scripted:  # Python cannot cast inside TorchScript
+            own = expected = cast or buffer.dtype
+        else:
+            holds_both = torch.promote_types(buffer.dtype, cast) if buffer.itemsize > 1 else cast
+            own, expected = holds_both, cast
+        return BufferPlan(self._buffer_dtype or own, expected)
+
+
+def cast_of(params: Iterable[Tensor], dtype: torch.dtype | None) -> torch.dtype | None:
+    """`dtype`, unless the script has put the model in it already."""
+    return dtype if all(param.dtype != dtype for param in params) else None
 
 
 def named_for_fp32(model: nn.Module, dtype: torch.dtype, settings: DataTypes) -> set[Tensor]:

@@ -56,7 +56,7 @@ def built_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dty
             log.warn_once(
                 f"{type(model).__name__} cannot be built from its config on the meta device "
                 f"({error}), so only the transformers models inside it get from_pretrained's "
-                "dtypes. List any other tensor that needs fp32 in data_types.keep_in_fp32_modules."
+                "dtypes. List other parameters that need fp32 in data_types.keep_in_fp32_modules."
             )
     built = {name: tensor.dtype for name, tensor in own_names(twin)} if twin else {}
     if built and _extends_a_finished_model(type(model)):

@@ -17,6 +17,7 @@ from zeropp.plan.layout import Slot, full_shape, is_distributed
 from zeropp.plan.packed import BYTES, is_plain
 from zeropp.plan.precision import Precision, matching
 from zeropp.state.parameter import is_released, keeper_of
+from zeropp.training import promotion
 
 
 def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
@@ -104,40 +105,18 @@ def check_patterns(module: nn.Module, config: Config) -> None:
             )
 
 
-def default_for_buffers(params: Iterable[Tensor], dtype: torch.dtype | None) -> torch.dtype | None:
-    """Rule 3 of Note [What stays in fp32]."""
-    return dtype if all(param.dtype != dtype for param in params) else None
-
-
 def cast_buffers(
-    buffers: Iterable[tuple[str, Tensor]], precision: Precision, default: torch.dtype | None
+    model: nn.Module, buffers: Iterable[Tensor], precision: Precision, cast: torch.dtype | None
 ) -> None:
-    """Warns of values that change by a cast which neither the config nor the model asked for."""
-    rounded = []
-    for name, buffer in buffers:
-        chosen = precision.chosen_for(buffer)
-        dtype = chosen or default
-        if dtype not in (None, buffer.dtype) and buffer.is_floating_point():
-            cast = buffer.data.to(dtype)
-            if chosen is None and _differ(buffer, cast):
-                rounded.append(name)
-            buffer.data = cast
-    if rounded:
-        names = ", ".join(rounded[:5]) + f" and {len(rounded) - 5} more" * (len(rounded) > 5)
-        log.warn_once(
-            f"Casting the model to {default} changes the values of these buffers: {names}. To keep "
-            f"one in fp32, list it or its module in {KEEP_IN_FP32}. To choose for all of them, set "
-            "data_types.buffer_dtype. Under zero.Init, give that config to Init too."
-        )
-
-
-def _differ(exact: Tensor, cast: Tensor) -> bool:
-    if exact.is_meta:
-        return False
-    if exact.layout != torch.strided:
-        exact = exact.to_sparse_coo().coalesce().values()
-        cast = exact.to(cast.dtype)
-    return bool(((exact != cast.to(exact.dtype)) & ~exact.isnan()).any())
+    """Give `buffers` their dtypes, and promote `model` if its code expects narrower ones."""
+    mixed = any(map(promotion.is_promoted, model.modules()))  # as a part built by `zero.Init` is
+    for buffer in filter(torch.is_floating_point, buffers):
+        dtype, expected = precision.plan_buffer(buffer, cast)
+        mixed |= dtype.itemsize > expected.itemsize
+        if dtype != buffer.dtype:
+            buffer.data = buffer.data.to(dtype)
+    if mixed:
+        promotion.promote(model)
 
 
 def replicate(name: str, tensor: Tensor, mesh: Mesh) -> None:

@@ -17,7 +17,7 @@ from zeropp.plan.idle import idle_settings
 from zeropp.plan.layout import Slot, full_shape
 from zeropp.plan.packed import BYTES
 from zeropp.plan.policy import Policy
-from zeropp.plan.precision import Precision
+from zeropp.plan.precision import Precision, cast_of
 from zeropp.plan.units import UnitPlan, plan_units
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
@@ -45,8 +45,8 @@ def shard_module(
         log.warn_once(f"{key} has no effect: {why}.")
     precision = Precision(module, config.dtype, config.data_types)
     adoption.check_patterns(module, config)
-    default = adoption.default_for_buffers(module.parameters(), config.dtype)
-    adoption.cast_buffers(module.named_buffers(), precision, default)
+    cast = cast_of(module.parameters(), config.dtype)
+    adoption.cast_buffers(module, module.buffers(), precision, cast)
     for name, buffer in module.named_buffers():
         adoption.replicate(name, buffer, mesh)
     keep_channels_last(module)
