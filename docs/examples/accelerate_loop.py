@@ -8,7 +8,7 @@ from accelerate import Accelerator
 
 from zeropp.integrations import ZeroppPlugin
 
-plugin = ZeroppPlugin(zero_stage=2, gradient_clipping=1.0, offload_optimizer_device="cpu")
+plugin = ZeroppPlugin(zero_stage=2, offload_optimizer_device="cpu")
 accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
 
 torch.manual_seed(0)
@@ -24,6 +24,8 @@ for epoch in range(4):
         with accelerator.accumulate(model):
             loss = torch.nn.functional.mse_loss(model(x), y)
             accelerator.backward(loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
     accelerator.print(f"epoch {epoch}: loss {loss.item():.4f}")

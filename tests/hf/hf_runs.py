@@ -13,6 +13,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 # transformers is imported first, as import sorters have it: each run here opts in late.
 from zeropp.integrations import TrainingArguments
+from zeropp.runtime.zero.partition_parameters import ZeroParamStatus
 
 AUTO = {
     "train_batch_size": "auto",
@@ -51,6 +52,10 @@ def samples(count, seed=0):
     tokens = torch.randint(1, 9, (count, 12), generator=generator)
     labels = tokens.masked_fill(torch.arange(12) < torch.arange(count)[:, None] % 7, -100)
     return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels)]
+
+
+def is_sharded(param):
+    return getattr(param, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
 
 def start_afresh():
@@ -97,7 +102,7 @@ def fine_tune(
     """20 samples on 2 ranks: each epoch ends with a step of one micro-batch, not two."""
     args = arguments(output, config, **changes)
     model = AutoModelForCausalLM.from_pretrained(pretrained)
-    born_sharded = all(p.numel() == 0 for p in model.parameters())
+    born_sharded = all(is_sharded(p) for p in model.parameters())
     torch.manual_seed(1)
     model = prepare(model) if prepare else model
     data = {"train_dataset": samples(20), "eval_dataset": samples(8, seed=1)}

@@ -39,7 +39,7 @@ def plain(epochs):
 def accelerated(plugin_class, options, save=None, load=None):
     start_afresh()
     enable()
-    plugin = plugin_class(gradient_clipping=CLIP, zero3_save_16bit_model=True, **options)
+    plugin = plugin_class(**options)
     accelerator = Accelerator(
         deepspeed_plugin=plugin,
         gradient_accumulation_steps=2,
@@ -56,7 +56,7 @@ def accelerated(plugin_class, options, save=None, load=None):
         with accelerator.accumulate(model):
             accelerator.backward(loss_of(model, batch))
             if accelerator.sync_gradients:
-                norms.append(accelerator.clip_grad_norm_(model.parameters(), CLIP))
+                norms.append(accelerator.clip_grad_norm_(model.parameters(), CLIP).item())
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()

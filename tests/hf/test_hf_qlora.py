@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from hf_runs import PROBE, arguments, config_for, logged, samples
+from hf_runs import PROBE, arguments, config_for, is_sharded, logged, samples
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from ranks import Log
 from safetensors.torch import load_file
@@ -61,7 +61,7 @@ def fine_tune(base, kind, output, config, resume=None, **changes):
     model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
     trainer = Trainer(model, args, train_dataset=samples(24))
     trainer.remove_callback(transformers.PrinterCallback)
-    assert (weight.numel() == 0) == bool(config and args.world_size > 1)
+    assert is_sharded(weight) == bool(config and args.world_size > 1)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     with torch.no_grad():  # in training mode, since bitsandbytes may evaluate in fewer bits

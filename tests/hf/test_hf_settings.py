@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from hf_runs import arguments, config_for, fine_tune, start_afresh
+from hf_runs import arguments, config_for, fine_tune, is_sharded, start_afresh
 from ranks import Log
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -30,7 +30,7 @@ def test_max_grad_norm_applies_if_the_config_has_no_clipping(alone, pretrained, 
     expected, _ = alone.run(losses_and_log, pretrained, tmp_path, None, **changes)[0]
     losses, said = alone.run(losses_and_log, pretrained, tmp_path, config, **changes)[0]
     assert losses == pytest.approx(expected, rel=1e-4)
-    assert (f"max_grad_norm={limit} applies" in said) == (limit != 1) and "clip_grad" not in said
+    assert said == ""
 
 
 def test_arguments_that_the_configs_optimizer_leaves_out(alone, pretrained, tmp_path):
@@ -44,23 +44,23 @@ def test_arguments_that_the_configs_optimizer_leaves_out(alone, pretrained, tmp_
 
 
 def clip_by_hand(max_norm, **plugin):
+    """The norm before clipping, as older Trainers ask for it too, and the length of the update."""
     start_afresh()
     config = NO_CLIPPING_KEY | {"train_micro_batch_size_per_gpu": 1, "train_batch_size": 1}
     accelerator = Accelerator(deepspeed_plugin=ZeroppPlugin(hf_ds_config=config, **plugin))
-    model = torch.nn.Linear(2, 1)
-    model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    accelerator.backward(model(torch.ones(2, device=accelerator.device)).sum())
-    with Log() as log:
-        return accelerator.clip_grad_norm_(model.parameters(), max_norm), log.text
+    model = torch.nn.Linear(4, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
+    accelerator.backward(model(torch.ones(4, device=accelerator.device)).sum())
+    norms = accelerator.clip_grad_norm_(model.parameters(), max_norm), model.get_global_grad_norm()
+    optimizer.step()
+    return *map(float, norms), model.weight.norm().item()
 
 
-def test_accelerates_clipping_says_when_its_limit_is_not_the_configs(alone):
-    assert alone.run(clip_by_hand, 1.0) == [(pytest.approx(3**0.5), "")]
-    assert "gradient_clipping, which is 1.0" in alone.run(clip_by_hand, 0.5)[0][1]
-
-
-def test_the_plugins_limit_applies_if_the_config_has_no_clipping(alone):
-    assert "which is 0.25" in alone.run(clip_by_hand, 0.5, gradient_clipping=0.25)[0][1]
+@pytest.mark.parametrize(("max_norm", "length"), [(0.5, 0.25), (0.125, 0.125)])
+def test_the_plugins_limit_applies_after_the_scripts(alone, max_norm, length):
+    (got,) = alone.run(clip_by_hand, max_norm, gradient_clipping=0.25)
+    assert got == pytest.approx((2, 2, length), rel=1e-5)
 
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}
@@ -88,7 +88,7 @@ def load_resized(case, folder, config, ignore=True, own_init=False):
         model, info = auto.from_pretrained(
             folder, ignore_mismatched_sizes=ignore, output_loading_info=True, **changes
         )
-    assert all((p.numel() == 0) == bool(config or own_init) for p in model.parameters())
+    assert all(is_sharded(p) == bool(config or own_init) for p in model.parameters())
     with zeropp.zero.GatheredParameters(model.parameters()):
         tensors = [*model.named_parameters(), *model.named_buffers()]
         return {name: tensor.detach().cpu().clone() for name, tensor in tensors}, info

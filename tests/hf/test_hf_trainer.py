@@ -209,12 +209,9 @@ def test_evaluating_without_training(pair, pretrained, tmp_path):
     assert pair.run(evaluate_untrained, pretrained, tmp_path, config) == pytest.approx(expected)
 
 
-def test_without_the_gather_flag_a_sharded_checkpoint_is_saved(train, pretrained):
-    from zeropp.utils.zero_to_fp32 import load_state_dict_from_zero_checkpoint
-
+def test_without_the_gather_flag_the_whole_model_is_saved(train):
     run = train(config_for(3, stage3_gather_16bit_weights_on_model_save=False))
-    model = AutoModelForCausalLM.from_pretrained(pretrained)
-    model = load_state_dict_from_zero_checkpoint(model, run["output"])
+    model = AutoModelForCausalLM.from_pretrained(run["output"])
     torch.testing.assert_close(model(PROBE).logits, run["logits"])
 
 

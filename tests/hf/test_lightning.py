@@ -138,6 +138,45 @@ def test_trainer_gives_ddps_losses_resumes_and_converts(pair, alone, ddp, tmp_pa
     assert settings == {"model": {"depth": 3, "lr": 0.01}, "lr": 0.01}
 
 
+class Hooked(Model):
+    """It reads, edits and clips the gradients where Lightning has hooks for that."""
+
+    def on_before_optimizer_step(self, optimizer):
+        self.losses.append(L.pytorch.utilities.grad_norm(self, 2)["grad_2.0_norm_total"].item())
+        self.net.head.weight.grad.mul_(3)
+
+    def configure_gradient_clipping(self, optimizer, **_):
+        self.clip_gradients(optimizer, 0.01, "norm" if self.global_step % 2 else "value")
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if index == 1:
+            self.losses.append(self.net.head.weight.grad.norm().item())
+
+
+def fit_hooked(strategy):
+    """Four steps, of which the third is short, and what tearing down then sends."""
+
+    class Counting(L.Callback):
+        def on_train_end(self, trainer, module):
+            self.before = sent()
+
+    def sent():
+        return trainer.strategy.model.stats()["bytes_inside_node"] if strategy != "ddp" else 0
+
+    with allowing_cpus():
+        model, counting = Hooked(hydra_settings()), Counting()
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        steps = {"max_steps": 4, "accumulate_grad_batches": 2, "limit_val_batches": 0}
+        trainer = L.Trainer(**DEVICES, **quiet, **steps, strategy=strategy, callbacks=[counting])
+        trainer.fit(model, torch.utils.data.DataLoader(SAMPLES, 4))
+    return [*model.losses, sent() - counting.before]
+
+
+def test_hooks_around_a_step_do_what_they_do_under_ddp(pair):
+    expected = pair.run(fit_hooked, "ddp")[0]
+    assert pair.run(fit_hooked, "deepspeed_stage_3")[0] == pytest.approx(expected, rel=1e-5)
+
+
 class FromTemplate(L.LightningModule):
     """As Hydra's templates build one: its optimizer is an argument."""
 
@@ -171,10 +210,7 @@ def test_a_hyperparameter_that_is_code_is_left_out_and_named(pair, tmp_path):
 
 def run_fabric(stage, folder, resume=False):
     with allowing_cpus():
-        strategy = "ddp"
-        if stage:  # Fabric leaves the limit to the config, where it is 1 by default
-            strategy = L.fabric.strategies.DeepSpeedStrategy(stage=stage)
-            strategy.config["gradient_clipping"] = 0
+        strategy = L.fabric.strategies.DeepSpeedStrategy(stage=stage) if stage else "ddp"
         fabric = L.Fabric(**DEVICES, strategy=strategy)
         fabric.launch()
         with fabric.init_module():
@@ -187,6 +223,8 @@ def run_fabric(stage, folder, resume=False):
         while state["step"] < 4:
             loss = model(oracle.draw(model.module, state["step"], fabric.global_rank))
             fabric.backward(loss)
+            limit = {"clip_val": 0.01} if state["step"] % 2 else {"max_norm": 0.1}
+            fabric.clip_gradients(model, optimizer, **limit)
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())

@@ -125,9 +125,9 @@ def use_the_engine(folder):
     head = engine.module.head.weight
     assert head.partition_numel() == -(-13 * 17 // 2)
     with deepspeed.runtime.zero.unwrap_model_for_generation(engine) as model:
-        assert head.numel() == 13 * 17 and model is engine
+        assert head.ds_status.name == "AVAILABLE" and model is engine
         assert engine.module_state_dict()["head.weight"].shape == (17, 13)
-    assert head.numel() == 0
+    assert head.ds_status.name == "NOT_AVAILABLE"
 
     kinds = deepspeed.runtime.zero.offload_config.OffloadStateTypeEnum
     host = deepspeed.runtime.zero.offload_config.OffloadDeviceEnum.cpu

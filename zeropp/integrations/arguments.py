@@ -6,13 +6,16 @@ is left out they do not look at.
 
 import dataclasses
 import math
+import os
 from typing import Any
 from unittest import mock
 
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
 from zeropp import log
 
+ACCUMULATION = "gradient_accumulation_steps"
 # A key of the config, and the fields of `TrainingArguments` that say the same.
 _SAME_THING = {
     "optimizer.params.lr": ("learning_rate",),
@@ -23,11 +26,22 @@ _SAME_THING = {
 }
 
 
+def is_trainers(accelerator: Any) -> bool:
+    """Whether it belongs to a Trainer, which counts micro-batches and divides the loss itself."""
+    return hasattr(accelerator.state.deepspeed_plugin.hf_ds_config, "trainer_config_process")
+
+
+def follow_trainers_accumulation(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Around `HfTrainerDeepSpeedConfig.trainer_config_process`, which fills in each "auto"."""
+    self.config.setdefault(ACCUMULATION, "auto")
+    original(self, *args, **kwargs)
+
+
 def follow_trainer(original: Any, self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
     """Around `HfTrainerDeepSpeedConfig.trainer_config_finalize`."""
     original(self, args, *more, **kwargs)
     peak = ((self.config.get("scheduler") or {}).get("params") or {}).get("warmup_max_lr")
-    _clip_unless_configured(self.config, "max_grad_norm", args.max_grad_norm)
+    _clip_unless_configured(self.config, args.max_grad_norm)
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
     for key, names in _SAME_THING.items():
         block, _, param = key.split(".")
@@ -42,9 +56,9 @@ def follow_trainer(original: Any, self: Any, args: Any, *more: Any, **kwargs: An
                 )
 
 
-def keep_optimizer(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around `deepspeed_init`, which drops the optimizer of `Trainer(optimizers=...)`."""
-    given = trainer.optimizer
+def keep_optimizers(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around `deepspeed_init`, which drops both of `Trainer(optimizers=...)`."""
+    given, given_scheduler = trainer.optimizer, trainer.lr_scheduler
     if given is None or isinstance(given, AcceleratedOptimizer) or kwargs.get("inference"):
         return original(trainer, *args, **kwargs)
     if "optimizer" in trainer.accelerator.state.deepspeed_plugin.deepspeed_config:
@@ -55,38 +69,22 @@ def keep_optimizer(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> An
         return given
 
     with mock.patch.object(trainer, "create_optimizer", create_optimizer):
-        return original(trainer, *args, **kwargs)
+        optimizer, scheduler = original(trainer, *args, **kwargs)
+    return optimizer, scheduler or given_scheduler
 
 
 def follow_plugin(original: Any, self: Any) -> None:
-    """Around `DeepSpeedPlugin.__post_init__`, which makes "auto" of a limit that was not given."""
+    """Around `DeepSpeedPlugin.__post_init__`, which takes no accumulation in a config for 1."""
+    given = self.hf_ds_config or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+    if isinstance(given, dict | str) and given != "none":
+        self.hf_ds_config = HfDeepSpeedConfig(given)
+    if isinstance(self.hf_ds_config, HfDeepSpeedConfig):
+        self.hf_ds_config.config.setdefault(ACCUMULATION, "auto")
     original(self)
-    if self.gradient_clipping != "auto":
-        name = "the plugin's gradient_clipping"
-        _clip_unless_configured(self.deepspeed_config, name, self.gradient_clipping)
+    if self.gradient_clipping != "auto":  # which stands for a limit that was not given
+        _clip_unless_configured(self.deepspeed_config, self.gradient_clipping)
 
 
-def _clip_unless_configured(config: dict[str, Any], name: str, limit: float | None) -> None:
+def _clip_unless_configured(config: dict[str, Any], limit: float | None) -> None:
     if config.get("gradient_clipping") is None:
         config["gradient_clipping"] = limit if limit and 0 < limit < math.inf else 0.0
-        if limit != 1:
-            log.warn_once(
-                f"The config has no gradient_clipping, so {name}={limit} applies. DeepSpeed would "
-                'clip at 1.0. With "gradient_clipping": "auto", both follow that argument.'
-            )
-
-
-def compare_clipping(
-    original: Any, self: Any, parameters: Any, max_norm: float, norm_type: float = 2
-) -> Any:
-    """Around `Accelerator.clip_grad_norm_`, which comes after `backward` has made the update."""
-    wrapped = getattr(self, "deepspeed_engine_wrapped", None)
-    if wrapped is not None and max_norm != math.inf:  # that is how Trainer asks for the norm
-        limit = wrapped.engine.gradient_clipping()
-        if (max_norm, norm_type) != (limit, 2):
-            log.warn_once(
-                "accelerator.clip_grad_norm_ only returns the norm: the engine clips the 2-norm "
-                f"by the config's gradient_clipping, which is {limit}. Set your limit there."
-            )
-    norm = original(self, parameters, max_norm, norm_type)  # None in older releases
-    return wrapped.engine.get_global_grad_norm() if norm is None and wrapped else norm

@@ -1,13 +1,17 @@
-"""What Lightning's Trainer leaves unsaid to the engine, and does or saves that it cannot bear."""
+"""Lightning's DeepSpeed strategies, made to train as their DDP strategies do."""
 
 import functools
+import sys
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from zeropp import log
 from zeropp.checkpoint import values
 from zeropp.errors import CheckpointError
+from zeropp.integrations import clipping
+from zeropp.integrations.wrapping import wrap
 
 _HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
 
@@ -18,33 +22,86 @@ def optimizing_trainer(module: nn.Module) -> Any:
     return trainer if getattr(module, "automatic_optimization", False) else None
 
 
-def keep_on_device(module: nn.Module) -> None:
-    """After each call a Trainer moves its module to the CPU, which a sharded one cannot bear."""
-    if strategy := getattr(getattr(module, "_trainer", None), "strategy", None):
-        _spare_module_in_teardown(strategy.__class__)
+def apply() -> None:
+    """To the strategies that have been imported, under either of their packages' names."""
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        if f"{package}.strategies.deepspeed" in sys.modules:
+            _apply_to_trainer(package)
+    for package in ("lightning.fabric", "lightning_fabric"):
+        if f"{package}.strategies.deepspeed" in sys.modules:
+            _apply_to_fabric(package)
 
 
 @functools.cache
-def _spare_module_in_teardown(strategy: Any) -> None:
-    original = strategy.teardown
-
-    def teardown(self: Any) -> None:
-        module = self.lightning_module
-        vars(module)["cpu"] = lambda: module
-        try:
-            original(self)
-        finally:
-            vars(module).pop("cpu", None)
-
-    strategy.teardown = teardown
+def _apply_to_trainer(package: str) -> None:
+    strategy = sys.modules[f"{package}.strategies.deepspeed"].DeepSpeedStrategy
+    # The Trainer then steps, and calls the hooks around a step, only after the last micro-batch.
+    strategy.handles_gradient_accumulation = False
+    wrap(strategy, "teardown", _leave_on_device)
+    wrap(strategy, "optimizer_state", lambda *_: {})  # the strategy drops it from the checkpoint
+    precision = sys.modules[f"{package}.plugins.precision.deepspeed"].DeepSpeedPrecision
+    wrap(precision, "clip_gradients", _clip_for_trainer)
 
 
-def step_schedulers_if_short(trainer: Any) -> None:
-    """After an update. Lightning does not expect one at the end of an epoch's odd batches."""
-    batches = trainer.fit_loop.epoch_loop.batch_idx + 1
-    for each in trainer.lr_scheduler_configs if batches % trainer.accumulate_grad_batches else ():
-        if each.interval == "step" and not (each.reduce_on_plateau or batches % each.frequency):
-            trainer.lightning_module.lr_scheduler_step(each.scheduler, None)
+@functools.cache
+def _apply_to_fabric(package: str) -> None:
+    strategy = sys.modules[f"{package}.strategies.deepspeed"].DeepSpeedStrategy
+    wrap(strategy, "clip_gradients_norm", _clip_norm_for_fabric)
+    wrap(strategy, "clip_gradients_value", _clip_value_for_fabric)
+
+
+def _leave_on_device(original: Any, strategy: Any) -> None:
+    """After each call a Trainer moves weights and optimizer state to the CPU. Ours stay sharded."""
+    module, optimizers = strategy.lightning_module, strategy.optimizers
+    spared = {} if module is None else vars(module)
+    spared["cpu"], strategy.optimizers = lambda: module, []
+    try:
+        original(strategy)
+    finally:
+        del spared["cpu"]
+        strategy.optimizers = optimizers
+
+
+def _clip_for_trainer(
+    original: Any,
+    precision: Any,
+    optimizer: Any,
+    clip_val: float = 0.0,
+    gradient_clip_algorithm: str = "norm",
+) -> None:
+    if clip_val > 0 and gradient_clip_algorithm == "value":
+        torch.nn.utils.clip_grad_value_(_parameters_of(optimizer), clip_val)
+    elif clip_val > 0:
+        clipping.clip_norm([optimizer._engine], _parameters_of(optimizer), clip_val)
+
+
+def _clip_norm_for_fabric(
+    original: Any,
+    strategy: Any,
+    module: nn.Module,
+    optimizer: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = True,
+) -> Tensor:
+    norm = clipping.clip_norm([optimizer._engine], _parameters_of(optimizer), max_norm, norm_type)
+    # With a dynamic loss scale, an overflow is how the scale is found.
+    if error_if_nonfinite and not optimizer.scaler.dynamic and not norm.isfinite():
+        raise RuntimeError(
+            f"The gradients' norm is {float(norm)}, so they cannot be clipped. To have the step "
+            "skipped instead, pass error_if_nonfinite=False."
+        )
+    return norm
+
+
+def _clip_value_for_fabric(
+    original: Any, strategy: Any, module: nn.Module, optimizer: Any, clip_val: float
+) -> None:
+    torch.nn.utils.clip_grad_value_(_parameters_of(optimizer), clip_val)
+
+
+def _parameters_of(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def loadable(client_state: Any) -> Any:

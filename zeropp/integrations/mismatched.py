@@ -15,8 +15,7 @@ from typing import Any
 
 from torch import Size, Tensor, nn
 
-from zeropp.integrations.patches import wrap
-from zeropp.plan.layout import full_shape
+from zeropp.integrations.wrapping import wrap
 
 # For each model being loaded: a name, its shape in the checkpoint, and its shape in the model.
 _left_out = weakref.WeakKeyDictionary[nn.Module, set[tuple[str, Size, Size]]]()
@@ -40,8 +39,8 @@ def _without_misfits(original: Any, model: nn.Module, *args: Any) -> Iterator[di
     misfits = _left_out[model] = set()
     for group in original(model, *args):
         for name in [name for name in group if isinstance(own.get(name), Tensor)]:
-            if group[name].shape != full_shape(own[name]):
-                misfits.add((name, group.pop(name).shape, full_shape(own[name])))
+            if group[name].shape != own[name].shape:
+                misfits.add((name, group.pop(name).shape, own[name].shape))
         yield group
         del group  # the next group may be large, and is made before the loop rebinds this name
 

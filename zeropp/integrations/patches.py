@@ -1,20 +1,17 @@
-"""What zeropp changes inside accelerate, transformers and TRL, other than how they save."""
+"""Putting zeropp's changes into accelerate and transformers, with those to how they start up."""
 
 import functools
 import importlib
-import inspect
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import accelerate
 import torch
-from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from accelerate.utils import deepspeed as accelerate_deepspeed
 
-from zeropp import log
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.discovery import discover
 from zeropp.config import read_config
@@ -22,7 +19,9 @@ from zeropp.config.keys import TAKE_AUTO
 from zeropp.config.values import number_if_written_as_one
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
-from zeropp.integrations import arguments
+from zeropp.integrations import arguments, mismatched, preparing, quantized, updates
+from zeropp.integrations.names.files import clone_tensors_for_torch_save
+from zeropp.integrations.wrapping import wrap
 from zeropp.ops.step import rule_for
 
 _EXPORTED_ONLY_WITH_DEEPSPEED = (
@@ -45,10 +44,9 @@ def apply() -> None:
     wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
     wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
     wrap(accelerate.DeepSpeedPlugin, "__post_init__", arguments.follow_plugin)
-    wrap(accelerate.Accelerator, "clip_grad_norm_", arguments.compare_clipping)
-    engines = accelerate_deepspeed.DeepSpeedEngineWrapper
-    if "sync_gradients" not in inspect.signature(engines.backward).parameters:
-        wrap(engines, "backward", _step_when_accelerate_would)
+    wrap(accelerate.Accelerator, "get_state_dict", _gather_whatever_the_flag)
+    preparing.apply()
+    updates.apply()
     _refresh_imports()
 
 
@@ -56,38 +54,15 @@ def apply() -> None:
 def _apply_to_config_class(cls: type) -> None:
     """transformers is patched when its config class is first used: it is slow to import."""
     if any(base.__module__.startswith("transformers.") for base in cls.__mro__):
-        importlib.import_module("zeropp.integrations.mismatched").apply()
-        importlib.import_module("zeropp.integrations.quantized").apply()
+        mismatched.apply()
+        quantized.apply()
     if hasattr(cls, "trainer_config_finalize"):
+        wrap(cls, "trainer_config_process", arguments.follow_trainers_accumulation)
         wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
         trainer = importlib.import_module("transformers.trainer")
-        wrap(trainer, "deepspeed_init", arguments.keep_optimizer)
+        wrap(trainer, "deepspeed_init", arguments.keep_optimizers)
         for name in ("evaluation_loop", "save_model"):
             wrap(trainer.Trainer, name, _on_one_model)
-
-
-@functools.cache
-def apply_to_trl() -> None:
-    # TRL takes DeepSpeed's hooks off to generate from gathered weights. Ours can stay.
-    models: Any = importlib.import_module("trl.models.utils")
-    models.remove_hooks = models.add_hooks = lambda engine: None
-    utils = importlib.import_module("trl.trainer.utils")
-    if hasattr(utils, "maybe_gather_lm_head_ctx"):
-        wrap(utils, "maybe_gather_lm_head_ctx", _gather_parameters_only)
-
-
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Route calls through `wrapper`, which gets the original as its first argument."""
-    if (original := getattr(owner, name, None)) is None:
-        home = getattr(owner, "__module__", owner.__name__)
-        library = home.partition(".")[0]
-        log.warn_once(
-            f"{library} {sys.modules[library].__version__} has no {owner.__name__}.{name}, which "
-            "zeropp adapts, so that part of it runs as it would on DeepSpeed. docs/huggingface.md "
-            "lists the changes, and the releases that are tested."
-        )
-        return
-    setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
 
 
 def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> None:
@@ -103,10 +78,16 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
     original(self, config)
 
 
-def _step_when_accelerate_would(original: Any, self: Any, loss: Any, **kwargs: Any) -> None:
-    """Older releases leave counting to the engine, which would miss an epoch's short last step."""
-    self.engine.set_gradient_accumulation_boundary(GradientState().sync_gradients)
-    original(self, loss, **kwargs)
+def _gather_whatever_the_flag(original: Any, self: Any, model: Any, unwrap: bool = True) -> Any:
+    """At stage 3 accelerate wants the engine itself, and the config's leave to gather."""
+    if self.distributed_type != DistributedType.DEEPSPEED:
+        return original(self, model, unwrap)
+    module = self.unwrap_model(model)
+    for engine in [model, *updates.engines_of(self)]:
+        sharded = isinstance(engine, DeepSpeedEngine) and engine.zero_optimization_stage() == 3
+        if sharded and engine.module is module:
+            return engine._zero3_consolidated_16bit_state_dict()
+    return clone_tensors_for_torch_save(module.state_dict())
 
 
 def _on_one_model(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,6 +105,7 @@ def _map_only_alike(original: Any, optimizer: torch.optim.Optimizer) -> torch.op
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not rule_for(optimizer):
         return optimizer
     mapped: torch.optim.Optimizer = original(optimizer)
+    mapped.state.update(optimizer.state)  # a script may have loaded some before `prepare`
     return mapped
 
 
@@ -167,11 +149,6 @@ def _refuse_unsharded_runs(original: Any, self: Any, *args: Any, **kwargs: Any) 
             "accelerate was set up before zeropp was enabled, and takes each rank for the only "
             "one. Call zeropp.integrations.enable() before the first PartialState()."
         )
-
-
-def _gather_parameters_only(original: Any, *tensors: torch.Tensor | None) -> Any:
-    """In backward a saved weight comes back gathered, as a tensor with no `ds_status`."""
-    return original(*(tensor for tensor in tensors if hasattr(tensor, "ds_status")))
 
 
 def _refresh_imports() -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from zeropp.errors import UsageError
 from zeropp.integrations import consolidated
-from zeropp.integrations.patches import wrap
+from zeropp.integrations.wrapping import wrap
 from zeropp.state.parameter import is_absent, is_released
 
 

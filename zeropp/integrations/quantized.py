@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 from zeropp import torch_private
-from zeropp.integrations.patches import wrap
+from zeropp.integrations.wrapping import wrap
 from zeropp.params.loaded import LoadedKeeper, make_whole
 from zeropp.state.parameter import is_released
 from zeropp.training.packed_weights import say_whole

@@ -3,8 +3,6 @@
 import contextlib
 import enum
 import functools
-import importlib
-import sys
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +14,7 @@ from torch import Tensor
 import zeropp
 from zeropp.config import read_config
 from zeropp.errors import UsageError
-from zeropp.integrations import consolidated, lightning
+from zeropp.integrations import consolidated, frameworks, lightning, pretrained
 from zeropp.optim.lamb import Lamb
 
 OffloadDeviceEnum = enum.Enum(  # type: ignore[misc]
@@ -41,13 +39,10 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     given = {name for name, value in kwargs.items() if value is not None}
     if given == {"model", "config"} and not args:
         kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
-    if "accelerate" in sys.modules:
-        importlib.import_module("zeropp.integrations.pretrained").apply()
-    if "trl.trainer.utils" in sys.modules:
-        importlib.import_module("zeropp.integrations.patches").apply_to_trl()
+    for adapter in (pretrained, frameworks, lightning):
+        adapter.apply()
     engine, *others = zeropp.initialize(*args, **kwargs)
     DeepSpeedEngine.extend(engine)
-    lightning.keep_on_device(engine.module)
     return engine, *others
 
 
@@ -64,6 +59,7 @@ def _for_reference_model(config: dict[str, Any]) -> dict[str, Any]:
 
 class DeepSpeedEngine(zeropp.DeepSpeedEngine):
     _extras: "_Extras"
+    _norm_before_clipping: Tensor | None = None  # if the script has clipped since its backward
 
     @classmethod
     def extend(cls, engine: Any) -> None:
@@ -89,17 +85,30 @@ class DeepSpeedEngine(zeropp.DeepSpeedEngine):
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
+        self._norm_before_clipping = None
         if trainer := lightning.optimizing_trainer(self.module):
-            self._set_boundary(True if trainer.is_last_batch else None)
+            self._set_boundary(not trainer.fit_loop._should_accumulate())
         return super().backward(loss, retain_graph, scale_wrt_gas and not trainer)
 
-    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+    def _clip_gradients(self, max_norm: float) -> Tensor:
+        norm = super()._clip_gradients(max_norm)
+        if self._norm_before_clipping is None:
+            self._norm_before_clipping = norm
+        return norm
+
+    def get_global_grad_norm(self) -> float | None:
+        """Trainer before 5.0 asks between clipping and the step, and means this step's."""
+        norm = self._norm_before_clipping
+        return super().get_global_grad_norm() if norm is None else float(norm)
+
+    def _step(self, lr_kwargs: dict[str, Any] | None = None, keep_gradients: bool = False) -> None:
         before = self.global_steps
-        super().step(lr_kwargs)
+        # Lightning's Trainer calls `zero_grad` itself, and its hooks may read them until then.
+        keep_gradients |= lightning.optimizing_trainer(self.module) is not None
+        super()._step(lr_kwargs, keep_gradients=keep_gradients)
+        self._norm_before_clipping = None
         if self.global_steps != before:
             self._extras.tput_timer.end_step(self.train_batch_size())
-            if trainer := lightning.optimizing_trainer(self.module):
-                lightning.step_schedulers_if_short(trainer)
 
     @functools.wraps(zeropp.DeepSpeedEngine.save_checkpoint)  # Trainer reads its signature
     def save_checkpoint(

@@ -1,0 +1,141 @@
+"""`Accelerator.prepare`, for any models, optimizers and schedulers that it takes without a plugin.
+
+For DeepSpeed, accelerate expects one of each in a call. It refuses a second model, returns the last
+optimizer or scheduler in place of all, and leaves one that comes without a model unprepared.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DistributedType
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper, DummyOptim, DummyScheduler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from zeropp.errors import UsageError
+from zeropp.integrations import updates
+from zeropp.integrations.arguments import ACCUMULATION, is_trainers
+from zeropp.integrations.wrapping import wrap
+from zeropp.params.keeper import EngineKeeper
+from zeropp.runtime.lr_schedules import VALID_LR_SCHEDULES
+from zeropp.state.parameter import keeper_of
+
+_set_up = weakref.WeakSet[Any]()  # the Accelerators whose `prepare` has been called
+
+
+def apply() -> None:
+    wrap(Accelerator, "prepare", _prepare)
+
+
+def _prepare(original: Any, accelerator: Any, *objects: Any, **options: Any) -> Any:
+    if accelerator.distributed_type != DistributedType.DEEPSPEED:
+        return original(accelerator, *objects, **options)
+    config = accelerator.state.deepspeed_plugin.deepspeed_config
+    if config.get("gradient_clipping") == "auto":
+        # accelerate would fill in 1.0. As a default, that limit yields to the script's clipping.
+        del config["gradient_clipping"]
+    prepared = {}
+    with _keeping_accumulation(accelerator, config):
+        for call in _calls(objects):
+            results = original(accelerator, *call, **options)
+            for given, result in zip(call, results if len(call) > 1 else [results], strict=True):
+                prepared[id(given)] = result
+                updates.leave_to_script(accelerator, result)
+    for given in objects:
+        if id(given) not in prepared:
+            prepared[id(given)] = _prepare_alone(accelerator, given)
+    _check_other_optimizers(accelerator)
+    results = tuple(prepared[id(given)] for given in objects)
+    return results if len(results) > 1 else results[0]
+
+
+@contextlib.contextmanager
+def _keeping_accumulation(accelerator: Any, config: dict[str, Any]) -> Iterator[None]:
+    """At every `prepare`, accelerate sets the Accelerator's accumulation to the config's.
+
+    That is right only at the first, and only if the config asks for accumulation.
+    """
+    own, configured = accelerator.gradient_accumulation_steps, config.get(ACCUMULATION)
+    first = accelerator not in _set_up and not is_trainers(accelerator)
+    _set_up.add(accelerator)
+    if configured == "auto" or (first and configured != 1):
+        yield
+        return
+    accelerator.gradient_accumulation_steps = configured  # or it would warn of the difference
+    try:
+        yield
+    finally:
+        accelerator.gradient_accumulation_steps = own
+
+
+def _calls(objects: Sequence[Any]) -> list[list[Any]]:
+    """Each model with its optimizer and scheduler. Those that belong to no model are in no call."""
+    models = [each for each in objects if isinstance(each, nn.Module)]
+    optimizers = [each for each in objects if isinstance(each, Optimizer | DummyOptim)]
+    schedulers = [each for each in objects if _is_scheduler(each)]
+    if len(models) == 1 and len(optimizers) <= 1 and len(schedulers) <= 1:
+        return [list(objects)]
+    calls = []
+    for model in models:
+        params = set(model.parameters())
+        own = [each for each in optimizers if not params.isdisjoint(_parameters_of(each))]
+        if len(own) > 1:
+            raise UsageError(
+                f"accelerator.prepare got {len(own)} optimizers for one {type(model).__name__}, "
+                "and an engine steps one. Join them with zeropp.CombinedOptimizer([...]), or "
+                "prepare the parts of the model as models of their own."
+            )
+        calls.append([model, *own, *[each for each in schedulers if each.optimizer in own][:1]])
+    sorted_out = {id(each) for each in (*models, *optimizers, *schedulers)}
+    # Data loaders go with the first model, since "auto" batch sizes are taken from them.
+    others = [each for each in objects if id(each) not in sorted_out]
+    calls[:1] = [[*calls[0], *others]] if calls else [others]
+    return [call for call in calls if call]
+
+
+def _is_scheduler(given: Any) -> bool:
+    named = type(given).__name__ in VALID_LR_SCHEDULES
+    return named or isinstance(given, LRScheduler | DummyScheduler)
+
+
+def _parameters_of(optimizer: Any) -> list[Tensor]:
+    if isinstance(optimizer, Optimizer):
+        return [param for group in optimizer.param_groups for param in group["params"]]
+    listed = optimizer.params = list(optimizer.params)  # a dummy may hold generators
+    groups = [each for each in listed if isinstance(each, dict)]
+    for group in groups:
+        params = group["params"]
+        group["params"] = [params] if isinstance(params, Tensor) else list(params)
+    return [param for group in groups for param in group["params"]] if groups else listed
+
+
+def _prepare_alone(accelerator: Any, given: Any) -> Any:
+    """An optimizer or scheduler that no engine has, as without the plugin."""
+    if isinstance(given, LRScheduler):
+        return accelerator.prepare_scheduler(given)
+    if isinstance(given, Optimizer) and not isinstance(given, AcceleratedOptimizer):
+        given = accelerator.prepare_optimizer(given, device_placement=False)
+        accelerator.register_for_checkpointing(given)  # `save_state` leaves optimizers to engines
+    return given
+
+
+def _check_other_optimizers(accelerator: Any) -> None:
+    for optimizer in accelerator._optimizers:
+        if isinstance(optimizer, DeepSpeedOptimizerWrapper):
+            continue
+        if any(isinstance(keeper_of(param), EngineKeeper) for param in _parameters_of(optimizer)):
+            raise UsageError(
+                "A model and its optimizer were prepared apart, and are sharded only together. "
+                "Pass both to one call of accelerator.prepare. To train after a Trainer's "
+                "train() or evaluate(), make a new Trainer."
+            )
+        if accelerator.mixed_precision == "fp16":
+            raise UsageError(
+                "An optimizer was prepared without a model, so in fp16 its gradients would keep "
+                "the loss scale. Put its parameters into a module, and prepare that with it."
+            )
