@@ -19,7 +19,7 @@ from zeropp.config.keys import TAKE_AUTO
 from zeropp.config.values import number_if_written_as_one
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
-from zeropp.integrations import arguments, mismatched, preparing, quantized, updates
+from zeropp.integrations import arguments, mismatched, preparing, pretrained, quantized, updates
 from zeropp.integrations.names.files import clone_tensors_for_torch_save
 from zeropp.integrations.wrapping import wrap
 from zeropp.ops.step import rule_for
@@ -56,11 +56,13 @@ def _apply_to_config_class(cls: type) -> None:
     if any(base.__module__.startswith("transformers.") for base in cls.__mro__):
         mismatched.apply()
         quantized.apply()
+        pretrained.apply()  # a model that was loaded sharded may be saved before any engine has it
     if hasattr(cls, "trainer_config_finalize"):
         wrap(cls, "trainer_config_process", arguments.follow_trainers_accumulation)
         wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
         trainer = importlib.import_module("transformers.trainer")
         wrap(trainer, "deepspeed_init", arguments.keep_optimizers)
+        wrap(trainer.Trainer, "save_model", pretrained.save_whole_adapters)
         for name in ("evaluation_loop", "save_model"):
             wrap(trainer.Trainer, name, _on_one_model)
 

@@ -1,19 +1,23 @@
 """`save_pretrained` of transformers and PEFT, for a model whose weights are spread over ranks.
 
-Both run on every rank, and copy some tensors of the state dict before rank 0 writes it. Copying a
-stage-3 weight gathers it, so either all ranks must copy all that is saved, or no rank any.
+Both are called on every rank, but only the rank that writes reads the tensors. Reading a stage-3
+weight needs all ranks, so what will be saved is gathered first, into host memory.
 """
 
 import functools
 import sys
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
+from torch import Tensor, nn
 
 from zeropp.errors import UsageError
 from zeropp.integrations import consolidated
 from zeropp.integrations.wrapping import wrap
-from zeropp.state.parameter import is_absent, is_released
+from zeropp.params.loaded import make_whole
+from zeropp.state.parameter import is_absent, is_released, keeper_of
+from zeropp.state.sharded import on_host
 
 
 def apply() -> None:
@@ -30,6 +34,7 @@ def _apply_to(module: Any) -> None:
         wrap(module.PeftModel, "save_pretrained", _from_consolidated_weights)
         wrap(module, "get_peft_model_state_dict", _with_values)
     else:
+        wrap(module.PreTrainedModel, "save_pretrained", _gather_for_the_writer)
         wrap(module.PreTrainedModel, "save_pretrained", _leave_to_the_rank_with_weights)
 
 
@@ -58,7 +63,70 @@ def _leave_to_the_rank_with_weights(original: Any, model: Any, *args: Any, **kwa
     return original(model, *args, **kwargs)
 
 
-def _with_values(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """PEFT takes empty tensors for aliases of one, and would copy all but the first."""
-    state = original(*args, **kwargs)
-    return {name: value.clone() if is_absent(value) else value for name, value in state.items()}
+def _gather_for_the_writer(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    make_whole(model)
+    if not any(map(is_released, model.parameters())):
+        return original(model, *args, **kwargs)
+    state = kwargs.pop("state_dict", None)
+    state = dict(model.state_dict() if state is None else state)
+    has_adapter = getattr(model, "_hf_peft_config_loaded", False)  # then only that is saved
+    saved = model.get_adapter_state_dict(state_dict=state) if has_adapter else state
+    # By parameter, so that tied weights stay one tensor, which is how transformers knows them.
+    absent = {id(value.source): value for value in saved.values() if is_absent(value)}
+    if absent and not kwargs.get("is_main_process", dist.get_rank() == 0):
+        for value in absent.values():
+            on_host(value)
+        return None
+    wholes = {key: on_host(value) for key, value in absent.items()}
+    state |= {n: wholes.get(id(v.source), v) for n, v in state.items() if is_absent(v)}
+    # Not as an argument, which is ignored if the model is quantized.
+    with mock.patch.object(model, "state_dict", lambda *_, **__: dict(state)):
+        return original(model, *args, **kwargs)
+
+
+def save_whole_adapters(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around `Trainer.save_model`, which gathers what is trained and has rank 0 save alone.
+
+    PEFT saves more: embeddings that were resized, adapters that are frozen, and the output of a
+    prompt's encoder, whose forward needs every rank.
+    """
+    model, peft = trainer.model, sys.modules.get("peft")
+    if not (
+        peft and isinstance(model, peft.PeftModel) and any(map(is_released, model.parameters()))
+    ):
+        return original(trainer, *args, **kwargs)
+    state, save = model.state_dict(), model.save_pretrained
+    adapters = {
+        name: peft.get_peft_model_state_dict(model, state_dict=state, adapter_name=name)
+        for name in model.peft_config
+    }
+    prompts = {name: adapter.get("prompt_embeddings") for name, adapter in adapters.items()}
+    wholes = _gather_adapters(model, *adapters.values())
+    more = {n: wholes[v.source] for n, v in state.items() if is_absent(v) and v.source in wholes}
+
+    def save_pretrained(*args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
+        return save(*args, state_dict=state_dict and more | state_dict, **kwargs)
+
+    ours = {"save_pretrained": save_pretrained, "get_prompt_embedding_to_save": prompts.get}
+    with mock.patch.dict(vars(model), ours):
+        return original(trainer, *args, **kwargs)
+
+
+def _with_values(original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    adapter = original(model, *args, **kwargs)
+    wholes = _gather_adapters(model, adapter)
+    return {n: wholes.get(v.source, v) if is_absent(v) else v for n, v in adapter.items()}
+
+
+def _gather_adapters(model: nn.Module, *adapters: dict[str, Any]) -> dict[nn.Parameter, Tensor]:
+    """Their released weights, on every rank, since adapters are small.
+
+    Whether one includes the embeddings depends on a look at the Hub and on earlier saves, so ranks
+    may differ. All gather what any wants.
+    """
+    sources = {value.source for each in adapters for value in each.values() if is_absent(value)}
+    released = list(filter(is_released, model.parameters()))
+    wanted = {at for at, param in enumerate(released) if param in sources}
+    if wanted and (keeper := keeper_of(released[min(wanted)])):
+        wanted = keeper.mesh.all_reduce_object("gather an adapter to save it", wanted, set.union)
+    return {released[at]: on_host(released[at]) for at in sorted(wanted)}

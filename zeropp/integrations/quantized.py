@@ -38,7 +38,6 @@ def apply() -> None:
         base.from_pretrained = base.from_pretrained.__func__
         wrap(base, "from_pretrained", _remember_call)
         base.from_pretrained = classmethod(base.from_pretrained)
-        wrap(base, "save_pretrained", _save_whole)
 
 
 def _remember_call(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,8 +100,3 @@ def _before_first_call(model: nn.Module, args: Any) -> None:
     for key in [key for key, hook in table.items() if hook is _before_first_call]:
         del table[key]
     make_whole(model)
-
-
-def _save_whole(original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    make_whole(model)
-    return original(model, *args, **kwargs)

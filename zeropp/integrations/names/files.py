@@ -8,15 +8,18 @@ import torch
 
 from zeropp import torch_private
 from zeropp.checkpoint.folder import open_checkpoint
+from zeropp.state.parameter import is_absent
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
     """Parameters are views of flat buffers, and `torch.save` would write each buffer whole."""
     clones: dict[Any, torch.Tensor] = {}
 
-    def clone(tensor: torch.Tensor) -> torch.Tensor:
-        # Tied weights stay one tensor, which is how `save_pretrained` knows them.
-        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    def clone(tensor: Any) -> torch.Tensor:
+        # Tied weights stay one tensor, which is how `save_pretrained` knows them. Asking a stage-3
+        # weight for its address would gather it and keep it so.
+        start = id(tensor.source) if is_absent(tensor) else tensor.data_ptr()
+        view = (start, tensor.shape, tensor.stride(), tensor.dtype)
         if view not in clones:
             clones[view] = tensor.detach().to(device, copy=True)
         return clones[view]
