@@ -29,6 +29,7 @@ class Framework:
     stand_ins: dict[str, str] = {}  # files for what it imports of those, and never calls here
     lifted: dict[str, tuple[str, str]] = {}  # by installed file: what needs a GPU, and its stand-in
     needs_cuda = needs_configs = False
+    has_internals = False  # whether internals.py checks it too
 
     def export(self, job):
         """The command that merges an adapter, if it has one, and where the model then is."""
@@ -52,7 +53,7 @@ class LlamaFactory(Framework):
     requirements = ("llamafactory==0.9.5",)
     environment = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
     left_out, stand_ins = ("torchaudio", "torchvision"), {"torchaudio.py": ""}
-    needs_configs = True
+    needs_configs = has_internals = True
 
     def train(self, job):
         (job.inputs / "dataset_info.json").write_text('{"sums": {"file_name": "data.json"}}')
@@ -87,6 +88,7 @@ class LlamaFactory(Framework):
 class Swift(Framework):
     requirements = ("ms-swift==4.6.0",)
     environment = {"NPROC_PER_NODE": "2"}
+    has_internals = True
 
     def train(self, job):
         settings = trainer_settings(job) | {

@@ -82,21 +82,22 @@ def judge(folder, inputs):
         return model(tokens, labels=tokens).loss.item(), model.state_dict()
 
 
-def run(framework, start, job):
-    def call(words, log):
-        prefix, variables = start
-        with log.open("w") as output:
-            environment = os.environ | framework.environment | variables | {"OMP_NUM_THREADS": "1"}
-            words = [*prefix, *words[1:]] if prefix else words
-            how = {"env": environment, "stdout": output, "stderr": output, "cwd": job.inputs}
-            failed = subprocess.run(words, **how, timeout=600).returncode
-        assert not failed, f"{log} ends:\n{log.read_text()[-3000:]}"
+def call(framework, start, words, log):
+    prefix, variables = start
+    with log.open("w") as output:
+        environment = os.environ | framework.environment | variables | {"OMP_NUM_THREADS": "1"}
+        words = [*prefix, *words[1:]] if prefix else words
+        how = {"env": environment, "stdout": output, "stderr": output, "cwd": log.parent}
+        failed = subprocess.run(words, **how, timeout=600).returncode
+    assert not failed, f"{log} ends:\n{log.read_text()[-3000:]}"
 
-    call(framework.train(job), job.output.with_suffix(".log"))
+
+def run(framework, start, job):
+    call(framework, start, framework.train(job), job.output.with_suffix(".log"))
     assert list((job.resume or job.output).rglob("manifest.json")), "it did not run on zeropp"
     merge, exported = framework.export(job)
     if merge:
-        call(merge, job.output.with_suffix(".export.log"))
+        call(framework, start, merge, job.output.with_suffix(".export.log"))
     return judge(exported, job.inputs)
 
 
@@ -109,6 +110,12 @@ def check(framework, start, job):
     return f"loss {before:.3f} to {loss:.3f}, and the same bits after a resume"
 
 
+def check_internals(framework, start, name, folder):
+    words = ["python", Path(__file__).resolve().with_name("internals.py"), name, folder]
+    call(framework, start, words, folder / f"{name}-internals.log")
+    return "adapted"
+
+
 def check_all(args, folder):
     failures = 0
     make_inputs(folder)
@@ -118,10 +125,13 @@ def check_all(args, folder):
             print(f"{name}: skipped, as its ds configs are not in {args.configs}")
             continue
         start = install(name, framework)
+        checks = {"internals": (check_internals, name, folder)} if framework.has_internals else {}
         for case in args.cases:
             job = Job(folder, args.configs.resolve(), *CASES[case], folder / f"{name}-{case}")
+            checks[case] = check, job
+        for case, (function, *arguments) in checks.items():
             try:
-                outcome = check(framework, start, job)
+                outcome = function(framework, start, *arguments)
             except AssertionError as error:
                 outcome, failures = f"FAILED: {error}", failures + 1
             print(f"{name} {case}: {outcome}", flush=True)
