@@ -91,9 +91,10 @@ class ShardedOptimizer(Optimizer):
         return getattr(self.optimizer, name)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """The same as `engine.step()`."""
+        """The same as `engine.step()`, if there are gradients that it has not counted."""
         loss = run_closure(closure)
-        self._step_engine()
+        if self._client.has_work:
+            self._step_engine()
         return loss
 
     def _step_engine(self) -> None:

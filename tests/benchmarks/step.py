@@ -1,6 +1,6 @@
 """Time and memory of a training step, beside DDP, FSDP2 and DeepSpeed, on 2 CPU ranks.
 
-    python step.py {25M,250M,clipping,tensors,offload,quantizing,muon} [--rounds N] [--only NAME ...]
+    python step.py {25M,250M,clipping,tensors,offload,quantizing,muon} [--rounds N] [--only ...]
 
 Figures are medians with the range of the middle half. Each rank has one thread.
 """

@@ -76,12 +76,18 @@ class ClientOptimizer:
 
     # Stepping
 
+    @property
+    def has_work(self) -> bool:
+        """As in PyTorch, `step` does nothing without gradients, so a second one is harmless."""
+        accumulation = self._runtime.accumulation
+        is_forced = accumulation.counted and accumulation.manual_boundary
+        return bool(is_forced) or self._runtime.has_new_gradients()
+
     def step(self) -> None:
-        """As in PyTorch, it does nothing without gradients, so a script may step several parts."""
         if self._update is not None:
             update, self._update = self._update, None
             update()
-        elif self._runtime.has_new_gradients():
+        elif self.has_work:
             self._script_is_stepping = True
             try:
                 self._engine_step()

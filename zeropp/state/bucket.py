@@ -9,6 +9,7 @@ The others queue a job.
 
 import contextlib
 import enum
+import functools
 from collections.abc import Container, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -28,7 +29,14 @@ from zeropp.state import file_store, parameter
 from zeropp.state.edits import Watch, replaced
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, MemoryStore, Store
-from zeropp.torch_private import leave_buffer, span, with_own_storage, without_autograd
+from zeropp.torch_private import (
+    leave_buffer,
+    set_data,
+    set_grad,
+    span,
+    with_own_storage,
+    without_autograd,
+)
 
 
 class Weights(enum.Enum):
@@ -167,6 +175,22 @@ class Bucket:
         self.whole = None
         for slot in self.slots:
             parameter.release(slot.param, self._empty[slot.dtype])
+
+    def set_grads(self, grads: list[tuple[Slot, Tensor]]) -> None:
+        """As `parameter.set_grad`, but quicker. Call it with plain tensor behaviour."""
+        for slot, grad in grads:
+            if self.whole is None:
+                set_data(slot.param, self._blanks[slot])
+                set_grad(slot.param, grad)
+                set_data(slot.param, self._empty[slot.dtype])
+            else:
+                set_grad(slot.param, grad)
+
+    @functools.cached_property
+    def _blanks(self) -> dict[Slot, Tensor]:
+        with torch.inference_mode(False):
+            one = self._empty[None].new_empty(())
+            return {slot: one.expand(slot.shape) for slot in self.slots}
 
     # From the masters to the parameters
 

@@ -14,7 +14,9 @@ keeps a copy of the values, as it would in PyTorch, and a new one takes its plac
 import operator
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +26,7 @@ from zeropp import torch_private
 from zeropp.errors import UsageError
 from zeropp.optim.stepper import ScriptEdits
 from zeropp.state import parameter
+from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.sharded import ShardedTensor, own_piece
 from zeropp.state.shards import Cell
@@ -66,18 +69,25 @@ class GradViews:
     def __init__(self, model: ShardedModel, settle: Callable[[], None]) -> None:
         """`settle` brings all gradients so far into the totals. It is called before each read."""
         self._model, self._weak_settle = model, weakref.WeakMethod(settle)
-        self._homes = [home for home in model.homes.values() if home.bucket.gradients]
+        self._homes: list[Home] = []
+        self._ranges: dict[Bucket, range] = {}  # of each bucket's parameters among those
+        for bucket in (bucket for bucket in model.buckets if bucket.gradients):
+            self._ranges[bucket] = range(len(self._homes), len(self._homes) + len(bucket.slots))
+            self._homes += [model.slot_homes[slot] for slot in bucket.slots]
         self._params = [home.slot.param for home in self._homes]
         self._pieces = [home.bucket.piece_of(home.slot) for home in self._homes]
         self._indices = {home.slot: index for index, home in enumerate(self._homes)}
         self._views: list[_View | None] = [None] * len(self._homes)
         self._shown: list[Tensor | None] = [None] * len(self._homes)
         self._hooks: dict[int, dict[int, Any]] = {}  # post-accumulate ones, during a backward
+        self._any_shown = False
         self._written, self._checksum = False, 0.0
         self.spent = False  # whether a step has used the gradients that are shown
 
     def __del__(self) -> None:
-        self._hide()
+        for param, grad, shown in zip(self._params, self._found(), self._shown, strict=True):
+            if grad is shown is not None:
+                parameter.set_grad(param, None)
 
     # The values
 
@@ -130,13 +140,17 @@ class GradViews:
 
     def show(self) -> None:
         """Fill each `.grad` that the script has not touched since it was last hidden."""
+        shown, views, get_grad = self._shown, self._views, torch_private.get_grad
         with torch_private.plain_tensor_behaviour():
-            found = list(map(torch_private.get_grad, self._params))
-        shown = self._shown
-        for index, (_, bucket, slot) in enumerate(self._homes):
-            if found[index] is None is shown[index] and slot in bucket.gradients.active:  # type: ignore[union-attr]
-                shown[index] = (self._views[index] or self._make_view(index)).tensor
-                parameter.set_grad(slot.param, shown[index])
+            for bucket, indices in self._ranges.items():
+                assert bucket.gradients is not None
+                active, due = bucket.gradients.active, []
+                for index, slot in zip(indices, bucket.slots):
+                    if slot in active and shown[index] is None is get_grad(slot.param):
+                        shown[index] = grad = (views[index] or self._make_view(index)).tensor
+                        due.append((slot, grad))
+                bucket.set_grads(due)
+        self._any_shown = True
 
     def _make_view(self, index: int) -> _View:
         _, bucket, slot = self._homes[index]
@@ -148,12 +162,18 @@ class GradViews:
         view = self._views[index] = _View(held[0], references)
         return view
 
-    def _hide(self) -> None:
+    def _found(self) -> list[Tensor | None]:
         with torch_private.plain_tensor_behaviour():
-            for param, shown in zip(self._params, self._shown, strict=True):
-                if shown is not None and torch_private.get_grad(param) is shown:
-                    torch_private.set_grad(param, None)
-        self._shown = [None] * len(self._params)
+            return list(map(torch_private.get_grad, self._params))
+
+    def _hide(self) -> None:
+        if self._any_shown:
+            self._empty_all()
+
+    def _empty_all(self) -> None:
+        with torch_private.plain_tensor_behaviour():
+            deque(map(torch_private.set_grad, self._params, repeat(None)), maxlen=0)
+        self._shown, self._any_shown = [None] * len(self._params), False
 
     def _let_go(self, indices: range | list[int]) -> None:
         """These are hidden, and their sums are about to change."""
@@ -166,23 +186,18 @@ class GradViews:
     def clear(self) -> None:
         """Call before the sums are cleared."""
         self._restore_hooks()
-        with torch_private.plain_tensor_behaviour():
-            for param in self._params:
-                torch_private.set_grad(param, None)
-        self._shown = [None] * len(self._params)
+        self._empty_all()
         self._let_go(range(len(self._views)))
         self.spent = False
         self.take_script_edits()
 
     def hidden(self, call: Callable[[], None]) -> None:
         """Make a call that is to leave these gradients alone."""
-        with torch_private.plain_tensor_behaviour():
-            found = list(map(torch_private.get_grad, self._params))
-            grads = [(param, grad) for param, grad in zip(self._params, found) if grad is not None]
-            for param, _ in grads:
-                torch_private.set_grad(param, None)
+        grads = [pair for pair in zip(self._params, self._found()) if pair[1] is not None]
         try:
             with torch_private.plain_tensor_behaviour():
+                for param, _ in grads:
+                    torch_private.set_grad(param, None)
                 call()
         finally:
             for param, grad in grads:
@@ -196,8 +211,7 @@ class GradViews:
         New sums are to have this `factor`.
         """
         self._model.shards.reshard()
-        with torch_private.plain_tensor_behaviour():
-            found = list(map(torch_private.get_grad, self._params))
+        found = self._found()
         if all(map(operator.is_, found, self._shown)):
             return False
         changed = [at for at, grad in enumerate(found) if grad is not self._shown[at]]
@@ -267,8 +281,7 @@ class GradViews:
 
     def collect(self) -> None:
         """Take the gradients that a backward has put straight into `.grad`, as a kernel may."""
-        with torch_private.plain_tensor_behaviour():
-            found = list(map(torch_private.get_grad, self._params))
+        found = self._found()
         for index in [at for at, grad in enumerate(found) if grad is not None]:
             self._gradients(index).add(self._homes[index].slot, found[index])  # type: ignore[arg-type]
             parameter.set_grad(self._params[index], None)
