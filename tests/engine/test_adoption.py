@@ -48,6 +48,30 @@ def test_parameters_outside_the_optimizer_stay_as_they_are(ranks, stage):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
+def clip_them_all(stage):
+    engine = oracle.start(Stack, config(stage), all_but_the_head)
+    engine.backward(engine(oracle.draw(engine.module, 0, engine.global_rank)))
+    with pytest.raises(UsageError, match=r"The gradient of head\.weight was used, but"):
+        nn.utils.clip_grad_norm_(engine.module.parameters(), 1.0)
+    engine.step()
+    return engine.module.head.weight.grad
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_their_gradients_are_refused_as_each_rank_would_clip_by_its_own(ranks, stage):
+    assert ranks.run(2, clip_them_all, stage) == [None] * 2
+
+
+def move_to_channels_last():
+    with zeropp.zero.Init():
+        model = nn.Conv2d(2, 3, 2)
+    return model.to(memory_format=torch.channels_last).weight.ds_status.name
+
+
+def test_a_sharded_model_takes_a_memory_format_without_being_gathered(ranks):
+    assert ranks.run(2, move_to_channels_last) == ["NOT_AVAILABLE"] * 2
+
+
 def step_the_head_apart(stage, frozen_at_first):
     model = oracle.build(Stack, 0)
     model.head.requires_grad_(not frozen_at_first)

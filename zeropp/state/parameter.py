@@ -236,8 +236,11 @@ def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs
 
 def _convert(tensor: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     """`model.to(device)` must not gather a model that is there, nor `.cpu()` a whole unit."""
+    if kwargs.get("memory_format") and _in_use(tensor.source):
+        return NotImplemented
     with torch_private.plain_tensor_behaviour():
-        result = func(tensor, *args, **kwargs)
+        # An empty tensor has too few dimensions for a memory format, and shards have none.
+        result = func(tensor, *args, **{k: v for k, v in kwargs.items() if k != "memory_format"})
         if result is tensor or not isinstance(result, Tensor):
             return result
         if not (result.requires_grad or _in_use(tensor.source)):

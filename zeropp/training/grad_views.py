@@ -16,7 +16,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ from zeropp.state.gradients import Gradients
 from zeropp.state.sharded import ShardedTensor, own_piece
 from zeropp.state.shards import Cell
 from zeropp.training.model import Home, ShardedModel
+from zeropp.training.untrained import unreduced_gradients
 
 
 class _Sum:
@@ -66,7 +67,7 @@ def _references(view: list[ShardedTensor] | _View) -> tuple[int, int]:
 class GradViews:
     """See Note [The grad attribute]."""
 
-    def __init__(self, model: ShardedModel, settle: Callable[[], None]) -> None:
+    def __init__(self, model: ShardedModel, settle: Callable[[], None], scales_loss: bool) -> None:
         """`settle` brings all gradients so far into the totals. It is called before each read."""
         self._model, self._weak_settle = model, weakref.WeakMethod(settle)
         self._homes: list[Home] = []
@@ -80,13 +81,14 @@ class GradViews:
         self._views: list[_View | None] = [None] * len(self._homes)
         self._shown: list[Tensor | None] = [None] * len(self._homes)
         self._hooks: dict[int, dict[int, Any]] = {}  # post-accumulate ones, during a backward
+        self._unreduced = unreduced_gradients(model, scales_loss)
         self._any_shown = False
         self._written, self._checksum = False, 0.0
         self.spent = False  # whether a step has used the gradients that are shown
 
     def __del__(self) -> None:
-        for param, grad, shown in zip(self._params, self._found(), self._shown, strict=True):
-            if grad is shown is not None:
+        for param, shown in chain(zip(self._params, self._shown), self._unreduced.items()):
+            if shown is not None and param.grad is shown:
                 parameter.set_grad(param, None)
 
     # The values
@@ -150,6 +152,8 @@ class GradViews:
                         shown[index] = grad = (views[index] or self._make_view(index)).tensor
                         due.append((slot, grad))
                 bucket.set_grads(due)
+        for param, unreduced in self._unreduced.items():
+            parameter.set_grad(param, unreduced if param.requires_grad else None)
         self._any_shown = True
 
     def _make_view(self, index: int) -> _View:
@@ -172,7 +176,8 @@ class GradViews:
 
     def _empty_all(self) -> None:
         with torch_private.plain_tensor_behaviour():
-            deque(map(torch_private.set_grad, self._params, repeat(None)), maxlen=0)
+            params = chain(self._params, self._unreduced)
+            deque(map(torch_private.set_grad, params, repeat(None)), maxlen=0)
         self._shown, self._any_shown = [None] * len(self._params), False
 
     def _let_go(self, indices: range | list[int]) -> None:

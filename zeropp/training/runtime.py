@@ -63,7 +63,7 @@ class Runtime:
         self._graph_to_end: int | None = None  # the last one that autograd was asked to report
         self._saw_unscaled_backward = False  # since the last step
         self._sums_settled = False  # whether they may be read with no more ado
-        self.grads = GradViews(model, self._settle_gradients)
+        self.grads = GradViews(model, self._settle_gradients, config.computes_in_fp16)
 
     # Forward
 
@@ -442,7 +442,7 @@ class Runtime:
         self.model.mesh.world.lane.fence()
         for bucket in self.model.buckets:
             bucket.gradients = None
-        self.grads = GradViews(self.model, self._settle_gradients)
+        self.grads = GradViews(self.model, self._settle_gradients, scales_loss=False)
         self._reductions = self.schedule.reductions = Reductions(self.model, self.accumulation)
         self.model.mesh.world.pool.trim()
         if self.phase is Phase.BACKWARD:

@@ -1,26 +1,64 @@
-"""Refusing a step of the script's own optimizer on parameters that the engine does not train.
+"""Refusing to use the gradients of parameters that the engine does not train.
 
 The engine reduces gradients only for the optimizer that it was given. Any other parameter gets its
 rank's own gradient, with the loss scale still in it, or at stage 3 none. That is harmless if the
-script only means to leave the parameter alone, so the error waits until something steps it.
+script only means to leave the parameter alone, so the error waits for a read or a step.
 """
 
 import functools
 import weakref
+from typing import NamedTuple, NoReturn
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp.errors import UsageError
 from zeropp.optim.step_hooks import Guard
+from zeropp.state.sharded import ShardedTensor
+from zeropp.state.shards import Cell
 from zeropp.training.model import ShardedModel
 
 _models = WeakIdKeyDictionary()  # for each such parameter, a weak reference to its sharded model
 
 
+def _are_right(model: ShardedModel, scales_loss: bool) -> bool:
+    return model.mesh.world.size == 1 and model.policy.resident and not scales_loss
+
+
+class _Unreduced(NamedTuple):
+    """The `Values` of such a gradient."""
+
+    name: str
+
+    def read(self) -> NoReturn:
+        raise UsageError(
+            f"The gradient of {self.name} was used, but zeropp.initialize was not given it to "
+            "train, so it was not averaged over the ranks. Add it to the optimizer, or call "
+            "requires_grad_(False) on it."
+        )
+
+    def write(self, piece: Tensor) -> NoReturn:
+        self.read()
+
+
+def unreduced_gradients(model: ShardedModel, scales_loss: bool) -> dict[nn.Parameter, Tensor]:
+    """What those that require a gradient have in `.grad` after a backward."""
+    if not model.gradients or _are_right(model, scales_loss):
+        return {}
+    device = model.mesh.world.device
+    found: dict[nn.Parameter, Tensor] = {}
+    for param, (_, bucket, slot) in model.homes.items():
+        if param.requires_grad and not bucket.trainable:
+            layout = model.shards.layout("the gradient", slot, bucket.numel)
+            cell = Cell(layout, _Unreduced(slot.name), bucket.dtype, device)
+            found[param] = ShardedTensor.of(cell, slot.shape)
+    return found
+
+
 def guard_untrained(model: ShardedModel, scales_loss: bool) -> None:
-    gradients_are_right = model.mesh.world.size == 1 and model.policy.resident and not scales_loss
+    gradients_are_right = _are_right(model, scales_loss)
     for param, home in model.homes.items():
         _models.pop(param, None)  # an earlier engine's
         if not (home.bucket.trainable or gradients_are_right):
