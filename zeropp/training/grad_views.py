@@ -122,8 +122,10 @@ class GradViews:
     def piece_of(self, home: Home) -> Tensor | None:
         """This rank's piece of a parameter's gradient, if it has one."""
         index = self._indices.get(home.slot)
-        if index is None or self.spent:
+        if index is None:
             return None
+        if self.spent:  # by a step that has left them readable
+            return None if self._shown[index] is None else self.read(index)
         self._settle()
         return self.read(index) if home.slot in self._gradients(index).active else None
 
