@@ -17,7 +17,7 @@ from zeropp.params.client_optimizer import ClientOptimizer, run_closure
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.sharded import ShardedTensor, own_piece
-from zeropp.state.shards import Cell, ShardGroup
+from zeropp.state.shards import Cell
 from zeropp.state.store import Access
 from zeropp.training.runtime import Runtime
 
@@ -115,9 +115,9 @@ class ShardedOptimizer(Optimizer):
             hook(self)
         self.take_edits()
         state_dict = self.optimizer.state_dict()
-        model, shards = self._runtime.model, self._runtime.model.shards
+        model = self._runtime.model
         masters = {
-            slot.name: _master_of(slot, bucket, shards)
+            slot.name: _master_of(slot, bucket, self._runtime)
             for bucket in model.buckets
             if bucket.gradients and bucket.dtype != torch.float32
             for slot in bucket.slots
@@ -238,19 +238,22 @@ def _key(piece: Piece) -> _Key:
     return piece.slot.name, piece.start, piece.length
 
 
-def _master_of(slot: Slot, bucket: Bucket, shards: ShardGroup) -> Tensor:
+def _master_of(slot: Slot, bucket: Bucket, runtime: Runtime) -> Tensor:
+    shards = runtime.model.shards
     layout, device = shards.layout("the master", slot, bucket.numel), shards.mesh.world.device
-    values = _Master(bucket, bucket.piece_of(slot))
+    values = _Master(runtime, bucket, bucket.piece_of(slot))
     return ShardedTensor.of(Cell(layout, values, bucket.master.dtype, device, True), slot.shape)
 
 
 class _Master(NamedTuple):
     """The `Values` of a master in a state dict."""
 
+    runtime: Runtime
     bucket: Bucket
     piece: Piece
 
     def read(self) -> Tensor:
+        self.runtime.restore_parked()
         return self.bucket.values_of(self.piece).clone()
 
     def write(self, piece: Tensor) -> None:

@@ -164,6 +164,24 @@ def test_a_model_that_is_cast_there_and_back_trains_on(ranks):
     check(ranks, cast_there_and_back, config(2, 2))
 
 
+def assign_data_in_compiled_blocks(run):
+    def shrink(module, inputs):
+        module.weight.data = module.weight.data * 0.9
+
+    for block in run.model.blocks:
+        block.up.register_forward_pre_hook(shrink)
+    if isinstance(run, Sharded):
+        run.engine.compile(backend="aot_eager")
+    for batch in range(2):
+        run.backward(run.model(oracle.draw(run.model, batch, 0)))
+        run.step()
+
+
+@pytest.mark.slow
+def test_a_compiled_module_may_assign_to_its_data(ranks):
+    check(ranks, assign_data_in_compiled_blocks, config(3))
+
+
 def compile_with_gradients_shown(run):
     run.backward(run.loss(0))
     if isinstance(run, Sharded):

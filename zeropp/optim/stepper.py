@@ -244,11 +244,11 @@ class Stepper:
 
         self.grad_norm = norm = self._norm(square for square, _ in reports)
         self.overflow = self._skips_overflow and not math.isfinite(norm)
-        limit, clipped = self._config.gradient_clipping, self._clipped
+        limit, clipped, self._clipped = self._config.gradient_clipping, self._clipped, None
         if clipped and clipped.versions == self._versions():
-            self.grad_norm, written = clipped.norm, True
+            self.grad_norm = clipped.norm
             limit = 0 if clipped.limit <= limit else limit
-        if written and "gradient_clipping" not in self._config.model_fields_set:
+        if (written or clipped) and "gradient_clipping" not in self._config.model_fields_set:
             limit = 0  # DeepSpeed's default is for scripts that leave the gradients to the engine
         return Survey(_clipping(norm, limit) if limit else 1.0, active, edited)
 

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from zeropp import torch_private
 from zeropp.comm.gradient_codecs import Terms, headroom
@@ -64,9 +64,8 @@ class Gradients:
         self._mark: _Mark | None = None
 
     def add(self, slot: Slot, grad: Tensor) -> None:
-        with torch_private.plain_tensor_behaviour():
-            if not slot.param.requires_grad:  # frozen since the forward, which autograd honours too
-                return
+        if not _requires_grad(slot.param):  # frozen since the forward, which autograd honours too
+            return
         if grad.is_sparse:
             grad = grad.to_dense()
         grad = (grad.detach() if grad.requires_grad else grad).contiguous()
@@ -245,6 +244,13 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
     return mesh.submit_parts(
         what if to_total else f"{what} inside the node", buckets, has_work, job
     )
+
+
+def _requires_grad(param: Tensor) -> bool:
+    if type(param) is nn.Parameter:  # the block below costs more than the rest of `add`
+        return param.requires_grad
+    with torch_private.plain_tensor_behaviour():
+        return param.requires_grad
 
 
 def flag_bits(slots: Iterable[Slot], chosen: Container[Slot]) -> int:

@@ -120,7 +120,10 @@ def bind(param: nn.Parameter, values: Tensor) -> None:
 
 
 def release(param: nn.Parameter, empty: Tensor) -> None:
-    bind(param, empty)
+    if isinstance(param, _Released):
+        bind(param, empty)
+    else:
+        param.data = empty
     param.__class__ = _released_class(type(param))
     param.__dict__["ds_status"] = _NOT_AVAILABLE
 

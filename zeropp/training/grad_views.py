@@ -15,9 +15,9 @@ import operator
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,13 +55,10 @@ class _Sum:
         self._living_views().write(self._index, piece)
 
 
-class _View(NamedTuple):
-    tensor: ShardedTensor
-    references: tuple[int, int]  # that it has while only we hold it
-
-
-def _references(view: list[ShardedTensor] | _View) -> tuple[int, int]:
-    return sys.getrefcount(view[0]), sys.getrefcount(view[0].cell)
+def _references(views: Collection[ShardedTensor]) -> int:
+    """The most that any has, counting those to its cell. A script's own make that larger."""
+    to_cells = map(sys.getrefcount, map(operator.attrgetter("cell"), views))
+    return max(map(operator.add, map(sys.getrefcount, views), to_cells), default=0)
 
 
 class GradViews:
@@ -78,7 +75,8 @@ class GradViews:
         self._params = [home.slot.param for home in self._homes]
         self._pieces = [home.bucket.piece_of(home.slot) for home in self._homes]
         self._indices = {home.slot: index for index, home in enumerate(self._homes)}
-        self._views: list[_View | None] = [None] * len(self._homes)
+        self._views: dict[int, ShardedTensor] = {}
+        self._unheld = 0  # the `_references` of a view that only `_views` has
         self._shown: list[Tensor | None] = [None] * len(self._homes)
         self._hooks: dict[int, dict[int, Any]] = {}  # post-accumulate ones, during a backward
         self._unreduced = unreduced_gradients(model, scales_loss)
@@ -151,22 +149,24 @@ class GradViews:
                 active, due = bucket.gradients.active, []
                 for index, slot in zip(indices, bucket.slots):
                     if slot in active and shown[index] is None is get_grad(slot.param):
-                        shown[index] = grad = (views[index] or self._make_view(index)).tensor
+                        shown[index] = grad = (
+                            views[index] if index in views else self._make_view(index)
+                        )
                         due.append((slot, grad))
                 bucket.set_grads(due)
         for param, unreduced in self._unreduced.items():
             parameter.set_grad(param, unreduced if param.requires_grad else None)
         self._any_shown = True
 
-    def _make_view(self, index: int) -> _View:
+    def _make_view(self, index: int) -> ShardedTensor:
         _, bucket, slot = self._homes[index]
         layout = self._model.shards.layout("the gradient", slot, bucket.numel)
         device = self._model.mesh.world.device
-        values = _Sum(self, index)
-        held = [ShardedTensor.of(Cell(layout, values, bucket.dtype, device, True), slot.shape)]
-        references = _references(held)
-        view = self._views[index] = _View(held[0], references)
-        return view
+        cell = Cell(layout, _Sum(self, index), bucket.dtype, device, in_engine=True)
+        alone = [ShardedTensor.of(cell, slot.shape)]
+        del cell
+        self._unheld = _references(alone)
+        return self._views.setdefault(index, alone[0])
 
     def _found(self) -> list[Tensor | None]:
         with torch_private.plain_tensor_behaviour():
@@ -182,19 +182,21 @@ class GradViews:
             deque(map(torch_private.set_grad, params, repeat(None)), maxlen=0)
         self._shown, self._any_shown = [None] * len(self._params), False
 
-    def _let_go(self, indices: range | list[int]) -> None:
+    def _let_go(self, indices: Iterable[int]) -> None:
         """These are hidden, and their sums are about to change."""
-        for index in indices:
-            if (view := self._views[index]) and _references(view) != view.references:
-                self._views[index] = None
-                if view.tensor.cell.in_engine:
-                    view.tensor.cell.leave_engine()
+        for index in filter(self._views.__contains__, indices):
+            alone = [self._views.pop(index)]
+            if _references(alone) <= self._unheld:
+                self._views[index] = alone.pop()
+            elif alone[0].cell.in_engine:
+                alone[0].cell.leave_engine()
 
     def clear(self) -> None:
         """Call before the sums are cleared."""
         self._restore_hooks()
         self._empty_all()
-        self._let_go(range(len(self._views)))
+        if _references(self._views.values()) > self._unheld:
+            self._let_go(list(self._views))
         self.spent = False
         self.take_script_edits()
 
