@@ -71,6 +71,17 @@ def two_backwards(config):
     return weights(accelerator, model)
 
 
+def a_plain_backward(config):
+    accelerator = start(config, gradient_accumulation_steps=2)
+    model, optimizer = with_sgd(accelerator)
+    for batch in batches(accelerator, 4):
+        with accelerator.accumulate(model):
+            loss_of(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights(accelerator, model)
+
+
 def a_dropped_batch(config):
     accelerator = start(config)
     model, optimizer = with_sgd(accelerator)
@@ -227,6 +238,7 @@ IN_CONFIG = UNCLIPPED | {"optimizer": {"type": "AdamW", "params": ADAMW}}
 OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
 SCRIPTS = [
     (two_backwards, UNCLIPPED),
+    (a_plain_backward, UNCLIPPED),
     (a_dropped_batch, UNCLIPPED),
     (two_models, UNCLIPPED),
     (a_gan_in_one_call, UNCLIPPED),

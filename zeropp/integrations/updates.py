@@ -49,8 +49,10 @@ def leave_to_script(accelerator: Any, prepared: Any) -> None:
     elif isinstance(prepared, wrappers.DeepSpeedSchedulerWrapper):
         _given_to_script.add(prepared.scheduler)
         prepared.step_with_optimizer = accelerator.step_scheduler_with_optimizer
-    elif isinstance(prepared, DeepSpeedEngine) and is_trainers(accelerator):
-        clipping.leave_to_script(prepared)  # its limit is `max_grad_norm`, which Trainer applies
+    elif isinstance(prepared, DeepSpeedEngine):
+        prepared._accumulation.divides_plain_backward = False
+        if is_trainers(accelerator):  # the limit is `max_grad_norm`, which Trainer applies
+            clipping.leave_to_script(prepared)
 
 
 def engines_of(accelerator: Any) -> list[DeepSpeedEngine]:

@@ -20,6 +20,7 @@ class Accumulation:
         self.counted = 0  # those that `engine.step` has counted towards the next update
         self.uncounted_backward = False  # whether one has begun since it last counted
         self.manual_boundary: bool | None = None  # the script's own word, which overrides the count
+        self.divides_plain_backward = True  # by `micro_batches`, as `engine.backward` does
         self._managed = config.managed_gradient_accumulation
         self._own_backward = False  # whether `engine.backward` is among the uncounted ones
         self._counted_own = False  # whether it was among those counted last

@@ -168,7 +168,7 @@ class Runtime:
         """
         applied = self.model.mesh.world.loss_scaling
         self._saw_unscaled_backward |= applied is None
-        factor, per_micro_batch = applied or (1.0, True)
+        factor, per_micro_batch = applied or (1.0, self.accumulation.divides_plain_backward)
         share = 1 / self.accumulation.micro_batches if per_micro_batch else 1.0
         self._begin_backward(self.scaler.cur_scale * share / factor, own=False)
 
