@@ -17,9 +17,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from zeropp import torch_private
 from zeropp.integrations.wrapping import wrap
-from zeropp.params.loaded import LoadedKeeper, make_whole
+from zeropp.params.loaded import LoadedKeeper
 from zeropp.state.parameter import is_released
 from zeropp.training.packed_weights import say_whole
 
@@ -64,9 +63,6 @@ def _load(modeling: Any, original: Any, model: nn.Module, *args: Any, **kwargs: 
         loaded = original(model, *args, **kwargs)
     size = sum(p.nbytes for p in model.parameters() if not (is_released(p) or p.is_meta))
     say_whole(size, f"on every rank until initialize ({why or 'they are not quantized'})")
-    for module in model.modules():  # PEFT calls the outermost one's `forward`, past its hooks
-        if isinstance(module, modeling.PreTrainedModel):
-            module.register_forward_pre_hook(_before_first_call)
     return loaded
 
 
@@ -92,11 +88,3 @@ def _one_weight_at_a_time(modeling: Any) -> Iterator[None]:
         del os.environ[_NO_READ_AHEAD]
         if before is not None:
             os.environ[_NO_READ_AHEAD] = before
-
-
-def _before_first_call(model: nn.Module, args: Any) -> None:
-    """Its layers would read the shapes of their weights before the values."""
-    table = torch_private.forward_hooks(model)[0]
-    for key in [key for key, hook in table.items() if hook is _before_first_call]:
-        del table[key]
-    make_whole(model)
