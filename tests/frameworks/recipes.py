@@ -86,7 +86,7 @@ class LlamaFactory(Framework):
 
 
 class Swift(Framework):
-    requirements = ("ms-swift==4.6.0",)
+    requirements = ("ms-swift==4.6.0", "msgspec")  # its GRPO imports the second
     environment = {"NPROC_PER_NODE": "2"}
     has_internals = True
 
