@@ -1,19 +1,24 @@
 """What happens inside a step of Trainer on zeropp, against the same Trainer under DDP."""
 
+import functools
+
 import pytest
 import torch
 import transformers
 from hf_runs import PROBE, arguments, config_for, logged, samples
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 pytestmark = pytest.mark.slow
 
 
-def make(pretrained, output, config, kind=Trainer, optimizers=lambda _: (None, None), **changes):
+def make(pretrained, output, config, kind=Trainer, adapt=None, optimizers=None, **changes):
     args = arguments(output, config, max_steps=4, **changes)
     model = AutoModelForCausalLM.from_pretrained(pretrained)
-    trainer = kind(model, args, train_dataset=samples(20), optimizers=optimizers(model))
+    model = adapt(model) if adapt else model
+    given = optimizers(model) if optimizers else (None, None)
+    trainer = kind(model, args, train_dataset=samples(20), optimizers=given)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -38,6 +43,21 @@ def preempted(pretrained, output, config):
     hook.remove()
     torch.distributed.barrier()
     return train(make(pretrained, output, config), str(output / "checkpoint-1"))
+
+
+def resumed_with_new_tokens(pretrained, output, config):
+    """The second run starts with other rows for them, as if they were drawn at random."""
+
+    def adapt(gain, model):
+        model.resize_token_embeddings(32, mean_resizing=False)
+        model.get_input_embeddings().weight.data[-3:] = gain * torch.eye(3, 32)
+        torch.manual_seed(1)
+        return get_peft_model(model, LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True))
+
+    saving = {"save_strategy": "steps", "save_steps": 3}
+    train(make(pretrained, output, config, adapt=functools.partial(adapt, 1), **saving))
+    again = make(pretrained, output, config, adapt=functools.partial(adapt, 2))
+    return train(again, str(output / "checkpoint-3"))
 
 
 class Watching(TrainerCallback):
@@ -93,6 +113,7 @@ def without(key, config):
 ADAMW = {"type": "AdamW", "params": dict.fromkeys(["lr", "eps", "weight_decay"], "auto")}
 SCRIPTS = [
     (preempted, config_for(2)),
+    (resumed_with_new_tokens, config_for(3)),
     (watched, config_for(3)),
     (own_training_step, config_for(1)),
     (given_scheduler, config_for(3)),

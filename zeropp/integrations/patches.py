@@ -62,6 +62,7 @@ def _apply_to_config_class(cls: type) -> None:
         wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
         trainer = importlib.import_module("transformers.trainer")
         wrap(trainer, "deepspeed_init", arguments.keep_optimizers)
+        wrap(trainer, "deepspeed_load_checkpoint", pretrained.load_saved_embeddings)
         wrap(trainer.Trainer, "save_model", pretrained.save_whole_adapters)
         for name in ("evaluation_loop", "save_model"):
             wrap(trainer.Trainer, name, _on_one_model)

@@ -5,7 +5,9 @@ weight needs all ranks, so what will be saved is gathered first, into host memor
 """
 
 import functools
+import importlib
 import sys
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -110,6 +112,22 @@ def save_whole_adapters(original: Any, trainer: Any, *args: Any, **kwargs: Any) 
     ours = {"save_pretrained": save_pretrained, "get_prompt_embedding_to_save": prompts.get}
     with mock.patch.dict(vars(model), ours):
         return original(trainer, *args, **kwargs)
+
+
+def load_saved_embeddings(
+    original: Any, engine: Any, checkpoint_path: str, *args: Any, **kwargs: Any
+) -> None:
+    """Around `deepspeed_load_checkpoint`. Of a PEFT model, the engine has saved no frozen weight.
+
+    PEFT's file has the embeddings if they were resized, and their new rows were drawn at random.
+    """
+    original(engine, checkpoint_path, *args, **kwargs)
+    if not (path := Path(checkpoint_path, "adapter_model.safetensors")).exists():
+        return
+    frozen = {n: p for n, p in engine.module.named_parameters() if not p.requires_grad}
+    with importlib.import_module("safetensors").safe_open(path, "pt") as file:
+        for name in sorted(frozen.keys() & file.keys()):
+            frozen[name].copy_(file.get_tensor(name))
 
 
 def _with_values(original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> dict[str, Any]:
