@@ -67,6 +67,7 @@ def two_backwards(config):
         accelerator.backward(loss_of(model, second))
         optimizer.step()
         optimizer.zero_grad()
+    optimizer.step()  # with no gradients
     assert getattr(model, "global_steps", 3) == 3
     return weights(accelerator, model)
 

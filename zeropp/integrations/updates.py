@@ -120,6 +120,8 @@ def _step_optimizer(original: Any, wrapper: Any, closure: Any = None) -> None:
     if engine is None or not wrapper.gradient_state.sync_gradients:
         return
     run_closure(closure)
+    if not wrapper.optimizer._client.has_work:  # as when the loss did not reach this model
+        return
     scheduler = engine.lr_scheduler  # it stays the engine's, so that checkpoints hold it
     engine.lr_scheduler = None if scheduler in _given_to_script else scheduler
     try:
