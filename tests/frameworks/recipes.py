@@ -117,6 +117,7 @@ class Axolotl(Framework):
     lifted = {
         "transformers/training_args.py": ("not is_torch_bf16_gpu_available()", "False"),
         "axolotl/utils/config/__init__.py": ('{"": int(os.environ.get("LOCAL_RANK", 0))}', "None"),
+        "axolotl/utils/environment.py": ("if world_size > 1:", "if False:"),
     }
     needs_configs = True
 
