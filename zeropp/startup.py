@@ -28,7 +28,7 @@ from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.keeper import EngineKeeper, make_keeper
 from zeropp.plan.packed import is_plain, with_parts
 from zeropp.plan.policy import Policy, choose_policy, hpz_size
-from zeropp.state.parameter import keeper_of
+from zeropp.state.keepers import keeper_of
 from zeropp.training import adoption
 from zeropp.training.builder import planned_buffers, shard_module
 from zeropp.training.preflight import check_disks, load_kernels

@@ -80,7 +80,7 @@ def values_hashed_and_bytes_sent(depth, stage, call):
     engine = oracle.start(partial(Stack, depth), config(stage, bf16={"enabled": True}))
     oracle.advance(engine, range(1))
     engine.backward(engine(oracle.draw(engine.module, 1, 0)))
-    mesh = zeropp.state.parameter.keeper_of(engine.module.head.weight).mesh
+    mesh = zeropp.state.keepers.keeper_of(engine.module.head.weight).mesh
     before = mesh.bytes_sent(across_nodes=False)
     with mock.patch.object(partition, "fingerprint", wraps=partition.fingerprint) as hashing:
         CALLS[call](engine.module.blocks[1].up.weight)

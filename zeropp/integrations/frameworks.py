@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zeropp.engine import DeepSpeedEngine
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.keeper import EngineKeeper
-from zeropp.state.parameter import keeper_of
+from zeropp.state.keepers import keeper_of
 
 
 def apply() -> None:

@@ -23,7 +23,7 @@ from zeropp.integrations.arguments import ACCUMULATION, is_trainers
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.keeper import EngineKeeper
 from zeropp.runtime.lr_schedules import VALID_LR_SCHEDULES
-from zeropp.state.parameter import keeper_of
+from zeropp.state.keepers import keeper_of
 
 _set_up = weakref.WeakSet[Any]()  # the Accelerators whose `prepare` has been called
 

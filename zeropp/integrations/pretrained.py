@@ -18,7 +18,8 @@ from zeropp.errors import UsageError
 from zeropp.integrations import consolidated
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.loaded import make_whole
-from zeropp.state.parameter import is_absent, is_released, keeper_of
+from zeropp.state.keepers import keeper_of
+from zeropp.state.parameter import is_absent, is_released
 from zeropp.state.sharded import on_host
 
 

@@ -14,7 +14,7 @@ from zeropp.errors import UsageError
 from zeropp.optim.updaters import is_elementwise
 from zeropp.params.keeper import EngineKeeper
 from zeropp.plan.packed import is_plain
-from zeropp.state.parameter import keeper_of
+from zeropp.state.keepers import keeper_of
 from zeropp.state.sharded import unsharded
 
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 from zeropp.plan.packed import with_parts
-from zeropp.state.parameter import Keeper, keeper_of, params_by_id
+from zeropp.state.keepers import Keeper, keeper_of
+from zeropp.state.parameter import params_by_id
 
 _open_for_modifier: list["GatheredParameters"] = []  # the `with` blocks that this code is inside
 

@@ -15,7 +15,7 @@ from zeropp.params.init_keeper import InitKeeper
 from zeropp.plan import packed
 from zeropp.plan.policy import offload_place
 from zeropp.plan.precision import Precision, cast_of
-from zeropp.state import parameter
+from zeropp.state import keepers
 from zeropp.training import packed_weights
 from zeropp.training.adoption import cast_buffers
 
@@ -97,7 +97,7 @@ class Init(contextlib.ContextDecorator):
             p
             for m in modules
             for p in m.parameters(recurse=False)
-            if parameter.keeper_of(p) is _keeper and packed.is_plain(p)
+            if keepers.keeper_of(p) is _keeper and packed.is_plain(p)
         }
         buffers = {buffer for module in modules for buffer in module.buffers(recurse=False)}
         cast = cast_of(params, self._dtype)
@@ -114,7 +114,7 @@ class Init(contextlib.ContextDecorator):
 
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         self._modules.add(module)
-        if param is None or parameter.keeper_of(param) is not None:
+        if param is None or keepers.keeper_of(param) is not None:
             return
         if param.is_meta or nn.parameter.is_lazy(param):
             return

@@ -36,7 +36,7 @@ from zeropp.plan.bucket import Buffer
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import BYTES
 from zeropp.plan.topology import own_range
-from zeropp.state import file_store, parameter
+from zeropp.state import file_store, keepers, parameter
 from zeropp.state.store import MemoryStore, Store
 
 
@@ -64,7 +64,7 @@ def _keep(shard: Tensor, place: policy.Place) -> Store:
 
 
 class InitKeeper:
-    """A `parameter.Keeper`."""
+    """A `keepers.Keeper`."""
 
     def __init__(self) -> None:
         self.open_blocks = 0
@@ -102,7 +102,7 @@ class InitKeeper:
         record = self._records[param] = _Record(name, weakref.ref(param), number, place)
         self._whole[record] = None
         parameter.mark_sharded(param, param.shape)
-        parameter.set_keeper(param, self)
+        keepers.set_keeper(param, self)
 
     def shard_all(self) -> None:
         self._shard_whole(list(self._whole), spare_viewed=False)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from zeropp.errors import RankError
 from zeropp.optim.stepper import Stepper
 from zeropp.params.gathered import has_modifier, pin_for_modifier
-from zeropp.state import parameter
+from zeropp.state import keepers
 from zeropp.state.bucket import Bucket
 from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units, keep_alive
 from zeropp.training.packed_hooks import hook_packed_layers
@@ -22,7 +22,7 @@ from zeropp.training.unit import Unit
 
 
 class EngineKeeper:
-    """A `parameter.Keeper` for stages 0 to 2, where parameters are always whole."""
+    """A `keepers.Keeper` for stages 0 to 2, where parameters are always whole."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.mesh, self._homes = runtime, runtime.model.mesh, runtime.model.homes
@@ -32,7 +32,7 @@ class EngineKeeper:
         if runtime.model.policy.resident and runtime.model.policy.overlaps_step:
             self._hooks += hook_late_weights(runtime)
         for param in self._homes:
-            parameter.set_keeper(param, self)
+            keepers.set_keeper(param, self)
 
     @property
     def stepper(self) -> Stepper | None:

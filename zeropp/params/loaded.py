@@ -28,14 +28,14 @@ from zeropp.plan import packed
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import BYTES
 from zeropp.plan.topology import owners
-from zeropp.state import parameter
+from zeropp.state import keepers, parameter
 from zeropp.training import packed_weights
 
 _kept_alive = WeakIdKeyDictionary()  # each keeper, by its parameters
 
 
 class LoadedKeeper:
-    """A `parameter.Keeper`. `load_again` gives the same model, unsharded."""
+    """A `keepers.Keeper`. `load_again` gives the same model, unsharded."""
 
     def __init__(self, load_again: Callable[[], nn.Module]) -> None:
         self._load_again, self._rank, self._size = (
@@ -65,7 +65,7 @@ class LoadedKeeper:
 
     def _admit(self, part: nn.Parameter, name: str) -> None:
         self._names[part], self._slices[part], _kept_alive[part] = name, self._slice(part), self
-        parameter.set_keeper(part, self)
+        keepers.set_keeper(part, self)
         parameter.mark_sharded(part, part.shape)
         parameter.release(part, part.new_empty(0))
 
@@ -78,7 +78,7 @@ class LoadedKeeper:
 
     def make_whole(self) -> None:
         """Involves no other rank."""
-        ours = [part for part in self._slices if parameter.keeper_of(part) is self]
+        ours = [part for part in self._slices if keepers.keeper_of(part) is self]
         if not ours:
             return
         with torch.random.fork_rng([]), torch.inference_mode(False):
@@ -150,6 +150,6 @@ class LoadedKeeper:
 
 def make_whole(model: nn.Module) -> None:
     """Those of its weights that a loader has left sharded, and that no engine has taken."""
-    for keeper in {parameter.keeper_of(param) for param in model.parameters()}:
+    for keeper in {keepers.keeper_of(param) for param in model.parameters()}:
         if isinstance(keeper, LoadedKeeper):
             keeper.make_whole()

@@ -13,17 +13,17 @@ import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import torch_private
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import is_bitsandbytes
+from zeropp.state.keepers import drop_keeper, in_use, living_keeper, set_keeper
 
 
 class ZeroParamStatus(enum.Enum):
@@ -36,54 +36,8 @@ class ZeroParamStatus(enum.Enum):
 _AVAILABLE, _NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
 
 
-class Keeper(Protocol):
-    """Whoever has the shards of a parameter: `Init` before `initialize`, an engine after."""
-
-    @property
-    def mesh(self) -> Mesh:
-        """The ranks among which it is sharded."""
-
-    def in_use(self, param: nn.Parameter) -> bool:
-        """Whether the model's own code may be running, whose kernels need real memory."""
-
-    def read(self, param: nn.Parameter) -> Tensor:
-        """A copy of the values of a released `param`. Nothing else is gathered, or stays so."""
-
-    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
-        """The tensor to use for `param` in an operation on `operands`."""
-
-    def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
-        """Run `fill` on the values of `param`. It sets them all, so the old ones are not needed."""
-
-    def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
-        """Gather `params`, and keep them so until `unpin`."""
-
-    def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
-        """Give every rank the edits made meanwhile, and release `params`."""
-
-    def local_values(self, param: nn.Parameter) -> Tensor:
-        """This rank's piece of `param`."""
-
-    def hand_over(self, param: nn.Parameter) -> Tensor:
-        """The whole of `param` at full precision, for the engine that keeps it from now on."""
-
-
-_keepers = WeakIdKeyDictionary()
 _ids = itertools.count()
 params_by_id: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
-
-
-def set_keeper(param: nn.Parameter, keeper: Keeper) -> None:
-    _keepers[param] = weakref.ref(keeper)
-
-
-def drop_keeper(param: nn.Parameter) -> None:
-    del _keepers[param]
-
-
-def keeper_of(param: Tensor) -> Keeper | None:
-    reference = _keepers.get(param)
-    return reference() if reference else None
 
 
 def is_released(param: object) -> bool:
@@ -224,13 +178,13 @@ def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs
         return NotImplemented
     if name in _CONVERSIONS:
         return _convert(tensor, func, args, kwargs)
-    if name in _MEMORY_QUERIES and (_in_use(source) or not is_released(source)):
+    if name in _MEMORY_QUERIES and (in_use(source) or not is_released(source)):
         return _call_with_values(func, (tensor, *args), kwargs)
     if name == "data_ptr":
         return _address(tensor)
-    if name in ("data", "detach") and not _in_use(source):
+    if name in ("data", "detach") and not in_use(source):
         return _Detached.of(source) if tensor is source else tensor
-    if name in ("view_as", "expand_as") and args and args[0] is tensor and not _in_use(source):
+    if name in ("view_as", "expand_as") and args and args[0] is tensor and not in_use(source):
         # This is how torch finds a leaf's node in the graph, which must be the next one.
         values = _values_of(tensor, [])
         return values if values.grad_fn else values.view_as(values)
@@ -239,14 +193,14 @@ def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs
 
 def _convert(tensor: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     """`model.to(device)` must not gather a model that is there, nor `.cpu()` a whole unit."""
-    if kwargs.get("memory_format") and _in_use(tensor.source):
+    if kwargs.get("memory_format") and in_use(tensor.source):
         return NotImplemented
     with torch_private.plain_tensor_behaviour():
         # An empty tensor has too few dimensions for a memory format, and shards have none.
         result = func(tensor, *args, **{k: v for k, v in kwargs.items() if k != "memory_format"})
         if result is tensor or not isinstance(result, Tensor):
             return result
-        if not (result.requires_grad or _in_use(tensor.source)):
+        if not (result.requires_grad or in_use(tensor.source)):
             return func(read(tensor).to(tensor.device), *args, **kwargs)
     return NotImplemented
 
@@ -264,7 +218,7 @@ def _address(tensor: Any) -> int:
 def read(tensor: Any) -> Tensor:
     """A copy of the values of an absent tensor, on the device or the host. Collective."""
     source = tensor.source
-    return _living_keeper(source).read(source) if is_released(source) else source.detach().clone()
+    return living_keeper(source).read(source) if is_released(source) else source.detach().clone()
 
 
 def _edges(inputs: Any) -> Any:
@@ -292,11 +246,6 @@ def _gradients(outputs: Any, inputs: Any, materialize_grads: bool = False, **opt
     )
 
 
-def _in_use(param: nn.Parameter) -> bool:
-    keeper = keeper_of(param)
-    return keeper is not None and keeper.in_use(param)
-
-
 class _Released(_Absent):
     plain_class: type[nn.Parameter]
 
@@ -306,11 +255,11 @@ class _Released(_Absent):
 
     @property
     def ds_tensor(self) -> Tensor:
-        return _living_keeper(self.source).local_values(self.source)
+        return living_keeper(self.source).local_values(self.source)
 
     def partition_numel(self) -> int:
         """A rank's share on average. The pieces themselves differ in size."""
-        return -(-full_shape(self.source).numel() // _living_keeper(self.source).mesh.world.size)
+        return -(-full_shape(self.source).numel() // living_keeper(self.source).mesh.world.size)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
@@ -395,9 +344,9 @@ def _released_class(plain: type[nn.Parameter]) -> type[nn.Parameter]:
 
 
 def _copy_of(param: nn.Parameter, requires_grad: bool) -> nn.Parameter:
-    if not is_released(param) or _in_use(param):
+    if not is_released(param) or in_use(param):
         return nn.Parameter(param.detach().clone(), requires_grad)
-    keeper = _living_keeper(param)
+    keeper = living_keeper(param)
     return copy_from_host(keeper.read(param).cpu(), param.device, keeper.mesh, requires_grad)
 
 
@@ -453,19 +402,9 @@ class _HostKeeper:
         return self._values
 
 
-def _living_keeper(param: nn.Parameter) -> Keeper:
-    keeper = keeper_of(param)
-    if keeper is None:
-        raise UsageError(
-            "This stage-3 parameter has outlived its model, which held its values. "
-            "Copy it under GatheredParameters while the model exists."
-        )
-    return keeper
-
-
 def _values_of(absent: _Absent, operands: list[Tensor]) -> Tensor:
     source = absent.source
-    values = _living_keeper(source).lend(source, operands) if is_released(source) else source
+    values = living_keeper(source).lend(source, operands) if is_released(source) else source
     return values.data if isinstance(absent, _Detached) else values
 
 
@@ -491,7 +430,7 @@ def _overwrite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch_private.plain_tensor_behaviour():
             func(*args, **kwargs)
 
-    _living_keeper(target).overwrite(target, fill)
+    living_keeper(target).overwrite(target, fill)
     return target
 
 

@@ -16,7 +16,8 @@ from zeropp.errors import RankError, UsageError
 from zeropp.plan.layout import Slot, full_shape, is_distributed
 from zeropp.plan.packed import BYTES, is_plain
 from zeropp.plan.precision import Precision, matching
-from zeropp.state.parameter import is_released, keeper_of
+from zeropp.state.keepers import keeper_of
+from zeropp.state.parameter import is_released
 from zeropp.training import promotion
 
 

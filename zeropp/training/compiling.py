@@ -23,7 +23,8 @@ from torch import nn
 
 from zeropp import log, torch_private
 from zeropp.plan.layout import full_shape
-from zeropp.state.parameter import is_released, keeper_of
+from zeropp.state.keepers import keeper_of
+from zeropp.state.parameter import is_released
 from zeropp.training import hooks, packed_hooks
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
