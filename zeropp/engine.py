@@ -157,7 +157,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             # Scripts call this every micro-batch, which under DeepSpeed loses nothing.
             log.warn_once("zero_grad keeps the micro-batches that engine.step has accumulated.")
             return
-        self._runtime.discard_gradients()
+        self._runtime.discard_gradients(set_to_none is not False)
         if not self._accumulation.counted:
             self._monitor.forget_losses()
 

@@ -25,9 +25,9 @@ _Key = tuple[str, int, int]  # of a piece: the parameter's name, and where in it
 
 
 class _Engine(Protocol):
-    def step(self) -> None: ...
+    def _step(self, *, keep_gradients: bool) -> None: ...
 
-    def zero_grad(self) -> None: ...
+    def zero_grad(self, set_to_none: bool) -> None: ...
 
 
 class ShardedOptimizer(Optimizer):
@@ -99,12 +99,12 @@ class ShardedOptimizer(Optimizer):
 
     def _step_engine(self) -> None:
         if self._engine is not None:
-            self._engine.step()
+            self._engine._step(keep_gradients=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The same as `engine.zero_grad()`."""
         if self._engine is not None:
-            self._engine.zero_grad()
+            self._engine.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UsageError("Add parameter groups before zeropp.initialize, or initialize again.")
@@ -273,7 +273,7 @@ class _AlsoClearing:
         if optimizer is None or optimizer._client.is_stepping:
             plain()
         else:  # the engine may keep its gradients, but others' are cleared as usual
-            optimizer.zero_grad()
+            optimizer.zero_grad(args[0] if args else kwargs.get("set_to_none", True))
             optimizer._runtime.grads.hidden(plain)
 
     def __reduce__(self) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import io
 import tempfile
+import warnings
 from functools import partial
 
 import oracle
@@ -239,10 +240,61 @@ def run_copies(script):
     return [each(batch) for each in (copy.deepcopy(script.model), pickled)]
 
 
+def assign_before_a_plain_backward(script):
+    for param in script.model.head.parameters():
+        param.grad = torch.ones_like(param)
+    script.loss().backward()
+    script.model.embed.weight.grad = 0.5 * script.model.embed.weight.grad
+    script.loss().backward()
+    script.optimizer.step()
+
+
+def use_gradients_in_the_graph(script):
+    """As elastic weight consolidation does, and a mask that is chosen by the gradients."""
+    weight, bias = script.model.head.parameters()
+    script.backward()
+    fisher, mask = weight.grad**2, bias.grad > 0
+    script.step()
+    bias.register_hook(lambda grad: grad * mask)
+    for _ in range(2):
+        (script.loss() + 50 * (fisher * weight**2).sum()).backward()
+        script.step()
+
+
+def keep_gradients_as_zeros(script):
+    """They can be read after the step, and zeros let momentum move a layer that is not used."""
+    (script.loss() + script.model.spare(script.model.spare.bias).sum()).backward()
+    seen = []
+    for owner in (script.optimizer, script.model):
+        script.optimizer.step()
+        seen.append(nn.utils.get_total_norm(grads(script.model)))
+        owner.zero_grad(set_to_none=False)
+        seen.append(script.model.spare.weight.grad.cpu().clone())
+        script.backward()
+    script.step()
+    return seen
+
+
+def edit_by_detours(script):
+    for _ in range(2):
+        script.backward()
+        grad = script.model.head.weight.grad
+        if grad.is_cpu:
+            grad.numpy()[:9] = 0
+        seen = torch.add(script.model.head.bias.grad, 1, out=torch.empty(0, device=grad.device))
+        script.step()
+        script.optimizer.state[script.model.head.bias]["step"].data.fill_(9)
+    return seen
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize(
     "play",
     [
+        assign_before_a_plain_backward,
+        use_gradients_in_the_graph,
+        keep_gradients_as_zeros,
+        edit_by_detours,
         hold_across_steps,
         scale_by_torch,
         step_by_hand,
@@ -314,6 +366,46 @@ def test_work_on_a_16_bit_gradient_keeps_the_precision_of_its_sum(ranks, precisi
         ranks.run(2, clip_in_16_bits, config(3, **precision), each)[0] for each in (True, False)
     ]
     torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def compare_16_bit_gradients():
+    engine = oracle.start(Stack, config(3, bf16={"enabled": True}))
+    engine.backward(engine(oracle.draw(engine.module, 0, engine.global_rank)))
+    for grad in grads(engine.module):
+        assert (grad == grad.full_tensor()).all() and (grad.abs() >= grad.abs().max()).any()
+
+
+def test_comparisons_are_of_the_values_that_a_script_sees(ranks):
+    ranks.run(2, compare_16_bit_gradients)
+
+
+def meet_the_limits(stage):
+    script = Script(config(stage), optimizer=lambda model: adamw(model.blocks))
+    script.backward()
+    assert script.model.spare.weight.grad is None
+    with pytest.raises(zeropp.errors.UsageError, match="head.weight was used, but"):
+        script.model.head.weight.grad.norm()
+    script.step()
+
+    weight = script.model.blocks[0].up.weight
+    count = script.optimizer.state[weight]["step"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of a reference cycle
+        script.loss().backward(create_graph=True)
+    with pytest.raises(zeropp.errors.UsageError, match=r"use torch.autograd.grad"):
+        weight.grad.square()
+    nn.utils.clip_grad_norm_(weight, 1.0)
+    script.step()
+
+    script.backward()
+    count.zero_()
+    with pytest.raises(zeropp.errors.UsageError, match="kept over a step"):
+        script.step()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_what_would_differ_from_pytorch_raises(ranks, stage):
+    ranks.run(2, meet_the_limits, stage)
 
 
 def count_messages(depth):

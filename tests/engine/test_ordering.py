@@ -147,11 +147,18 @@ def edit_in_forward(module, args):
     module.bias.data.add_(1)
 
 
-def take_a_gradient_and_put_it_back(engine, backward, batch):
+def replace_a_gradient(engine, backward, batch):
     backward(engine(batch))
+    engine.module.head.bias.grad = 2 * engine.module.head.bias.grad
+
+
+def drop_a_stray_gradient(engine, backward, batch):
+    """See Note [Stray gradients]. The first `backward` of a step finds nothing to keep."""
+    engine(batch).backward()
+    engine.zero_grad()
     if (grad := engine.module.head.bias.grad) is not None:
-        engine.module.head.bias.grad = None
-        engine.module.head.bias.grad = grad
+        grad.mul_(2)
+    backward(engine(batch))
 
 
 def exercise(engine):
@@ -179,7 +186,9 @@ def exercise(engine):
         seen.append(model.head.bias.clone())
     zeropp.utils.safe_set_full_fp32_param(model.head.bias, torch.ones(17))
     look_at_working_weights()
-    oracle.advance(engine, [4], loop=take_a_gradient_and_put_it_back)
+    oracle.advance(engine, [4], loop=replace_a_gradient)
+    oracle.advance(engine, [5], loop=drop_a_stray_gradient)
+    seen.append(model.head.weight.detach().to("cpu", torch.float64))
     runtime.settled()
     look_at_working_weights()
     for name, store in local_state(runtime.model.buckets).items():
@@ -241,9 +250,10 @@ def test_the_latest_allowed_order_changes_no_bit(references, with_every_wait):
     assert sites == WAITS.keys() - {"mesh.all_gather_numbers"}  # which waits only on NCCL
 
 
-# `Mesh.any` returns a flag from the host, which no order of streams can change. The other two
-# matter only on NCCL, where test_lane_steady.py meets a race without them.
-UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step"}
+# `Mesh.any` returns a flag from the host, which no order of streams can change. The next two
+# matter only on NCCL, where test_lane_steady.py meets a race without them. The last makes the host
+# wait for copies that compute has waited for already, and here those two are one.
+UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step", "runtime._settle_gradients"}
 
 
 @pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))

@@ -67,12 +67,11 @@ REFUSED = {
     "scripted": (ACROSS_UNITS, "torch.jit.script would capture"),
     "exported": ({"script"}, "torch.export would capture"),
     "views_kept_for_recompute": (ACROSS_UNITS, "Take the view inside the function"),
-    # TorchScript reads a tensor without asking Python, so this message is torch's own.
+    # These messages are torch's own, which asks nothing of zeropp first.
+    "weight_norm": ({"script"}, "Creating a Parameter from an instance of type ShardedParameter"),
     "traced_function": (ACROSS_UNITS, "TorchScript interpreter"),
     "scripted_function": (ACROSS_UNITS, "TorchScript interpreter"),
 }
-# These change the model, which every stage refuses once it is sharded.
-TOO_LATE = {"parametrized", "spectral_norm", "weight_norm"}
 HOW = {"optimizer": oracle.sgd, "steps": 2}
 
 
@@ -93,10 +92,10 @@ def test_feature_matches_pytorch_or_is_refused(ranks, feature, place, stage):
     make, loop = PLACES[place](feature)
     results = ranks.run(2, train_or_refuse, make, stage, loop)
     places, words = REFUSED.get(feature, ((), ""))
-    if feature in TOO_LATE:
-        assert all("zeropp.initialize" in message for message in results)
-    elif stage == 3 and place in places:
+    if stage == 3 and place in places:
         assert all(words in message for message in results)
+    elif feature == "weight_norm":  # it makes new parameters, which nothing would train
+        assert all("zeropp.initialize" in message for message in results)
     else:
         assert not isinstance(results[0], str), results[0]
         expected = oracle.train_plain(make, 2, oracle.config(stage), loop=loop, **HOW)

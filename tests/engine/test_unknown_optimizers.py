@@ -124,6 +124,42 @@ def test_it_trains_and_resumes_as_in_one_process(ranks, tmp_path, direction, siz
     oracle.assert_same(results, oracle.train_plain(Stack, size, first, optimizer, steps=5))
 
 
+class Tiny(Stack):
+    def __init__(self):
+        super().__init__()
+        self.empty, self.one = (torch.nn.Parameter(torch.ones(size)) for size in (0, 1))
+
+    def run(self, x):
+        return super().run(x) * self.one + self.empty.sum()
+
+
+def counting_in_a_vector(optimizer, param, state):
+    """As MADGRAD does. The count has the shape of a piece with one element."""
+    optimizer.state["k"] = optimizer.state.get("k", torch.zeros(1)) + 1
+    return 0 if param.grad is None else param.grad / optimizer.state["k"].item() ** 0.1
+
+
+def decay(model, step):
+    with torch.no_grad():
+        for param in model.parameters():
+            param.mul_(0.99)
+
+
+def train_tiny(folder):
+    optimizer = partial(Descent, direction=counting_in_a_vector)
+    first, second = (oracle.start(Tiny, config(3), optimizer) for _ in range(2))
+    norms = oracle.advance(first, range(2), between=decay)
+    first.save_checkpoint(folder)
+    second.load_checkpoint(folder)
+    return norms + oracle.advance(second, [2], between=decay), oracle.weights(second)
+
+
+def test_parameters_of_no_element_and_of_one(ranks, tmp_path):
+    optimizer = partial(Descent, direction=counting_in_a_vector)
+    expected = oracle.train_plain(Tiny, 2, config(3), optimizer, between=decay)
+    oracle.assert_same(ranks.run(2, train_tiny, tmp_path), expected)
+
+
 def cost(direction):
     with Log() as log:
         engine = oracle.start(Stack, config(3), partial(Descent, direction=direction))
@@ -254,7 +290,14 @@ def by_a_kernel(optimizer, param, state):
     return torch.Tensor.data_ptr(param.grad)  # as C++ would ask for it
 
 
+class NeedsClosure(Descent):
+    def step(self, closure):
+        return closure()
+
+
 def meet_the_limits(folder):
+    with pytest.raises(UsageError, match="NeedsClosure needs a closure"):
+        oracle.start(Stack, config(2), partial(NeedsClosure, direction=signs))
     engine = oracle.start(Stack, config(2), partial(Descent, direction=in_an_attribute))
     oracle.advance(engine, range(1))
     with pytest.raises(CheckpointError, match=r"Descent\.moments holds state outside"):

@@ -45,8 +45,9 @@ _LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
 _DISAGREE = (
     "Ranks disagree on what to do next:\n{}\nEvery rank must make the same calls in the same "
-    "order, and on the same engine: forward, backward, step, saving, loading and gathering. At "
-    "stage 3 they must also run the same units the same number of times, so generate with "
+    "order, and on the same engine: forward, backward, step, saving, loading and gathering. "
+    "Reading a sharded weight, gradient or state gathers it, and so does torch.save. At stage 3 "
+    "they must also run the same units the same number of times, so generate with "
     "synced_gpus=True, and mark a module inside which ranks branch with "
     "zeropp.utils.set_z3_leaf_modules."
 )

@@ -26,6 +26,7 @@ from zeropp.optim.updaters import (
     ALREADY_FLAT,
     State,
     Updater,
+    as_whole,
     from_whole,
     is_elementwise,
     map_tensors,
@@ -209,10 +210,10 @@ class ClientUpdater(Updater):
             for key, value in table.live.get(self._seen_as(piece.slot), {}).items():
                 own |= self._export(piece, key, value)
             for key in table.shared_keys:
-                own[SHARED + key] = map_tensors(unsharded, table.live[key])
+                own[SHARED + key] = as_whole(map_tensors(unsharded, table.live[key]))
             state |= {table.label(key): value for key, value in own.items()}
         for place, name in sorted(self._counters):
-            state[f"{COUNTER}{place}.{name}"] = getattr(self._nest[place], name)
+            state[f"{COUNTER}{place}.{name}"] = as_whole(getattr(self._nest[place], name))
         return state
 
     def _export(self, piece: Piece, key: Any, value: Any) -> State:
@@ -255,7 +256,7 @@ class ClientUpdater(Updater):
         return own
 
     def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
-        self.read_state(piece)[key][start : start + len(values)].copy_(values)
+        from_whole(self.read_state(piece)[key])[start : start + len(values)].copy_(values)
 
 
 class SliceUpdater(ClientUpdater):

@@ -1,6 +1,7 @@
 """Build the optimizer that a config names, and refuse those that ZeRO cannot serve."""
 
 import functools
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -80,6 +81,12 @@ def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> 
             for kind in type(each).__mro__:
                 if refusal := optimizer_names.refusal(kind.__name__):
                     raise UsageError(refusal)
+        closure = inspect.signature(type(part).step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise UsageError(
+                f"{type(part).__name__} needs a closure, but a sharded step cannot run forward and "
+                "backward again. Use a variant whose step() takes none."
+            )
         _check_guards(config, part, from_client)
         if not has_kernel(part):
             _check_needs_no_kernel(config, type(part).__name__)

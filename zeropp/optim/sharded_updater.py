@@ -14,13 +14,21 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.errors import CheckpointError, UsageError
 from zeropp.optim import nesting
-from zeropp.optim.client_updater import ClientUpdater, adopt, swapped, unscaled_totals
+from zeropp.optim.client_updater import (
+    COUNTER,
+    SHARED,
+    ClientUpdater,
+    adopt,
+    swapped,
+    unscaled_totals,
+)
 from zeropp.optim.nesting import StateTable
 from zeropp.optim.updaters import (
     ALREADY_FLAT,
@@ -62,6 +70,13 @@ class ShardedUpdater(ClientUpdater):
         if not shards.mesh.links:
             masters = {piece: master.view(piece.slot.shape) for piece, master in masters.items()}
         super().__init__(nest, tables, masters, threads)
+        # One that stayed released would be lent its whole bucket, as it was before the step.
+        self._empty = {
+            slot: torch.empty(slot.shape, device=bucket.master.resident().device)
+            for bucket in buckets
+            for slot in bucket.slots
+            if not slot.numel
+        }
         self._gradient_cells: list[weakref.ref[Cell]] = []
         self._has_gathered = False
         self._blanks: dict[tuple[Slot, Optimizer, str], Tensor] = {}  # that a load may yet fill
@@ -87,7 +102,7 @@ class ShardedUpdater(ClientUpdater):
 
     @contextlib.contextmanager
     def _standing_in(self) -> Iterator[None]:
-        with swapped(self._stand_ins), contextlib.ExitStack() as undo:
+        with swapped(self._stand_ins | self._empty), contextlib.ExitStack() as undo:
             for table in self._tables:
                 undo.enter_context(table.going_live())
             self._shards.stepping = True
@@ -221,6 +236,9 @@ class ShardedUpdater(ClientUpdater):
 
     def _vector(self, piece: Piece, label: str) -> Tensor:
         """As in `read_state`, which may need other ranks for the rest of the state."""
+        if label.startswith(COUNTER) or SHARED in label:  # saved as if it were the parameter's own
+            shared: Tensor = from_whole(self.read_state(piece)[label])
+            return shared
         table = next(
             each for each in self._tables if each.owns(label) and piece.slot.param in each.params
         )

@@ -78,7 +78,7 @@ class ClientOptimizer:
 
     @property
     def has_work(self) -> bool:
-        """As in PyTorch, `step` does nothing without gradients, so a second one is harmless."""
+        """`step` does nothing without new gradients, so one beside `engine.step` is harmless."""
         accumulation = self._runtime.accumulation
         is_forced = accumulation.counted and accumulation.manual_boundary
         return bool(is_forced) or self._runtime.has_new_gradients()
@@ -173,7 +173,7 @@ class ClientOptimizer:
     def expire(self) -> None:
         """The state is about to change, on every rank."""
         for view in self._views.values():
-            view.is_current = False
+            view.expire()
 
     def _replace(self, table: StateTable, entries: dict[Any, Any]) -> None:
         entries = {

@@ -26,6 +26,7 @@ from zeropp.optim.stepper import Stepper
 from zeropp.optim.updaters import (
     State,
     Updater,
+    from_whole,
     is_elementwise,
     map_tensors,
     plain_tensors,
@@ -137,7 +138,10 @@ class _Given:
 
 def _contents(value: Any) -> tuple[list[Any], list[Any]]:
     leaves = torch_private.tree_flatten(value)[0]
-    return leaves, [torch_private.version(each) for each in leaves if type(each) is Tensor]
+    plain = [each for each in leaves if type(each) is Tensor]
+    # An edit through `.data` leaves the version as it was.
+    counts = [each.item() for each in plain if each.is_cpu and not each.dim()]
+    return leaves, [*map(torch_private.version, plain), *counts]
 
 
 class StateView:
@@ -148,6 +152,8 @@ class StateView:
         self.device = runtime.model.mesh.world.device
         self._given: dict[Any, dict[Any, _Given]] = {}  # by parameter, and None for shared keys
         self.is_current = False
+        self._copies: list[Tensor] = []  # the plain tensors in the entries, which a step outdates
+        self._versions: list[int] = []
         self.entries = self._new(_Entries)
 
     def _new(self, kind: type[LazyDict]) -> LazyDict:
@@ -160,6 +166,7 @@ class StateView:
     def _refresh(self) -> None:
         if self.is_current or self.runtime.phase is Phase.STEP:
             return
+        self._check_outdated_copies()
         self.runtime.restore_parked()
         described = {
             piece.slot.name: self._describe(piece)
@@ -198,7 +205,7 @@ class StateView:
                 continue
             key = self._table.key_of(label)
             if str(key).startswith(SHARED):
-                state[key] = map_tensors(Tensor.cpu, value)
+                state[key] = map_tensors(Tensor.cpu, from_whole(value))
             elif is_elementwise(value) and value.shape == (piece.length,):
                 state[key] = _Elements(value.dtype)
             else:
@@ -274,11 +281,29 @@ class StateView:
     # From the entries to the engine
 
     def take_edits(self) -> None:
-        if not self.is_current:  # any edit would have made it so
+        if not self.is_current:  # any edit through the entries would have made it so
+            self._check_outdated_copies()
             return
         added, removed, leaving = self._find_edits()
         _detach_from_engine(leaving)
         self.stepper.editor.put(self._table, added, removed)
+
+    def expire(self) -> None:
+        """The state is about to change."""
+        if self.is_current:
+            given = (each for own in self._given.values() for each in own.values())
+            ours = (each.value for each in given if each.description is not _SCRIPTS)
+            self._copies = [value for value in ours if type(value) is Tensor]
+            self._versions = list(map(torch_private.version, self._copies))
+        self.is_current = False
+
+    def _check_outdated_copies(self) -> None:
+        if list(map(torch_private.version, self._copies)) != self._versions:
+            self._copies, self._versions = [], []
+            raise UsageError(
+                "A count from optimizer.state was kept over a step and then changed, when it was "
+                "out of date. Take it from optimizer.state again after each step."
+            )
 
     def _find_edits(self) -> tuple[dict[Any, Any], dict[Any, Any], list[weakref.ref[Cell]]]:
         added: dict[Any, Any] = {}
@@ -311,7 +336,7 @@ class StateView:
             for g in own.values()
             for cell in g.cells
         ]
-        self._given, self.is_current = {}, False
+        self._given, self.is_current, self._copies, self._versions = {}, False, [], []
         _freeze([self.entries, *dict.values(self.entries)])
         self.entries = self._new(_Entries)
         self._table.install(self.entries)

@@ -34,6 +34,7 @@ class Operator(NamedTuple):
     keeps_places: bool  # whether a written element depends on no other element of that tensor
 
 
+COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.isinf}
 _UNTAGGED_ELEMENTWISE = {
     *("zeros_like", "ones_like", "full_like", "empty_like", "clone", "_to_copy"),
     *("copy_", "zero_", "fill_", "masked_fill", "masked_fill_", "where", "floor_divide"),

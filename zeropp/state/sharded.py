@@ -8,7 +8,8 @@ ordinary PyTorch code gets PyTorch's results on them. An operation follows one o
 3. A reduction of the whole tensor runs on the pieces, and each rank sends one number. The
    reductions of one `_foreach` call share a message.
 4. Anything else gathers its operands, gives a plain tensor, and puts back what it wrote.
-Rules 3 and 4 are collective. The choice of rule never depends on the rank.
+Rules 3 and 4 are collective. The choice of rule never depends on the rank. Rule 1 takes a plain
+operand to be the same on all ranks, which is not so in a graph, so there rule 4 applies.
 DTensor cannot serve here: it cuts along a dimension, and our pieces are ranges of a flat buffer.
 """
 
@@ -103,7 +104,9 @@ class ShardedTensor(Tensor):
         return self.full_tensor().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.full_tensor().numpy(force=force)
+        """On the CPU an array shares the tensor's memory, so writes must pass through it."""
+        whole = self.cell.unshard() if self.is_cpu else self.cell.gather()
+        return _view_like(self, whole).numpy(force=force)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return on_host(self).__reduce_ex__(protocol)
@@ -181,6 +184,9 @@ class _Row:
     @staticmethod
     def of(operands: list[Tensor], targets: list[Tensor]) -> "_Row | None":
         """None if the work cannot be done on pieces."""
+        plain = [each for each in operands if not _is_sharded(each)]
+        if plain and (_is_in_graph(plain) or not all(map(_is_sharded, targets))):
+            return None
         shape = operands[0].shape
         if any(each.dim() and each.shape != shape for each in operands):
             shape = torch.broadcast_shapes(*(each.shape for each in operands))
@@ -231,6 +237,16 @@ class _Row:
         return from_piece(piece, lead.cell.layout, lead.shape, dtype, device)
 
 
+def _is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor)
+
+
+def _is_in_graph(tensors: list[Tensor]) -> bool:
+    """Whether they may be this rank's own activations, or its own terms of a gradient."""
+    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    return is_recorded or torch_private.inside_autograd_node()
+
+
 def _device(device: torch.device | None) -> torch.device | None:
     return device and torch.empty(0, device=device).device  # with its index
 
@@ -247,6 +263,8 @@ def _elementwise(op: Any, operator: Operator, given: _Arguments) -> Any:
         for name, value in given.items()
         if name not in ignored
     }
+    if op.overloadpacket in op_kinds.COMPARISONS:  # of the values that the script sees
+        pieces |= {n: pieces[n].to(v.dtype) for n, v in given.items() if isinstance(v, Tensor)}
     result = _call(op, pieces)
     row.write_back()
     if isinstance(result, tuple):

@@ -159,6 +159,7 @@ class Cell:
         if whole is not None and not torch.equal(piece := self._merged(whole), self.values.read()):
             self.values.write(piece)
 
+    @torch.no_grad()
     def leave_engine(self) -> None:
         """Take a copy of the values, as the engine is about to use their place for others."""
         self.values, self.in_engine = InMemory(self.values.read().clone()), False

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from zeropp import torch_private
 from zeropp.errors import UsageError
 from zeropp.optim.stepper import ScriptEdits
+from zeropp.plan.layout import Slot
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
@@ -40,8 +41,8 @@ class _Sum:
     The garbage collector cannot see through `.grad`, so this holds nothing that has the parameter.
     """
 
-    def __init__(self, views: "GradViews", index: int) -> None:
-        self._views, self._index = weakref.ref(views), index
+    def __init__(self, views: "GradViews", index: int, name: str) -> None:
+        self._views, self._index, self._name = weakref.ref(views), index, name
 
     def _living_views(self) -> "GradViews":
         if (views := self._views()) is None:
@@ -49,9 +50,22 @@ class _Sum:
         return views
 
     def read(self) -> Tensor:
-        return self._living_views().read(self._index)
+        views = self._living_views()
+        if views.lost_graph and torch.is_grad_enabled():
+            raise UsageError(
+                "A sharded gradient does not keep the graph of backward(create_graph=True). For a "
+                "penalty use torch.autograd.grad(..., create_graph=True). To read only its values, "
+                "do so under torch.no_grad()."
+            )
+        return views.read(self._index)
 
     def write(self, piece: Tensor) -> None:
+        if torch_private.inside_autograd_node():  # it would add one rank's term to its own piece
+            raise UsageError(
+                f"A backward wrote to the gradient of {self._name} behind the engine's back, as it "
+                "does if the model was cast or moved since zeropp.initialize. Call "
+                "engine.backward, or initialize again."
+            )
         self._living_views().write(self._index, piece)
 
 
@@ -80,6 +94,8 @@ class GradViews:
         self._shown: list[Tensor | None] = [None] * len(self._homes)
         self._hooks: dict[int, dict[int, Any]] = {}  # post-accumulate ones, during a backward
         self._unreduced = unreduced_gradients(model, scales_loss)
+        self.reached: set[nn.Parameter] = set()  # those of them that a backward has given one
+        self.lost_graph = False  # whether a gradient came with a graph, which the sums lack
         self._any_shown = False
         self._written, self._checksum = False, 0.0
         self.spent = False  # whether a step has used the gradients that are shown
@@ -100,12 +116,6 @@ class GradViews:
         return self._gradients(index).read(self._pieces[index])
 
     def write(self, index: int, piece: Tensor) -> None:
-        if torch_private.inside_autograd_node():  # it would add one rank's term to its own piece
-            raise UsageError(
-                f"A backward wrote to the gradient of {self._homes[index].slot.name} behind the "
-                "engine's back, as it does if the model was cast or moved since zeropp.initialize. "
-                "Call engine.backward, or initialize again."
-            )
         gradients = self._gradients(index)
         if not self.spent:
             gradients.start_total()
@@ -155,14 +165,16 @@ class GradViews:
                         due.append((slot, grad))
                 bucket.set_grads(due)
         for param, unreduced in self._unreduced.items():
-            parameter.set_grad(param, unreduced if param.requires_grad else None)
+            if param in self.reached or param.grad is not None:
+                self.reached.add(param)
+                parameter.set_grad(param, unreduced)
         self._any_shown = True
 
     def _make_view(self, index: int) -> ShardedTensor:
         _, bucket, slot = self._homes[index]
         layout = self._model.shards.layout("the gradient", slot, bucket.numel)
         device = self._model.mesh.world.device
-        cell = Cell(layout, _Sum(self, index), bucket.dtype, device, in_engine=True)
+        cell = Cell(layout, _Sum(self, index, slot.name), bucket.dtype, device, in_engine=True)
         alone = [ShardedTensor.of(cell, slot.shape)]
         del cell
         self._unheld = _references(alone)
@@ -197,8 +209,21 @@ class GradViews:
         self._empty_all()
         if _references(self._views.values()) > self._unheld:
             self._let_go(list(self._views))
-        self.spent = False
+        self.spent = self.lost_graph = False
+        self.reached.clear()
         self.take_script_edits()
+
+    def shown_slots(self) -> list[Slot]:
+        return [home.slot for home, grad in zip(self._homes, self._found()) if grad is not None]
+
+    def show_zeros(self, slots: list[Slot], factor: float) -> None:
+        """The sums have been cleared, and these are to have a gradient all the same."""
+        for slot in slots:
+            gradients = self._gradients(self._indices[slot])
+            gradients.change_factor(factor)
+            gradients.start_total()
+            gradients.active.add(slot)
+        self.show()
 
     def hidden(self, call: Callable[[], None]) -> None:
         """Make a call that is to leave these gradients alone."""

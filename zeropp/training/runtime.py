@@ -133,9 +133,12 @@ class Runtime:
     def receive_gradient(self, home: Home, grad: Tensor) -> None:
         gradients = home.bucket.gradients
         if gradients is None:  # nothing trains this parameter
+            self.grads.reached.add(home.slot.param)
             return
         if self.phase is not Phase.BACKWARD:
             self._join_backward()
+        if grad.requires_grad:
+            self.grads.lost_graph = True
         if not self._engine_runs_backward:
             self._ask_for_graph_end()
         self._reductions.receive(gradients, home.slot, grad)
@@ -261,10 +264,13 @@ class Runtime:
         self._settle_gradients()
         return stepper.clip(limit)
 
-    def discard_gradients(self) -> None:
+    def discard_gradients(self, set_to_none: bool = True) -> None:
         if self.phase is Phase.BACKWARD or self.schedule.running:
             self._close_calls()
             self._finish_backward()
+        if not set_to_none:  # the ranks must agree on which parameters have a gradient
+            self._settle_gradients()
+        zeroed = [] if set_to_none else self.grads.shown_slots()
         if self.accumulation.counted:
             self.restore_parked()
         if self.accumulation.has_strays:
@@ -278,6 +284,8 @@ class Runtime:
             self.accumulation.restart()
         if self._publisher.overdue:
             self.settled()
+        if zeroed and not self.accumulation.counted:
+            self.grads.show_zeros(zeroed, 1 / self.scaler.cur_scale)
 
     def _clear_gradients(self) -> None:
         self.grads.clear()
