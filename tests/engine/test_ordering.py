@@ -251,9 +251,11 @@ def test_the_latest_allowed_order_changes_no_bit(references, with_every_wait):
 
 
 # `Mesh.any` returns a flag from the host, which no order of streams can change. The next two
-# matter only on NCCL, where test_lane_steady.py meets a race without them. The last makes the host
-# wait for copies that compute has waited for already, and here those two are one.
-UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step", "runtime._settle_gradients"}
+# matter only on NCCL, where test_lane_steady.py meets a race without them. The last two make the
+# host wait, before it reads an offloaded piece, for copies that compute has waited for already.
+# Here the host and compute are one.
+UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step"}
+UNSEEN_HERE |= {"runtime._settle_gradients", "runtime.read"}
 
 
 @pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))

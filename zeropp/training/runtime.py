@@ -237,8 +237,7 @@ class Runtime:
         if self._reductions.left_partial:
             self._reductions.finish(boundary=True)
             self.grads.show()
-        if self.model.policy.optimizer_place.offloaded:
-            self.model.mesh.drain(host=True)
+        self.model.mesh.drain(host=self.model.policy.optimizer_place.offloaded)
         self._sums_settled = True
 
     def take_gradient_edits(self) -> None:
@@ -277,7 +276,6 @@ class Runtime:
             self.grads.clear()
         if self.accumulation.drop_strays():
             self._reductions.left_partial, self._sums_settled = True, False
-            self.model.mesh.drain()
             self.grads.show()
         else:
             self._clear_gradients()
