@@ -10,7 +10,7 @@ The others queue a job.
 import contextlib
 import enum
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -176,7 +176,7 @@ class Bucket:
         for slot in self.slots:
             parameter.release(slot.param, self._empty[slot.dtype])
 
-    def set_grads(self, grads: list[tuple[Slot, Tensor]]) -> None:
+    def set_grads(self, grads: Sequence[tuple[Slot, Tensor]]) -> None:
         """As `parameter.set_grad`, but quicker. Call it with plain tensor behaviour."""
         for slot, grad in grads:
             if self.whole is None:
