@@ -132,8 +132,8 @@ def timeout(flat):
     return start(flat)._keeper.mesh.control.timeout_seconds
 
 
-def exported(flat):
-    return start(flat).save_16bit_model("model")
+def told_to_frameworks(flat):
+    return start(flat).zero_gather_16bit_weights_on_model_save()
 
 
 def saved_under_own_tags(flat):
@@ -268,7 +268,7 @@ ON_TWO_RANKS = {
         places_on_a_gpu,
         STAGE_3 | {Z + "offload_param.device": "cpu"},
     ),
-    Z + "gather_16bit_weights_on_model_save": (True, exported, STAGE_3),
+    Z + "gather_16bit_weights_on_model_save": (True, told_to_frameworks, STAGE_3),
     Z + "zero_quantized_weights": (True, sent, STAGE_3),
     Z + "zero_quantized_nontrainable_weights": (True, memory, STAGE_3),
     Z + "zero_quantized_gradients": (True, sent, STAGE_2),

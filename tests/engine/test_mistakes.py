@@ -324,4 +324,5 @@ def make_and_destroy(count):
 @pytest.mark.slow
 def test_50_engines_leave_nothing_behind(ranks):
     for early, late in ranks.run(2, make_and_destroy, 50):
-        assert late == early
+        # An earlier test's threads may end meanwhile.
+        assert all(now <= before for now, before in zip(late, early)), (early, late)

@@ -39,17 +39,13 @@ def nodes_of(ranks, **ours):
     return {"zeropp": {"ranks_per_node": ranks, **ours}}
 
 
-def shadowed_at_each_stage(optimizer):
-    top = nodes_of(2) if dist.get_world_size() == 4 else {}
-    for stage in range(4):
-        shadowed(optimizer, config(stage, 2, clip=0.1, **top))
-
-
+@pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize("optimizer", ALL)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.slow
-def test_each_step_is_that_of_one_process(ranks, size, optimizer):
-    ranks.run(size, shadowed_at_each_stage, optimizer)
+def test_each_step_is_that_of_one_process(ranks, size, optimizer, stage):
+    top = nodes_of(2) if size == 4 else {}
+    ranks.run(size, shadowed, optimizer, config(stage, 2, clip=0.1, **top))
 
 
 @pytest.mark.parametrize("optimizer", SMOOTH)

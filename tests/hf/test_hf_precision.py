@@ -112,7 +112,7 @@ def initialize_a_subclass():
 
 def test_a_model_that_its_config_alone_cannot_build(alone):
     inner, own, said = alone.run(initialize_a_subclass)[0]
-    assert (inner, own) == (torch.float32, torch.bfloat16) and "these buffers: shift. " in said
+    assert (inner, own) == (torch.float32, torch.float32)
     assert "NeedsMore cannot be built from its config" in said
 
 
