@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
-from zeropp.state.sharded import unsharded
+from zeropp.state.sharded import ShardedTensor
 from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_saved_tensors
@@ -77,7 +77,8 @@ def _take_gradient(
     runtime, slot, grad = runtime_ref(), slot_ref(), grads[0]
     if runtime is None or slot is None or grad is None:
         return None
-    grad = unsharded(grad)  # a hook may have made it from sharded tensors alone
+    if type(grad) is ShardedTensor:  # a hook has made it from sharded tensors alone
+        grad = grad.full_tensor()
     # If anyone else holds the gradient, they may change it in place before it is reduced.
     shared = torch_private.use_count(grad) > sole_use_count
     runtime.receive_gradient(runtime.model.slot_homes[slot], grad.clone() if shared else grad)
