@@ -9,6 +9,7 @@ each step, and that look is collective. A script that never looks pays nothing.
 """
 
 import functools
+import itertools
 import operator
 import weakref
 from collections import OrderedDict, defaultdict
@@ -112,7 +113,8 @@ class _Values:
         if self._piece.length and self._index is None:
             self._updater.write_elements(self._piece, self._label, 0, piece)
         elif self._piece.length:
-            self._inner().copy_(piece.view_as(self._inner()))
+            inner = self._inner()
+            inner.copy_(piece.view_as(inner))
 
 
 _SCRIPTS = object()  # in place of the description of a value that the script put in
@@ -263,7 +265,7 @@ class StateView:
                 layout = shards.layout_on(holder, name, slot.numel)
             shape = slot.shape if key == unflattened(key) else (slot.numel,)
             return sharded(layout, None, description.dtype, shape)
-        indices = iter(range(1 << 30))
+        indices = itertools.count()
 
         def inner(tensor: Tensor) -> Tensor:
             if not tensor.is_meta:

@@ -158,7 +158,7 @@ class GradViews:
                 assert bucket.gradients is not None
                 active, due = bucket.gradients.active, []
                 for index, slot in zip(indices, bucket.slots):
-                    if slot in active and shown[index] is None is get_grad(slot.param):
+                    if slot in active and shown[index] is None and get_grad(slot.param) is None:
                         shown[index] = grad = (
                             views[index] if index in views else self._make_view(index)
                         )
