@@ -25,7 +25,7 @@ def resumes_from_format_2(storage):
     for async_save in (False, True):
         with in_format_2():
             train_and_save(config, storage.own, async_save=async_save)
-        assert open_checkpoint(storage.own).origin == "zeropp, format 2"
+        assert open_checkpoint(storage.own).indexes
         assert_same(resume(config, storage.own), expected)
 
 
@@ -34,12 +34,12 @@ def test_format_2_resumes_bit_for_bit(ranks, tmp_path, node_local):
     ranks.run(2, resumes_from_format_2, Storage(tmp_path, node_local))
 
 
-def test_format_2_loads_on_other_ranks_and_small_checkpoints_keep_format_1(ranks, tmp_path):
+def test_format_2_loads_on_other_ranks_and_small_checkpoints_have_no_index(ranks, tmp_path):
     old, new = (Storage(tmp_path / name, node_local=False) for name in ("old", "new"))
     config, folders = old.config(3, LOCO), [each.disks[0] / "run" for each in (old, new)]
     ranks.run(2, train_and_save, config, folders[0])
     ranks.run(2, resumes_from_format_2, new)
-    assert open_checkpoint(folders[0]).origin == "zeropp, format 1"
+    assert not open_checkpoint(folders[0]).indexes
     assert_same(*(ranks.run(1, resume, config, folder) for folder in folders))
 
 

@@ -60,7 +60,7 @@ DAMAGE = {
     "altered: optimizer/exp_avg/blocks.1.2.weight fails": flip_moment,
     "altered: its header fails": lambda run: flip(rank_file(run), 30),
     "manifest.json is truncated or altered": edit_manifest(b'"stage":3', b'"stage":2'),
-    "format version 3.*Upgrade": edit_manifest(b'"version": 1', b'"version": 3'),
+    "format version 4.*Upgrade": edit_manifest(b'"version": 1', b'"version": 4'),
     "manifest.json is damaged.*name": edit_manifest(b'"rank1-', b'"../rank1-', sign=True),
     "manifest.json is missing": lambda run: (run / "global_step3/manifest.json").unlink(),
     "cannot be a tag": lambda run: (run / "latest").write_text("../run/global_step3"),

@@ -1,7 +1,6 @@
 """Optimizers that need whole tensors, against one plain process. See Note [Owners]."""
 
 import copy
-import json
 import math
 from functools import partial
 from importlib.util import find_spec
@@ -251,8 +250,6 @@ def resume(optimizer, folder):
 def test_state_resumes_on_other_ranks_and_stages(ranks, tmp_path, optimizer):
     ranks.run(2, train_and_save, optimizer, tmp_path)
     ranks.run(3, resume, optimizer, tmp_path)
-    version = json.loads((tmp_path / "global_step2/manifest.json").read_text())["version"]
-    assert version == (2 if optimizer is whole.torchao else 1)
 
 
 def load_a_class_that_is_not_allowed(folder):

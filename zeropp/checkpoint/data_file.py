@@ -15,7 +15,7 @@ from zeropp.checkpoint.stored import DTYPE_NAMES, Spec, raw
 from zeropp.checkpoint.writers import safetensors_header
 from zeropp.errors import CheckpointError
 
-# Above this many pieces on all ranks together, each rank lists its own local state (format 2).
+# Above this many pieces on all ranks together, each rank lists its own local state.
 MAX_LOCAL_PIECES = 10_000
 
 

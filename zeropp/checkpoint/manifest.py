@@ -25,10 +25,8 @@ from zeropp.checkpoint.stored import (
 from zeropp.errors import CheckpointError
 
 NAME = "manifest.json"
-VERSIONS = (1, 2)
-# Format 2 is format 1 with either of these.
+VERSION = 3  # every save writes it, and all earlier ones are read
 INDEXES = "indexes/"  # a prefix of tensors
-LATER_TYPES = "later_types"  # an empty tensor, there if a record holds a type that format 1 lacks
 MAX_BYTES = 256 << 20
 TOO_LARGE = (
     "Listing this checkpoint's tensors would take {:,} bytes, over the limit of {:,}, so nothing "
@@ -72,6 +70,7 @@ class Listing(NamedTuple):
 
 
 class Manifest(_Model):
+    version: int = Field(VERSION, exclude=True)  # the first line has it
     world_size: Count
     stage: Count
     frozen_excluded: bool
@@ -80,11 +79,6 @@ class Manifest(_Model):
     aliases: dict[str, str]
     files: list[File]
     tensors: dict[str, Entry]
-
-    @property
-    def version(self) -> int:
-        """The oldest that can express it, so that older releases read all that they can."""
-        return 2 if any(key.startswith((INDEXES, LATER_TYPES)) for key in self.tensors) else 1
 
     def text(self) -> bytes:
         body = self.model_dump_json().encode()[1:] + b"\n"
@@ -189,10 +183,10 @@ def parse(folder: Path, text: bytes | None = None) -> Manifest:
     head = _HEAD_PATTERN.match(text)
     if not head:
         raise CheckpointError(f"{path} is altered, or is not a zeropp manifest.")
-    if (version := int(head[1])) not in VERSIONS:
+    if (version := int(head[1])) not in range(1, VERSION + 1):
         raise CheckpointError(
             f"{path} has format version {version}, and this release reads up to version "
-            f"{max(VERSIONS)}. Upgrade zeropp."
+            f"{VERSION}. Upgrade zeropp."
         )
     if zlib.crc32(memoryview(text)[head.end() :]) != int(head[2]):
         raise CheckpointError(f"{path} is truncated or altered: it fails its checksum.")

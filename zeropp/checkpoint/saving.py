@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
-from zeropp.checkpoint import background, groups, manifest, optimizer_state, values
+from zeropp.checkpoint import background, groups, optimizer_state, values
 from zeropp.checkpoint.background import PendingSave
 from zeropp.checkpoint.commit import Plan, carry_out, together
 from zeropp.checkpoint.data_file import DataFile, Slice
@@ -283,8 +283,6 @@ def _of_group(state: TrainingState) -> Iterator[Slice]:
 def _record(name: str, record: _Record) -> Iterator[Slice]:
     text, tensors = record
     yield from _whole(f"records/{name}/json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
-    if values.needs_version_2(text):
-        yield from _whole(manifest.LATER_TYPES, torch.empty(0, dtype=torch.uint8, device="cpu"))
     for index, tensor in enumerate(tensors):
         yield from _whole(f"records/{name}/{index}", tensor)
 
