@@ -2,6 +2,7 @@
 
 python offload.py billion FOLDER    # build, train, save and consolidate 1.1B parameters on NVMe
 python offload.py memory FOLDER     # 270M parameters in linear layers, with and without NVMe
+python offload.py resident FOLDER   # resident memory at each stage of a run, by the layers' size
 python offload.py disk FOLDER       # the step's bytes a second, beside fio's
 python offload.py overlap           # how much of the step hides beneath the next forward
 python offload.py state             # bytes a parameter and step time, by precision
@@ -40,8 +41,12 @@ def apart(function, *args):
         return process.submit(function, *args).result()
 
 
+def process_bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
 def peak_gb():
-    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    return process_bytes("VmHWM") / 1e9
 
 
 def on_nvme(folder):
@@ -49,9 +54,13 @@ def on_nvme(folder):
     return {"offload_optimizer": place, "offload_param": place}
 
 
-def start(build, zero, **top):
+def config_of(zero, **top):
     config = {"train_batch_size": 1, "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}}
-    config |= {"zero_optimization": {"stage": 3, **zero}, **top}
+    return config | {"zero_optimization": {"stage": 3, **zero}, **top}
+
+
+def start(build, zero, **top):
+    config = config_of(zero, **top)
     with zeropp.zero.Init(config=config):
         model = build()
     return zeropp.initialize(model=model, config=config)[0]
@@ -101,6 +110,41 @@ def peak_of_training(zero):
 def memory(args):
     plain, offloaded = (apart(peak_of_training, zero) for zero in ({}, on_nvme(args.folder)))
     print(f"peak {plain:.2f} GB plain, {offloaded:.2f} GB on NVMe: {offloaded / plain:.1%}")
+
+
+def resident_by_phase(folder, width):
+    """For a model of 512 MB: the MB above an idle engine's after each phase, and at its peak."""
+    idle = start(lambda: linear_layers(2, 8), on_nvme(folder))
+    backward(idle)
+    idle.step()
+    config, base, found = config_of(on_nvme(folder)), process_bytes("VmRSS"), []
+
+    def note(phase):
+        now, peak = ((process_bytes(field) - base) >> 20 for field in ("VmRSS", "VmHWM"))
+        found.append(f"{phase} {now} ({peak})")
+        Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+
+    with zeropp.zero.Init(config=config):
+        model = linear_layers(2**27 // width**2, width)
+    note("Init")
+    engine = zeropp.initialize(model=model, config=config)[0]
+    note("initialize")
+    for _ in range(3):
+        backward(engine)
+        engine.step()
+    note("3 steps")
+    with tempfile.TemporaryDirectory(dir=folder) as saved:
+        engine.save_checkpoint(saved)
+        note("save")
+        engine.load_checkpoint(saved)
+        note("load")
+    return ", ".join(found)
+
+
+def resident(args):
+    for width in args.widths:
+        found = apart(resident_by_phase, args.folder, width)
+        print(f"layers of {4 * width**2 / 2**20:g} MB: {found}", flush=True)
 
 
 def fio(folder, reads):
@@ -170,12 +214,13 @@ def state(args):
 
 
 if __name__ == "__main__":
-    figures = {each.__name__: each for each in (billion, memory, disk, overlap, state)}
+    figures = {each.__name__: each for each in (billion, memory, resident, disk, overlap, state)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("figure", choices=figures)
     parser.add_argument("folder", type=Path, nargs="?", default=Path(tempfile.gettempdir()))
     parser.add_argument("--rows", type=int, default=16, help="make the forward as long as the step")
+    parser.add_argument("--widths", type=int, nargs="+", default=[512, 1024, 2048, 4096])
     arguments = parser.parse_args()
     figures[arguments.figure](arguments)

@@ -5,6 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
+from zeropp.comm import heap
 from zeropp.torch_private import holders
 
 
@@ -42,9 +43,13 @@ class Pool:
         return self._blocks[-1]
 
     def trim(self) -> None:
-        """Let go of every block; those in use are freed by their last holder."""
+        """Let go of every block, and of all freed host memory: see Note [The C heap].
+
+        Blocks in use are freed by their last holder.
+        """
         with self._lock:
             self._blocks = []
+        heap.trim()
 
     @property
     def nbytes(self) -> int:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
+from zeropp.comm import heap
 from zeropp.comm.pool import Pool
 from zeropp.comm.world import World, current_world
 from zeropp.errors import ConfigError
@@ -83,6 +84,7 @@ class Disk:
 
     def staging(self, size: int, page_locked: bool) -> Tensor:
         """Bytes on the host that start on a page. They are reused once nothing refers to them."""
+        heap.limit_growth()  # every pass over offloaded state comes through here, layer by layer
         with torch.inference_mode(False):
             if page_locked:
                 block = torch.empty(size + PAGE, dtype=torch.uint8, device="cpu", pin_memory=True)

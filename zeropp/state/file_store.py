@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeropp.comm import heap
 from zeropp.comm.pool import Pool
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
@@ -19,6 +20,7 @@ WINDOW = 1 << 19  # the values that pass through one staging buffer, where that 
 
 def zeros(buffer: Buffer) -> Store:
     """A store where the plan puts it."""
+    heap.limit_growth()  # the weights that earlier stores took over have been freed
     numel, dtype, place = buffer.numel, buffer.element.dtype, buffer.place
     if place.disk is None:
         return MemoryStore.zeros(buffer)
