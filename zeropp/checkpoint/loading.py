@@ -25,6 +25,7 @@ from zeropp.checkpoint.optimizer_state import is_of_slices, on_device, read_unsl
 from zeropp.checkpoint.run import SavedRun
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
+from zeropp.comm import heap
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
 from zeropp.plan.layout import Piece
@@ -112,6 +113,7 @@ def load(
 
     together(share, "finish loading a checkpoint", finish)
     restore_replicas(model)
+    heap.trim()
     return str(loader.checkpoint.folder), client_state
 
 
@@ -325,6 +327,7 @@ def _fill(target: Tensor, stored: Stored, start: int) -> None:
 def _stream(stored: Stored, start: int, length: int, write: Callable[[int, Tensor], Any]) -> None:
     """Hands over a range of `stored`, with one part in memory at a time, and that part's place."""
     for first in range(0, length, CHUNK):
+        heap.limit_growth()
         write(first, stored.read(start + first, min(CHUNK, length - first)))
 
 

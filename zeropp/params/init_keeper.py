@@ -11,7 +11,6 @@ are needed: to the device from the one rank whose values count, and to the host 
 reads them. An operation that sets every value, as loading and most initialisers do, reads none.
 """
 
-import ctypes
 import itertools
 import weakref
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import torch_private
-from zeropp.comm import timeouts
+from zeropp.comm import heap, timeouts
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import alone
@@ -54,12 +53,11 @@ class _Record:
 
 
 def _keep(shard: Tensor, place: policy.Place) -> Store:
+    heap.limit_growth()  # the whole weights that were sharded before this one have been freed
     if place.disk is None:
         return MemoryStore(shard)
     store = file_store.zeros(Buffer(len(shard), Element.of(shard.dtype), place))
     store.write(shard)
-    # The freed weights lie between the modules' small objects, where glibc would keep their pages.
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return store
 
 
@@ -106,6 +104,7 @@ class InitKeeper:
 
     def shard_all(self) -> None:
         self._shard_whole(list(self._whole), spare_viewed=False)
+        heap.trim()
 
     def _make_room(self, module: int, operands: list[Tensor]) -> None:
         """Shard the whole parameters, but for those of `module` and those that may be written."""
