@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,25 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._monitor = Monitor(runtime.model, stepper, settings)
         self._step_applied = self._destroyed = False
         self._pending_save: checkpoint.PendingSave | None = None
-        self.optimizer = ShardedOptimizer(self, runtime, stepper) if stepper else None
+        self.optimizer = ShardedOptimizer(self._twin(), runtime, stepper) if stepper else None
+        # An engine for inference keeps the one whose runtime it shares, but not as a child module.
+        self._trained_by: list[Any] = [] if stepper else [*filter(None, [keeper.trainer()])]
+        if self.optimizer is None:
+            keeper.one_model.ensure()
+        else:
+            keeper.trainer = weakref.ref(self.optimizer._engine)
+            keeper.one_model.watch(self)
         keep_compiled(runtime.model)
+
+    def _twin(self) -> "DeepSpeedEngine":
+        """The same engine as another object, for whatever must refer back to it.
+
+        The script's own is then in no cycle, so all ranks drop it at the same line, and not
+        whenever their garbage collectors happen to run.
+        """
+        twin = object.__new__(type(self))
+        object.__setattr__(twin, "__dict__", vars(self))
+        return twin
 
     def __getattr__(self, name: str) -> Any:
         if name in _COUNTERS:
@@ -116,17 +134,20 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
                 "step was called with no backward since the last one, and counts as a micro-batch "
                 "all the same. engine.step() is enough: optimizer.step() would be a second one."
             )
-        if self._accumulation.update_is_due:
+        accumulation = self._accumulation
+        micro_batches = accumulation.uncounted_micro_batches
+        samples = accumulation.samples + micro_batches * self._micro_batch
+        if accumulation.update_is_due:
             try:
-                self._update(stepper, lr_kwargs or {})
+                self._update(stepper, samples * self.world_size, lr_kwargs or {})
             finally:
                 if self._runtime.grads.spent and not keep_gradients:
                     self._runtime.grads.clear()
         else:
-            self._accumulation.count()
-        self._progress.micro_steps += 1
+            accumulation.count(samples)
+        self._progress.micro_steps += micro_batches
 
-    def _update(self, stepper: Stepper, lr_kwargs: dict[str, Any]) -> None:
+    def _update(self, stepper: Stepper, samples: int, lr_kwargs: dict[str, Any]) -> None:
         progress = self._progress
         assert self.optimizer is not None
 
@@ -135,7 +156,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
                 self._runtime.step(stepper, progress.global_steps + 1)
             self._step_applied = not stepper.overflow
             progress.global_steps += 1
-            progress.global_samples += self.train_batch_size()
+            progress.global_samples += samples
             progress.skipped_steps += stepper.overflow
 
         self.optimizer.around_update(update)
@@ -184,10 +205,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def synchronize(self) -> None:
         """With local steps, make all groups' weights their exact mean. Every rank must call it."""
-        if self._stepper and self._stepper.exchanger:
-            self._runtime.model.mesh.barrier("synchronize the groups")
-            self._runtime.settled()
-            self._stepper.exchanger.synchronize()
+        self._keeper.one_model.synchronize()
 
     def _require_stepper(self, call: str) -> Stepper:
         if self._destroyed or self._runtime.phase is Phase.CLOSED:
@@ -212,8 +230,9 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         async_save: bool = False,
     ) -> bool:
         """Save everything that resuming needs. Every rank must call it."""
+        self.wait_for_save()
         self._pending_save = checkpoint.save(
-            self._training_state(),
+            [*self._trained_by, self][0]._training_state(),  # all that resuming needs
             save_dir,
             tag,
             client_state or {},
@@ -279,15 +298,15 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         return checkpoint.gather_state_dict(state, exclude_frozen=exclude_frozen_parameters)
 
     def _become_one_model(self) -> None:
-        if self._stepper and self._stepper.exchanger and not self._stepper.exchanger.in_step:
-            self.synchronize()
+        self._keeper.one_model.ensure()
 
     def _training_state(self) -> "checkpoint.TrainingState":
         self.wait_for_save()
         if self.optimizer is not None:
             self.optimizer.take_edits()
+        stepper = self._keeper.stepper if self.optimizer else None  # also after `destroy`
         return checkpoint.TrainingState(
-            self._runtime, self._stepper, self.lr_scheduler, self._progress, self._settings
+            self._runtime, stepper, self.lr_scheduler, self._progress, self._settings
         )
 
     # Memory and lifetime
@@ -341,15 +360,17 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         compile_regions(self._runtime.model, {"backend": backend, **(compile_kwargs or {})})
 
     def destroy(self) -> None:
-        """Free gradients and optimizer state. The module keeps its weights and can still run."""
+        """Stop training, and free the device of gradients and optimizer state. Collective.
+
+        The module keeps its weights and can still run. The optimizer keeps its state, on the host.
+        """
         if self._destroyed:
             return
-        self._destroyed, self._stepper = True, None
-        self.wait_for_save()
+        self._destroyed, self._stepper, self._trained_by = True, None, []
         self._monitor.close()
         if self.optimizer is not None:
             self._keeper.stop_training()
-            self.optimizer.close()
+        self.wait_for_save()
 
     # Batches and the last step
 

@@ -19,7 +19,7 @@ from zeropp.state.bucket import Bucket
 from zeropp.state.sharded import ShardedTensor, own_piece
 from zeropp.state.shards import Cell
 from zeropp.state.store import Access
-from zeropp.training.runtime import Runtime
+from zeropp.training.runtime import Phase, Runtime
 
 _Key = tuple[str, int, int]  # of a piece: the parameter's name, and where in it the piece lies
 
@@ -35,7 +35,7 @@ class ShardedOptimizer(Optimizer):
 
     def __init__(self, engine: _Engine, runtime: Runtime, stepper: Stepper) -> None:
         # The base class's constructor is not called, since it would copy the groups.
-        self._engine: _Engine | None = engine
+        self._engine = engine
         self._runtime, self._stepper = runtime, stepper
         self.optimizer, self.scaler = stepper.client, stepper.scaler
         self.defaults = self.optimizer.defaults
@@ -81,8 +81,7 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def state_tensors(self) -> list[Tensor]:
-        stores = [] if self._engine is None else self._stepper.updater.stores()
-        return [store.read() for store in stores]
+        return [store.read() for store in self._stepper.updater.stores()]
 
     def __getattr__(self, name: str) -> Any:
         """Methods of the script's own optimizer, such as a schedule-free one's `eval`."""
@@ -92,18 +91,21 @@ class ShardedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """The same as `engine.step()`, if there are gradients that it has not counted."""
+        if self._stepper.has_ended:
+            return self.optimizer.step(*filter(None, [closure]))
         loss = run_closure(closure)
         if self._client.has_work:
             self._step_engine()
         return loss
 
     def _step_engine(self) -> None:
-        if self._engine is not None:
-            self._engine._step(keep_gradients=True)
+        self._engine._step(keep_gradients=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The same as `engine.zero_grad()`."""
-        if self._engine is not None:
+        if self._stepper.has_ended:
+            self.optimizer.zero_grad(set_to_none)
+        else:
             self._engine.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -119,7 +121,8 @@ class ShardedOptimizer(Optimizer):
         masters = {
             slot.name: _master_of(slot, bucket, self._runtime)
             for bucket in model.buckets
-            if bucket.gradients and bucket.dtype != torch.float32
+            if bucket.trainable and bucket.dtype != torch.float32
+            if self._runtime.phase is not Phase.CLOSED  # the masters are a newer engine's
             for slot in bucket.slots
         }
         if masters:
@@ -227,12 +230,6 @@ class ShardedOptimizer(Optimizer):
         for owner, optimizer in reversed(owners):
             call_step_hooks(owner, optimizer, "step_post")
 
-    def close(self) -> None:
-        """Give the client's optimizer back to its owner, and free the state."""
-        self._client.close()
-        self._engine, self._loaded_masters = None, {}
-        self._stepper.close()
-
 
 def _key(piece: Piece) -> _Key:
     return piece.slot.name, piece.start, piece.length
@@ -270,7 +267,7 @@ class _AlsoClearing:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         owner, optimizer = self._owner(), self._optimizer()
         plain = functools.partial(type(owner).zero_grad, owner, *args, **kwargs)
-        if optimizer is None or optimizer._client.is_stepping:
+        if optimizer is None or optimizer._client.has_ended or optimizer._client.is_stepping:
             plain()
         else:  # the engine may keep its gradients, but others' are cleared as usual
             optimizer.zero_grad(args[0] if args else kwargs.get("set_to_none", True))

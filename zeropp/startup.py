@@ -25,10 +25,12 @@ from zeropp.optim.schedules import build_scheduler
 from zeropp.optim.stepper import Stepper, group_indices
 from zeropp.optim.stepping import choose_stepping
 from zeropp.optimizer import ShardedOptimizer
+from zeropp.params.client_optimizer import owner_of
 from zeropp.params.keeper import EngineKeeper, make_keeper
 from zeropp.plan.packed import is_plain, with_parts
 from zeropp.plan.policy import Policy, choose_policy, hpz_size
-from zeropp.state.keepers import keeper_of
+from zeropp.state import awaited
+from zeropp.state.keepers import Keeper, drop_keeper, keeper_of
 from zeropp.training import adoption
 from zeropp.training.builder import planned_buffers, shard_module
 from zeropp.training.preflight import check_disks, load_kernels
@@ -81,15 +83,18 @@ def initialize(
         _drop_empty_groups(part, lr_scheduler)
     groups = group_indices(client)
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups))
+    earlier = _earlier_keepers(model, hosts)
     adoption.check_model(model, set(groups))
     parts = choose_stepping(client, settings, hosts) if client else {}
     trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
     states = max((len(rule.state_keys) for rule in map(rule_for, parts) if rule), default=0)
     keeper = None if client else _keeper_in_training(model, timeout_seconds)
-    keeper = keeper or _shard(model, trainers, states, settings, hosts)
+    keeper = keeper or _shard(model, earlier, trainers, states, settings, hosts)
     stepper = None
     if client is not None:
         sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
+        for owner in dict.fromkeys(filter(None, map(owner_of, parts))):
+            owner.hand_over(sharded.group.shards)
         stepper = Stepper(
             client,
             parts,
@@ -101,8 +106,8 @@ def initialize(
             settings,
         )
         if local := sharded.policy.local_steps:
-            trained = [bucket for bucket in sharded.buckets if bucket.trainable]
-            stepper.exchanger = Exchanger(trained, local, sharded.mesh, sharded.group)
+            exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.group)
+            stepper.exchanger = keeper.runtime.exchanger = exchanger
         keeper.stepper = stepper
     scheduler = _scheduler(lr_scheduler, client, settings)
 
@@ -190,8 +195,29 @@ def _is_built(scheduler: Any) -> bool:
     return hasattr(scheduler, "step") and not isinstance(scheduler, type)
 
 
+def _earlier_keepers(model: nn.Module, hosts: Mesh) -> list[Keeper]:
+    """Holding them keeps them alive until they have handed their values over. Collective."""
+    params: list[Any] = with_parts([*model.parameters()])
+    keepers = list(map(keeper_of, params))
+    awaited.wait_for(params)
+    # Below stage 3 a dropped engine lasts until a garbage collection, which is each rank's own.
+    lost = {index for index, keeper in enumerate(keepers) if keeper is None}
+    what = "look for earlier engines in initialize"
+    if hosts.any(what, len(lost) < len(keepers)):
+        for index in hosts.all_reduce_object(what, lost, set.union) - lost:
+            if isinstance(keeper := keepers[index], EngineKeeper):
+                keeper.stop_training()
+                drop_keeper(params[index])
+    return list(dict.fromkeys(filter(None, map(keeper_of, params))))
+
+
 def _shard(
-    model: nn.Module, trained: dict[nn.Parameter, int], states: int, settings: Config, hosts: Mesh
+    model: nn.Module,
+    earlier: list[Keeper],
+    trained: dict[nn.Parameter, int],
+    states: int,
+    settings: Config,
+    hosts: Mesh,
 ) -> EngineKeeper:
     # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
     torch_private.self_check()
@@ -201,14 +227,12 @@ def _shard(
     load_kernels(mesh, policy, trains=bool(trained))
     if policy.weights_place.disk or policy.optimizer_place.disk:
         buffers = planned_buffers(model, trained, states, settings, policy)
-        check_disks(mesh, buffers, takes_over=any(map(keeper_of, model.parameters())))
+        check_disks(mesh, buffers, takes_over=bool(earlier))
     group = mesh.group(len(policy.hops)) if policy.local_steps else mesh
     group = _add_links(group, policy, settings)
     mesh = mesh if policy.local_steps else group
 
-    # This list also keeps earlier keepers alive until they have handed their values over.
-    earlier = list({keeper_of(param): None for param in with_parts([*model.parameters()])})
-    for keeper in filter(None, earlier):
+    for keeper in earlier:
         keeper.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(keeper, EngineKeeper):
             keeper.retire()

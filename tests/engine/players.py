@@ -198,16 +198,6 @@ class Sharded(Player):
             zeropp.utils.safe_get_full_fp32_param(self.model.last.bias)
         self.note_masters()
 
-    def await_step(self):
-        """The manual asks this of a script that touches weights after an overlapped step."""
-        if self.setup.stage < 3 and self.setup.zeropp.get("overlap_step"):
-            self.model.state_dict()
-
-    def loss(self, batch, *args, **kwargs):
-        if any(stop.startswith(("read", "cast")) for stop in self.path(batch)):
-            self.await_step()
-        return super().loss(batch, *args, **kwargs)
-
     def backward(self, batches, run=None, through=None):
         loss = sum(self.loss(batch, self.rank, through) for batch in batches)
         self.note_loss(loss, through)
@@ -241,13 +231,11 @@ class Sharded(Player):
         self.engine.zero_grad()
 
     def use(self, idiom):
-        self.await_step()
         if not self.setup.boundary:  # or ranks know only of their own gradients, as in no_sync
             zeropp.utils.safe_get_full_grad(self.model.last.bias)
         self.note(dict(enumerate(seen_on_host(IDIOMS[idiom](self.model, self.optimizer)))))
 
     def read(self, name):
-        self.await_step()
         self.note({name: self.model.get_parameter(name).detach()})
 
     def halve(self, name, editor):
@@ -258,20 +246,17 @@ class Sharded(Player):
         self.settle()
 
     def edit(self, name, change, style):
-        self.await_step()
         write(self.model.get_parameter(name), CHANGES[change], style)
 
     def edit_in_forward(self, name, change, style, batch):
         recomputes = any(stop.startswith("recompute") for stop in self.path(batch))
         if style == "assign" and recomputes and self.program.ranks > 1:
             style = "data"  # it would be refused, but only on the ranks that use the weight
-        self.await_step()
         edit = partial(write, self.model.get_parameter(name), CHANGES[change], style)
         self.model.edit_in_next_forward(name, edit, self.path(batch))
 
     @contextlib.contextmanager
     def perturbed(self, names, style):
-        self.await_step()
         backups = {param: param.data.clone() for param in map(self.model.get_parameter, names)}
         for param in backups:
             write(param, lambda values: values.add_(PERTURBATION), style)

@@ -605,10 +605,11 @@ def hand_the_optimizer_on():
     assert optimizer.state[model.head.weight]["exp_avg"].tolist() == moment
     optimizer.load_state_dict(plain_state_dict(adamw))
     assert zeropp.utils.safe_get_full_optimizer_state(model.head.bias, "exp_avg").any()
+    loaded = int(optimizer.state[model.head.bias]["step"])
     newer.destroy()
     model(oracle.draw(model, 0, 0)).backward()
     optimizer.step()
-    assert optimizer.state[model.head.bias]["step"] == 1
+    assert optimizer.state[model.head.bias]["step"] == loaded + 1
     del run
     gc.collect()
     assert stepper() is None

@@ -7,18 +7,20 @@ pass through memory a part at a time.
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from zeropp.checkpoint.state import TrainingState
+from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import Checkpoint, Stored, reading, within
 from zeropp.optim.local_steps import Exchanger
 from zeropp.optim.updaters import State, is_elementwise
 from zeropp.plan.layout import Piece
-from zeropp.state.store import Store
+from zeropp.state.bucket import Bucket
+from zeropp.state.store import MemoryStore, Store
 
 
 class Vector(NamedTuple):
@@ -34,7 +36,7 @@ def record_of(rank: int) -> str:
 
 
 def exchanger_of(state: TrainingState) -> Exchanger | None:
-    return state.stepper.exchanger if state.stepper else None
+    return state.runtime.exchanger
 
 
 def _layout(state: TrainingState) -> Any:
@@ -57,8 +59,10 @@ def _is_vector(key: Any, value: Any, piece: Piece) -> bool:
     return isinstance(key, str) and is_elementwise(value) and value.shape == (piece.length,)
 
 
-def own_state(state: TrainingState, run: Any) -> tuple[dict[str, Any], dict[str, Vector]]:
-    """This rank's record, and its vectors by their names."""
+def own_state(
+    state: TrainingState, inventory: Inventory, run: Any
+) -> tuple[dict[str, Any], dict[str, Vector]]:
+    """This rank's record, and its vectors by their names. Collective."""
     exchanger = exchanger_of(state)
     assert state.stepper is not None and exchanger is not None
 
@@ -69,6 +73,14 @@ def own_state(state: TrainingState, run: Any) -> tuple[dict[str, Any], dict[str,
         name: Vector(store.dtype, store.numel, functools.partial(read, store))
         for name, store in _weights(exchanger)
     }
+    frozen = {}  # the pieces that a script has edited apart, as it does a teacher's
+    for bucket in (bucket for bucket in exchanger.apart() if not bucket.trainable):
+        for slot in (slot for slot in bucket.slots if slot in inventory.sharded):
+            piece = bucket.piece_of(slot)
+            frozen[slot.name] = piece.start, piece.length
+            own_values = MemoryStore(bucket.values_of(piece))
+            source = functools.partial(read, own_values)
+            vectors[f"frozen/{slot.name}"] = Vector(own_values.dtype, piece.length, source)
     updater, optimizer = state.stepper.updater, []
     for index, piece in enumerate(state.stepper.pieces):
         own = updater.outline_state(piece)
@@ -77,7 +89,7 @@ def own_state(state: TrainingState, run: Any) -> tuple[dict[str, Any], dict[str,
         for key in keys:
             source = functools.partial(updater.read_elements, piece, key)
             vectors[f"optimizer/{index}/{key}"] = Vector(own[key].dtype, piece.length, source)
-    record = {"layout": _layout(state), "run": run, "optimizer": optimizer}
+    record = {"layout": _layout(state), "run": run, "optimizer": optimizer, "frozen": frozen}
     record["sharded"] = any(updater.replicates(piece.slot) for piece in state.stepper.pieces)
     return record | {"exchanger": exchanger.state_dict()}, vectors
 
@@ -98,6 +110,7 @@ class SavedGroup:
     run: dict[str, Any]
     exchanger: dict[str, Any]
     weights: dict[str, Stored]
+    frozen: dict[Bucket, dict[Piece, Stored]]
     optimizer: dict[Piece, tuple[dict[str, Stored], State]]  # the vectors, and the rest
 
     @staticmethod
@@ -119,12 +132,19 @@ class SavedGroup:
                 return saved[name]
 
             weights = {name: vector(name, each.numel) for name, each in _weights(stepper.exchanger)}
+            frozen: dict[Bucket, dict[Piece, Stored]] = defaultdict(dict)
+            for _, bucket, slot in state.model.homes.values():
+                if place := record.get("frozen", {}).get(slot.name):
+                    piece = bucket.piece_of(slot)
+                    if place != (piece.start, piece.length):
+                        return None
+                    frozen[bucket][piece] = vector(f"frozen/{slot.name}", piece.length)
             optimizer = {}
             pairs = zip(stepper.pieces, record["optimizer"], strict=True)
             for index, (piece, (keys, rest)) in enumerate(pairs):
                 vectors = {key: vector(f"optimizer/{index}/{key}", piece.length) for key in keys}
                 optimizer[piece] = vectors, dict(rest)
-            return SavedGroup(dict(record["run"]), record["exchanger"], weights, optimizer)
+            return SavedGroup(dict(record["run"]), record["exchanger"], weights, frozen, optimizer)
 
     def restore_weights(self, exchanger: Exchanger) -> None:
         """Collective."""
@@ -132,4 +152,8 @@ class SavedGroup:
             anchor.write(self.weights[f"anchor/{index}"].whole())
             with bucket.assigning() as shard:
                 shard.copy_(self.weights[f"master/{index}"].whole())
+        for bucket, pieces in self.frozen.items():
+            with bucket.assigning() as shard:
+                for piece, stored in pieces.items():
+                    piece.of_shard(shard).copy_(stored.whole())
         exchanger.load_state_dict(self.exchanger)

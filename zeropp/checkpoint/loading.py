@@ -179,10 +179,7 @@ class _Loader:
             if (theirs := checkpoint.aliases.get(name, name)) in checkpoint.kinds:
                 self._found.setdefault(inventory.aliases.get(name, name), theirs)
         self._slots = {s: self._found[n] for s, n in inventory.sharded.items() if n in self._found}
-        trained = (
-            slot for bucket in self._model.buckets if bucket.trainable for slot in bucket.slots
-        )
-        self.has_all_weights = all(slot in self._slots for slot in trained)
+        self.has_all_weights = all(slot in self._slots for slot in self._model.slot_homes)
         self._moments = checkpoint.moments() if run.optimizer else {}
         self._unsliced: dict[Piece, State] = {}
 

@@ -90,7 +90,7 @@ def save(
     unsharded = _rank_0s(state, inventory, offers) if sharers < world.size else inventory.unsharded
     everyones = list(_common(inventory, unsharded, offers, keys)) if first_on_disk else []
     shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
-    slices += _of_group(state) if groups.exchanger_of(state) else ()
+    slices += _of_group(state, inventory) if state.stepper and groups.exchanger_of(state) else ()
     plan = Plan(
         directory=Path(directory).absolute(),
         tag=offers[0].tag,
@@ -180,7 +180,8 @@ def _check_tags(state: TrainingState, tags: list[str]) -> None:
 def _optimizer_states(
     state: TrainingState, inventory: Inventory
 ) -> Iterator[tuple[Piece, str, State]]:
-    if stepper := state.stepper:
+    # With local steps the groups' optimizers differ, and must not be mixed: the first one counts.
+    if (stepper := state.stepper) and state.model.mesh.world.rank < state.model.group.shards:
         for piece in stepper.pieces:
             if name := inventory.sharded.get(piece.slot):
                 own = stepper.updater.outline_state(piece)  # which may need ranks with no piece
@@ -198,8 +199,7 @@ def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket
 def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]) -> Iterator[Slice]:
     # Values that are on NVMe or in 8 bits are fetched as they are written, a bucket at a time.
     exchanger = groups.exchanger_of(state)
-    apart = exchanger.anchors if exchanger and not exchanger.in_step else {}
-    means = {bucket: exchanger.mean(bucket) for bucket in apart if exchanger}
+    means = {bucket: exchanger.mean(bucket) for bucket in exchanger.apart()} if exchanger else {}
 
     @functools.lru_cache(maxsize=1)
     def shard_of(bucket: Bucket) -> Tensor:
@@ -212,8 +212,6 @@ def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted])
         dtype = torch.float32 if bucket.trainable else piece.slot.dtype or bucket.dtype
         place = tuple(piece.slot.shape), piece.start, piece.length
         yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece, dtype))
-    if exchanger and state.model.mesh.world.rank >= state.model.group.shards:
-        return  # the groups' optimizers differ, and must not be mixed
     for piece, name, own in _optimizer_states(state, inventory):
         assert state.stepper is not None
         place = tuple(piece.slot.shape), piece.start, piece.length
@@ -251,7 +249,7 @@ def _common(
         yield from _whole(f"weights/{name}", tensor)
     scalars = {
         name: {key: own[key] for key in keys[name].scalars}
-        for offer in reversed(offers)  # of several groups, the first counts
+        for offer in reversed(offers)  # of several ranks with the same piece, the first counts
         for name, own in offer.optimizer_scalars.items()
         if own
     }
@@ -273,8 +271,9 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
             yield from _whole(f"{prefix}/buffers/{name}", tensor)
 
 
-def _of_group(state: TrainingState) -> Iterator[Slice]:
-    rank, (record, vectors) = state.model.mesh.world.rank, groups.own_state(state, _run(state))
+def _of_group(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
+    rank = state.model.mesh.world.rank
+    record, vectors = groups.own_state(state, inventory, _run(state))
     yield from _record(groups.record_of(rank), values.encode(record, "The group's state"))
     for name, (dtype, length, source) in vectors.items():
         yield from _cut(f"local/{rank}/group/{name}", dtype, (length,), 0, length, source)

@@ -11,6 +11,7 @@ from zeropp.checkpoint.values import check_tensor
 from zeropp.config import Config
 from zeropp.errors import CheckpointError
 from zeropp.optim.stepper import Stepper
+from zeropp.params.one_model import only_listing
 from zeropp.plan.layout import Slot
 from zeropp.plan.packed import packed_names
 from zeropp.state.parameter import is_absent
@@ -43,7 +44,8 @@ class Inventory:
         self.unsharded: dict[str, Tensor] = {}  # buffers, mostly
         self.extra_state: dict[str, Any] = {}
 
-        entries = unwrap(model.module.state_dict(keep_vars=True))
+        with only_listing():
+            entries = unwrap(model.module.state_dict(keep_vars=True))
         listed = {id(value) for value in entries.values()}
         # The module as it is now: a script may have replaced or removed parts since `initialize`.
         for name, param in model.module.named_parameters():

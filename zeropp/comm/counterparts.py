@@ -5,6 +5,8 @@ up no collective of the group's.
 """
 
 import hashlib
+import pickle
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,3 +50,10 @@ class Counterparts:
         control.exchange([(peer, rows[self.position]) for peer in self._peers], receives, tag)
         self._job.links[-1].bytes_sent += len(self._peers) * own.nbytes
         return rows
+
+    def from_first(self, what: str, own: Any) -> Any:
+        """The first group's `own`, whose tensors are on the host."""
+        data = bytearray(b"\0" if self.position else pickle.dumps(own))
+        size = int(self.all_gather(what, torch.tensor([len(data)], device="cpu"))[0])
+        padded = torch.frombuffer(data.ljust(size, b"\0"), dtype=torch.uint8)
+        return pickle.loads(self.all_gather(what, padded)[0].numpy().tobytes())

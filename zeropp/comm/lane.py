@@ -13,6 +13,7 @@ within each track, and only `drain` orders one after the other.
 """
 
 import atexit
+import os
 import queue
 import threading
 import time
@@ -25,7 +26,7 @@ from typing import Any
 import torch
 
 from zeropp import torch_private
-from zeropp.errors import RankError
+from zeropp.errors import RankError, refuse_forked_child
 
 Job = Callable[[], Any]
 Ticket = Callable[[], tuple[int, Any]]  # orders compute after the job; gives its number and result
@@ -34,7 +35,10 @@ _EXIT_GRACE_SECONDS = 2
 
 
 class Lane(ABC):
+    has_own_thread = False  # if not, a job runs inside `submit`
+
     def __init__(self) -> None:
+        self.process = os.getpid()
         self.failure: RankError | None = None  # once set, no further job runs
         self.failed_jobs = 0  # those that raised anything else, such as for want of memory
         self.wait_seconds = 0.0
@@ -55,6 +59,7 @@ class Lane(ABC):
         An error is raised by the first wait for its job or a later one. That is the same wait on
         every rank, however far ahead each one's lane has run, so they can all catch it and go on.
         """
+        refuse_forked_child(self.process)
         start = time.perf_counter()
         number, result = ticket()
         self.wait_seconds += time.perf_counter() - start
@@ -105,6 +110,8 @@ class Lane(ABC):
 
 
 class ThreadLane(Lane):
+    has_own_thread = True
+
     def __init__(self) -> None:
         super().__init__()
         self._jobs: queue.SimpleQueue[tuple[Job, futures.Future[Any]] | None] = queue.SimpleQueue()
@@ -140,6 +147,7 @@ class StreamLane(Lane):
         self._launching = False
 
     def submit(self, job: Job, aside: bool = False) -> Ticket:
+        refuse_forked_child(self.process)
         if aside not in self._streams:
             self._streams[aside] = torch.Stream(self._device, priority=-1)
         stream, self._compute = self._streams[aside], torch_private.current_stream(self._device)

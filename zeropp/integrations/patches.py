@@ -66,6 +66,7 @@ def _apply_to_config_class(cls: type) -> None:
         wrap(trainer.Trainer, "save_model", pretrained.save_whole_adapters)
         for name in ("evaluation_loop", "save_model"):
             wrap(trainer.Trainer, name, _on_one_model)
+        wrap(trainer.Trainer, "train", _end_on_one_model)
 
 
 def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> None:
@@ -98,6 +99,11 @@ def _on_one_model(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any
     if isinstance(trainer.deepspeed, DeepSpeedEngine):
         trainer.deepspeed._become_one_model()
     return original(trainer, *args, **kwargs)
+
+
+def _end_on_one_model(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(trainer, *args, **kwargs)
+    return _on_one_model(lambda _: result, trainer)
 
 
 def _map_only_alike(original: Any, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

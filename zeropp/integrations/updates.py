@@ -116,8 +116,8 @@ def _clip_value(original: Any, accelerator: Any, parameters: Any, clip_value: fl
 
 
 def _step_optimizer(original: Any, wrapper: Any, closure: Any = None) -> None:
-    engine = wrapper.optimizer._engine  # None once it is destroyed
-    if engine is None or not wrapper.gradient_state.sync_gradients:
+    engine = wrapper.optimizer._engine
+    if engine._destroyed or not wrapper.gradient_state.sync_gradients:
         return
     run_closure(closure)
     if not wrapper.optimizer._client.has_work:  # as when the loss did not reach this model

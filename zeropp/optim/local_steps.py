@@ -13,6 +13,7 @@ equal share, and a message lands a fixed number of steps after it was made, so t
 """
 
 import contextlib
+import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -29,7 +30,8 @@ from zeropp.formats import message_bytes
 from zeropp.ops import partition
 from zeropp.state import file_store
 from zeropp.state.bucket import Bucket
-from zeropp.state.store import Access, Store
+from zeropp.state.edits import hash_groups
+from zeropp.state.store import Access, MemoryStore, Store
 
 _EXACT_AT_ONCE = 1 << 23  # values, from all groups together
 _FEW_GROUPS = 4
@@ -43,8 +45,10 @@ class _InFlight(NamedTuple):
 class Exchanger:
     def __init__(self, buckets: list[Bucket], settings: LocalSteps, job: Mesh, group: Mesh) -> None:
         """Collective over the whole `job`."""
+        self._frozen = [bucket for bucket in buckets if not bucket.trainable]
+        buckets = [bucket for bucket in buckets if bucket.trainable]
         self._settings, self._job = settings, job
-        self._others = Counterparts(job, group.shards)
+        self.counterparts = Counterparts(job, group.shards)
         self._worker = ThreadPoolExecutor(1, "zeropp-exchange")
         self._turns = {bucket: index % settings.every for index, bucket in enumerate(buckets)}
         self._in_flight: dict[Bucket, _InFlight] = {}
@@ -55,7 +59,7 @@ class Exchanger:
             assert bucket.plan.training is not None and bucket.plan.training.anchor is not None
             self.anchors[bucket] = file_store.zeros(bucket.plan.training.anchor)
         self.restart()
-        if (groups := self._others.size) > _FEW_GROUPS:
+        if (groups := self.counterparts.size) > _FEW_GROUPS:
             bits = (groups - 1) * (settings.bits + 0.125) / settings.every
             log.warn(
                 f"Local steps suit a few groups. Each of these {groups} sends to all the others, "
@@ -88,7 +92,7 @@ class Exchanger:
 
         def trade() -> Tensor:
             copied()
-            return self._others.all_gather(f"trade {bucket.name}'s weights of {what}", on_host)
+            return self.counterparts.all_gather(f"trade {bucket.name}'s weights of {what}", on_host)
 
         lands_at = self._attempts + self._settings.delay
         self._in_flight[bucket] = _InFlight(lands_at, self._worker.submit(trade))
@@ -102,7 +106,10 @@ class Exchanger:
             anchor = stack.enter_context(self.anchors[bucket].open(Access.UPDATE))
             step_copy = bucket.step_copy
             copy = stack.enter_context(step_copy.open(Access.WRITE)) if step_copy else None
-            messages, own = messages.to(master.device, non_blocking=True), self._others.position
+            messages, own = (
+                messages.to(master.device, non_blocking=True),
+                self.counterparts.position,
+            )
             partition.land(messages, own, self._settings.bits, master, anchor, copy)
         return True
 
@@ -115,25 +122,46 @@ class Exchanger:
 
     # Between steps, on every rank of the job, with the runtime settled
 
+    def apart(self) -> list[Bucket]:
+        """Those that differ among the groups. Frozen ones do if a script has edited them so."""
+        self._wait_for_all()
+        trained = [] if self.in_step else list(self.anchors)
+        if not self._frozen:
+            return trained
+        hashes = (hash_groups(bucket.shard()).cpu().numpy().data for bucket in self._frozen)
+        what = "compare the groups' frozen weights"
+        own = torch.tensor(list(map(zlib.crc32, hashes)), device="cpu")
+        rows = self.counterparts.all_gather(what, own)
+        differing = set((rows != own).any(0).nonzero().flatten().tolist())
+        differing = self._job.all_reduce_object(what, differing, set.union)
+        return trained + [self._frozen[index] for index in sorted(differing)]
+
     def mean(self, bucket: Bucket) -> Store:
         """The exact mean of the groups' masters. Messages in flight would not change it."""
         self._wait_for_all()
-        mean = self.anchors[bucket].empty_like()
-        at_once = _EXACT_AT_ONCE // self._others.size
+        master = bucket.master if bucket.trainable else MemoryStore(bucket.shard())
+        mean = self.anchors.get(bucket, master).empty_like()
+        at_once = _EXACT_AT_ONCE // self.counterparts.size
         for start in range(0, mean.numel, at_once):
             stop = min(start + at_once, mean.numel)
-            own = bucket.master.window(start, stop).read().cpu()
-            rows = self._others.all_gather(f"average the weights of {bucket.name}", own)
+            own = master.window(start, stop).read().cpu()
+            rows = self.counterparts.all_gather(f"average the weights of {bucket.name}", own)
+            rows = rows if rows.is_floating_point() else rows[:1]  # packed bytes have no mean
             mean.window(start, stop).write(rows.sum(0, dtype=torch.float64) / len(rows))
         return mean
 
-    def synchronize(self) -> None:
-        for bucket in self.anchors:
-            self.anchors[bucket] = self.mean(bucket)
+    def synchronize(self) -> list[Bucket]:
+        """Returns those that it has set."""
+        self.in_step = False  # the script may have edited them
+        for bucket in (apart := self.apart()):
+            mean = self.mean(bucket)
             with bucket.assigning() as master:
-                master.copy_(self.anchors[bucket].read())
+                master.copy_(mean.read())
             bucket.edited = False
+            if bucket in self.anchors:
+                self.anchors[bucket] = mean
         self._in_flight, self.in_step = {}, True
+        return apart
 
     def restart(self) -> None:
         """Every group has just been given the same weights."""
@@ -159,7 +187,7 @@ class Exchanger:
         sound = type(attempts) is int and type(saved["in_step"]) is bool
         for index, (lands_at, rows) in saved["in_flight"].items():
             shape = (
-                self._others.size,
+                self.counterparts.size,
                 message_bytes(buckets[index].shard_numel, self._settings.bits),
             )
             sound &= type(lands_at) is int and (rows.dtype, rows.shape) == (torch.uint8, shape)

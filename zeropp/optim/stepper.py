@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import log, torch_private
+from zeropp.comm.counterparts import Counterparts
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import World
 from zeropp.config import Config
@@ -27,7 +28,7 @@ from zeropp.optim.sharded_updater import ShardedUpdater
 from zeropp.optim.side_by_side import SideBySide
 from zeropp.optim.state_edits import StateEditor
 from zeropp.optim.stepping import Stepping
-from zeropp.optim.updaters import Groups, Updater
+from zeropp.optim.updaters import Groups, Updater, map_tensors
 from zeropp.plan.layout import Slot
 from zeropp.plan.policy import Place, Policy
 from zeropp.plan.topology import fan_out
@@ -65,7 +66,7 @@ class Survey(NamedTuple):
 
 
 class Stepper:
-    """The optimizer's side of an engine. Its state is freed with it, while the weights live on."""
+    """The optimizer's side of an engine. It lives as long as the script's optimizer does."""
 
     def __init__(
         self,
@@ -83,9 +84,11 @@ class Stepper:
         self._mesh, self._policy, self._config = mesh, policy, config
         self._buckets, self.shards = buckets, shards
         self.exchanger: Exchanger | None = None  # see Note [Local steps]
+        self._counterparts: Counterparts | None = None  # which outlast it
         # Carries over what a script has done to `optimizer.state`, before the state is used.
         self.take_script_state: Callable[[], None] = lambda: None
         self.show_state: Callable[[], None] = lambda: None  # after an updater has changed
+        self.has_ended = False
         self.overflow = False  # whether the last step was skipped
         self.grad_norm: float | None = None
         unchecked = config.bf16.enabled and not config.bf16.check_grad_overflow
@@ -301,12 +304,24 @@ class Stepper:
             rescaled = f" The loss scale is now {scale:g}." if self.scaler.dynamic else ""
             log.warn(f"Step {number} was skipped: a gradient is Inf or NaN.{rescaled}")
 
-    def close(self) -> None:
-        """Free the optimizer's state."""
-        del self.updater, self.editor
-        self.updaters = {}
-        self.exchanger = None
-        self._buckets, self.pieces, self.tables = [], [], []
+    def end(self) -> None:
+        """There are no more steps. The state stays, but leaves the device to the next engine."""
+        if self.exchanger is not None:
+            self._counterparts, self.exchanger = self.exchanger.counterparts, None
+        for store in () if self.has_ended else self.updater.stores():
+            store.move_to_host()
+        self.has_ended = True
+
+    def follow_first_group(self) -> None:
+        """After the `end` of local steps: give every group the first one's state. Collective."""
+        if self._counterparts is None:
+            return
+        for piece in self.pieces:
+            own = self.updater.read_state(piece) if self.updater.has_state(piece) else {}
+            own = map_tensors(lambda tensor: tensor.to("cpu", copy=True), own)
+            what = f"share the optimizer's state of {piece.slot.name}"
+            self.updater.write_state(piece, self._counterparts.from_first(what, own))
+        self._counterparts = None
 
 
 def _clipping(norm: float, limit: float) -> float:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zeropp.errors import UsageError
 from zeropp.optim.updaters import is_elementwise
+from zeropp.params.client_optimizer import owner_of
 from zeropp.params.keeper import EngineKeeper
 from zeropp.plan.packed import is_plain
 from zeropp.state.keepers import keeper_of
@@ -23,6 +24,8 @@ class _Handle:
 
     def __init__(self, param: nn.Parameter, keeper: EngineKeeper, collective: bool) -> None:
         self._runtime = keeper.runtime
+        if collective:
+            keeper.one_model.catch_up()
         self.model = keeper.runtime.settled(collective=collective, masters=[])
         self.stepper, self._home = keeper.stepper, self.model.homes[param]
         _, self.bucket, self.slot = self._home
@@ -48,7 +51,7 @@ class _Handle:
 
     def state(self, key: str) -> Tensor | None:
         """From here on, `piece` is the one whose state this rank has: see Note [Owners]."""
-        if self.stepper is None or not self.bucket.trainable:
+        if self.stepper is None or not self.bucket.trainable or not owner_of(self.stepper.client):
             return None
         self.stepper.take_script_state()
         self.piece = self.stepper.editor.piece_of(self.slot)
@@ -60,14 +63,15 @@ class _Handle:
 
     def join(self, local: Tensor | None) -> Tensor | None:
         """The whole tensor of which each rank has a `local` piece, or None if any has none."""
-        if self.model.mesh.any(f"read {self.slot.name}", local is None):
+        mesh = self.model.group
+        if mesh.any(f"read {self.slot.name}", local is None):
             return None
         assert local is not None
         if self._owner is not None:
-            mesh = self.model.mesh
             whole = torch.empty(self.slot.shape, dtype=torch.float32, device=mesh.world.device)
             self.piece.of_whole(whole).copy_(local)
-            mesh.broadcast(f"read {self.slot.name}", whole, self._owner)
+            first = mesh.world.rank - mesh.world.rank % mesh.shards
+            mesh.broadcast(f"read {self.slot.name}", whole, first + self._owner)
             return whole
         shard = local.new_zeros(self.bucket.shard_numel, dtype=torch.float32)
         self.piece.of_shard(shard).copy_(local)

@@ -1,31 +1,38 @@
 """What a script's own optimizer does once an engine has it: `step`, `state` and loading."""
 
+import dataclasses
 import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from zeropp import log
 from zeropp.errors import UsageError
+from zeropp.ops.optimizer import FusedOptimizer
 from zeropp.optim import nesting
 from zeropp.optim.nesting import StateTable
 from zeropp.optim.sharded_updater import ShardedUpdater
 from zeropp.optim.step_hooks import ENGINE_STEP, EngineStep, Guard
 from zeropp.optim.stepper import Stepper
+from zeropp.optim.updaters import map_tensors
 from zeropp.params.state_view import LazyDict, StateView
+from zeropp.state.sharded import unsharded
 from zeropp.training.runtime import Phase, Runtime
 
-_EARLIER = "_zeropp_earlier"  # the attribute that keeps those of the instance which ours replace
+_ATTACHMENT = "_zeropp_attachment"
 _MODES = ("train", "eval")  # schedule-free optimizers rewrite the weights in these
 
 
 class ClientOptimizer:
-    """The script's optimizer holds this weakly, as it may outlive the engine and its state."""
+    """The script's optimizer keeps this alive, and so its own state, until it is handed on.
+
+    That is to a newer engine, or back to torch if the script steps it after `destroy`.
+    """
 
     def __init__(self, stepper: Stepper, runtime: Runtime, engine_step: Callable[[], None]) -> None:
         self._stepper, self._runtime, self._engine_step = stepper, runtime, engine_step
@@ -34,20 +41,15 @@ class ClientOptimizer:
         self._update: Callable[[], None] | None = None  # while a script's wrapper of `step` runs
         self._script_is_stepping = False
         self._modes: dict[Optimizer, Any] = {}
-        if any(map(_has_lost_state, stepper.parts)):
-            log.warn(
-                "This optimizer's state was freed with the engine that had it before, so it starts "
-                "afresh. To carry it over, keep that engine until this one is initialized."
-            )
         for optimizer in stepper.nest:
             _detach(optimizer)
-            _attached[optimizer] = self._attach(optimizer)
+            self._attach(optimizer)
         self.show_state()
         stepper.take_script_state, stepper.show_state = map(
             _weakly, (self.take_state, self.show_state)
         )
 
-    def _attach(self, optimizer: Optimizer) -> "_Attachment":
+    def _attach(self, optimizer: Optimizer) -> None:
         hooks = [
             optimizer.register_step_pre_hook(Guard(_refuse_direct_step)),
             optimizer.register_load_state_dict_pre_hook(_before_load),
@@ -63,8 +65,7 @@ class ClientOptimizer:
             ours["_step_supports_amp_scaling"] = False  # so that GradScaler unscales by itself
         attributes = vars(optimizer)
         earlier = {name: attributes[name] for name in ours if name in attributes}
-        attributes.update(ours, **{_EARLIER: earlier})
-        return _Attachment(weakref.ref(self), hooks, list(ours))
+        attributes.update(ours, **{_ATTACHMENT: _Attachment(self, hooks, list(ours), earlier)})
 
     @property
     def is_stepping(self) -> bool:
@@ -72,7 +73,7 @@ class ClientOptimizer:
 
     @property
     def _is_in_charge(self) -> bool:
-        return all(_owner_of(part) is self for part in self._stepper.parts)
+        return all(owner_of(part) is self for part in self._stepper.parts)
 
     # Stepping
 
@@ -117,6 +118,9 @@ class ClientOptimizer:
 
     def change_mode(self, optimizer: Optimizer, name: str) -> Any:
         call = functools.partial(getattr(type(optimizer), name), optimizer)
+        if self._stepper.has_ended:
+            self.give_back()
+            return call()
         part = next(
             (p for p in self._stepper.parts if optimizer in nesting.nested_optimizers(p)), None
         )
@@ -202,23 +206,65 @@ class ClientOptimizer:
                 table.install(loaded)
         self.take_state()
 
-    def close(self) -> None:
-        """Give the optimizer back to the script, unless a newer engine has it."""
-        if self._is_in_charge:
-            for table in self._stepper.tables:
-                table.install(defaultdict(dict))
-            for optimizer in self._stepper.nest:
-                _detach(optimizer)
+    # After the engine's end
+
+    @property
+    def has_ended(self) -> bool:
+        return self._stepper.has_ended
+
+    def check_plain_step(self) -> None:
+        if self._runtime.phase is Phase.CLOSED:
+            raise UsageError(
+                "This optimizer's model now belongs to a newer engine, with another optimizer. "
+                "Step that one, or pass this one to zeropp.initialize again."
+            )
+        if not self._runtime.model.policy.resident:
+            raise UsageError(
+                "This optimizer's engine was destroyed, and a stage-3 model gets no gradients "
+                "without one. Pass the model and the optimizer to zeropp.initialize again."
+            )
+
+    def hand_over(self, group_size: int) -> None:
+        """Before the state is read for an engine whose groups have so many ranks. Collective."""
+        self.take_state()
+        if group_size != self._runtime.model.group.shards:
+            self.expire()
+            self._stepper.follow_first_group()
+
+    def give_back(self) -> None:
+        """Leave the optimizer as torch would have it, with its state whole. Collective."""
+        self.hand_over(group_size=self._runtime.model.mesh.world.size)
+        for table in self._stepper.tables:
+            entries = table.installed()[0].items()
+            whole = {key: _as_torch_keeps(table.owner, key, own) for key, own in entries}
+            table.install(defaultdict(dict, whole))
+        for optimizer in self._stepper.nest:
+            _detach(optimizer)
         self._views = {}
 
 
-class _Attachment(NamedTuple):
-    owner: weakref.ref[ClientOptimizer]
+def _as_torch_keeps(optimizer: Optimizer, param: Any, state: Any) -> Any:
+    def place(tensor: Tensor) -> Tensor:
+        whole = unsharded(tensor).clone()
+        if not isinstance(param, Tensor) or not whole.dim():
+            return whole
+        in_fp32 = isinstance(optimizer, FusedOptimizer) and optimizer.fp32_optimizer_states
+        narrows = whole.is_floating_point() and not in_fp32
+        return whole.to(param.device, param.dtype if narrows else whole.dtype)
+
+    return map_tensors(place, dict(state) if isinstance(state, dict) else state)
+
+
+@dataclasses.dataclass
+class _Attachment:
+    owner: ClientOptimizer
     hooks: list[RemovableHandle]
     attributes: list[str]  # that we have put on the instance
+    earlier: dict[str, Any]  # those of the instance which they replace
 
-
-_attached: weakref.WeakKeyDictionary[Optimizer, _Attachment] = weakref.WeakKeyDictionary()
+    def __reduce__(self) -> Any:
+        """A copy of the optimizer belongs to no engine."""
+        return tuple, ()
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:
@@ -226,31 +272,18 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
     return lambda: living() if (living := reference()) else None
 
 
-def _owner_of(optimizer: Optimizer) -> ClientOptimizer | None:
-    return _attached[optimizer].owner() if optimizer in _attached else None
-
-
-def _has_lost_state(optimizer: Optimizer) -> bool:
-    orphaned = optimizer in _attached and _owner_of(optimizer) is None
-    return orphaned and isinstance(getattr(optimizer, "state", None), LazyDict)
+def owner_of(optimizer: Optimizer) -> ClientOptimizer | None:
+    attachment = vars(optimizer).get(_ATTACHMENT)
+    return attachment.owner if attachment else None
 
 
 def _detach(optimizer: Optimizer) -> None:
-    if attachment := _attached.pop(optimizer, None):
+    if attachment := vars(optimizer).pop(_ATTACHMENT, None):
         for hook in attachment.hooks:
             hook.remove()
         for name in attachment.attributes:
             vars(optimizer).pop(name, None)
-        vars(optimizer).update(vars(optimizer).pop(_EARLIER))
-
-
-def _living_owner(optimizer: Optimizer) -> ClientOptimizer:
-    if (owner := _owner_of(optimizer)) is None:
-        raise UsageError(
-            "This optimizer was given to zeropp.initialize, and its engine is gone. Keep the "
-            "engine, or call engine.destroy() to get the optimizer back."
-        )
-    return owner
+        vars(optimizer).update(attachment.earlier)
 
 
 def run_closure(closure: Callable[[], Any] | None) -> Any:
@@ -259,20 +292,26 @@ def run_closure(closure: Callable[[], Any] | None) -> Any:
 
 
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-    owner = _living_owner(optimizer)
-    if owner.is_stepping:
-        return type(optimizer).step(optimizer)
+    owner = owner_of(optimizer)
+    if owner is not None and owner.has_ended:
+        owner.check_plain_step()
+        owner.give_back()
+        return optimizer.step(*filter(None, [closure]))
+    if owner is None or owner.is_stepping:  # the script may have kept this method from earlier
+        return type(optimizer).step(optimizer, *filter(None, [closure]))
     loss = run_closure(closure)
     owner.step()
     return loss
 
 
 def _change_mode(reference: Any, name: str) -> Any:
-    return _living_owner(reference()).change_mode(reference(), name)
+    optimizer = reference()
+    owner = owner_of(optimizer)
+    return owner.change_mode(optimizer, name) if owner else getattr(optimizer, name)()
 
 
 def _refuse_direct_step(optimizer: Optimizer) -> None:
-    if not _living_owner(optimizer).is_stepping:
+    if (owner := owner_of(optimizer)) and not owner.is_stepping:
         raise UsageError(
             f"{type(optimizer).__name__} was stepped apart from the optimizer that was given to "
             "zeropp.initialize, where it would not see the engine's weights. Call step on that "
@@ -281,10 +320,10 @@ def _refuse_direct_step(optimizer: Optimizer) -> None:
 
 
 def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
-    owner = _owner_of(optimizer)
+    owner = owner_of(optimizer)
     return owner.before_load(optimizer, saved) if owner else None
 
 
 def _after_load(optimizer: Optimizer) -> None:
-    if owner := _owner_of(optimizer):
+    if owner := owner_of(optimizer):
         owner.after_load(optimizer)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from zeropp.errors import RankError
 from zeropp.optim.stepper import Stepper
 from zeropp.params.gathered import has_modifier, pin_for_modifier
+from zeropp.params.one_model import OneModel
 from zeropp.state import keepers
 from zeropp.state.bucket import Bucket
 from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units, keep_alive
@@ -27,6 +28,8 @@ class EngineKeeper:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.mesh, self._homes = runtime, runtime.model.mesh, runtime.model.homes
         self._stepper: Callable[[], Stepper | None] = lambda: None
+        self.one_model = OneModel(runtime, self)
+        self.trainer: Callable[[], object] = lambda: None  # the engine, held weakly
         self._handing_over: tuple[Bucket, Tensor] | None = None
         self._hooks: list[Hook] = hook_gradients(runtime) + hook_packed_layers(runtime)
         if runtime.model.policy.resident and runtime.model.policy.overlaps_step:
@@ -44,17 +47,26 @@ class EngineKeeper:
         self._stepper = (lambda: None) if stepper is None else weakref.ref(stepper)
 
     def stop_training(self) -> None:
-        """From now on, gradients go to `param.grad` as in plain PyTorch."""
-        self.stepper = None
-        with contextlib.suppress(RankError):  # the state must be freed even if other ranks are gone
+        """Leave the model with all that was trained, and the optimizer with its state."""
+        with contextlib.suppress(RankError):  # then a use of the weights raises it
+            self.one_model.end()
             self.runtime.await_weights()
         self.runtime.stop_training()
-        self._unhook()
+        self._end_steps()
+        if self.runtime.model.policy.resident:  # gradients go to `param.grad` as in plain PyTorch
+            self._unhook()
 
     def retire(self) -> None:
         """Stop serving the module, whose parameters a new engine is taking over. Collective."""
+        self.one_model.end()
         self.runtime.close()
+        self._end_steps()
         self._unhook()
+
+    def _end_steps(self) -> None:
+        if stepper := self.stepper:
+            stepper.take_script_state()
+            stepper.end()
 
     def _unhook(self) -> None:
         while self._hooks:
@@ -75,6 +87,7 @@ class EngineKeeper:
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         """They are whole already."""
+        self.one_model.catch_up()
         self.runtime.await_weights()
 
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
@@ -103,25 +116,23 @@ class GatheringKeeper(EngineKeeper):
         super().__init__(runtime)
         self._hooks += [*hook_units(runtime), keep_alive(runtime.model.module, self)]
 
-    def stop_training(self) -> None:
-        """The hooks stay: forward needs them, and a released parameter cannot take a gradient."""
-        self.stepper = None
-        self.runtime.stop_training()
-
     def in_use(self, param: nn.Parameter) -> bool:
         return self.runtime.schedule.running
 
     def read(self, param: nn.Parameter) -> Tensor:
+        self.one_model.catch_up()
         if self.runtime.schedule.running or has_modifier():
             return self.lend(param, []).detach().clone()
         return self.runtime.read(self._homes[param])
 
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+        self.one_model.catch_up()
         if not self.runtime.schedule.running and pin_for_modifier(param):
             return param
         return self.runtime.lend(self._homes[param])
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+        self.one_model.catch_up()
         for unit in self._units_of(params):
             self.runtime.pin(unit)
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
@@ -30,6 +31,7 @@ from zeropp.state.edits import Watch, replaced
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, MemoryStore, Store
 from zeropp.torch_private import (
+    holders,
     leave_buffer,
     set_data,
     set_grad,
@@ -158,6 +160,11 @@ class Bucket:
     def _bind_apart(self, slot: Slot) -> None:
         parameter.bind(slot.param, with_own_storage(slot.view(self.working.resident())))
         self._storages[slot] = slot.param.untyped_storage()
+
+    @property
+    def has_aliases(self) -> bool:
+        """Below stage 3: whether the script holds a view of a parameter, such as its `.data`."""
+        return any(holders(slot.param) > 1 for slot in self.slots)
 
     def reclaim(self) -> None:
         """Below stage 3: turn each `param.data = values` into an edit, which a watch will see."""
@@ -339,8 +346,8 @@ class Bucket:
             self._restart_watch(working)
 
 
-def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
-    """Queue one job that brings these buckets' working weights up to date. Collective."""
+def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> Ticket | None:
+    """Bring these buckets' working weights up to date, by one job if it takes any. Collective."""
 
     def job() -> None:
         with span("zeropp::publish"):
@@ -353,11 +360,11 @@ def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
         what = f"share the updated weights of {', '.join(bucket.name for bucket in buckets)}"
         if any(bucket in exact for bucket in buckets):  # other messages, so another call
             what += " after an edit"
-        mesh.submit(what, job, routine=True)
-    elif any(bucket.master.offloaded or bucket.working.offloaded for bucket in buckets):
-        mesh.submit_local(job)
-    else:  # nothing travels, so a job would cost more than it hides
-        without_autograd(job)
+        return mesh.submit(what, job, routine=True)
+    if any(bucket.master.offloaded or bucket.working.offloaded for bucket in buckets):
+        return mesh.submit_local(job)
+    without_autograd(job)  # nothing travels, so a job would cost more than it hides
+    return None
 
 
 def publish_now(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:

@@ -28,10 +28,10 @@ class Watch:
 
     def __init__(self, values: Tensor, home: torch.device | None = None) -> None:
         """If `values` are on their way to a `home` on the host, the hashes are queued to follow."""
-        self._hashes = _hash_groups(values).to(home, non_blocking=True)
+        self._hashes = hash_groups(values).to(home, non_blocking=True)
 
     def changed_groups(self, values: Tensor) -> Tensor:
-        return _hash_groups(values) != self._hashes.to(values.device)
+        return hash_groups(values) != self._hashes.to(values.device)
 
     def differs_from(self, other: "Watch") -> Tensor:
         return (self._hashes != other._hashes).any()
@@ -113,7 +113,7 @@ def reclaimed(slots: Sequence[Slot], whole: Tensor) -> Tensor:
     return whole
 
 
-def _hash_groups(values: Tensor) -> Tensor:
+def hash_groups(values: Tensor) -> Tensor:
     if not values.is_floating_point():  # the kernel takes floats, and bf16 holds any byte exactly
         values = values.bfloat16()
     hashes = torch.empty(values.numel() // GROUP, dtype=torch.int32, device=values.device)

@@ -23,6 +23,8 @@ from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import is_bitsandbytes
+from zeropp.state import uses
+from zeropp.state.awaited import Awaited
 from zeropp.state.keepers import drop_keeper, in_use, living_keeper, set_keeper
 
 
@@ -101,20 +103,8 @@ def _blank(param: Tensor) -> Tensor:
     return param.new_empty(()).expand(full_shape(param))
 
 
-_SHAPE_QUERIES = {
-    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"),
-    *("nbytes", "stride", "storage_offset", "is_contiguous", "dim_order"),
-}
-_VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _CONVERSIONS = {"to", "type", "type_as", "cpu", "cuda", "float", "half", "bfloat16", "contiguous"}
-_MEMORY_QUERIES = {"data_ptr", "storage", "untyped_storage"}
 _LIKE = {f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
-_NEEDS_NO_VALUES = {
-    *_MEMORY_QUERIES,
-    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
-    *("element_size", "get_device", "_has_compatible_shallow_copy_type", "_is_view", "new"),
-    *("__hash__", "__dir__"),
-}
 _NO_SUCH_ADDRESS = 1 << 62
 
 # These set every value of their first argument. The last two are those of `nn.init`.
@@ -131,22 +121,21 @@ class _Absent:
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(issubclass(each, Awaited) for each in types):
+            return NotImplemented  # torch then asks that class, which waits and calls again
         if func is torch.autograd.grad:
             return _gradients(*args, **kwargs)
         if func in (torch.autograd.backward, Tensor.backward):
             return func(
                 *_with_values(args), **_with_values(kwargs | {"inputs": _edges(kwargs["inputs"])})
             )
-        access = getattr(func, "__name__", "")
-        is_property = access in ("__get__", "__set__", "__delete__")
-        name = getattr(func.__self__, "__name__", "") if is_property else access
+        name = uses.name_of(func)
         if args and isinstance(args[0], _Absent):
             answer = _answer_for(args[0], name, func, args[1:], kwargs)
             if answer is not NotImplemented:
                 return answer
-        needs_none = name in _NEEDS_NO_VALUES or name.startswith(("is_", "new_"))
         with torch_private.plain_tensor_behaviour():
-            if needs_none or (is_property and name not in _VALUE_PROPERTIES):
+            if name in uses.MEMORY_QUERIES or uses.is_bookkeeping(func):
                 return func(*args, **kwargs)
             if name in _CONVERSIONS and not isinstance(args[0], _Absent):  # as `x.to(weight)`
                 return func(*args, **kwargs)
@@ -161,7 +150,7 @@ def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs
         tensor.source,
         func.__name__ == "__set__" if hasattr(func, "__name__") else False,
     )
-    if name in _SHAPE_QUERIES:
+    if name in uses.SHAPE_QUERIES:
         return func(torch.empty(full_shape(source), device="meta"), *args, **kwargs)
     if name in _LIKE:
         return func(_blank(source), *args, **kwargs)
@@ -178,7 +167,7 @@ def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs
         return NotImplemented
     if name in _CONVERSIONS:
         return _convert(tensor, func, args, kwargs)
-    if name in _MEMORY_QUERIES and (in_use(source) or not is_released(source)):
+    if name in uses.MEMORY_QUERIES and (in_use(source) or not is_released(source)):
         return _call_with_values(func, (tensor, *args), kwargs)
     if name == "data_ptr":
         return _address(tensor)

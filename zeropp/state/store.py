@@ -9,6 +9,7 @@ nothing else has to know whether a step is still running.
 import contextlib
 import copy
 import enum
+import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from zeropp.comm.pool import Pool
+from zeropp.errors import refuse_forked_child
 from zeropp.formats import BYTE
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
@@ -47,6 +49,7 @@ class Store(ABC):
         self.shape, self.dtype, self.device, self.offloaded = shape, dtype, device, offloaded
         self.numel = torch.Size(shape).numel()
         self._step: Future[None] | None = None
+        self._process = os.getpid()
 
     def lend(self, until: Future[None]) -> "Store":
         """See Note [An overlapped step]."""
@@ -56,6 +59,8 @@ class Store(ABC):
 
     def _wait_for_step(self) -> None:
         if (step := self._step) is not None:
+            if not step.done():
+                refuse_forked_child(self._process)
             step.result()  # if it failed, the values are half made, and every use raises
             self._step = None
 
@@ -113,6 +118,9 @@ class Store(ABC):
         """Leave the device until `restore`, to make room for something such as generation."""
 
     def restore(self) -> None: ...  # noqa: B027
+
+    def move_to_host(self) -> None:  # noqa: B027
+        """Leave the device for good. The values can still be read and written, but not stepped."""
 
 
 class _Prefetchable(Protocol):
@@ -208,6 +216,10 @@ class MemoryStore(Store):
             storage.resize_(self._parked.numel())
             storage.copy_(self._parked.untyped_storage())
             self._parked = None
+
+    def move_to_host(self) -> None:
+        self._tensor.data = self.resident().cpu()
+        self.device = self._tensor.device
 
 
 class MovableStore(MemoryStore):

@@ -21,6 +21,9 @@ class Accumulation:
         self.uncounted_backward = False  # whether one has begun since it last counted
         self.manual_boundary: bool | None = None  # the script's own word, which overrides the count
         self.divides_plain_backward = True  # by `micro_batches`, as `engine.backward` does
+        self.samples = 0  # of one rank, in the counted micro-batches
+        self._early_backwards = 0  # uncounted ones that the script said were not its step's last
+        self._backwards = 0  # uncounted ones
         self._managed = config.managed_gradient_accumulation
         self._own_backward = False  # whether `engine.backward` is among the uncounted ones
         self._counted_own = False  # whether it was among those counted last
@@ -50,6 +53,15 @@ class Accumulation:
                 gradients.mark()
         self._own_backward |= own
         self.uncounted_backward = True
+        self._backwards += 1
+        self._early_backwards += self.manual_boundary is False
+
+    @property
+    def uncounted_micro_batches(self) -> int:
+        """Those that a `step` stands for. Several backwards may be of one, as for two losses."""
+        if not self._managed:
+            return max(1, self._backwards)
+        return max(1, self._early_backwards + (self._early_backwards < self._backwards))
 
     @property
     def has_strays(self) -> bool:
@@ -71,15 +83,17 @@ class Accumulation:
             )
         return False
 
-    def count(self) -> None:
-        self._counted_own = self._own_backward
+    def count(self, samples: int) -> None:
+        self.samples, self._counted_own = samples, self._own_backward
         self._set_count(self.counted + 1)
 
     def restart(self) -> None:
+        self.samples = 0
         self._set_count(0)
 
     def _set_count(self, counted: int) -> None:
         self.counted, self.uncounted_backward, self._own_backward = counted, False, False
+        self._backwards = self._early_backwards = 0
         self._unmark()
 
     def _unmark(self) -> None:

@@ -4,6 +4,7 @@ import functools
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -32,6 +33,9 @@ class _Attribute:
         self._attributes.pop(self._name, None)
 
 
+_NO_HOOK: Hook = types.SimpleNamespace(remove=lambda: None)
+
+
 class _StateOfCopy:
     """A module's `__getstate__`. A copy or a pickle belongs to no engine, so it gets no hooks."""
 
@@ -49,8 +53,15 @@ class _StateOfCopy:
 _HOOKING = [f"{__package__}.{name}" for name in ("hooks", "packed_hooks", "refusals", "compiling")]
 
 
+def ours(hook: Callable[..., None]) -> Callable[..., None]:
+    """Marks a function of any other file as one that `keep_out_of_copies` leaves out."""
+    hook.__module__ = __name__
+    return hook
+
+
 def keep_out_of_copies(module: nn.Module) -> Hook:
-    return _Attribute(module, "__getstate__", _StateOfCopy(module))
+    is_first = not isinstance(vars(module).get("__getstate__"), _StateOfCopy)
+    return _Attribute(module, "__getstate__", _StateOfCopy(module)) if is_first else _NO_HOOK
 
 
 def keep_alive(module: nn.Module, keeper: object) -> Hook:
@@ -85,32 +96,29 @@ def _take_gradient(
     return (None,)
 
 
-class _AwaitWeights:
-    """A copy or a pickle of the model gets one that does nothing."""
-
-    def __init__(self, runtime: Runtime | None = None, unit: Unit | None = None) -> None:
-        self._runtime = weakref.ref(runtime) if runtime else lambda: None
-        self._unit = weakref.ref(unit) if unit else lambda: None
-
-    @torch.compiler.disable
-    def __call__(self, *_: Any) -> None:
-        if runtime := self._runtime():
-            runtime.await_weights(self._unit())
-
-    def __reduce__(self) -> Any:
-        return _AwaitWeights, ()
-
-
 def hook_late_weights(runtime: Runtime) -> list[Hook]:
-    """Below stage 3, with an overlapped step: wait for weights where torch says they are read."""
-    root, for_all = runtime.model.module, _AwaitWeights(runtime)
-    hooks: list[Hook] = [root.register_forward_hook(for_all)]
+    """Below stage 3, with an overlapped step: wait for a unit's weights before it is called.
+
+    Its first use of them would wait too, but not in compiled or native code. The end of a forward
+    waits for all, so that ranks which skipped different units start backward alike.
+    """
+    runtime_ref, root = weakref.ref(runtime), runtime.model.module
+
+    def waiting_for(unit: Unit | None) -> Callable[..., None]:
+        unit_ref = weakref.ref(unit) if unit else lambda: None
+
+        @torch.compiler.disable
+        def wait(*_: Any) -> None:
+            if runtime := runtime_ref():
+                runtime.await_weights(unit_ref())
+
+        return wait
+
+    hooks: list[Hook] = [keep_out_of_copies(root), root.register_forward_hook(waiting_for(None))]
     for unit, modules in runtime.model.entries.items():
-        for_unit = _AwaitWeights(runtime, unit)
-        hooks += [each.register_forward_pre_hook(for_unit, prepend=True) for each in modules]
-    for each in root.modules():
-        hooks.append(each.register_state_dict_pre_hook(for_all))
-        hooks.append(each.register_load_state_dict_pre_hook(for_all))
+        for module in modules:
+            hooks.append(keep_out_of_copies(module))
+            hooks.append(module.register_forward_pre_hook(waiting_for(unit), prepend=True))
     return hooks
 
 

@@ -7,9 +7,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from zeropp import log
+from zeropp.comm.lane import Ticket
 from zeropp.optim.stepper import Survey
+from zeropp.state import awaited
 from zeropp.state.bucket import Bucket, Weights, publish
 from zeropp.state.edits import any_changed, unless_empty
+from zeropp.torch_private import outside_transforms
 from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
@@ -82,28 +86,70 @@ class ResidentPublisher(Publisher):
         return any(bucket.state is Weights.UNPUBLISHED for bucket in self._model.buckets)
 
 
-class LatePublisher(ResidentPublisher):
-    """Stages 0 to 2 with an overlapped step: each unit is published when it is next called.
+class _Batch:
+    """Buckets that an overlapped step has, and whose parameters wait: Note [Awaited parameters]."""
 
-    Batches go in one order, however far into it each rank's forward has come.
-    """
+    def __init__(self, buckets: list[Bucket], exact: set[Bucket], line: deque["_Batch"]) -> None:
+        """It joins the `line`, in whose order all ranks publish, whatever each reads first."""
+        self.buckets, self._exact, self._line = buckets, exact, line
+        self._params = [slot.param for bucket in buckets for slot in bucket.slots]
+        self._ticket: Ticket | None = None
+        line.append(self)
+        awaited.hold(self._params, self.wait)
+
+    def send(self) -> None:
+        if due := [bucket for bucket in self.buckets if bucket.state is Weights.UNPUBLISHED]:
+            self._ticket = publish(due, self._exact)
+
+    @outside_transforms
+    def wait(self) -> None:
+        while self in self._line:
+            self._line[0]._finish()
+            self._line.popleft()
+
+    def _finish(self) -> None:
+        mesh = self.buckets[0].publishing
+        if self._ticket is None:
+            self.send()
+        ticket, self._ticket = self._ticket, None  # if its job has failed, the next use sends again
+        if ticket is not None:
+            mesh.wait(ticket)
+        awaited.let_go(self._params)
+
+
+class LatePublisher(ResidentPublisher):
+    """Stages 0 to 2 with an overlapped step: the first use of a parameter waits for its update."""
 
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model)
-        self._batches: deque[list[Bucket]] = deque()
-        self._edited: set[Bucket] = set()
+        self._line: deque[_Batch] = deque()
 
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
-        batcher: Batcher[Bucket] = Batcher(self._model)
-        self._batches, self._edited = deque(batcher.all(map(self._begin, stepped))), survey.edited
+        mesh, batcher = self._model.group, Batcher[Bucket](self._model)
+        # Nothing tells us when a view is used, so the weights must be there before it can be.
+        aliased = any(bucket.has_aliases for bucket in self._model.buckets if bucket.trainable)
+        aliased = mesh.any("overlap the step", aliased)
         torch.autograd.graph.increment_version([slot.param for slot in survey.active])
+        for buckets in batcher.all(map(self._begin, stepped)):
+            batch = _Batch(buckets, survey.edited, self._line)
+            # A job waits for the step. Where that holds up no compute, it is queued at once.
+            if buckets[0].publishes_to_peers and mesh.world.lane.has_own_thread:
+                batch.send()
+        if aliased:
+            log.warn_once(
+                "The script holds a view of a parameter, such as its .data or a state_dict, so the "
+                "step cannot overlap the next forward. Keep the parameter itself, or a clone."
+            )
+            self.catch_up(None)
+
+    def reclaim(self, buckets: list[Bucket]) -> None:
+        waiting = {bucket for batch in self._line for bucket in batch.buckets}  # so not edited
+        super().reclaim([bucket for bucket in buckets if bucket not in waiting])
 
     def catch_up(self, unit: Unit | None) -> None:
-        wanted = unit.buckets if unit else self._model.buckets
-        while self._batches and any(bucket.state is Weights.UNPUBLISHED for bucket in wanted):
-            if due := [b for b in self._batches.popleft() if b.state is Weights.UNPUBLISHED]:
-                publish(due, exact=self._edited)
-                self._model.mesh.drain()
+        for batch in list(self._line):
+            if unit is None or not set(unit.buckets).isdisjoint(batch.buckets):
+                batch.wait()
 
     def publish_rest(self) -> None:
         self.catch_up(None)
@@ -111,7 +157,7 @@ class LatePublisher(ResidentPublisher):
 
     @property
     def overdue(self) -> bool:
-        return not self._batches and super().overdue
+        return not self._line and super().overdue
 
 
 class GatheredPublisher(Publisher):

@@ -23,6 +23,7 @@ from zeropp import torch_private
 from zeropp.comm.world import LossScaling
 from zeropp.config import Config
 from zeropp.errors import UsageError
+from zeropp.optim.local_steps import Exchanger
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.stepper import Stepper
 from zeropp.plan.owners import Span
@@ -59,6 +60,7 @@ class Runtime:
         self._publisher = make_publisher(model)
         self._parked: list[Store] = []
         self.casts = CastWatch()
+        self.exchanger: Exchanger | None = None  # see Note [Local steps]
         self._engine_runs_backward = False  # if so, it will also end it
         self._graph_to_end: int | None = None  # the last one that autograd was asked to report
         self._saw_unscaled_backward = False  # since the last step
@@ -387,6 +389,14 @@ class Runtime:
         self._finish_backward()
         self.schedule.release_all()
         self._publisher.publish_rest()
+
+    def average_groups(self) -> None:
+        """With local steps: give all groups their mean weights. Collective."""
+        assert self.exchanger is not None
+        self.settled()
+        changed = self.exchanger.synchronize()
+        # Autograd must refuse a graph that has saved the weights from before.
+        torch.autograd.graph.increment_version([s.param for b in changed for s in b.slots])
 
     @torch_private.outside_transforms
     def lend(self, home: Home) -> Tensor:

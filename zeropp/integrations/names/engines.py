@@ -63,10 +63,12 @@ class DeepSpeedEngine(zeropp.DeepSpeedEngine):
 
     @classmethod
     def extend(cls, engine: Any) -> None:
-        engine.__class__, engine._extras = cls, _Extras(engine)
+        twin = engine._twin() if engine.optimizer is None else engine.optimizer._engine
+        engine.__class__ = twin.__class__ = cls
+        engine._extras = _Extras(twin)
         if engine.optimizer is not None:
-            engine.optimizer.offload_states = engine.offload_states
-            engine.optimizer.reload_states = engine.reload_states
+            engine.optimizer.offload_states = twin.offload_states
+            engine.optimizer.reload_states = twin.reload_states
 
     def __getattr__(self, name: str) -> Any:
         """A model's own `scale` or `monitor` comes first, as it does on zeropp's own engine."""
@@ -102,13 +104,13 @@ class DeepSpeedEngine(zeropp.DeepSpeedEngine):
         return super().get_global_grad_norm() if norm is None else float(norm)
 
     def _step(self, lr_kwargs: dict[str, Any] | None = None, keep_gradients: bool = False) -> None:
-        before = self.global_steps
+        before = self.global_samples
         # Lightning's Trainer calls `zero_grad` itself, and its hooks may read them until then.
         keep_gradients |= lightning.optimizing_trainer(self.module) is not None
         super()._step(lr_kwargs, keep_gradients=keep_gradients)
         self._norm_before_clipping = None
-        if self.global_steps != before:
-            self._extras.tput_timer.end_step(self.train_batch_size())
+        if self.global_samples != before:
+            self._extras.tput_timer.end_step(self.global_samples - before)
 
     @functools.wraps(zeropp.DeepSpeedEngine.save_checkpoint)  # Trainer reads its signature
     def save_checkpoint(

@@ -1,0 +1,123 @@
+"""With local steps: making the groups' weights one model whenever a script hands the model on.
+
+Each group has weights of its own (Note [Local steps]), and direct reads see those. A state dict,
+an export and an engine's end first make them the groups' mean. They change the weights rather
+than give copies, since writes through a state dict must reach the model, as they do in PyTorch.
+"""
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeropp.plan.packed import is_plain
+from zeropp.state import awaited
+from zeropp.training.hooks import Hook, keep_out_of_copies, ours
+from zeropp.training.runtime import Phase, Runtime
+
+_AVERAGE = "average the groups' weights, as a state_dict or an export does with local steps"
+_only_listing = contextvars.ContextVar("only_listing", default=False)
+
+
+@contextlib.contextmanager
+def only_listing() -> Iterator[None]:
+    """A `state_dict` in here is wanted for its names, and leaves the groups as they are."""
+    token = _only_listing.set(True)
+    try:
+        yield
+    finally:
+        _only_listing.reset(token)
+
+
+class OneModel:
+    """Without local steps, its methods do nothing. All but `owe` are collective."""
+
+    def __init__(self, runtime: Runtime, keeper: object) -> None:
+        """The hooks keep `keeper` alive: a script may drop all but the model, or a part of it."""
+        self._runtime, self._keeper = runtime, keeper
+        self._is_owed = False
+        self._engine: weakref.ref[nn.Module] | None = None
+        self._hooks: list[Hook] = []
+
+    def watch(self, engine: nn.Module) -> None:
+        """From now until the `end`, which also comes if the script drops `engine`."""
+        if self._runtime.exchanger is None:
+            return
+        self._engine = weakref.ref(engine, lambda _: self.owe())
+
+        @ours
+        def before_state_dict(*_: Any) -> None:
+            if not _only_listing.get() and self._is_between_passes:
+                self.ensure()
+
+        @ours
+        @torch.compiler.disable
+        def before_forward(*_: Any) -> None:
+            self.catch_up()
+
+        model = self._runtime.model
+        for module in model.module.modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                self._hooks.append(keep_out_of_copies(module))
+                self._hooks.append(module.register_state_dict_pre_hook(before_state_dict))
+                if any(module in modules for modules in model.entries.values()):
+                    hook = module.register_forward_pre_hook(before_forward, prepend=True)
+                    self._hooks.append(hook)
+
+    @property
+    def _is_between_passes(self) -> bool:
+        return self._runtime.phase is Phase.IDLE and not self._runtime.schedule.running
+
+    @property
+    def _is_apart(self) -> bool:
+        return self._runtime.exchanger is not None and not self._runtime.exchanger.in_step
+
+    def synchronize(self) -> None:
+        if self._runtime.exchanger is not None:
+            self._runtime.model.mesh.any(_AVERAGE, True)
+            self._average()
+
+    def serve(self) -> None:
+        """For ranks that wait while another may be taking a state dict."""
+        if self._is_apart and self._runtime.model.mesh.any(_AVERAGE, False):
+            self._average()
+
+    def _average(self) -> None:
+        self._is_owed = False
+        self._runtime.await_weights()
+        awaited.let_go(self._runtime.model.homes)
+        self._runtime.average_groups()
+
+    def ensure(self) -> None:
+        if self._is_apart:
+            self.synchronize()
+
+    def owe(self) -> None:
+        """Leave `ensure` to the next use of the weights, since a finalizer must not communicate."""
+        self._is_owed = self._is_apart
+        if self._is_owed and self._runtime.model.policy.resident:
+            params = [param for param in self._runtime.model.homes if is_plain(param)]
+            reference = weakref.ref(self)
+
+            def wait() -> None:
+                if living := reference():
+                    living.synchronize()
+                awaited.let_go(params)
+
+            awaited.hold(params, wait)
+
+    def catch_up(self) -> None:
+        if self._is_owed and self._is_between_passes:
+            self.synchronize()
+
+    def end(self) -> None:
+        """If this fails for want of other ranks, so does any later use of the weights."""
+        self.owe()
+        self.ensure()
+        self._runtime.exchanger = self._engine = None
+        while self._hooks:
+            self._hooks.pop().remove()
