@@ -86,6 +86,22 @@ def test_the_estimate_is_what_an_engine_holds_and_sends(ranks, name):
         assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(sent, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "Lion"},
+        {"type": "AdamW", "params": {"amsgrad": True}},
+        {"type": "SGD", "params": {"lr": 0.1}},
+    ],
+    ids=str,
+)
+def test_it_counts_the_state_of_the_configs_optimizer(ranks, block):
+    settings = SETTINGS["stage 3"] | {"optimizer": block}
+    found = estimate(model(), settings, 2, 2, optimizer=block["type"])
+    for memory, _ in ranks.run(4, second_step, settings, oracle.configured):
+        assert found.memory == pytest.approx(memory, rel=0.01)
+
+
 def eight_bit_adam(model):
     return pytest.importorskip("bitsandbytes.optim").AdamW8bit(model.parameters())
 
@@ -165,6 +181,8 @@ def test_a_hugging_face_config_is_planned_without_its_weights(capsys, tmp_path):
         (["7B", "--link-gbps", "nan"], "--link-gbps must be above 0"),
         (["7B", "--config", "missing.json"], "cannot be read"),
         ([__file__], "parameter count"),
+        (["7B", "--config", '{"zero_optimisation": {}}', "--dtype", "fp16"], "Did you mean"),
+        (["7B", "--device-gb", "80", "--config", '{"train_batch_size": 12}'], "on 8 ranks"),
         (["7B", "--adapters", "few"], "such as 40M"),
         (["7B", "--write", "ds.json"], "--write needs --device-gb"),
         (["7B", "--device-gb", "8", "--activations-gb", "9"], "less than --device-gb"),
@@ -233,12 +251,37 @@ def test_the_written_config_keeps_the_users_other_keys(capsys, tmp_path):
         ({"zeropp": {"shard_size": 2}}, "", "leaves out your config's shard_size"),
         ({"bf16": NARROW}, "--nodes 2 --link-gbps 0.1", "Recommended: stage 2, LoCo, deltas"),
         ({}, "--optimizer muon --nvme-path /nvme", "--nvme-path is not used"),
+        ({"bfloat16": {"enabled": True}}, "", '"bf16": {'),
+        ({"train_batch_size": None}, "", '"train_micro_batch_size_per_gpu": 1'),
+        ({"optimizer": {"type": "SGD"}}, "", "sets zero_allow_untested_optimizer to true"),
+        ({}, "--ranks-per-node 1", "sets zero_force_ds_cpu_optimizer to false"),
+        ({"zeropp": {"shard_size": 8}}, "--ranks-per-node 6", "has no row, since it cannot run"),
+        (
+            {"zero_optimization": {"offload_optimizer": NVME | {"buffer_count": 7}}},
+            "--ranks-per-node 1 --host-gb 8",
+            '"buffer_count": 7',
+        ),
+        (
+            {"optimizer": {"type": "Muon"}},
+            "--ranks-per-node 1 --host-gb 8 --activations-gb 40 --adapters 9M --nvme-path /nvme",
+            "Recommended: stage 3, optimizer on the host, weights on NVMe",
+        ),
     ],
 )
 def test_advice_builds_on_the_users_config(capsys, own, flags, expected):
     arguments = ["7B", "--device-gb", "48GB", "--config", json.dumps(own), *flags.split()]
     assert main(["estimate", *arguments]) == 0
     assert expected in capsys.readouterr().out
+
+
+def test_the_host_needs_room_for_page_locked_buffers_as_torch_rounds_them():
+    layer = torch.nn.Linear(2**20 + 2**10, 1, bias=False, device="meta")
+    pinned, pageable = (
+        estimate(layer, config(2, zero={"offload_optimizer": CPU | {"pin_memory": on}}), 1, 1)
+        for on in (True, False)
+    )
+    assert pageable.peak_on_host == pageable.offloaded == pinned.offloaded
+    assert pinned.peak_on_host - pinned.offloaded == 2 * 4 * (2**20 - 2**10)  # masters, gradients
 
 
 def test_nothing_is_written_if_nothing_fits(capsys, tmp_path):

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from zeropp.errors import ConfigError
+from zeropp.estimate.configs import Settings
 from zeropp.estimate.tally import Estimate
 
-Settings = dict[str, Any]
 LOCO = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8, "reset_T": 1024}}
 
 
@@ -34,7 +35,7 @@ class Choice(NamedTuple):
 
 class Advice(NamedTuple):
     choice: Choice | None  # None if nothing fits
-    passed_over: list[tuple[Choice, str]]  # each with what is wrong with it
+    passed_over: list[tuple[str, str]]  # the name of each, and what is wrong with it
 
 
 def at_stage(number: int, zero: Settings | None = None, **ours: Any) -> Settings:
@@ -42,20 +43,19 @@ def at_stage(number: int, zero: Settings | None = None, **ours: Any) -> Settings
     return settings | ({"zeropp": ours} if ours else {})
 
 
-def recommend(
-    estimate: Callable[[Settings], Estimate | None], cluster: Cluster, room: Room
-) -> Advice:
+def recommend(estimate: Callable[[Settings], Estimate], cluster: Cluster, room: Room) -> Advice:
     """As little offload as fits. With that, the first choice that the link keeps up with.
 
-    `estimate` gives None for settings that cannot be used.
+    `estimate` raises for settings that `initialize` would refuse.
     """
-    passed_over: list[tuple[Choice, str]] = []
+    passed_over: list[tuple[str, str]] = []
     for place, offload in _offloads(room.nvme_path):
-        choices = [
-            Choice(name + place, settings, lossy, found)
-            for name, settings, lossy in _choices(cluster, offload)
-            if (found := estimate(settings))
-        ]
+        choices, refused = [], []
+        for name, settings, lossy in _choices(cluster, offload):
+            try:
+                choices.append(Choice(name + place, settings, lossy, estimate(settings)))
+            except ConfigError as error:  # such as local steps beside bf16 masters
+                refused.append((name + place, f"is refused. {' '.join(str(error).split())}"))
         fitting = [each for each in choices if not _shortage(each.found, cluster, room)]
         # Of equals `min` takes the first.
         if fitting:
@@ -63,9 +63,10 @@ def recommend(
             faulty = choices[: choices.index(best)]
         else:
             best, faulty = None, sorted(choices, key=lambda each: each.found.peak_on_device)[:1]
+            passed_over += [] if choices else refused[:1]
         for each in faulty:
             slow = f"takes {cluster.link_seconds(each.found):.3g} s on the link"
-            passed_over.append((each, _shortage(each.found, cluster, room) or slow))
+            passed_over.append((each.name, _shortage(each.found, cluster, room) or slow))
         if best:
             return Advice(best, passed_over)
     return Advice(None, passed_over)
@@ -79,6 +80,9 @@ def _offloads(nvme_path: str | None) -> Iterator[tuple[str, Settings]]:
     if nvme_path:
         yield ", optimizer on NVMe", {"offload_optimizer": nvme}
         yield ", optimizer and weights on NVMe", {"offload_optimizer": nvme, "offload_param": nvme}
+        # This frees the least, but is all the NVMe that an optimizer with no kernel can use.
+        weights = {"offload_optimizer": cpu, "offload_param": nvme}
+        yield ", optimizer on the host, weights on NVMe", weights
 
 
 def _choices(cluster: Cluster, offload: Settings) -> Iterator[tuple[str, Settings, bool]]:
@@ -110,6 +114,6 @@ def _choices(cluster: Cluster, offload: Settings) -> Iterator[tuple[str, Setting
 def _shortage(found: Estimate, cluster: Cluster, room: Room) -> str | None:
     if found.peak_on_device > room.device:
         return f"needs {found.peak_on_device / 1e9:.1f} GB of a device"
-    if (host := cluster.ranks_per_node * found.offloaded) > room.host:
+    if (host := cluster.ranks_per_node * found.peak_on_host) > room.host:
         return f"needs {host / 1e9:.1f} GB of a host"
     return None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from zeropp.config import Config
+from zeropp.estimate.optimizers import OWNED_STATE, Shape, elementwise_states
 from zeropp.estimate.outline import OWNED, Outline
 from zeropp.formats import message_bytes
 from zeropp.plan.bucket import BucketPlan, plan_bucket
@@ -13,30 +14,7 @@ from zeropp.plan.owners import Span, assign_owners, values_crossing
 from zeropp.plan.policy import Policy, choose_policy, hpz_size
 from zeropp.plan.topology import fan_out, plan_hops
 
-Shape = tuple[int, ...]
-
-_ADAM_STATES = 2
 _UNITS_IN_FLIGHT = 3  # the one that computes, and two being gathered or reduced
-
-
-def _factored(shape: Shape) -> int:
-    """Adafactor keeps a value for each row and each column of a matrix."""
-    return 4 * (math.prod(shape) if len(shape) < 2 else math.prod(shape[:-2]) * sum(shape[-2:]))
-
-
-def _blocks_of_8_bits(shape: Shape) -> int:
-    """Two moments with a scale for each 256 values. Small tensors keep theirs in fp32."""
-    numel = math.prod(shape)
-    return 8 * numel if numel < 4096 else 2 * (numel + 4 * math.ceil(numel / 256))
-
-
-# The bytes of state for one tensor, with the optimizers that need whole ones: Note [Owners].
-OWNED_STATE: dict[str, Callable[[Shape], int]] = {
-    "Muon": lambda shape: 4 * math.prod(shape),
-    "Lamb": lambda shape: 4 * _ADAM_STATES * math.prod(shape),
-    "Adafactor": _factored,
-    "Adam8bit": _blocks_of_8_bits,
-}
 
 
 class Estimate(NamedTuple):
@@ -47,30 +25,26 @@ class Estimate(NamedTuple):
     in_flight: int  # roughly, the whole weights and gradients of the units in use
     bytes_inside_node: int
     bytes_across_nodes: int
-    on_nvme: int = 0  # the part of `memory` that is in files
+    on_nvme: int  # the part of `memory` that is in files
+    rounding: int  # what the host loses because torch rounds page-locked buffers to powers of two
 
     @property
     def on_device(self) -> int:
         return sum(self.memory.values()) - self.offloaded - self.on_nvme
 
     @property
+    def peak_on_host(self) -> int:
+        return self.offloaded + self.rounding
+
+    @property
     def peak_on_device(self) -> int:
         return self.on_device + self.in_flight
-
-
-def optimizer_of(config: Config) -> str:
-    """The name under which `estimate` counts the config's optimizer."""
-    return (
-        config.optimizer.type
-        if config.optimizer and config.optimizer.type in OWNED_STATE
-        else "Adam"
-    )
 
 
 def estimate(
     outline: Outline, config: Config, nodes: int, ranks_per_node: int, optimizer: str = "Adam"
 ) -> Estimate:
-    """For GPUs. `optimizer` is "Adam" or a name in `OWNED_STATE`.
+    """For GPUs. `optimizer` is one of `optimizers.NAMES`.
 
     With owners the ranks differ, and this is the most that any holds of each kind, and the mean of
     what they send.
@@ -82,7 +56,7 @@ def estimate(
 
     memory = dict.fromkeys(("weights", "masters", "gradients", "optimizer", "errors"), 0)
     memory["weights"] = outline.unsharded_bytes
-    offloaded, on_nvme, in_use, with_owners = 0, 0, [], []
+    offloaded, on_nvme, rounding, in_use, with_owners = 0, 0, 0, [], []
     sent: Counter[int] = Counter()
     for index, unit in enumerate(outline.units):
         gathers = micro_batches * (1 if index in outline.gathered_once else 2)
@@ -95,11 +69,15 @@ def estimate(
                 sent[len(hops) - 1] += peers * message // local.every
             has_owners = plan.contents.optimizer == OWNED
             with_owners += [plan] * has_owners
-            states = 0 if has_owners else _ADAM_STATES
+            states = 0 if has_owners else elementwise_states(optimizer, config)
             for kind, buffer in plan.memory(states, accumulates=micro_batches > 1):
                 memory[kind] += buffer.nbytes
-                offloaded += buffer.nbytes * (buffer.place.offloaded and not buffer.place.disk)
-                on_nvme += buffer.nbytes * bool(buffer.place.disk)
+                if buffer.place.disk:
+                    on_nvme += buffer.nbytes
+                elif buffer.place.offloaded:
+                    offloaded += buffer.nbytes
+                    rounded = 1 << (buffer.nbytes - 1).bit_length()
+                    rounding += (rounded - buffer.nbytes) * buffer.place.page_locked
         in_use.append(sum(map(_bytes_in_use, plans)))
 
     root, *others = in_use
@@ -115,7 +93,7 @@ def estimate(
             in_flight = max(in_flight, extra.copies)
     across_nodes = sum(size for depth, size in sent.items() if hops[depth].crosses_nodes)
     inside_node = sent.total() - across_nodes
-    return Estimate(memory, offloaded, in_flight, inside_node, across_nodes, on_nvme)
+    return Estimate(memory, offloaded, in_flight, inside_node, across_nodes, on_nvme, rounding)
 
 
 class _Owners(NamedTuple):

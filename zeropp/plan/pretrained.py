@@ -45,13 +45,13 @@ def listed_for_fp32(module: nn.Module, dtype: torch.dtype) -> re.Pattern[str] | 
 def built_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
     """For the tensors of each transformers model in `model`, their dtypes if built in `dtype`."""
     library = sys.modules.get("transformers.modeling_utils")
-    # While this flag is set a model is half built, by transformers or by `_build_again`.
+    # While this flag is set a model is half built, by transformers or by `build_on_meta`.
     if library is None or getattr(library, "_is_ds_init_called", False):
         return {}
     twin = None
     if isinstance(model, library.PreTrainedModel):
         try:
-            twin = _build_again(model, dtype, library)
+            twin = build_on_meta(type(model), model.config, dtype, library)
         except Exception as error:  # a subclass may need more than a config
             log.warn_once(
                 f"{type(model).__name__} cannot be built from its config on the meta device "
@@ -82,8 +82,9 @@ def _extends_a_finished_model(kind: type) -> bool:
     return kind not in bases and any("forward" in vars(base) for base in bases)
 
 
-def _build_again(model: Any, dtype: torch.dtype, library: Any) -> nn.Module:
-    config = copy.deepcopy(model.config)
+def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, library: Any) -> nn.Module:
+    """A transformers model of this `kind`, with no weights. `library` is `modeling_utils`."""
+    config = copy.deepcopy(config)
     config._attn_implementation = "eager"  # others may look for a GPU or fetch a kernel
     _set_dtype(config, dtype)
     initialization = sys.modules.get("transformers.initialization")
@@ -94,12 +95,12 @@ def _build_again(model: Any, dtype: torch.dtype, library: Any) -> nn.Module:
     try:
         # The second keeps inner models from entering `zero.Init`.
         with torch.random.fork_rng([]), library.set_zero3_state(), torch.device("meta"), on_meta():
-            twin: nn.Module = type(model)(config)
+            model: nn.Module = kind(config)
     finally:
         torch.set_default_dtype(default)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-    return twin
+    return model
 
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:
