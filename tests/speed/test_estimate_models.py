@@ -31,6 +31,7 @@ def save(folder, model_type, settings, architecture=None):
         ("llama", TEXT, None, "LlamaForCausalLM"),
         ("llama", TEXT | {"tie_word_embeddings": True}, None, "LlamaForCausalLM"),
         ("llama", TEXT, "LLaMAForCausalLM", "LlamaForCausalLM"),
+        ("mistral", TEXT, "LlamaForCausalLM", "MistralForCausalLM"),
         ("llama", TEXT, "LlamaModel", "LlamaModel"),
         ("llama", TEXT, "MyForSequenceClassification", "LlamaForSequenceClassification"),
         ("qwen2", TEXT | {"num_labels": 7}, *["Qwen2ForTokenClassification"] * 2),
@@ -72,6 +73,11 @@ FAMILIES = {
     "ernie4_5_moe": ("moe_num_experts", "moe_k", {"num_hidden_layers": 2}),
     "hunyuan_v1_moe": ("num_experts", "moe_topk", ONE_LAYER | {"head_dim": 128}),
     "aria_text": ("moe_num_experts", "moe_topk", ONE_LAYER),
+    "gemma4_text": (
+        "num_experts",
+        "top_k_experts",
+        {"num_hidden_layers": 6, "enable_moe_block": True, "moe_intermediate_size": 1024},
+    ),
     "nllb-moe": ("num_experts", None, {"encoder_layers": 4, "decoder_layers": 4}),  # always 2
 }
 
@@ -87,6 +93,19 @@ def test_a_token_uses_as_much_as_a_model_with_only_its_experts_has(tmp_path, fam
     assert wide.num_parameters() > 1.1 * narrow.num_parameters()
     # The wide one's routers are a little larger.
     assert active_parameters(wide) == pytest.approx(narrow.num_parameters(), rel=0.001)
+
+
+DBRX = {"d_model": 64, "n_heads": 2, "n_layers": 1, "attn_config": {"rope_theta": 1e4}}
+DBRX["ffn_config"] = {"hidden_size": 64, "ffn_hidden_size": 9, "moe_num_experts": 8, "moe_top_k": 3}
+DOGE = ONE_LAYER | {"is_moe": True, "hidden_size": 64, "num_experts": 100, PER_TOKEN: 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "idle"), [("dbrx", DBRX, 5 * 3 * 9 * 64), ("doge", DOGE, 96 * 2 * 64)]
+)
+def test_experts_may_be_rows_of_a_matrix(tmp_path, family, settings, idle):
+    model = build_without_weights(save(tmp_path, family, settings))
+    assert active_parameters(model) == model.num_parameters() - idle
 
 
 def test_time_follows_the_active_parameters_and_memory_all_of_them(capsys, tmp_path):

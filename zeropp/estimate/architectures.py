@@ -29,10 +29,7 @@ def build_without_weights(source: str) -> nn.Module:
         ) from None
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        kind = _class_of(config, transformers)
-        # A multimodal config may name the class of its language model alone.
-        parts = [config, *(getattr(config, name) for name in config.sub_configs)]
-        config = next((part for part in parts if type(part) is kind.config_class), config)
+        kind, config = _class_and_config(config, transformers)
         library = importlib.import_module("transformers.modeling_utils")
         return build_on_meta(kind, config, torch.float32, library)
     except Exception as error:
@@ -42,11 +39,14 @@ def build_without_weights(source: str) -> nn.Module:
         ) from error
 
 
-def _class_of(config: Any, transformers: Any) -> Any:
+def _class_and_config(config: Any, transformers: Any) -> tuple[Any, Any]:
     """The class that the config names, or else the one that an auto class would load."""
     name = (config.architectures or [""])[0]
-    if name and hasattr(transformers, name):
-        return getattr(transformers, name)
+    named = getattr(transformers, name, None) if name else None
+    # A multimodal config may name the class of its language model alone.
+    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        if part is not None and type(part) is getattr(named, "config_class", None):
+            return named, part
     # An old or private name, such as LLaMAForCausalLM, still tells the task.
     task = re.search(r"For[A-Z]\w+$", name)
     auto = task and getattr(transformers, f"AutoModel{task[0]}", None)
@@ -54,4 +54,4 @@ def _class_of(config: Any, transformers: Any) -> Any:
     mappings += [getattr(transformers, f"MODEL_FOR_{each}_MAPPING", {}) for each in _TASKS.split()]
     mapping = next((each for each in mappings if type(config) in each), transformers.MODEL_MAPPING)
     found = mapping[type(config)]
-    return found[0] if isinstance(found, tuple | list) else found
+    return found[0] if isinstance(found, tuple | list) else found, config
