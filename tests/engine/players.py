@@ -17,6 +17,7 @@ actions before it are still checked. `RankError` does not count, as the ranks ma
 
 import contextlib
 import copy
+import gc
 from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
@@ -153,9 +154,12 @@ class Sharded(Player):
 
     def start(self, setup, seed):
         self.model, self.optimizer = self.build(seed)
-        self.working, self.replaced = self.model, ()
+        self.working = self.model
         self.hook_early()
-        self.setup = setup
+        self.start_engine(setup)
+
+    def start_engine(self, setup):
+        self.setup, self.replaced = setup, ()
         ours = {"timeout_seconds": 60} | setup.zeropp
         settings = oracle.config(setup.stage, clip=self.program.clip, zero=setup.zero, zeropp=ours)
         settings["bf16"] = {"enabled": self.dtype == torch.bfloat16}
@@ -281,6 +285,16 @@ class Sharded(Player):
         self.engine.save_checkpoint(self.folder)
         self.start(setup, seed=99)
         self.engine.load_checkpoint(self.folder)
+        self.note_masters()
+        self.note_moments()
+
+    def hand_over(self, end, setup):
+        if end == "destroy":
+            self.engine.destroy()
+        if end == "drop":
+            self.engine = self.forward = None
+            gc.collect()
+        self.start_engine(setup)
         self.note_masters()
         self.note_moments()
 
@@ -587,6 +601,9 @@ class Plain(Player):
     def move(self, setup):
         self.adopt(setup)
         self.follow_moments()
+
+    def hand_over(self, end, setup):
+        self.move(setup)
 
     def finish(self):
         self.compare_weights(self.noted_by_all())

@@ -237,6 +237,13 @@ def train_and_move(player, batch, setup):
     player.move(setup)
 
 
+@action(weight=2)
+def train_and_hand_over(player, batch, end, setup):
+    """The engine ends, and one with other settings takes the same model and optimizer."""
+    train(player, batch)
+    player.hand_over(end, setup)
+
+
 @action()
 def edit_on_every_rank(player, param, change, style):
     player.edit(param, change, style)
@@ -480,6 +487,7 @@ def draw_action(draw, program, name):
         "change_in_forward": lambda: "nothing" if program.quantized else draw.choice(list(CHANGES)),
         "idiom": lambda: draw.choice(list(IDIOMS) if is_exact(program) else SHRINKING),
         "style": lambda: draw.choice(STYLES),
+        "end": lambda: draw.choice(["destroy", "drop", "replace"]),
         "owner": lambda: draw.choice(["given", "returned"]),
         "hook": lambda: draw.choice(["pre", "post"]),
         "rank": lambda: draw.randrange(program.ranks),
