@@ -221,6 +221,6 @@ if __name__ == "__main__":
     parser.add_argument("figure", choices=figures)
     parser.add_argument("folder", type=Path, nargs="?", default=Path(tempfile.gettempdir()))
     parser.add_argument("--rows", type=int, default=16, help="make the forward as long as the step")
-    parser.add_argument("--widths", type=int, nargs="+", default=[512, 1024, 2048, 4096])
+    parser.add_argument("--widths", type=int, nargs="+", default=[512, 2048, 4096])
     arguments = parser.parse_args()
     figures[arguments.figure](arguments)

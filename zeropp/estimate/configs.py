@@ -88,10 +88,12 @@ def dtype_of(own: Settings, ranks: int) -> str:
 
 
 def in_dtype(settings: Settings, dtype: str) -> Settings:
-    renamed = {RENAMED.get(key, key): value for key, value in settings.items()}
-    others = {key: value for key, value in renamed.items() if key not in ("bf16", "fp16")}
-    block = _block(renamed, dtype) | {"enabled": True}
-    return others if dtype == "fp32" else others | {dtype: block}
+    spellings = {"bf16": ("bf16", "bfloat16"), "fp16": ("fp16",)}
+    others = {k: v for k, v in settings.items() if not any(k in s for s in spellings.values())}
+    if dtype not in spellings:
+        return others
+    block = next(filter(None, (_block(settings, key) for key in spellings[dtype])), {})
+    return others | {dtype: block | {"enabled": True}}
 
 
 def micro_batches_of(own: Settings, ranks: int) -> int:
