@@ -2,16 +2,19 @@
 
 import argparse
 import collections
+import copy
 import dataclasses
 import datetime
 import enum
 import json
 import math
+import os
 import pathlib
 import random
 import sys
 import types
 
+import drawn_values
 import numpy as np
 import pytest
 import torch
@@ -42,7 +45,24 @@ class Attributes(dict):
 
 def round_trip(value):
     text, tensors = encode(value, "client_state")
-    return decode(text, tensors.__getitem__)
+    return decode(text, lambda index: tensors[index].detach().clone().contiguous())
+
+
+def test_drawn_values_come_back_or_are_refused_by_their_place():
+    bad, refusals = drawn_values.refused(), 0
+    for seed in range(int(os.environ.get("ZEROPP_CASES", "400"))):
+        drawer = drawn_values.Drawer(random.Random(seed), bad if seed % 2 else ())
+        value = {"run": drawer.value()}
+        try:
+            if drawer.drew_bad:
+                refusals += 1
+                with pytest.raises(CheckpointError, match=r"client_state\['run'\].* cannot be"):
+                    encode(value, "client_state")
+            else:
+                drawn_values.assert_same(round_trip(value), value)
+        except BaseException as error:
+            raise AssertionError(f"seed {seed}") from error
+    assert refusals
 
 
 @pytest.mark.parametrize(
@@ -78,10 +98,17 @@ def test_loading_calls_no_constructor():
 @pytest.mark.parametrize("name", ["this:Absent", "subprocess:Popen", "builtins:eval"])
 @pytest.mark.parametrize(
     ("tag", "parts", "plain"),
-    [("enum", "1", "1"), ("namedtuple", ["1"], ("1",)), ("dataclass", {"dict": []}, {})],
+    [
+        ("enum", ["1"], "1"),
+        ("namedtuple", [["1"]], ("1",)),
+        ("dataclass", [{"dict": []}], {}),
+        ("object", [None, {"dict": [["args", "ls"]]}], {"args": "ls"}),
+        ("object", [["1"], {"dict": []}], ["1"]),
+        ("global", [], None),
+    ],
 )
 def test_a_class_that_is_absent_or_of_another_kind_gives_plain_data(name, tag, parts, plain):
-    assert decode(json.dumps({tag: [name, parts]}).encode(), None) == plain
+    assert decode(json.dumps({tag: [name, *parts]}).encode(), None) == plain
     assert "this" not in sys.modules
 
 
@@ -148,18 +175,79 @@ def test_torch_schedulers(make):
     assert repr(round_trip(scheduler.state_dict())) == repr(scheduler.state_dict())
 
 
+@pytest.mark.parametrize("value", [*drawn_values.refused(), Settings(colour=print)])
+def test_the_rest_is_refused_by_its_place(value):
+    with pytest.raises(CheckpointError, match=r"client_state\['run'\]\[1\].* cannot be saved: "):
+        encode({"run": [0, value]}, "client_state")
+
+
+def test_the_place_leads_through_attributes():
+    state = torch.nn.Linear(1, 1).state_dict(keep_vars=True)
+    state["bias"].notes = Settings({"hook": print})
+    with pytest.raises(CheckpointError, match=r"^state\['bias'\]\.notes\.colour\['hook'\] cannot"):
+        encode(state, "state")
+
+
+class Meter:
+    def __init__(self):
+        self.total, self.rule = 3, math.sqrt
+
+
+def test_what_torch_was_told_is_safe_comes_back():
+    with pytest.raises(CheckpointError, match="add_safe_globals"):
+        encode(Meter(), "client_state")
+    with torch.serialization.safe_globals([Meter, math.sqrt]):
+        drawn_values.assert_same(round_trip(Meter()), Meter())
+        text, _ = encode(Meter(), "client_state")
+    assert decode(text, None) == {"total": 3, "rule": None}
+
+
+def test_a_part_of_a_config_keeps_its_references_to_the_rest():
+    library = pytest.importorskip("omegaconf").OmegaConf
+    root = library.create({"size": 3, "models": [{"width": "${size}", "depth": 1}]})
+    edited = copy.deepcopy(root.models[0])
+    edited.depth = 2
+    assert round_trip(edited) == {"width": 3, "depth": 2}
+
+
+def test_the_types_of_format_2_still_load():
+    """As that release wrote them. It could not read the last two itself."""
+    named = {"dict": [["colour", {"enum": [f"{__name__}:Colour", 1]}]]}
+    record = [
+        {"dataclass": [f"{__name__}:Settings", named]},
+        {"namedtuple": [f"{__name__}:Pair", [1, 2]]},
+        {"dict subclass": [f"{__name__}:Attributes", {"dict": [["a", 1]]}]},
+        {"defaultdict": ["list", {"dict": []}]},
+        {"enum": ["drawn_values:Fill", math.nan]},
+        {"enum": ["drawn_values:Odd", {"tensor": 0}]},
+    ]
+    expected = [Settings(Colour.red), Pair(1, 2), Attributes(a=1), collections.defaultdict(list)]
+    expected += [drawn_values.Fill.MISSING, drawn_values.Odd.MEAN]
+    loaded = decode(json.dumps(record).encode(), lambda _: torch.tensor([0.4, 0.5]))
+    assert [(type(each), repr(each)) for each in loaded] == [(type(e), repr(e)) for e in expected]
+
+
+DOUBLING = [{"shared": [0, []]}, *({"shared": [n + 1, [{"same": n}] * 2]} for n in range(60))]
+CALLABLE = {"object": [f"{__name__}:Settings", None, {"dict": []}]}
+OUT_OF_RANGE = [
+    "torch.sparse_coo",
+    {"Size": [2]},
+    {"tensor": 0},
+    {"view": [{"tensor": 0}, 0, [1], [1]]},
+]
+
+
 @pytest.mark.parametrize(
-    "value",
+    ("record", "cause"),
     [
-        print,
-        torch.nn.ReLU(),
-        Colour,
-        Settings(colour=print),
-        collections.defaultdict(lambda: 1),
-        np.array([object()]),
-        torch.eye(2).to_sparse(),
+        (DOUBLING, "stand for over"),
+        ({"view": [{"tensor": 0}, 0, [2**40], [0]]}, "larger than its storage"),
+        ({"view": [{"tensor": 0}, 1, [1], [1]]}, "out of bounds"),
+        ({"sparse": OUT_OF_RANGE}, "inconsistent with indices"),
+        ({"defaultdict": [CALLABLE, {"dict": []}]}, "factory must be"),
+        ({"bits": [{"dtype": ["torch.qint8"]}, {"Size": [8]}, {"tensor": 0}]}, "no scale"),
     ],
 )
-def test_the_rest_is_refused_by_its_place(value):
-    with pytest.raises(CheckpointError, match=r"client_state\['run'\]\[1\].* cannot be saved"):
-        encode({"run": [0, value]}, "client_state")
+def test_a_record_that_would_exhaust_or_overrun_memory_or_call_code_is_refused(record, cause):
+    with pytest.raises((ValueError, RuntimeError), match=cause):
+        decode(json.dumps(record).encode(), lambda _: torch.tensor([[5]]))

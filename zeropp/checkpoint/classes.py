@@ -1,32 +1,39 @@
 """Plain data in classes of the script's or a library's own, taken apart and put together again.
 
 Note [Classes by name]
-A checkpoint only names a class. Loading looks for it among the modules that the script has
-imported, checks that it is of the expected kind, and fills in an instance without calling its
-constructor. So a file can have no module imported, and no method called but for hashing and
-comparing. If the class is not there, the data comes back in a built-in type.
+An instance of a class that is written in Python is three things: its class, the content of the
+built-in type that it derives from, if any, and its attributes. A checkpoint holds the last two,
+and only names the class. Loading looks for it among the modules that the script has imported,
+checks that it is a class for data, and fills in an instance through the built-in type, without
+calling its constructor. So a file can have no module imported, and no method called but for
+hashing and comparing. If the class is not there, the data comes back in a built-in type.
 """
 
-import collections
+import argparse
+import contextlib
 import dataclasses
 import enum
-import importlib
-import inspect
-import re
 import sys
 import types
+from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from zeropp import log
-from zeropp.errors import CheckpointError
+from zeropp import log, torch_private
 
-_OMEGACONF = {"omegaconf.dictconfig:DictConfig", "omegaconf.listconfig:ListConfig"}
-_RESOLVER = re.compile(r"\$\{.*:", re.DOTALL)
-_INTERPOLATION = re.compile(r"(\\*)\$\{")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # CPython's flags
+
+
+class Unsaveable(ValueError):
+    """Its text says why, and what to do."""
+
+
+class Attributes(dict[str, Any]):
+    """An object's attributes. Errors name them as `.name`, and they load as a dict."""
 
 
 def exactly(kind: type, part: Any) -> Any:
@@ -36,22 +43,45 @@ def exactly(kind: type, part: Any) -> Any:
     return part
 
 
-def _name(kind: type) -> str:
+def name_of(kind: Any) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _find(name: str, fits: Callable[[type], bool], instead: str) -> Any:
-    module, _, path = name.partition(":")
+def _look_up(name: str) -> Any:
+    module, _, path = exactly(str, name).partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):  # not by `getattr`, with which a lazy module would import more
         found = vars(found).get(part) if isinstance(found, type | types.ModuleType) else None
-    if isinstance(found, type) and fits(found):
+    return found
+
+
+def _findable_name(kind: Any) -> str:
+    if _look_up(name := name_of(kind)) is not kind:
+        raise Unsaveable(
+            f"loading would not find {name} under that name. Define it once, at the top level of "
+            "its module."
+        )
+    return name
+
+
+def _find(name: str, fits: Callable[[Any], bool], instead: str) -> Any:
+    if isinstance(found := _look_up(name), type) and fits(found):
         return found
     log.warn_once(
-        f"The checkpoint holds a {name:.200}, which loads as {instead}. To get that class, define "
-        "it at the top level of its module, and import the module before loading."
+        f"The checkpoint holds a {name:.200}, which loads as {instead}. To get that class, import "
+        "its module before loading. One that is no dataclass, enum or container must also be given "
+        "to torch.serialization.add_safe_globals."
     )
     return None
+
+
+def safe_globals() -> list[Any]:
+    """What the script or a library has told torch is safe to load."""
+    listed = torch.serialization.get_safe_globals()
+    return [each[0] if isinstance(each, tuple) else each for each in listed]
+
+
+# Enums
 
 
 def is_enum(kind: type) -> bool:
@@ -59,165 +89,212 @@ def is_enum(kind: type) -> bool:
 
 
 def split_enum(member: Any) -> list[Any]:
-    return [_name(type(member)), member.value]
+    parts = [_findable_name(type(member)), member.value, member.name]
+    if join_enum(parts) is not member:
+        raise Unsaveable("its enum does not list it. Pass its value.")
+    return parts
 
 
 def join_enum(parts: list[Any]) -> Any:
-    name, value = parts
+    """Format 2 has no member's name, and a member may have been renamed: then its value decides."""
+    name, value, *member_name = parts
     kind = _find(name, is_enum, "its value")
     if kind is None:
         return value
     if issubclass(kind, enum.Flag) and type(value) is int:
         return enum.Flag._missing_.__func__(kind, value)  # type: ignore[attr-defined]
+    if member_name and member_name[0] in kind.__members__:
+        return kind.__members__[member_name[0]]
     # Calling the class would run its own `_missing_`.
     for member in kind.__members__.values():
-        if member.value == value:
+        if _alike(member.value, value):
             return member
     raise ValueError(f"{name} has no such member")
 
 
-def is_dataclass(kind: type) -> bool:
-    make: Any = kind.__new__
-    has_no_hooks = make is object.__new__ and not hasattr(kind, "__del__")
-    return dataclasses.is_dataclass(kind) and has_no_hooks
+def _alike(ours: Any, loaded: Any) -> bool:
+    """`==`, but also for NaN, tensors and arrays."""
+    if isinstance(ours, dict) and isinstance(loaded, dict):
+        return ours.keys() == loaded.keys() and all(_alike(ours[k], loaded[k]) for k in ours)
+    if isinstance(ours, list | tuple) and isinstance(loaded, list | tuple):
+        return len(ours) == len(loaded) and all(map(_alike, ours, loaded))
+    if isinstance(ours, Tensor | np.ndarray):
+        comparable = type(loaded) is type(ours) and ours.shape == loaded.shape
+        return comparable and _alike(ours.tolist(), loaded.tolist())
+    return bool(ours == loaded or (ours != ours and loaded != loaded))
 
 
-def split_dataclass(value: Any) -> list[Any]:
-    slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
-    names = [field.name for field in dataclasses.fields(value)] + [name for name, _ in slots]
-    fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return [_name(type(value)), fields | getattr(value, "__dict__", {})]
+# Other objects
 
 
-def join_dataclass(parts: list[Any]) -> Any:
-    name, attributes = parts[0], exactly(dict, parts[1])
-    if (kind := _find(name, is_dataclass, "a dict")) is None:
-        return attributes
-    value = object.__new__(kind)
-    for key, item in attributes.items():
-        if isinstance(slot := getattr(kind, key, None), types.MemberDescriptorType):
-            slot.__set__(value, item)
-        else:
-            vars(value)[key] = item
+class _Base(NamedTuple):
+    """A built-in type's part of an instance. Neither function calls a method of the subclass."""
+
+    content: Callable[[Any], Any]  # an instance -> a value of the built-in type itself
+    build: Callable[[type, Any], Any]  # a subclass and such a value -> an instance
+
+
+def _immutable(base: Any, content: Callable[[Any], Any]) -> _Base:
+    return _Base(content, base.__new__)
+
+
+def _mutable(
+    base: Any,
+    content: Callable[[Any], Any],
+    arguments: Callable[[Any], tuple[Any, ...]] = lambda content: (content,),
+) -> _Base:
+    def build(kind: type, content: Any) -> Any:
+        value = base.__new__(kind)
+        base.__init__(value, *arguments(content))
+        return value
+
+    return _Base(content, build)
+
+
+def _build_ordered(kind: Any, content: Any) -> Any:
+    value = OrderedDict.__new__(kind)
+    for key, item in OrderedDict.items(content):  # `__init__` would use the subclass's method
+        OrderedDict.__setitem__(value, key, item)
     return value
 
 
-def is_named_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+def _tensor_content(value: Tensor) -> Tensor:
+    with torch_private.plain_tensor_behaviour():
+        return Tensor.detach(value)
 
 
-def split_named_tuple(value: Any) -> list[Any]:
-    return [_name(type(value)), list(value)]
+_BASES: dict[type, _Base] = {
+    object: _Base(lambda value: None, lambda kind, _: object.__new__(kind)),
+    types.SimpleNamespace: _mutable(
+        types.SimpleNamespace, lambda value: types.SimpleNamespace(), lambda _: ()
+    ),
+    dict: _mutable(dict, lambda value: dict(dict.items(value))),
+    OrderedDict: _Base(lambda value: OrderedDict(OrderedDict.items(value)), _build_ordered),
+    defaultdict: _mutable(
+        defaultdict,
+        lambda value: defaultdict(value.default_factory, dict.items(value)),
+        lambda content: (content.default_factory, content),
+    ),
+    list: _mutable(list, list.copy),
+    set: _mutable(set, lambda value: set(set.__iter__(value))),
+    deque: _mutable(
+        deque,
+        lambda value: deque(deque.__iter__(value), value.maxlen),
+        lambda content: (content, content.maxlen),
+    ),
+    tuple: _immutable(tuple, lambda value: tuple(tuple.__iter__(value))),
+    frozenset: _immutable(frozenset, lambda value: frozenset(frozenset.__iter__(value))),
+    str: _immutable(str, str.__str__),
+    int: _immutable(int, int.__int__),
+    float: _immutable(float, float.__float__),
+    # This is the public way to give a tensor any class, and it calls nothing of that class.
+    Tensor: _Base(_tensor_content, lambda kind, data: nn.Parameter.__new__(kind, data, False)),
+}
 
 
-def join_named_tuple(parts: list[Any]) -> Any:
-    return tuple.__new__(
-        _find(parts[0], is_named_tuple, "a tuple") or tuple, exactly(list, parts[1])
+def _base_of(kind: type) -> type:
+    return next(each for each in kind.__mro__ if each in _BASES)
+
+
+def _is_for_data(kind: Any) -> bool:
+    """Whether an instance has no state but its content and attributes, and acts on none unasked."""
+    base = _base_of(kind)
+    added = (each for each in kind.__mro__ if each not in base.__mro__)
+    if any(each.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE for each in added):
+        return False  # written in C
+    if hasattr(kind, "__del__") or is_enum(kind):
+        return False
+    if base is Tensor:
+        return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return (
+        base is not object
+        or dataclasses.is_dataclass(kind)
+        or issubclass(kind, argparse.Namespace | UserDict | UserList)
+        or kind in safe_globals()
     )
 
 
-def is_dict_subclass(kind: type) -> bool:
-    """Such as Lightning's `AttributeDict`. Those of the standard library keep more than items."""
-    keeps_more = issubclass(kind, collections.OrderedDict | collections.defaultdict)
-    return issubclass(kind, dict) and not keeps_more and not hasattr(kind, "__del__")
+def _slots(kind: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for each in reversed(kind.__mro__)
+        if "__slots__" in vars(each)
+        for name, slot in vars(each).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
 
 
-def split_dict_subclass(value: Any) -> list[Any]:
-    if getattr(value, "__dict__", None):
-        raise ValueError("it has attributes beside its items")
-    return [_name(type(value)), dict(value)]
+def attributes_of(value: Any) -> Attributes:
+    found = Attributes()
+    with contextlib.suppress(AttributeError):
+        found.update(dict.items(object.__getattribute__(value, "__dict__")))
+    for name, slot in _slots(type(value)).items():
+        with contextlib.suppress(AttributeError):  # it was never set
+            found[name] = slot.__get__(value)
+    if isinstance(value, Tensor) and value.requires_grad:
+        found["requires_grad"] = True
+    return found
 
 
-def join_dict_subclass(parts: list[Any]) -> Any:
-    value = dict.__new__(_find(parts[0], is_dict_subclass, "a dict") or dict)
-    dict.update(value, exactly(dict, parts[1]))
+def set_attributes(value: Any, attributes: Any) -> None:
+    slots = _slots(type(value))
+    for name, item in exactly(dict, attributes).items():
+        if name == "requires_grad" and isinstance(value, Tensor):
+            with torch_private.plain_tensor_behaviour():
+                Tensor.requires_grad_(value, exactly(bool, item))
+        elif name in slots:
+            slots[name].__set__(value, item)
+        else:
+            object.__getattribute__(value, "__dict__")[name] = item
+
+
+def split_object(value: Any) -> list[Any]:
+    kind = type(value)
+    if not _is_for_data(kind):
+        raise Unsaveable(
+            f"loading this {kind.__qualname__} would run code. Pass its state_dict(), or numbers, "
+            "strings, tensors and containers of them. If a class only holds such data, make it a "
+            "dataclass, or give it to torch.serialization.add_safe_globals."
+        )
+    return [_findable_name(kind), _BASES[_base_of(kind)].content(value), attributes_of(value)]
+
+
+def join_object(parts: list[Any]) -> Any:
+    name, content, attributes = parts[0], parts[1], exactly(dict, parts[2])
+    base = object if content is None else type(content)
+    plain = attributes if base in (object, types.SimpleNamespace) else content
+    kind = _find(
+        name,
+        lambda kind: _base_of(kind) is base and _is_for_data(kind),
+        f"a {type(plain).__name__}",
+    )
+    if kind is None:
+        return plain
+    value = _BASES[base].build(kind, content)
+    set_attributes(value, attributes)
     return value
 
 
-def is_omegaconf(kind: type) -> bool:
-    return _name(kind) in _OMEGACONF
+# Classes and functions as values
+
+_HARMLESS = (bool, bytes, Counter, *_BASES.keys() - {object, Tensor})
 
 
-def _omegaconf() -> Any:
-    try:
-        return importlib.import_module("omegaconf")
-    except ImportError as error:
-        raise CheckpointError("This checkpoint holds a config: pip install omegaconf.") from error
-
-
-def split_omegaconf(config: Any) -> list[Any]:
-    """Calls of resolvers give way to their values, but the environment may hold secrets."""
-    library = _omegaconf()
-
-    def resolved(node: Any) -> Any:
-        if not library.OmegaConf.is_config(node):
-            return node
-        written = library.OmegaConf.to_container(node)
-        for key in list(written) if isinstance(written, dict) else range(len(written)):
-            text = written[key]
-            if isinstance(text, str) and ("oc.env" in text or not _RESOLVER.search(text)):
-                continue
-            try:
-                written[key] = resolved(node[key])
-            except library.errors.OmegaConfBaseException:
-                continue  # it is missing or cannot be resolved, and stays as it was written
-        return written
-
-    return [resolved(config), bool(library.OmegaConf.is_struct(config))]
-
-
-def join_omegaconf(parts: list[Any]) -> Any:
-    def as_text(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: as_text(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(as_text, value))
-        if dataclasses.is_dataclass(value):  # OmegaConf would make a node of it
-            raise ValueError("a config holds a dataclass")
-        calls_resolver = isinstance(value, str) and _RESOLVER.search(value)
-        return _INTERPOLATION.sub(r"\1\1\\${", value) if calls_resolver else value
-
-    if not isinstance(parts[0], dict | list):
-        raise ValueError("a config is no container")
-    library = _omegaconf().OmegaConf
-    config = library.create(as_text(parts[0]), flags={"allow_objects": True})
-    library.set_struct(config, parts[1] or None)
-    return config
-
-
-def split_class(kind: type) -> list[Any]:
-    """Lightning stores the class of its hyperparameters, and calls it: so no others are allowed."""
-    if not is_omegaconf(kind):
-        raise ValueError("it is no class of OmegaConf's")
-    return [_name(kind)]
-
-
-def join_class(parts: list[Any]) -> Any:
-    if parts[0] not in _OMEGACONF:
-        raise ValueError("it names a class that is not allowed")
-    return getattr(_omegaconf(), parts[0].partition(":")[2])
-
-
-def _safe_subclasses() -> dict[str, Any]:
-    """Of tensors: those that their libraries have told torch are safe to load, by full name."""
-    allowed = (each for each in torch.serialization.get_safe_globals() if isinstance(each, type))
-    kinds = (kind for kind in allowed if hasattr(kind, "__tensor_unflatten__"))
-    return {f"{kind.__module__}.{kind.__qualname__}": kind for kind in kinds}
-
-
-def split_subclass(value: Any) -> list[Any]:
-    name = {kind: name for name, kind in _safe_subclasses().items()}[type(value)]
-    inner, context = value.__tensor_flatten__()
-    tensors = {each: getattr(value, each) for each in inner}
-    return [name, tensors, context, value.shape, value.stride()]
-
-
-def join_subclass(parts: list[Any]) -> Tensor:
-    name, *arguments = parts
-    if name not in (kinds := _safe_subclasses()):
-        raise CheckpointError(
-            f"This checkpoint holds a {name!s:.200}. Import the library that has that class, or "
-            "pass load_optimizer_states=False."
+def split_global(value: Any) -> list[Any]:
+    if value not in (*_HARMLESS, *safe_globals()):
+        raise Unsaveable(
+            f"it is code ({value.__qualname__}), and a file must not choose what is called. Pass "
+            "its name, or give it to torch.serialization.add_safe_globals."
         )
-    tensor: Tensor = kinds[name].__tensor_unflatten__(*arguments)
-    return tensor
+    return [_findable_name(value)]
+
+
+def join_global(parts: list[Any]) -> Any:
+    found = _look_up(parts[0])
+    if not any(found is each for each in (*_HARMLESS, *safe_globals())):
+        log.warn_once(
+            f"The checkpoint names {parts[0]:.200}, which loads as None. To get it, give it to "
+            "torch.serialization.add_safe_globals before loading."
+        )
+        return None
+    return found

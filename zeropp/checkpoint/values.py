@@ -1,134 +1,39 @@
-"""Client, scheduler and extra state as JSON and tensors, so that loading them runs no code."""
+"""Client, scheduler and extra state as JSON and tensors, so that loading them runs no code.
 
-import argparse
-import collections
+Note [What was saved comes back]
+A record holds all that Python keeps on a value: its class, its content and its attributes (Note
+[Classes by name]), and which values are one object or share memory. A value with any other state
+is refused. So is one that does not come back: `encode` compares each value that it writes as text
+with what that text would load as, and ends by loading the whole record as a resumed run would.
+"""
+
+import dataclasses
+import functools
 import json
-import pathlib
-import types
+import re
+import reprlib
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from zeropp import torch_private
-from zeropp.checkpoint import classes
-from zeropp.checkpoint.stored import DTYPE_NAMES, DTYPES, checked_shape, raw
-from zeropp.errors import CheckpointError
+from zeropp.checkpoint import forms, tensor_values
+from zeropp.checkpoint.classes import Attributes, Unsaveable
+from zeropp.checkpoint.forms import array as array
+from zeropp.checkpoint.stored import DTYPE_NAMES
+from zeropp.checkpoint.tensor_values import Dense
+from zeropp.errors import CheckpointError, RankError
 from zeropp.params.state_view import LazyDict
-from zeropp.state.sharded import on_host
 
 MAX_DEPTH = 64
 SCALARS = (type(None), bool, int, float, str)
-_FACTORIES = {None: None, "dict": dict, "float": float, "int": int, "list": list, "set": set}
+_MAX_REPEATED = 1 << 24  # values in a record, counting a shared one at each place, beyond its size
+_LONG_INT = 1 << 2000  # Python may be set to refuse 640 decimal digits
+_SURROGATE = re.compile("[\ud800-\udbff]")
+_WITHOUT_IDENTITY = {*forms.ATOMS, "tuple", "frozenset", "Size", "enum", "class", "global"}
 
-
-class _Form(NamedTuple):
-    kind: Callable[..., Any]
-    split: Callable[[Any], Any]  # a value -> its parts
-    join: Callable[[Any], Any]
-
-
-def array(dtype: str, shape: Any, data: bytes) -> np.ndarray:
-    if np.dtype(dtype).kind not in "biufcSU":
-        raise ValueError(f"arrays of {dtype} cannot be stored")
-    return np.frombuffer(data, dtype).reshape(checked_shape(shape)).copy()
-
-
-def _split_array(value: Any) -> list[Any]:
-    array(value.dtype.str, [0], b"")
-    return [value.dtype.str, list(value.shape), torch.tensor(np.frombuffer(value.tobytes(), "B"))]
-
-
-def _split_defaultdict(value: Any) -> list[Any]:
-    return [{kind: name for name, kind in _FACTORIES.items()}[value.default_factory], dict(value)]
-
-
-def _pairs(mapping: Any) -> list[Any]:
-    return [list(pair) for pair in mapping.items()]
-
-
-def _mapping(kind: Any) -> _Form:
-    return _Form(kind, _pairs, lambda pairs: kind(dict(classes.exactly(list, p) for p in pairs)))
-
-
-def _namespace(kind: Any) -> _Form:
-    return _Form(
-        kind, lambda value: [vars(value)], lambda parts: kind(**classes.exactly(dict, parts[0]))
-    )
-
-
-def _under(base: type) -> Callable[[type], bool]:
-    return lambda kind: issubclass(kind, base)
-
-
-def _text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -> _Form:
-    return _Form(kind, lambda value: [write(value)], lambda parts: read(parts[0]))
-
-
-# In the JSON an object {tag: [parts]} stands for each of these. The tags are part of the format.
-_FORMS = {
-    **{kind.__name__: _Form(kind, list, kind) for kind in (tuple, set, frozenset, torch.Size)},
-    "dict": _mapping(dict),
-    "OrderedDict": _mapping(collections.OrderedDict),
-    "Counter": _mapping(collections.Counter),
-    "defaultdict": _Form(
-        collections.defaultdict,
-        _split_defaultdict,
-        lambda p: collections.defaultdict(_FACTORIES[p[0]], classes.exactly(dict, p[1])),
-    ),
-    "deque": _Form(
-        collections.deque,
-        lambda value: [list(value), value.maxlen],
-        lambda parts: collections.deque(classes.exactly(list, parts[0]), parts[1]),
-    ),
-    "Namespace": _namespace(argparse.Namespace),
-    "SimpleNamespace": _namespace(types.SimpleNamespace),
-    "bytes": _text(bytes, bytes.hex, bytes.fromhex),
-    "complex": _text(complex, str, complex),
-    "Path": _text(pathlib.PosixPath, str, pathlib.Path),
-    "device": _text(torch.device, str, torch.device),
-    "dtype": _text(torch.dtype, DTYPE_NAMES.__getitem__, DTYPES.__getitem__),
-    "ndarray": _Form(np.ndarray, _split_array, lambda p: array(p[0], p[1], bytes(raw(p[2])))),
-    "numpy": _Form(
-        _under(np.generic), lambda value: [np.asarray(value)], lambda parts: parts[0][()]
-    ),
-}
-# These take version 2 of the format. A function in place of a type tells the types that it is for.
-_LATER_FORMS = {
-    "subclass": _Form(_under(Tensor), classes.split_subclass, classes.join_subclass),
-    "enum": _Form(classes.is_enum, classes.split_enum, classes.join_enum),
-    "dataclass": _Form(classes.is_dataclass, classes.split_dataclass, classes.join_dataclass),
-    "namedtuple": _Form(
-        classes.is_named_tuple, classes.split_named_tuple, classes.join_named_tuple
-    ),
-    "dict subclass": _Form(
-        classes.is_dict_subclass, classes.split_dict_subclass, classes.join_dict_subclass
-    ),
-    "OmegaConf": _Form(classes.is_omegaconf, classes.split_omegaconf, classes.join_omegaconf),
-    "class": _Form(_under(type), classes.split_class, classes.join_class),
-    "range": _Form(range, lambda v: [v.start, v.stop, v.step], lambda parts: range(*parts)),
-    "date": _text(date, date.isoformat, date.fromisoformat),
-    "datetime": _text(datetime, datetime.isoformat, datetime.fromisoformat),
-    "time": _text(time, time.isoformat, time.fromisoformat),
-    "timedelta": _Form(
-        timedelta, lambda v: [v.days, v.seconds, v.microseconds], lambda parts: timedelta(*parts)
-    ),
-}
-_FORMS |= _LATER_FORMS
-_TAGS = {form.kind: tag for tag, form in _FORMS.items() if isinstance(form.kind, type)}
-
-
-def _tag_of(kind: type) -> str:
-    fitting = (tag for tag, form in _FORMS.items() if form.kind not in _TAGS and form.kind(kind))
-    return _TAGS.get(kind) or next(fitting)
-
-
-def needs_version_2(text: bytes) -> bool:
-    # Inside a string, the quotes would be escaped.
-    return any(f'{{"{tag}":'.encode() in text for tag in _LATER_FORMS)
+_Place = tuple[Any, str, Any]  # the place around it, a format for `reprlib.repr(key)`, and the key
 
 
 def check_tensor(value: Tensor, where: str) -> None:
@@ -139,37 +44,122 @@ def check_tensor(value: Tensor, where: str) -> None:
         )
 
 
+@dataclasses.dataclass
+class _Object:
+    """A value that can be changed, so that it matters whether two places hold the same one."""
+
+    value: Any  # kept alive, so that its `id` stays its own
+    json: Any = None  # None while its parts are being visited
+    number: int | None = None  # once it has been seen twice
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.dense: list[Dense] = []
+        self.refusal: str | None = None
+        self._objects: dict[int, _Object] = {}
+        self._gathered: dict[Any, Tensor] = {}
+        self._shared = 0
+
+    def visit(self, value: Any, place: _Place, depth: int) -> Any:
+        if _is_json(value):
+            return value
+        try:
+            return self._visit(value, place, depth)
+        except RankError:
+            raise
+        except Exception as error:
+            # The walk goes on, as the other ranks may be gathering sharded values that come later.
+            self.refusal = self.refusal or f"{_spell(place)} cannot be saved: {_cause(error)}"
+            return None
+
+    def _visit(self, given: Any, place: _Place, depth: int) -> Any:
+        if seen := self._objects.get(id(given)):
+            if seen.json is None:
+                raise Unsaveable("it contains itself. Leave out the reference that leads back.")
+            if seen.number is None:
+                seen.number, self._shared = self._shared, self._shared + 1
+            return {"same": seen.number}
+        if depth > MAX_DEPTH:
+            raise Unsaveable(f"it nests over {MAX_DEPTH} deep. Flatten it.")
+        value = dict(given.items()) if issubclass(type(given), LazyDict) else given
+        if issubclass(type(value), Tensor):
+            value = tensor_values.without_engine(value, self._gathered)
+        tag = "list" if type(value) is list else forms.tag_of(value)
+        if tag in _WITHOUT_IDENTITY:
+            return self._take_apart(tag, value, place, depth)
+        seen = self._objects[id(given)] = _Object(given)
+        seen.json = self._take_apart(tag, value, place, depth)
+        return seen
+
+    def _take_apart(self, tag: str, value: Any, place: _Place, depth: int) -> Any:
+        if tag == "tensor":
+            self.dense.append(Dense(value.resolve_conj().resolve_neg()))
+            return self.dense[-1]
+        visit = functools.partial(self.visit, depth=depth + 1)
+        if tag == "list" or tag in forms.SEQUENCES:
+            items = [visit(item, (place, "[{}]", index)) for index, item in enumerate(value)]
+            return items if tag == "list" else {tag: items}
+        form = forms.FORMS[tag]
+        parts = form.split(value)
+        if form.split is forms.pairs:
+            step = ".{}" if type(value) is Attributes else "[{}]"
+            return {tag: [[visit(half, (place, step, pair[0])) for half in pair] for pair in parts]}
+        if tag in forms.ATOMS:
+            loaded = form.join(parts)
+            if not (loaded == value if value == value else repr(loaded) == repr(value)):
+                raise Unsaveable(f"it would load as {loaded!r:.100}. Pass it as text or numbers.")
+        return {tag: [visit(part, place) for part in parts]}
+
+
+def _is_json(value: Any) -> bool:
+    kind = type(value)
+    if kind is int:
+        return bool(-_LONG_INT < value < _LONG_INT)
+    return not _SURROGATE.search(value) if kind is str else kind in SCALARS
+
+
+def _spell(place: _Place) -> str:
+    outer, step, key = place
+    if outer is None:
+        return str(key)
+    return _spell(outer) + step.format(key if step == ".{}" else _key_text(key))
+
+
+def _key_text(key: Any) -> str:
+    if type(key) is int and not _is_json(key):
+        return "..."
+    return repr(key) if type(key) is str else reprlib.repr(key)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Unsaveable):
+        return str(error)
+    return (
+        f"it would not load back ({error!r:.200}). Pass numbers, strings, tensors and containers "
+        "of them."
+    )
+
+
+def _to_json(node: _Object | Dense) -> Any:
+    if isinstance(node, _Object) and node.number is not None:
+        return {"shared": [node.number, node.json]}
+    return node.json
+
+
 def encode(root: Any, name: str) -> tuple[bytes, list[Tensor]]:
     """JSON, and the tensors that it refers to by position. Collective, if any is sharded."""
-    tensors: list[Tensor] = []
-
-    def visit(value: Any, where: str, depth: int) -> Any:
-        if type(value) in SCALARS:
-            return value
-        if depth > MAX_DEPTH:
-            raise CheckpointError(f"{name} contains itself or nests over {MAX_DEPTH} deep.")
-        if isinstance(value, Tensor) and not torch_private.is_wrapper(value):
-            check_tensor(value, where)
-            tensors.append(on_host(value))
-            return {"tensor": len(tensors) - 1}
-        if type(value) is LazyDict:
-            value = dict(value)
-        if type(value) is list:
-            return [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
-        try:
-            tag = _tag_of(type(value))
-            parts = _FORMS[tag].split(value)
-        except (KeyError, StopIteration, ValueError):
-            raise CheckpointError(
-                f"{where} cannot be saved: loading this {type(value).__qualname__} would run "
-                "code. Pass its state_dict(), or numbers, strings, tensors and containers of them."
-            ) from None
-        if _FORMS[tag].split is _pairs:
-            places = [(pair, f"{where}[{pair[0]!r}]") for pair in parts]
-            return {tag: [[visit(half, at, depth + 1) for half in pair] for pair, at in places]}
-        return {tag: visit(parts, where, depth)}
-
-    return json.dumps(visit(root, name, 0), separators=(",", ":")).encode(), tensors
+    encoder = _Encoder()
+    tree = encoder.visit(root, (None, "", name), 0)
+    if encoder.refusal:
+        raise CheckpointError(encoder.refusal)
+    tensors = tensor_values.lay_out(encoder.dense)
+    text = json.dumps(tree, separators=(",", ":"), default=_to_json).encode()
+    try:
+        decode(text, lambda index: tensors[index].detach())
+    except Exception as error:
+        raise CheckpointError(f"{name} cannot be saved: {_cause(error)}") from error
+    return text, tensors
 
 
 def copy_to_host(value: Any) -> Any:
@@ -179,7 +169,15 @@ def copy_to_host(value: Any) -> Any:
 
 
 def decode(text: bytes, tensor: Callable[[int], Tensor]) -> Any:
+    """`tensor` gives the one at a position."""
+    attached: dict[int, Tensor] = {}
+    shared: dict[int, tuple[Any, int]] = {}  # each with the number of values in it
+    # By sharing, a small file can describe an endless tree, which whoever walks it would not leave.
+    count, limit = 0, len(text) + _MAX_REPEATED
+
     def visit(value: Any, depth: int) -> Any:
+        nonlocal count
+        count += 1
         if type(value) in SCALARS:
             return value
         if depth > 2 * MAX_DEPTH + 2:  # a mapping takes two levels
@@ -187,6 +185,25 @@ def decode(text: bytes, tensor: Callable[[int], Tensor]) -> Any:
         if type(value) is list:
             return [visit(item, depth + 1) for item in value]
         ((tag, parts),) = value.items()
-        return tensor(parts) if tag == "tensor" else _FORMS[tag].join(visit([*parts], depth))
+        if tag == "tensor":
+            if parts not in attached:  # several views may name it
+                attached[parts] = tensor(parts)
+            return attached[parts]
+        if tag == "shared":
+            before, found = count, visit(parts[1], depth)
+            shared[parts[0]] = found, count - before
+            return found
+        if tag == "same":
+            found, size = shared[parts]
+            if (count := count + size) > limit:
+                raise ValueError(f"its shared values stand for over {_MAX_REPEATED} others")
+            return found
+        return forms.FORMS[tag].join(visit([*parts], depth))
 
     return visit(json.loads(text), 0)
+
+
+def decode_record(text: bytes, tensor: Callable[[int], Tensor]) -> dict[str, Any]:
+    if not isinstance(record := decode(text, tensor), dict):
+        raise ValueError("a record is no dict")
+    return record
