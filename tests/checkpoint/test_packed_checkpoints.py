@@ -1,6 +1,7 @@
 """Quantized and other packed weights go through checkpoints and exports bit for bit."""
 
 from functools import partial
+from unittest import mock
 
 import make_packed_fixtures as released
 import oracle
@@ -60,6 +61,45 @@ def test_exports_hold_what_the_plain_state_dict_does(ranks, tmp_path):
         assert {name: models.bits(found[name]) for name in frozen} == {
             name: models.bits(plain[name]) for name in frozen
         }
+
+
+def repacking(double):
+    """As on a CPU with AVX-512 bf16. Repacking is plain torch, and only its kernel needs that."""
+    layer = models.four_bit(double=double)
+    layer.support_avx512bf16_for_cpu = True
+    return layer
+
+
+def evaluate_and_resume(stage, before_initialize, folder):
+    make = partial(Model, [partial(repacking, double) for double in (False, True)])
+    model, fresh = oracle.build(make, 0), oracle.build(make, 0)
+    batch = oracle.draw(model, 9, 0)
+    for block in model.blocks if before_initialize else ():
+        with mock.patch("bitsandbytes.matmul_4bit"), torch.no_grad():
+            block.base.eval()(torch.ones(1, models.WIDTH))
+        assert block.base.weight.quant_state.packing_format_for_cpu
+    with Log() as log:
+        engine = oracle.start(model.train, config(stage))
+    says_so = engine.device.type == "cpu" and engine.global_rank == 0
+    assert ("repacks 4-bit weights" in log.text) == says_so
+    with torch.no_grad():  # an earlier repacking has rounded the scales to bf16
+        expected = pytest.approx(
+            fresh.to(engine.device)(batch).item(), rel=1e-3 * before_initialize
+        )
+        assert engine(batch).item() == expected
+    oracle.advance(engine, range(1))
+    bits = base_bits(model)
+    with torch.no_grad():
+        assert engine.eval()(batch) == engine.train()(batch)
+    engine.save_checkpoint(folder)
+    assert resume(make, stage, folder) == (bits, oracle.advance(engine, range(1, 2)))
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("before_initialize", [False, True])
+@pytest.mark.slow
+def test_they_resume_after_an_evaluation(ranks, tmp_path, stage, before_initialize):
+    ranks.run(2, evaluate_and_resume, stage, before_initialize, tmp_path)
 
 
 def load_other_storage(folder):

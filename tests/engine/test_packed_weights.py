@@ -179,26 +179,6 @@ def test_backward_releases_layers_that_save_nothing(ranks):
         assert peak <= 4
 
 
-def evaluate_between_steps():
-    def evaluate(model, _):
-        with torch.no_grad():
-            losses.append(model.eval()(oracle.draw(model, 9, 0)).item())
-            losses.append(model.train()(oracle.draw(model, 9, 0)).item())
-
-    losses, make = [], partial(Model, models.BITSANDBYTES[:2])
-    with Log() as log:
-        engine = oracle.start(make, config(3))
-    oracle.advance(engine, range(2), between=evaluate)
-    return losses, log.text
-
-
-def test_evaluation_does_not_repack_sharded_weights(ranks):
-    losses, said = ranks.run(2, evaluate_between_steps)[0]
-    assert losses[::2] == losses[1::2]
-    may_repack = four_bit().support_avx512bf16_for_cpu and not torch.cuda.is_available()
-    assert ("repacks 4-bit weights" in said) == may_repack
-
-
 def initialize_at(stages, bases, under_init):
     with zeropp.zero.Init(enabled=under_init):
         model = oracle.build(partial(Model, bases), 0)

@@ -64,8 +64,6 @@ def parts(param: Tensor) -> list[Part]:
         return list(_inner_parts(param, ""))
     state = getattr(param, "quant_state", None)
     why = _why_whole(param)
-    if getattr(state, "packing_format_for_cpu", False):  # and any `state_dict` would undo that
-        why = "bitsandbytes has repacked them for inference: call initialize before evaluating"
     nested, small = getattr(state, "state2", None), "small tables and scales of quantized weights"
     attached = [  # the names are those of bitsandbytes' state dicts
         (".absmax", why, state, "absmax"),

@@ -32,10 +32,10 @@ def _hook_layer(runtime: Runtime, layer: nn.Module) -> Iterator[Hook]:
     if own.get("bias") in runtime.model.homes and any(map(packed.is_bitsandbytes, own.values())):
         yield layer.register_forward_pre_hook(_lend_bias)
         yield layer.register_forward_hook(_take_bias_back, prepend=True, always_call=True)
-    if runtime.model.policy.resident:
-        return
     if getattr(layer, _MAY_REPACK, False) and runtime.model.policy.device.type == "cpu":
         yield _NoRepacking(layer)
+    if runtime.model.policy.resident:
+        return
 
     @torch.compiler.disable
     def after(called: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -61,14 +61,19 @@ def _take_bias_back(layer: nn.Module, args: Any, output: Any) -> None:
 
 
 class _NoRepacking:
-    """In evaluation on some CPUs, a 4-bit layer gives its weight and scales another shape."""
+    """In evaluation on some CPUs, a 4-bit layer gives its weight and scales another shape.
+
+    That rounds the scales to bf16 for good, so training would go on with another model, and its
+    checkpoint would fit no freshly quantized one. At stage 3 the shapes are also the bucket's.
+    """
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
         setattr(layer, _MAY_REPACK, False)
         log.warn_once(
-            "bitsandbytes' AVX-512 kernel for inference repacks 4-bit weights, which stage 3 has "
-            "sharded, so evaluation takes the slower path that training does. Stage 2 can use it."
+            "bitsandbytes' AVX-512 kernel for inference repacks 4-bit weights and rounds their "
+            "scales for good, so evaluation takes the slower path that training does. To use that "
+            "kernel, load the trained weights into a model that no engine has."
         )
 
     def remove(self) -> None:

@@ -30,6 +30,7 @@ def take_in(name: str, param: nn.Parameter, owner: nn.Module, mesh: Mesh, shards
         moved = param.to(device)
         param.data = moved  # which moves the wrapper, but not what it holds
         vars(param).update(vars(moved))
+    _undo_repacking(param, owner)
     drop_aliases(param, owner)
     if shards:
         make_parameters(param)
@@ -39,6 +40,20 @@ def take_in(name: str, param: nn.Parameter, owner: nn.Module, mesh: Mesh, shards
             replicate(name + part.suffix, part.tensor, mesh)
     if not shards:
         restore_alias(owner)
+
+
+def _undo_repacking(param: nn.Parameter, owner: nn.Module) -> None:
+    """An evaluation on some CPUs leaves a 4-bit weight in a layout that only inference can use."""
+    state: Any = getattr(param, "quant_state", None)
+    if not getattr(state, "packing_format_for_cpu", False):
+        return
+    # bitsandbytes undoes that for a state dict. But it would quantize the scales again in the
+    # weight's dtype, and it leaves those that are not quantized transposed.
+    dtype, state.original_dtype = state.original_dtype, torch.float32
+    owner.state_dict()
+    state.dtype = dtype
+    if state.absmax.dim() == 2:
+        state.absmax = state.absmax.T.reshape(-1).float()
 
 
 def ready_for_release(param: nn.Parameter, owner: nn.Module) -> dict[Any, str]:
