@@ -1,26 +1,19 @@
 """Lightning's Trainer and Fabric, with their DeepSpeed strategy, against their DDP strategy."""
 
-import contextlib
 import dataclasses
 import enum
 import functools
-from unittest import mock
 
 import oracle
 import pytest
 import torch
+from lightning_runs import DEVICES, SAMPLES, allowing_cpus
 from ranks import Log
-
-import zeropp.integrations
 
 pytestmark = pytest.mark.slow
 
 L = pytest.importorskip("lightning")
 OmegaConf = pytest.importorskip("omegaconf").OmegaConf
-
-DEVICES = {"accelerator": oracle.device().type, "devices": 2}
-# Five batches a rank, so an epoch ends with a step of one.
-SAMPLES = torch.randint(17, (40, 6), generator=torch.Generator().manual_seed(0))
 
 
 class Decay(enum.Enum):
@@ -70,21 +63,6 @@ class Model(L.LightningModule):
 
 def hydra_settings():
     return OmegaConf.create({"model": {"depth": 3, "lr": 0.01}, "lr": "${model.lr}"})
-
-
-@contextlib.contextmanager
-def allowing_cpus():
-    """The strategy's two checks for CUDA are all that is lifted."""
-    zeropp.integrations.enable()
-    from lightning.fabric.accelerators import Accelerator
-    from lightning.fabric.strategies import deepspeed as fabric
-    from lightning.pytorch.strategies import deepspeed as trainer
-
-    with contextlib.ExitStack() as stack:
-        for module in () if torch.cuda.is_available() else (fabric, trainer):
-            lifted = {"CUDAAccelerator": Accelerator, "_validate_device_index_selection": len}
-            stack.enter_context(mock.patch.multiple(module, **lifted))
-        yield
 
 
 def make_trainer(strategy, folder, epochs=2):

@@ -20,7 +20,8 @@ from zeropp.integrations.names import NAMES
 NEEDED_BY = {
     "accelerate": "initialize checkpoint.utils launcher.runner",
     "transformers": "runtime.zero.partition_parameters",
-    "Lightning": "utils.logging checkpointing runtime.base_optimizer utils.zero_to_fp32",
+    "Lightning": "init_distributed utils.logging checkpointing runtime.base_optimizer "
+    "utils.zero_to_fp32",
     "OpenRLHF": "runtime.zero.offload_config",
     "DeepSpeedExamples": "moe.layer moe.utils compression.helper get_accelerator accelerator",
     "DiffSynth": "checkpointing.is_configured",

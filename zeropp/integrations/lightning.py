@@ -7,13 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeropp import log
-from zeropp.checkpoint import values
-from zeropp.errors import CheckpointError
-from zeropp.integrations import clipping
+from zeropp.integrations import clipping, lightning_checkpoints
 from zeropp.integrations.wrapping import wrap
-
-_HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
 
 
 def optimizing_trainer(module: nn.Module) -> Any:
@@ -34,11 +29,14 @@ def apply() -> None:
 
 @functools.cache
 def _apply_to_trainer(package: str) -> None:
-    strategy = sys.modules[f"{package}.strategies.deepspeed"].DeepSpeedStrategy
+    module = sys.modules[f"{package}.strategies.deepspeed"]
+    # Before an evaluation it would drop every hook of the model: the script's, and the engine's.
+    wrap(module, "remove_module_hooks", lambda *_: None)
+    strategy = module.DeepSpeedStrategy
     # The Trainer then steps, and calls the hooks around a step, only after the last micro-batch.
     strategy.handles_gradient_accumulation = False
     wrap(strategy, "teardown", _leave_on_device)
-    wrap(strategy, "optimizer_state", lambda *_: {})  # the strategy drops it from the checkpoint
+    lightning_checkpoints.apply(package)
     precision = sys.modules[f"{package}.plugins.precision.deepspeed"].DeepSpeedPrecision
     wrap(precision, "clip_gradients", _clip_for_trainer)
 
@@ -102,28 +100,3 @@ def _clip_value_for_fabric(
 
 def _parameters_of(optimizer: Any) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def loadable(client_state: Any) -> Any:
-    if not client_state or "pytorch-lightning_version" not in client_state:
-        return client_state
-    names = client_state.keys() & _HYPERPARAMETERS
-    return client_state | {name: _plain_only(client_state[name]) for name in names}
-
-
-def _plain_only(hyperparameters: Any) -> Any:
-    """Lightning saves all of a constructor's arguments, though resuming needs none of them."""
-    if type(hyperparameters) is not dict:
-        return hyperparameters
-    kept = {}
-    for name, value in hyperparameters.items():
-        try:
-            values.encode(value, name)
-            kept[name] = value
-        except CheckpointError:
-            log.warn_once(
-                f"Checkpoints leave out the hyperparameter {name}, as loading a "
-                f"{type(value).__name__} would run code. Pass it to load_from_checkpoint, and "
-                "name it in save_hyperparameters(ignore=...)."
-            )
-    return kept

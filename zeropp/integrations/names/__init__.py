@@ -48,7 +48,11 @@ _ONE_BIT_CLASSES = {"adam": "OnebitAdam", "lamb": "OnebitLamb", "zoadam": "ZeroO
 _NO_MOE = "expert parallelism", "Experts in plain modules train, sharded like other weights"
 
 NAMES: dict[str, dict[str, Any]] = {
-    "": {"initialize": engines.initialize, "get_accelerator": devices.get_accelerator},
+    "": {
+        "init_distributed": engines.init_distributed,
+        "initialize": engines.initialize,
+        "get_accelerator": devices.get_accelerator,
+    },
     "accelerator": {"get_accelerator": devices.get_accelerator},
     "checkpoint.utils": {"clone_tensors_for_torch_save": files.clone_tensors_for_torch_save},
     "checkpointing": _public(recompute),

@@ -14,7 +14,7 @@ from torch import Tensor
 import zeropp
 from zeropp.config import read_config
 from zeropp.errors import UsageError
-from zeropp.integrations import consolidated, frameworks, lightning, pretrained
+from zeropp.integrations import consolidated, frameworks, lightning, mmengine, pretrained
 from zeropp.optim.lamb import Lamb
 
 OffloadDeviceEnum = enum.Enum(  # type: ignore[misc]
@@ -35,11 +35,17 @@ class FusedLamb(Lamb):
         super().__init__(params, *args, **settings)
 
 
+@functools.wraps(zeropp.init_distributed)
+def init_distributed(*args: Any, **kwargs: Any) -> None:
+    lightning.apply()  # its callbacks are set up between this call and `initialize`
+    zeropp.init_distributed(*args, **kwargs)
+
+
 def initialize(*args: Any, **kwargs: Any) -> Any:
     given = {name for name, value in kwargs.items() if value is not None}
     if given == {"model", "config"} and not args:
         kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
-    for adapter in (pretrained, frameworks, lightning):
+    for adapter in (pretrained, frameworks, lightning, mmengine):
         adapter.apply()
     engine, *others = zeropp.initialize(*args, **kwargs)
     DeepSpeedEngine.extend(engine)
@@ -111,13 +117,6 @@ class DeepSpeedEngine(zeropp.DeepSpeedEngine):
         self._norm_before_clipping = None
         if self.global_samples != before:
             self._extras.tput_timer.end_step(self.global_samples - before)
-
-    @functools.wraps(zeropp.DeepSpeedEngine.save_checkpoint)  # Trainer reads its signature
-    def save_checkpoint(
-        self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
-    ) -> bool:
-        client_state = lightning.loadable(client_state)
-        return super().save_checkpoint(save_dir, tag, client_state, *args, **kwargs)
 
 
 class _Throughput:
