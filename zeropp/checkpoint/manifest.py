@@ -253,4 +253,4 @@ def _record(folder: Path, tensors: dict[str, Stored], key: str) -> dict[str, Any
     with reading(folder / NAME):
         text, prefix = bytes(raw(tensors[key].whole())), key.removesuffix("json")
         attached = functools.cache(lambda index: tensors[f"{prefix}{index:d}"].whole())
-        return dict(values.decode(text, attached))
+        return values.decode_record(text, attached)

@@ -69,7 +69,7 @@ def save(
         tag_folder(Path(directory), name)
         if not isinstance(client_state, dict | None):
             raise CheckpointError(f"client_state must be a dict, not {type(client_state)}.")
-        client.append(values.encode(dict(client_state or {}), "client_state"))
+        client.append(values.encode(client_state or {}, "client_state"))
         return _offer(state, inventory, name)
 
     offers = together(mesh.all_gather_object, "prepare a checkpoint", offer)
@@ -99,7 +99,7 @@ def save(
         description={
             "world_size": world.size,
             "stage": state.config.zero_optimization.stage,
-            "frozen_excluded": exclude_frozen,
+            "frozen_excluded": bool(exclude_frozen),  # MMEngine passes None
             "local_signature": local_signature(model),
             "kinds": inventory.kinds,
             "aliases": inventory.aliases,
