@@ -20,6 +20,7 @@ from zeropp.monitor.monitor import Monitor
 from zeropp.optim.stepper import Stepper
 from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.keeper import EngineKeeper
+from zeropp.params.streaming import named_weights
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.compiling import compile_regions, keep_compiled
 from zeropp.training.progress import Progress
@@ -291,6 +292,12 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         return True
 
     save_fp16_model = save_16bit_model  # its name in older scripts
+
+    def named_weights(
+        self, dtype: torch.dtype | None = None, exclude_frozen_parameters: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The model's state dict as whole copies, one at a time. Every rank must iterate alike."""
+        return named_weights(self._runtime, dtype, exclude_frozen_parameters)
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         self._become_one_model()

@@ -213,7 +213,10 @@ def train(run):
 
 def measure(ranks, run):
     """The line of the record for `run`, on which all ranks must agree."""
-    first, *others = ranks.run(run.size, train, run)
+    first, *others = lines = ranks.run(run.size, train, run)
+    if run.has("edit"):  # a single parameter is sent by the ranks that have it, so take the mean
+        means = {key: sum(line[key] for line in lines) // run.size for key in ("inside", "across")}
+        first, *others = (line | means for line in lines)
     assert all(other == first for other in others), [first, *others]
     return first
 

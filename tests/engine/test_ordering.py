@@ -184,6 +184,9 @@ def exercise(engine):
     with model.head.register_forward_pre_hook(edit_in_forward), torch.no_grad():
         engine(oracle.draw(model, 9, 0))
         seen.append(model.head.bias.clone())
+        engine(oracle.draw(model, 9, 0))
+        with zeropp.zero.GatheredParameters(model.parameters()):
+            seen.append(model.head.bias.clone())
     zeropp.utils.safe_set_full_fp32_param(model.head.bias, torch.ones(17))
     look_at_working_weights()
     oracle.advance(engine, [4], loop=replace_a_gradient)
@@ -251,11 +254,10 @@ def test_the_latest_allowed_order_changes_no_bit(references, with_every_wait):
 
 
 # `Mesh.any` returns a flag from the host, which no order of streams can change. The next two
-# matter only on NCCL, where test_lane_steady.py meets a race without them. The last two make the
+# matter only on NCCL, where test_lane_steady.py meets a race without them. The last makes the
 # host wait, before it reads an offloaded piece, for copies that compute has waited for already.
 # Here the host and compute are one.
-UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step"}
-UNSEEN_HERE |= {"runtime._settle_gradients", "runtime.read"}
+UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step", "runtime._settle_gradients"}
 
 
 @pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))

@@ -83,20 +83,25 @@ def to_shards(mesh: Mesh, moves: Sequence[Move]) -> None:
             piece.copy_(_cut(buffer, route, route.piece), non_blocking=True)
 
 
-def to_everyone(mesh: Mesh, span: Span, whole: Tensor) -> None:
-    """Inside a job: complete a flat tensor of which each rank has its piece in place."""
-
-    def part(shard: int, depth: int) -> Tensor:
-        elements = span.within(shard, fan_out(mesh.hops[: depth + 1]))
-        return whole[elements.start : max(elements.start, elements.stop)].view(torch.uint8)
-
-    index = own_range(mesh.shards, mesh.hops).start
+def to_everyone(mesh: Mesh, wholes: Sequence[tuple[Span, Tensor]]) -> None:
+    """Inside a job: complete flat tensors of which each rank has its piece in place."""
+    index = own_range(mesh.shards, mesh.hops).start  # of this rank's part, at the depth in hand
     for depth, link in reversed(list(enumerate(mesh.links))):
-        own, first = part(index, depth), index - link.hop.position
-        theirs = [(peer, part(first + peer, depth)) for peer in link.hop.peers]
-        sends = [(peer, own) for peer in link.hop.peers if len(own)]
-        link.exchange(sends, [(peer, place) for peer, place in theirs if len(place)])
-        index //= link.hop.size
+        hop, parts = link.hop, fan_out(mesh.hops[: depth + 1])
+        first = index - hop.position
+        sends: list[tuple[int, Tensor]] = []
+        receives: list[tuple[int, Tensor]] = []
+        for span, whole in wholes:
+            holding = span.shards_holding(parts)
+            for part in range(max(first, holding.start), min(first + hop.size, holding.stop)):
+                elements = span.within(part, parts)
+                place = whole[elements.start : elements.stop].view(torch.uint8)
+                if part == index:
+                    sends += [(peer, place) for peer in hop.peers]
+                else:
+                    receives.append((part - first, place))
+        link.exchange(sends, receives)
+        index //= hop.size
 
 
 def _buffer(mesh: Mesh, move: Move) -> Tensor:

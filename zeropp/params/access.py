@@ -73,9 +73,8 @@ class _Handle:
             first = mesh.world.rank - mesh.world.rank % mesh.shards
             mesh.broadcast(f"read {self.slot.name}", whole, first + self._owner)
             return whole
-        shard = local.new_zeros(self.bucket.shard_numel, dtype=torch.float32)
-        self.piece.of_shard(shard).copy_(local)
-        return self.slot.view(self.bucket.unshard(shard, torch.float32)).clone()
+        layout = self.model.shards.layout("the fp32 values", self.slot, self.bucket.numel)
+        return layout.gather(local, torch.float32).view(self.slot.shape)
 
     def cut(self, value: Tensor, whole: bool) -> Tensor:
         """This rank's piece of `value`."""

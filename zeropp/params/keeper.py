@@ -19,7 +19,6 @@ from zeropp.state.bucket import Bucket
 from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units, keep_alive
 from zeropp.training.packed_hooks import hook_packed_layers
 from zeropp.training.runtime import Runtime
-from zeropp.training.unit import Unit
 
 
 class EngineKeeper:
@@ -83,7 +82,7 @@ class EngineKeeper:
         return param
 
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
-        fill(self.lend(param, [param]))  # its bucket has other parameters, so is needed anyway
+        fill(self.lend(param, [param]))  # gathered all the same, to tell what changes
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         """They are whole already."""
@@ -133,19 +132,14 @@ class GatheringKeeper(EngineKeeper):
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         self.one_model.catch_up()
-        for unit in self._units_of(params):
-            self.runtime.pin(unit)
+        self.runtime.pin([self._homes[param] for param in params])
 
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         if not self.runtime.schedule.running:
-            for unit in self._units_of(params):
-                self.runtime.unpin(unit, modifier_rank)
+            self.runtime.unpin([self._homes[param] for param in params], modifier_rank)
         elif modifier_rank is not None:
             # Inside a forward the units were only borrowed, and the schedule will release them.
             super().unpin(params, modifier_rank)
-
-    def _units_of(self, params: list[nn.Parameter]) -> list[Unit]:
-        return list({self._homes[param].unit: None for param in params})
 
 
 def make_keeper(runtime: Runtime) -> EngineKeeper:

@@ -34,6 +34,13 @@ class Span(NamedTuple):
         first = shard * size - self.start
         return range(max(first, 0), min(first + size, self.numel))
 
+    def shards_holding(self, shards: int) -> range:
+        """Which of the bucket's `shards` have any of its elements."""
+        if not self.numel:
+            return range(0)
+        size = self.bucket_numel // shards
+        return range(self.start // size, (self.start + self.numel - 1) // size + 1)
+
 
 class Owner(NamedTuple):
     shard: int  # the index of the shard that the owning rank has of every bucket

@@ -73,6 +73,7 @@ class Bucket:
         self.generation = 0  # counts steps and assignments, so that backward can notice one
         self.edited = False  # whether this rank took an edit into its master since the last step
         self.whole: Tensor | None = None  # what the parameters are views of, while they are
+        self.pinned: dict[Slot, Tensor] = {}  # each with its loan: see Note [Pinned parameters]
         self._storages: dict[Slot, torch.UntypedStorage] = {}  # see `bind_for_good`
         self._empty = {
             dtype: torch.empty(0, dtype=dtype or self.dtype, device=mesh.world.device)
@@ -122,13 +123,14 @@ class Bucket:
     def publishes_to_peers(self) -> bool:
         return bool(self.publishing.links)
 
-    def shard(self) -> Tensor:
-        """This rank's most precise values. To change them, use `assigning`."""
-        return self.master.read()
+    def shard(self, part: range | None = None) -> Tensor:
+        """This rank's most precise values, or a `part` of them. To change them, use `assigning`."""
+        return _read(self.master, part)
 
     def values_of(self, piece: Piece) -> Tensor:
         """One piece of the `shard`."""
-        return self.master.window(piece.offset, piece.offset + piece.length).read()
+        part = range(piece.offset, piece.offset + piece.length * piece.slot.width)
+        return piece._replace(offset=0).of_shard(self.shard(part))
 
     def lend_masters(self, until: Future[None]) -> tuple[Store, Store | None]:
         """The master and the step's copy: see Note [An overlapped step]."""
@@ -142,9 +144,17 @@ class Bucket:
 
     # What the parameters show
 
+    @property
+    def unpinned_slots(self) -> list[Slot]:
+        return [s for s in self.slots if s not in self.pinned] if self.pinned else self.slots
+
+    def unpin(self, slot: Slot) -> None:
+        del self.pinned[slot]
+        parameter.release(slot.param, self._empty[slot.dtype])
+
     def bind(self, whole: Tensor) -> None:
         self.whole = whole
-        for slot in self.slots:
+        for slot in self.unpinned_slots:
             parameter.bind(slot.param, slot.view(whole))
 
     def bind_for_good(self) -> None:
@@ -180,13 +190,13 @@ class Bucket:
 
     def release(self) -> None:
         self.whole = None
-        for slot in self.slots:
+        for slot in self.unpinned_slots:
             parameter.release(slot.param, self._empty[slot.dtype])
 
     def set_grads(self, grads: Sequence[tuple[Slot, Tensor]]) -> None:
         """As `parameter.set_grad`, but quicker. Call it with plain tensor behaviour."""
         for slot, grad in grads:
-            if self.whole is None:
+            if self.whole is None and slot not in self.pinned:
                 set_data(slot.param, self._blanks[slot])
                 set_grad(slot.param, grad)
                 set_data(slot.param, self._empty[slot.dtype])
@@ -254,12 +264,12 @@ class Bucket:
             self.reclaim()
         return self.unshard(self.edited_shard(), self.dtype)
 
-    def edited_shard(self) -> Tensor:
-        """With the lane idle: the `shard`, but for the edits that it has yet to take in."""
-        shard = self.shard()
-        if (changed := self.find_edits()) is None:
+    def edited_shard(self, part: range | None = None) -> Tensor:
+        """With the lane idle: whole groups of the `shard`, with the edits it has yet to take in."""
+        shard = self.shard(part)
+        if (changed := self.find_edits(part)) is None or not changed.any():
             return shard
-        edits = self._working_shard.read().view(-1, GROUP)
+        edits = _read(self._working_shard, part).view(-1, GROUP)
         return torch.where(changed[:, None], edits, shard.to(edits).view(-1, GROUP)).view(-1)
 
     def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
@@ -290,21 +300,31 @@ class Bucket:
             if self.step_copy is not None:
                 self.step_copy.write(master)
 
-    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
-        """Keep the groups flagged in `changed` of `whole`, which every rank edited alike."""
-        rows = self.gathering.own_part(changed)
-        values = self.gathering.own_part(whole).view(-1, GROUP)[rows]
-        with self.working.open(Access.UPDATE) as working:
-            working.view(-1, GROUP)[rows.to(working.device)] = values.to(working.device)
+    def write_edits(self, start: int, values: Tensor, changed: Tensor) -> None:
+        """Keep the `changed` groups of the `values` at `start`, which every rank edited alike."""
+        own = own_range(self.numel, self.gathering.hops)
+        first, last = max(own.start - start, 0), min(own.stop - start, len(values))
+        if first < last:
+            rows = changed[first // GROUP : last // GROUP]
+            self._write_groups(start + first - own.start, values[first:last], rows)
+
+    def _write_groups(self, start: int, values: Tensor, changed: Tensor) -> None:
+        """Into the working weights, from their element `start` on."""
+        edits = values.view(-1, GROUP)[changed]
+        with self.working.window(start, start + len(values)).open(Access.UPDATE) as working:
+            working.view(-1, GROUP)[changed.to(working.device)] = edits.to(working.device)
 
     @property
     def watched(self) -> tuple[Watch, Tensor] | None:
         """The watch and the working shard, if an edit of that would not be one of the master."""
         return (self._watch, self._working_shard.read()) if self._watch else None
 
-    def find_edits(self) -> Tensor | None:
+    def find_edits(self, part: range | None = None) -> Tensor | None:
         """A flag for each group of the shard: whether its master has an edit yet to take in."""
-        return self._watch.changed_groups(self._working_shard.read()) if self._watch else None
+        if self._watch is None:
+            return None
+        start = 0 if part is None else part.start
+        return self._watch.changed_groups(_read(self._working_shard, part), start)
 
     def absorb_edits(self, changed: Tensor) -> None:
         # Masters keep their extra precision wherever they still round to the working value.
@@ -344,6 +364,10 @@ class Bucket:
         with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
             yield from self.publishing.all_gather(working)
             self._restart_watch(working)
+
+
+def _read(store: Store, part: range | None) -> Tensor:
+    return (store if part is None else store.window(part.start, part.stop)).read()
 
 
 def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> Ticket | None:

@@ -14,7 +14,7 @@ from zeropp.comm.weight_codecs import EXACT_WEIGHTS
 from zeropp.formats import GROUP
 from zeropp.ops import partition
 from zeropp.plan.bucket import BucketPlan
-from zeropp.plan.layout import Piece, Slot
+from zeropp.plan.layout import Slot
 from zeropp.plan.policy import EXACT
 from zeropp.state.bucket import Bucket, Gathered
 from zeropp.state.edits import Watch
@@ -40,14 +40,15 @@ class QuantizedBucket(Bucket):
             partition.encode(shard, message, self._bits)
         return messages
 
-    def shard(self) -> Tensor:
-        message = self._working_shard.read()
-        values = message.new_empty(self.shard_numel, dtype=self.dtype)
-        partition.decode(message[None], values, self._bits)
+    def _decode(self, messages: Tensor) -> Tensor:
+        """Of a row for each of some shards."""
+        values = messages.new_empty(len(messages) * self.shard_numel, dtype=self.dtype)
+        partition.decode(messages, values, self._bits)
         return values
 
-    def values_of(self, piece: Piece) -> Tensor:
-        return piece.of_shard(self.shard())
+    def shard(self, part: range | None = None) -> Tensor:
+        values = self._decode(self._working_shard.read()[None])
+        return values if part is None else values[part.start : part.stop]
 
     def gather_now(self) -> Transfer[Gathered]:
         take = self._mesh.world.pool.take
@@ -74,8 +75,21 @@ class QuantizedBucket(Bucket):
         with self._working_shard.open(Access.WRITE) as message:
             partition.encode(shard, message, self._bits)
 
-    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
-        self._write_working(self.gathering.own_part(whole))
+    def _write_groups(self, start: int, values: Tensor, changed: Tensor) -> None:
+        # Encoding decoded values need not give the same codes, so other groups keep their own.
+        with self.working.open(Access.UPDATE) as working:
+            old = working.view(self.publishing.shards, -1)
+            decoded = self._decode(old)
+            decoded[start : start + len(values)].copy_(values)
+            new = self._encode(decoded).view_as(old)
+            flags = torch.zeros(len(decoded) // GROUP, dtype=torch.bool, device=old.device)
+            flags[start // GROUP :][: len(changed)].copy_(changed)
+            flags = flags.view(len(old), -1)
+            # A message is the codes of each group, and then two bytes of scale for each.
+            widths = GROUP // 8 * self._bits, 2
+            mask = torch.cat([flags.repeat_interleave(width, dim=1) for width in widths], dim=1)
+            used = old[:, : mask.shape[1]]
+            used.copy_(torch.where(mask, new[:, : mask.shape[1]], used))
 
     def _local_weights(self) -> dict[str, Store]:
         return {"codes": self._working_shard}
@@ -113,16 +127,17 @@ class DiskBucket(Bucket):
         if written := self.working.write_if(watches[0].differs_from(before), own):
             self._write_backs.append(written)
 
-    def write_edits(self, whole: Tensor, changed: Tensor) -> None:
+    def _write_groups(self, start: int, values: Tensor, changed: Tensor) -> None:
         self._has_edits = True
-        super().write_edits(whole, changed)
+        super()._write_groups(start, values, changed)
 
-    def find_edits(self) -> Tensor | None:
+    def find_edits(self, part: range | None = None) -> Tensor | None:
         """All groups, if any: a master gives way only where it rounds to another value."""
         self._collect_write_backs(wait=True)
         if not (self._has_edits and self.has_own_master):
             return None
-        return torch.ones(self.master.numel // GROUP, dtype=torch.bool, device="cpu")
+        numel = self.master.numel if part is None else len(part)
+        return torch.ones(numel // GROUP, dtype=torch.bool, device="cpu")
 
     def _collect_write_backs(self, wait: bool) -> None:
         while self._write_backs and (wait or self._write_backs[0].done()):

@@ -30,8 +30,10 @@ class Watch:
         """If `values` are on their way to a `home` on the host, the hashes are queued to follow."""
         self._hashes = hash_groups(values).to(home, non_blocking=True)
 
-    def changed_groups(self, values: Tensor) -> Tensor:
-        return hash_groups(values) != self._hashes.to(values.device)
+    def changed_groups(self, values: Tensor, start: int = 0) -> Tensor:
+        """`values` may be some whole groups of the buffer, from the element `start` on."""
+        hashes = self._hashes[start // GROUP : (start + values.numel()) // GROUP]
+        return hash_groups(values) != hashes.to(values.device)
 
     def differs_from(self, other: "Watch") -> Tensor:
         return (self._hashes != other._hashes).any()

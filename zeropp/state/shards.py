@@ -82,7 +82,7 @@ class Layout:
         """A flat tensor on the device with every rank's `piece`. Collective."""
         mesh, whole = self.group.mesh, self.spread_out(piece, dtype)
         if self.is_sharded:
-            mesh.run(f"read {self.name}", lambda: routes.to_everyone(mesh, self.span, whole))
+            mesh.run(f"read {self.name}", lambda: routes.to_everyone(mesh, [(self.span, whole)]))
             self.group.bytes_gathered += whole.nbytes
         return whole
 

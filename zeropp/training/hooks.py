@@ -15,7 +15,7 @@ from zeropp.state.sharded import ShardedTensor
 from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_saved_tensors
-from zeropp.training.unit import Unit
+from zeropp.training.unit import Unit, UnitState
 
 
 class Hook(Protocol):
@@ -132,12 +132,20 @@ def hook_units(runtime: Runtime) -> list[Hook]:
     ]
 
 
+def _needs_no_unit(runtime: Runtime, module: nn.Module, unit: Unit) -> bool:
+    """Whether a script calls a module that it has gathered, without the rest of the unit."""
+    if runtime.schedule.running or unit.state is UnitState.PINNED:
+        return False
+    pinned = {slot.param for bucket in unit.buckets for slot in bucket.pinned}
+    return bool(pinned) and pinned.issuperset(module.parameters())
+
+
 def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Hook]:
     # A module with a `__deepcopy__` of its own, as a parametrized one has, shares these functions
     # with its copies. So they check that the module that is called is ours.
     @torch.compiler.disable
     def enter(called: nn.Module, args: Any, kwargs: Any) -> None:
-        if called is not module:
+        if called is not module or _needs_no_unit(runtime, module, unit):
             return
         refusals.check_call(unit)
         call = runtime.enter_module(module, unit)

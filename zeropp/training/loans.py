@@ -1,37 +1,82 @@
 """Stage-3 weights that the user reads or edits outside forward and backward.
 
-A *loan* is an exact, whole copy of a bucket, with a watch on it. Edits to the copy are written to
-the working weights when it comes back (Note [Edits]).
+A *loan* is an exact, whole copy of one parameter, with a watch on it. Edits to the copy are written
+to the working weights when it comes back (Note [Edits]).
+
+Note [Pinned parameters]
+Inside `GatheredParameters` a parameter is *pinned*: it is a view of its loan, and its bucket
+neither binds nor releases it. A forward there gathers the unit as usual, for the other parameters.
+A unit whose parameters are all pinned needs no gather, so a rank may then call it alone.
 """
 
+import itertools
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zeropp.comm.mesh import Mesh
 from zeropp.plan.layout import Slot
-from zeropp.state.bucket import Bucket
-from zeropp.state.edits import Watch, reclaimed, unless_empty
+from zeropp.state import parameter
+from zeropp.state.bucket import Bucket, Weights, publish
+from zeropp.state.edits import Watch, unless_empty
 from zeropp.torch_private import holders
+from zeropp.training.copies import Copies, length_of, padded, shaped
+from zeropp.training.model import Home, ShardedModel
 from zeropp.training.unit import Unit, UnitState
+
+_CHECKED_AT_EACH_READ = 16  # of the older loans, since a script may keep a view of every parameter
 
 
 class _Loan:
-    def __init__(self, bucket: Bucket) -> None:
-        self.bucket, self.whole = bucket, bucket.read()
-        self._watch = Watch(self.whole)
-        self.edited = False  # whether this rank alone has written edits back
+    def __init__(self, home: Home, flat: Tensor) -> None:
+        self.unit, self.bucket, self.slot = home
+        self.flat, self._watch = flat, Watch(flat)
+        self.pins = 0  # how many open `GatheredParameters` have it
+        # The groups that this rank alone has written back, and the bucket's generation then.
+        self.written: Tensor | None = None
+        self._generation = self.bucket.generation
 
-    def find_edits(self) -> Tensor | None:
-        return unless_empty([self._watch.changed_groups(self.whole)])[0]
+    def changed_groups(self) -> Tensor:
+        return self._watch.changed_groups(self.flat)
 
-    def write_back(self) -> None:
-        if (changed := self.find_edits()) is not None:
-            self.bucket.write_edits(self.whole, changed)
-            self._watch = Watch(self.whole)
-            self.edited = True
+    def write_back(self, changed: Tensor) -> None:
+        self.bucket.write_edits(self.slot.offset, self.flat, changed)
+        self._watch = Watch(self.flat)
+        self.written, self._generation = self.with_written(changed), self.bucket.generation
+
+    def with_written(self, changed: Tensor) -> Tensor:
+        """Those flags, and the groups written earlier, unless the weights were assigned since."""
+        is_current = self._generation == self.bucket.generation
+        return changed | self.written if self.written is not None and is_current else changed
+
+    def refresh(self, flat: Tensor) -> None:
+        """Take newly gathered values in place, so that the user's views follow."""
+        self.flat.data.copy_(flat)
+        self._watch, self.written = Watch(self.flat), None
+
+    def bind(self) -> None:
+        self.bucket.pinned[self.slot] = self.flat
+        parameter.bind(self.slot.param, shaped(self.slot, self.flat))
+
+    def reclaim(self) -> None:
+        """Make a `param.data = values` an edit, in new memory: the old may be kept as a backup."""
+        param = self.slot.param
+        if self.slot.numel and param.data_ptr() != self.flat.data_ptr():
+            parameter.check_replacement(self.slot.name, shaped(self.slot, self.flat), param)
+            with torch.inference_mode(False):
+                self.flat = self.flat.clone()
+            shaped(self.slot, self.flat).copy_(param.data)
+            self.bind()
+
+
+def _write_back(loans: Iterable[_Loan]) -> None:
+    loans = list(loans)
+    changes = unless_empty([loan.changed_groups() for loan in loans])
+    for loan, changed in zip(loans, changes, strict=True):
+        if changed is not None:
+            loan.write_back(changed)
 
 
 class _GradientTo(torch.autograd.Function):
@@ -47,84 +92,153 @@ class _GradientTo(torch.autograd.Function):
 
 
 class Loans:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self.pins: Counter[Unit] = Counter()  # how many open `GatheredParameters` have each unit
-        self._pinned: dict[Bucket, _Loan] = {}
-        # Only the latest loan is lent again. Then whether a read is collective is the same on all
-        # ranks, and a loop over all parameters does not gather the whole model.
-        self._latest: _Loan | None = None
-        self._earlier: list[_Loan] = []  # of which the user still has views, and may edit them
+    def __init__(self, model: ShardedModel) -> None:
+        self._model = model
+        self.pins: Counter[Unit] = Counter()  # how many of each unit's parameters are pinned
+        self._pinned: dict[Slot, _Loan] = {}
+        self._lent: dict[Slot, _Loan] = {}  # to operations, whose results may be views of them
+        # Only the latest is lent again without a gather. Then whether a read is collective is the
+        # same on all ranks, and a loop over all parameters does not hold the whole model.
+        self._latest: Slot | None = None
 
     @property
     def any_out(self) -> bool:
-        return bool(self._unpinned() or self._pinned)
+        return bool(self._lent or self._pinned)
 
-    def lend(self, bucket: Bucket, slot: Slot) -> Tensor:
+    def read(self, home: Home) -> Tensor:
+        """A copy of a released parameter, whose edits are the caller's own."""
+        _write_back(filter(None, [self._lent.get(home.slot)]))
+        return shaped(home.slot, Copies(self._model, [home]).wait()[0])
+
+    def lend(self, home: Home) -> Tensor:
         """One parameter's values, while the parameter itself stays released."""
-        if self._latest is None or self._latest.bucket is not bucket:
-            self._latest = self._open(bucket)
-        values = slot.view(self._latest.whole).data
+        slot = home.slot
+        if self._latest is not slot:
+            self._end_unviewed()
+            (self._lent[slot],) = self._open([home])
+            self._latest = slot
+        values = shaped(slot, self._lent[slot].flat).data
         if slot.param.requires_grad and torch.is_grad_enabled():
             values = _GradientTo.apply(slot.param, [values])
         return values
 
-    def pin(self, unit: Unit) -> None:
-        if unit not in self.pins:
-            for bucket in unit.buckets:
-                self._pinned[bucket] = self._open(bucket)
-                bucket.bind(self._pinned[bucket].whole)
-            unit.state = UnitState.PINNED
-        self.pins[unit] += 1
+    def pin(self, homes: Sequence[Home]) -> None:
+        """See Note [Pinned parameters]. If a gather fails, none of them is pinned."""
+        self._end_unviewed()
+        missing: dict[Bucket, list[Home]] = {}
+        for home in homes:
+            if home.slot not in self._pinned:
+                missing.setdefault(home.bucket, []).append(home)
+        for loan in [loan for each in missing.values() for loan in self._open(each)]:
+            loan.bind()
+            self._pinned[loan.slot] = loan
+            self.pins[loan.unit] += 1
+            if self.pins[loan.unit] == sum(len(bucket.slots) for bucket in loan.unit.buckets):
+                loan.unit.state = UnitState.PINNED
+        for home in homes:
+            self._pinned[home.slot].pins += 1
 
-    def unpin(self, unit: Unit, modifier_rank: int | None) -> None:
-        self.pins -= Counter([unit])
+    def unpin(self, homes: Sequence[Home], modifier_rank: int | None) -> None:
+        loans = [self._pinned[home.slot] for home in homes]
         try:
-            for bucket in unit.buckets:
-                self._agree_on_edits(self._pinned[bucket], modifier_rank)
+            self._agree_on_edits(loans, modifier_rank)
         finally:
-            if unit not in self.pins:
-                unit.state = UnitState.RELEASED
-                for bucket in unit.buckets:
-                    bucket.release()
-                    del self._pinned[bucket]
+            for loan in loans:
+                loan.pins -= 1
+                if not loan.pins:
+                    self._release(loan)
 
-    def _agree_on_edits(self, loan: _Loan, source: int | None) -> None:
-        """Keep the edits of rank `source`, or else those of the first rank that made any."""
-        loan.whole = reclaimed(loan.bucket.slots, loan.whole)
-        loan.bucket.bind(loan.whole)
-        edited = loan.edited or loan.find_edits() is not None
-        what = f"finish with the gathered parameters of {loan.bucket.name}"
-        if self._mesh.any(what, edited):
-            if source is None:
-                source = self._mesh.all_gather_object(what, edited).index(True)
-            self._mesh.broadcast(what, loan.whole, source)
-            loan.write_back()
-        loan.edited = False
+    def _release(self, loan: _Loan) -> None:
+        del self._pinned[loan.slot]
+        loan.bucket.unpin(loan.slot)
+        loan.unit.state = UnitState.RELEASED
+        self.pins[loan.unit] -= 1
+        if not self.pins[loan.unit]:
+            del self.pins[loan.unit]
+
+    def _agree_on_edits(self, loans: list[_Loan], modifier_rank: int | None) -> None:
+        """Give every rank the same values of each parameter that any rank has edited."""
+        for loan in loans:
+            loan.reclaim()
+        changes = unless_empty([loan.changed_groups() for loan in loans])
+        own = {
+            (index, self._model.mesh.world.rank)
+            for index, (loan, changed) in enumerate(zip(loans, changes, strict=True))
+            if changed is not None or loan.written is not None
+        }
+        what = f"finish with the gathered parameters of {loans[0].unit.name}"
+        if not self._model.mesh.any(what, bool(own)):
+            return
+        editors: dict[int, list[int]] = {}
+        for index, rank in sorted(self._model.mesh.all_reduce_object(what, own, self._firsts)):
+            editors.setdefault(index, []).append(rank)
+        for index, ranks in editors.items():
+            self._share(loans[index], ranks if modifier_rank is None else [modifier_rank])
+        # A unit that was gathered before an early write may since have put the old values back.
+        edited = [loans[index] for index in editors]
+        changes = unless_empty([loan.with_written(loan.changed_groups()) for loan in edited])
+        for loan, changed in zip(edited, changes, strict=True):
+            if changed is not None:
+                loan.write_back(changed)
+            loan.written = None
+
+    def _firsts(self, *edits: set[tuple[int, int]]) -> set[tuple[int, int]]:
+        """Of each loan's editors, the first in each group of ranks that steps on its own."""
+        size, last_to_first = self._model.group.shards, sorted(set().union(*edits), reverse=True)
+        return set({(index, rank // size): (index, rank) for index, rank in last_to_first}.values())
+
+    def _share(self, loan: _Loan, editors: list[int]) -> None:
+        """With local steps, groups that have all edited a parameter each keep their own result."""
+        mesh, group = self._model.mesh, self._model.group
+        what = f"share the edits of {loan.slot.name}"
+        if len(editors) * group.shards == mesh.world.size:
+            group.broadcast(what, loan.flat, editors[mesh.world.rank // group.shards])
+        else:
+            mesh.broadcast(what, loan.flat, editors[0])
+
+    def refresh_pinned(self, buckets: Iterable[Bucket]) -> None:
+        """Show the new weights of `buckets` in the open `GatheredParameters` blocks. Collective."""
+        for bucket in buckets:
+            if loans := [self._pinned[slot] for slot in bucket.pinned]:
+                flats = self._gather([Home(loan.unit, bucket, loan.slot) for loan in loans])
+                for loan, flat in zip(loans, flats, strict=True):
+                    loan.refresh(flat)
 
     def write_back(self) -> None:
-        for loan in [*self._unpinned(), *self._pinned.values()]:
-            loan.write_back()
+        _write_back((self._lent | self._pinned).values())
 
     def take_back(self) -> None:
         """End every loan that no `GatheredParameters` holds."""
-        for loan in self._unpinned():
-            loan.write_back()
-        self._earlier, self._latest = [], None
+        if self._lent:
+            _write_back(loan for loan in self._lent.values() if not loan.pins)
+        self._lent, self._latest = {}, None
 
-    def _unpinned(self) -> list[_Loan]:
-        return [*self._earlier, self._latest] if self._latest else self._earlier
+    def _end_unviewed(self) -> None:
+        """End the latest loan and some of the oldest, unless the user has a view of them."""
+        oldest = itertools.islice(self._lent, _CHECKED_AT_EACH_READ)
+        slots, self._latest = dict.fromkeys(filter(None, [*oldest, self._latest])), None
+        viewed = {slot for slot in slots if holders(self._lent[slot].flat) > 1}
+        _write_back(self._lent[slot] for slot in slots if slot not in viewed)
+        for slot in slots:
+            loan = self._lent.pop(slot)
+            if slot in viewed:
+                self._lent[slot] = loan  # now the last to be checked again
 
-    def _open(self, bucket: Bucket) -> _Loan:
-        self._make_way_for(bucket)
-        return _Loan(bucket)
+    def _open(self, homes: list[Home]) -> list[_Loan]:
+        """Gather some parameters of one bucket. One that is lent already keeps its memory."""
+        _write_back(self._lent[home.slot] for home in homes if home.slot in self._lent)
+        loans = []
+        for home, flat in zip(homes, self._gather(homes), strict=True):
+            if (loan := self._lent.get(home.slot)) is not None:
+                loan.refresh(flat)
+            loans.append(loan or _Loan(home, flat.data))
+        return loans
 
-    def _make_way_for(self, bucket: Bucket) -> None:
-        """End the loans that the user has no view of, and bring `bucket` up to date with all."""
-        loans, self._earlier, self._latest = self._unpinned(), [], None
-        for loan in loans:
-            has_views = holders(loan.whole) > 1
-            if loan.bucket is bucket or not has_views:
-                loan.write_back()
-            if has_views:
-                self._earlier.append(loan)
+    def _gather(self, homes: list[Home]) -> list[Tensor]:
+        bucket = homes[0].bucket
+        if bucket.state is Weights.UNPUBLISHED:  # or publishing would overwrite the user's edits
+            publish([bucket])
+        if len(homes) < len(bucket.slots):
+            return Copies(self._model, homes).wait()
+        whole = bucket.read()  # an all-gather is the quickest way to get all of it
+        return [whole[slot.offset : slot.offset + padded(length_of(slot))] for *_, slot in homes]

@@ -26,10 +26,8 @@ from zeropp.errors import UsageError
 from zeropp.optim.local_steps import Exchanger
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.stepper import Stepper
-from zeropp.plan.owners import Span
 from zeropp.state.bucket import Bucket
 from zeropp.state.edits import CastWatch
-from zeropp.state.shards import Layout
 from zeropp.state.store import Store
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.grad_views import GradViews
@@ -56,7 +54,7 @@ class Runtime:
         self._reductions = Reductions(model, self.accumulation)
         prefetch_budget = config.zero_optimization.prefetch_bucket_size
         self.schedule = Schedule(model.units, self._reductions, prefetch_budget)
-        self._loans = Loans(model.mesh)
+        self._loans = Loans(model)
         self._publisher = make_publisher(model)
         self._parked: list[Store] = []
         self.casts = CastWatch()
@@ -395,6 +393,7 @@ class Runtime:
         assert self.exchanger is not None
         self.settled()
         changed = self.exchanger.synchronize()
+        self._loans.refresh_pinned(changed)
         # Autograd must refuse a graph that has saved the weights from before.
         torch.autograd.graph.increment_version([s.param for b in changed for s in b.slots])
 
@@ -405,31 +404,28 @@ class Runtime:
             self.schedule.borrow(home.unit)
             return home.slot.param
         self._set_aside(home.unit)
-        return self._loans.lend(home.bucket, home.slot)
+        return self._loans.lend(home)
 
     def read(self, home: Home) -> Tensor:
         """Outside forward and backward: a copy of one released parameter. Collective."""
-        _, bucket, slot = home
         self._set_aside(home.unit)
-        self.model.mesh.drain(host=True)
-        self._loans.write_back()
-        piece = bucket.piece_of(slot).of_shard(bucket.edited_shard())
-        # A packed weight's elements may be wider than those of its bucket, which are bytes.
-        span = Span(slot.offset // slot.width, slot.numel, bucket.numel // slot.width)
-        layout = Layout(slot.name, span, self.model.shards)
-        return layout.gather(piece, slot.dtype or bucket.dtype).view(slot.shape)
+        return self._loans.read(home)
 
-    def pin(self, unit: Unit) -> None:
-        if self.schedule.running:
-            self.schedule.borrow(unit)
-        else:
-            self._set_aside(unit)
-            self._loans.pin(unit)
+    def pin(self, homes: list[Home]) -> None:
+        running = self.schedule.running
+        for unit in dict.fromkeys(home.unit for home in homes):
+            if running:
+                self.schedule.borrow(unit)
+            else:
+                self._set_aside(unit)
+        if not running:
+            self._loans.pin(homes)
 
-    def unpin(self, unit: Unit, modifier_rank: int | None) -> None:
+    def unpin(self, homes: list[Home], modifier_rank: int | None) -> None:
         """End a `pin` that was made outside forward and backward."""
-        self.schedule.release(unit)
-        self._loans.unpin(unit, modifier_rank)
+        for unit in dict.fromkeys(home.unit for home in homes):
+            self._set_aside(unit)
+        self._loans.unpin(homes, modifier_rank)
 
     def _set_aside(self, unit: Unit) -> None:
         """The user is about to get the unit's weights, and a prefetched copy would miss edits."""

@@ -14,6 +14,7 @@ Functions that it added to the graph. Their views of weights are addresses too, 
 backward runs, and the start of that backward counts as unpacking a saved tensor.
 """
 
+import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,8 +36,9 @@ _View = tuple[torch.Size, tuple[int, ...], Any]  # as `as_strided` takes it
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _view_of(tensor: Tensor) -> _View:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+def _view_of(tensor: Tensor, start: int = 0) -> _View:
+    """Within a buffer in which the tensor's own memory begins at the byte `start`."""
+    return tensor.shape, tensor.stride(), tensor.storage_offset() + start // tensor.itemsize
 
 
 @dataclass(slots=True)
@@ -53,6 +55,17 @@ class _Itself:
     """A weight whose parts are bound again by the time that backward reads it."""
 
     weight: Tensor
+
+
+def _pinned_at(saved: _Address) -> Tensor | None:
+    """The view of a loan, if the address is that of a pinned parameter."""
+    bucket, (shape, strides, offset) = saved.bucket, saved.view
+    ratio = saved.dtype.itemsize // bucket.dtype.itemsize
+    slot = bucket.slots[bisect.bisect_right(bucket.plan.offsets, offset * ratio) - 1]
+    if slot not in bucket.pinned:
+        return None
+    flat = bucket.pinned[slot].view(saved.dtype)
+    return flat.as_strided(shape, strides, flat.storage_offset() + offset - slot.offset // ratio)
 
 
 def _cast_from(tensor: Tensor) -> Tensor | None:
@@ -144,21 +157,22 @@ class _Saver:
             return None
         original = None if tensor.dtype is self._runtime.model.sole_dtype else _cast_from(tensor)
         weight = tensor if original is None else original
-        bucket = self._schedule.bucket_of(weight)
-        if bucket is None:
+        place = self._schedule.place_of(weight)
+        if place is None:
             if self._outer:
                 base = torch_private.view_base(weight)
                 self._call.trace.saved_replaced_data |= base in self._runtime.model.homes
             return None
+        bucket, view = place.bucket, _view_of(weight, place.start)
         if bucket.dtype is not weight.dtype and bucket.dtype is not BYTES:
             return None
         if original is None:
-            return _Address(bucket, bucket.generation, weight.dtype, _view_of(weight), None)
-        name = bucket, original.storage_offset(), tensor.dtype
+            return _Address(bucket, bucket.generation, weight.dtype, view, None)
+        name = bucket, view[2], tensor.dtype
         if not self._runtime.casts.is_unedited(torch_private.view_base(tensor), original, name):
             return None
         cast = tensor.dtype, _view_of(tensor)
-        return _Address(bucket, bucket.generation, weight.dtype, _view_of(weight), cast)
+        return _Address(bucket, bucket.generation, weight.dtype, view, cast)
 
     def _weight_at(self, saved: _Address) -> Tensor:
         if saved.generation != saved.bucket.generation:
@@ -166,12 +180,14 @@ class _Saver:
                 f"The weights of {saved.bucket.name} changed between a forward and its "
                 "backward. Run backward before engine.step, or run the forward again."
             )
-        whole = saved.bucket.whole
-        if whole is None:
-            whole = self._runtime.borrow_weights(saved.bucket)
-        if whole.dtype is not saved.dtype:
-            whole = whole.view(saved.dtype)
-        weight = whole.as_strided(*saved.view)
+        weight = _pinned_at(saved) if saved.bucket.pinned else None
+        if weight is None:
+            whole = saved.bucket.whole
+            if whole is None:
+                whole = self._runtime.borrow_weights(saved.bucket)
+            if whole.dtype is not saved.dtype:
+                whole = whole.view(saved.dtype)
+            weight = whole.as_strided(*saved.view)
         return weight.to(saved.cast[0]).as_strided(*saved.cast[1]) if saved.cast else weight
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:

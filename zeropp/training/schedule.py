@@ -11,6 +11,7 @@ and in backward over the same stretch: whether autograd asks for it can differ b
 
 import itertools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -22,6 +23,13 @@ from zeropp.training.reductions import Reductions
 from zeropp.training.unit import Unit, UnitState
 
 _MOST_BORROWED_QUIETLY = 4
+
+
+class Place(NamedTuple):
+    """Where some memory lies in a bucket."""
+
+    bucket: Bucket
+    start: int  # in bytes. It is 0 but for a loan: see Note [Pinned parameters].
 
 
 @dataclass(eq=False)
@@ -56,7 +64,7 @@ class Schedule:
         self._path = Path(prefetch_budget)
         self.stack: list[Call] = []
         self._live: dict[Unit, None] = {}  # those not released, in the same order on every rank
-        self._buckets_by_storage: dict[int, Bucket] = {}  # of the bound units
+        self._places_by_storage: dict[int, Place] = {}  # of the bound units
         self._cursors: dict[Trace, int] = {}  # the earliest call that backward has reached in each
         self._retracing: Trace | None = None
         self._borrowed: list[Unit] = []  # by the call that backward has reached
@@ -89,7 +97,7 @@ class Schedule:
             return
         self._cursors.pop(call.trace, None)  # from a `torch.autograd.grad` inside this forward
         if call.trace.calls:  # what is still gathered is what backward needs first
-            self._buckets_by_storage.clear()
+            self._places_by_storage.clear()
             for unit in self._live:
                 unit.unbind()
         else:
@@ -131,9 +139,9 @@ class Schedule:
         self._fetch(unit, "")
         self._bind(unit)
 
-    def bucket_of(self, tensor: Tensor) -> Bucket | None:
-        """The bound bucket of whose whole weights `tensor` is a view."""
-        return self._buckets_by_storage.get(storage_id(tensor))
+    def place_of(self, tensor: Tensor) -> Place | None:
+        """Of the memory of `tensor`, if that holds weights of a bound unit."""
+        return self._places_by_storage.get(storage_id(tensor))
 
     def in_use(self, bucket: Bucket) -> bool:
         """Whether an open call owns it or has borrowed it."""
@@ -235,15 +243,18 @@ class Schedule:
     def _bind(self, unit: Unit) -> None:
         unit.bind()
         for bucket in unit.buckets:
-            assert bucket.whole is not None
-            self._buckets_by_storage[storage_id(bucket.whole)] = bucket
+            if bucket.whole is not None:
+                self._places_by_storage[storage_id(bucket.whole)] = Place(bucket, 0)
+            for slot, flat in bucket.pinned.items():
+                start = (slot.offset - int(flat.storage_offset())) * flat.itemsize
+                self._places_by_storage[storage_id(flat)] = Place(bucket, start)
 
     def release(self, unit: Unit) -> None:
         self._live.pop(unit, None)
-        self._buckets_by_storage = {
-            storage: bucket
-            for storage, bucket in self._buckets_by_storage.items()
-            if self._unit_of[bucket] is not unit
+        self._places_by_storage = {
+            storage: place
+            for storage, place in self._places_by_storage.items()
+            if self._unit_of[place.bucket] is not unit
         }
         unit.release()
 

@@ -17,7 +17,7 @@ class UnitState(enum.Enum):
     FETCHING = enum.auto()  # a job is queued on the lane, whose result is the whole weights
     FETCHED = enum.auto()  # the whole weights are at hand, but the parameters are still empty
     BOUND = enum.auto()  # the parameters are views of the whole weights
-    PINNED = enum.auto()  # `GatheredParameters` has bound them, and only it may release them
+    PINNED = enum.auto()  # all of the parameters are: see Note [Pinned parameters]
 
 
 class Unit:
@@ -113,7 +113,7 @@ class Unit:
 
 
 def _with_replaced_data(bucket: Bucket, gathered: Gathered) -> Gathered:
-    whole = reclaimed(bucket.slots, gathered.whole)
+    whole = reclaimed(bucket.unpinned_slots, gathered.whole)
     if whole is gathered.whole:
         return gathered
     return gathered._replace(

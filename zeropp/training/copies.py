@@ -1,0 +1,90 @@
+"""Whole copies of chosen parameters, for which only those parameters' bytes travel.
+
+A parameter lies in the shards of a few neighbouring ranks, so an all-gather would move the rest of
+its bucket too. Here each rank that has a piece of it sends that piece, hop by hop, to all.
+"""
+
+import functools
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zeropp.comm import routes
+from zeropp.errors import ZeroppError
+from zeropp.formats import GROUP
+from zeropp.plan.layout import Slot
+from zeropp.plan.owners import Span
+from zeropp.torch_private import without_autograd
+from zeropp.training.model import Home, ShardedModel
+
+
+class Copies:
+    """Of some parameters of one unit. Making it queues their transfer, which is collective.
+
+    Their values are those that `Bucket.read` gives. Those that are wider than `dtype`, and not
+    packed, travel and arrive in that.
+    """
+
+    def __init__(
+        self, model: ShardedModel, homes: Sequence[Home], dtype: torch.dtype | None = None
+    ) -> None:
+        self._mesh, self._what = model.group, _describe(homes)
+        stores = (store for _, bucket, _ in homes for store in (bucket.master, bucket.working))
+        self._mesh.drain(host=any(store.offloaded for store in stores))
+        flats = [without_autograd(functools.partial(_with_own_piece, h, dtype)) for h in homes]
+        spans = [Span(slot.offset, length_of(slot), bucket.numel) for _, bucket, slot in homes]
+
+        def job() -> list[Tensor]:
+            routes.to_everyone(model.shards.mesh, list(zip(spans, flats, strict=True)))
+            return flats
+
+        self._ticket = self._mesh.submit(self._what, job)
+
+    def wait(self) -> list[Tensor]:
+        """Each in memory of its own on the device: flat, and padded to whole groups."""
+        flats: list[Tensor] | None = self._mesh.wait(self._ticket)
+        if flats is None:
+            raise ZeroppError(f"An earlier error ended the attempt to {self._what}. Start again.")
+        return flats
+
+
+def length_of(slot: Slot) -> int:
+    """In the elements of its bucket, which for a packed weight are bytes."""
+    return slot.numel * slot.width
+
+
+def padded(length: int) -> int:
+    return -(-length // GROUP) * GROUP
+
+
+def shaped(slot: Slot, flat: Tensor) -> Tensor:
+    """The parameter's values, as a view of a flat copy that starts with them."""
+    values = flat[: length_of(slot)]
+    return (values.view(slot.dtype) if slot.dtype else values).view(slot.shape)
+
+
+def _with_own_piece(home: Home, dtype: torch.dtype | None) -> Tensor:
+    """Room for a copy, with this rank's piece of it in place."""
+    _, bucket, slot = home
+    if dtype is None or dtype.itemsize >= bucket.dtype.itemsize:
+        dtype = bucket.dtype
+    flat = torch.empty(padded(length_of(slot)), dtype=dtype, device=bucket.sharding.world.device)
+    flat[length_of(slot) :].zero_()
+    piece = bucket.piece_of(slot)
+    if length := piece.length * slot.width:
+        values = bucket.edited_shard(range(piece.offset, piece.offset + padded(length)))[:length]
+        if dtype != bucket.dtype:  # a master is first rounded to the weight that the model uses
+            values = values.to(bucket.dtype)
+        flat[piece.start * slot.width :][:length].copy_(values)
+    return flat
+
+
+def _describe(homes: Sequence[Home]) -> str:
+    """Ranks agree on this text, so it must differ whenever the parameters do."""
+    names = [home.slot.name for home in homes]
+    listed = ", ".join(names)
+    if len(names) > 3:
+        listed = f"{names[0]} and {len(names) - 1} more, list {zlib.crc32(listed.encode()):08x}"
+    return f"read the parameters of {homes[0].unit.name} ({listed})"
