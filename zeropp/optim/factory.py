@@ -10,8 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zeropp.config import Config, optimizer_names
-from zeropp.errors import ConfigError, UntestedOptimizerError, UsageError, ZeRORuntimeException
-from zeropp.formats import BF16, FP32
+from zeropp.errors import ConfigError, UsageError
 from zeropp.ops.adagrad import DeepSpeedCPUAdagrad
 from zeropp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from zeropp.ops.lion import DeepSpeedCPULion, FusedLion
@@ -20,6 +19,7 @@ from zeropp.optim.combined import parts_of
 from zeropp.optim.lamb import Lamb
 from zeropp.optim.muon_with_adam import build_muon
 from zeropp.optim.stepping import TENSORWISE, has_kernel
+from zeropp.plan.optimizers import Traits, check_settings
 
 _TESTED = (
     torch.optim.Adam,
@@ -87,44 +87,10 @@ def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> 
                 f"{type(part).__name__} needs a closure, but a sharded step cannot run forward and "
                 "backward again. Use a variant whose step() takes none."
             )
-        _check_guards(config, part, from_client)
-        if not has_kernel(part):
-            _check_needs_no_kernel(config, type(part).__name__)
-
-
-def _check_needs_no_kernel(config: Config, name: str) -> None:
-    offload, bits = config.zero_optimization.offload_optimizer, config.zeropp.optimizer_state_bits
-    needs = {
-        'offload_optimizer.device "nvme"': offload.device == "nvme",
-        "bf16.bf16_master_weights_and_grads": config.master_element != FP32,
-        "bf16.bf16_optimizer_states": config.state_element == BF16,
-        "zeropp.optimizer_state_bits": bits != 32,
-        "zeropp.overlap_step": config.zeropp.overlap_step and offload.device != "none",
-    }
-    for key in filter(needs.get, needs):
-        raise ConfigError(
-            f"{key} needs zeropp's fused step, which {name} does not have with these settings. "
-            "Remove it, or use plain Adam, AdamW, Lion or Adagrad."
+        traits = Traits(
+            type(part).__name__,
+            has_kernel(part),
+            is_tested=type(part) in _TESTED or isinstance(part, Lamb),
+            may_offload=not from_client or isinstance(part, DeepSpeedCPUAdam | DeepSpeedCPULion),
         )
-
-
-def _check_guards(config: Config, optimizer: Optimizer, from_client: bool) -> None:
-    name, zero = type(optimizer).__name__, config.zero_optimization
-    if (
-        from_client
-        and zero.offload_optimizer.device != "none"
-        and config.zero_force_ds_cpu_optimizer
-        and not isinstance(optimizer, DeepSpeedCPUAdam | DeepSpeedCPULion)
-    ):
-        raise ZeRORuntimeException(
-            f"zero_optimization.offload_optimizer steps on the CPU, where your {name} may be "
-            "much slower than an optimizer made for it. Either use "
-            "zeropp.ops.adam.DeepSpeedCPUAdam (or name the optimizer in the config), or keep "
-            f'{name} by setting "zero_force_ds_cpu_optimizer": false in the config.'
-        )
-    is_tested = type(optimizer) in _TESTED or isinstance(optimizer, Lamb)
-    if zero.stage and not config.zero_allow_untested_optimizer and not is_tested:
-        raise UntestedOptimizerError(
-            f'{name} is an untested ZeRO optimizer. Set "zero_allow_untested_optimizer": true in '
-            "the config, and zeropp will run its own step."
-        )
+        check_settings(config, traits)
