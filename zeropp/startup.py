@@ -76,7 +76,8 @@ def initialize(
     timeout_seconds = timeouts.configured(source)
     world = current_world(timeout_seconds)
     hosts = Mesh.of_hosts(world, timeout_seconds)
-    raw, settings = _agreed_settings(source, hosts)
+    passed = {"optimizer": optimizer, "scheduler": lr_scheduler}
+    raw, settings = _agreed_settings(source, hosts, passed)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     for part in parts_of(client) if client else ():
@@ -134,12 +135,14 @@ def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
     return sources[0]
 
 
-def _agreed_settings(source: ConfigSource, hosts: Mesh) -> tuple[dict[str, Any], Config]:
+def _agreed_settings(
+    source: ConfigSource, hosts: Mesh, passed: dict[str, Any]
+) -> tuple[dict[str, Any], Config]:
     """The config as given and as parsed."""
     what = "read the config in initialize"
     try:
         raw = read_config(source)
-        settings = load_config(raw, hosts.world.size)
+        settings = load_config(_blocks_in_use(raw, passed), hosts.world.size)
     except ConfigError as error:
         hosts.all_gather_object(what, str(error))
         raise
@@ -149,6 +152,18 @@ def _agreed_settings(source: ConfigSource, hosts: Mesh) -> tuple[dict[str, Any],
     shared = settings.model_dump(exclude=_MAY_DIFFER_BY_RANK)
     adoption.check_same(hosts, "config", list(_lines(shared)))
     return raw, settings
+
+
+def _blocks_in_use(raw: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the optimizer and scheduler that nothing will build, whatever they hold."""
+    unused = [block for block, own in passed.items() if own is not None and raw.get(block)]
+    if unused:
+        log.warn(
+            f"What was passed to initialize takes the place of the config's {' and '.join(unused)}."
+        )
+    if passed["optimizer"] is None and not raw.get("optimizer"):
+        unused.append("scheduler")
+    return {key: value for key, value in raw.items() if key not in unused}
 
 
 def _lines(block: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -175,8 +190,6 @@ def _client_optimizer(
             return None
     if isinstance(optimizer, list | tuple):
         optimizer = CombinedOptimizer(optimizer)
-    if given is not None and settings.optimizer is not None:
-        log.warn("The optimizer passed to initialize takes the place of the config's.")
     check_optimizer(settings, optimizer, from_client=given is not None)
     return optimizer
 
@@ -269,8 +282,6 @@ def _keeper_in_training(model: nn.Module, timeout_seconds: float | None) -> Engi
 
 
 def _scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any:
-    if given is not None and settings.scheduler is not None:
-        log.warn("The scheduler passed to initialize takes the place of the config's.")
     if given is not None:
         built = given if _is_built(given) or isinstance(given, list | tuple) else given(optimizer)
         return CombinedScheduler(built) if isinstance(built, list | tuple) else built

@@ -4,7 +4,7 @@ import argparse
 
 from zeropp.cli import check
 from zeropp.config import Config
-from zeropp.config.walk import block_of, kinds_of
+from zeropp.config.kinds import block_of, kinds_of
 
 Z = "zero_optimization."
 

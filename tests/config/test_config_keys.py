@@ -65,32 +65,45 @@ def test_any_two_batch_sizes_give_the_third(micro, steps, ranks, blank):
         ({"train_micro_batch_size_per_gpu": 1.5}, "fractional"),
         ({"train_micro_batch_size_per_gpu": True}, "should be a number"),
         ({"gradient_clipping": float("nan")}, "gradient_clipping is nan"),
-        ({"gradient_cliping": 1}, "Did you mean gradient_clipping"),
+        ({"gradient_cliping": 2}, "Did you mean gradient_clipping"),
         ({"Zero_Optimization.stage": 1}, "Did you mean zero_optimization"),
         ({"fp61.enabled": True}, "Did you mean fp16"),
         ({"stage": 2}, "Did you mean zero_optimization.stage"),
-        ({Z + "gradient_clipping": 1}, "gradient_clipping, at the top level"),
+        ({Z + "gradient_clipping": 2}, "gradient_clipping, at the top level"),
         ({Z + "weight_delta_bits": 4}, "Did you mean zeropp.weight_delta_bits"),
-        ({Z + "overlap_com": True}, "Did you mean overlap_comm"),
+        ({"fp16.enable": True}, "Did you mean enabled"),
+        ({"fp16": {"enabled": True, "loss_scael": 128}}, "Did you mean loss_scale"),
+        ({"fp16": {"enabled": True, "loss_scale": "dynamic"}}, "loss_scale is 'dynamic'"),
+        ({"fp16.enabled": "maybe"}, "fp16.enabled is 'maybe'"),
+        ({"fp16.enabled": True, "loss_scale": 128}, "Did you mean fp16.loss_scale"),
+        ({"gradient_clipping": 0, "gradient_cliping": 1}, "Did you mean gradient_clipping"),
+        ({"optimizer": {"type": "Adam", "lr": 0.1}}, "Did you mean optimizer.params.lr"),
+        ({"optimizer": {"type": "Adam", "adam_w_mode": False}}, "params.adam_w_mode"),
+        ({"optimizer": {"type": "Adam", "param": {"lr": 0.1}}}, "Did you mean params"),
+        ({"optimizer": {"type": "Adam", "scheduler": {"type": "WarmupLR"}}}, "at the top level"),
+        ({Z + "offload_optimiser.device": "cpu"}, "Did you mean offload_optimizer"),
+        ({"zeropp.xyzzy": 1}, "zeropp.xyzzy is not a known key. This block takes gradient_bits"),
+        ({"hybrid_engine.enable": True}, "hybrid_engine is not supported"),
+        ({"hybrid_engin.enabled": True}, "Did you mean hybrid_engine"),
+        ({"tensor_parallel.autotp_size": 2}, "data parallel only"),
+        ({"tensor_parallel.tp.tp_size": "2"}, "data parallel only"),
+        ({"pipeline.stages": 2}, "data parallel only"),
+        ({"sequence_parallel_size": 2}, "data parallel only"),
+        ({"compression_training.head_pruning.shared_parameters.enabled": True}, "not supported"),
         ({Z + "offload_param.devise": "cpu"}, "Did you mean device"),
-        ({"fp16.xyzzy": 1}, "fp16.xyzzy is not a known key. This block takes enabled"),
         ({"fp16": True}, "should be a block"),
-        ({Z + "reduce_bucket_size": "large"}, "reduce_bucket_size is 'large'"),
         ({Z + "offload_optimizer.device": "NVMe"}, "nvme_path is missing"),
         (
-            {Z + "offload_optimizer": {"device": "nvme", "nvme_path": "."}, "aio.depth": 1},
-            "aio.depth",
+            {Z + "offload_optimizer": {"device": "nvme", "nvme_path": "."}, "aio.que_depth": 1},
+            "aio.que_depth",
         ),
         ({Z + "cpu_offload": True, Z + "offload_optimizer": {}}, "the same setting"),
         ({"fp16.enabled": True, "bf16.enabled": True}, "both true"),
         ({Z + "stage": 3, "gradient_allreduce_op": "sum"}, "needs stage 2 or lower"),
         ({Z + "stage": 3, Z + "zero_hpz_partition_size": 16}, r"one of \[1, 2, 4\]"),
         ({"zeropp.ranks_per_node": 3}, r"one of \[1, 2, 4\]"),
-        ({Z + "zero_quantized_gradients": True}, "needs zero_optimization.stage 1"),
-        ({Z + "zero_quantized_weights": True}, "needs zero_optimization.stage 1"),
         ({"zeropp.weight_delta_bits": 4}, "needs zero_optimization.stage 1"),
         ({Z + "stage": 4, Z + "zero_quantized_gradients": True}, "0, 1, 2 or 3"),
-        ({Z + "zeropp_loco_param.err_beta": 0.8}, "Set zero_optimization.zero_quantized_gradients"),
         ({"zeropp.gradient_bits": 5}, "gradient_bits is 5"),
         ({"optimizer.params.lr": 1}, "optimizer.type is missing"),
         ({"optimizer.type": "AdmW"}, "Did you mean AdamW"),
@@ -109,18 +122,78 @@ def test_each_mistake_gets_one_message(flat, message):
         read(flat)
 
 
+ADAM = {"optimizer.type": "Adam"}
+BF16 = {"bf16.enabled": True}
+STAGE_2 = {Z + "stage": 2}
+# Keys as public configs have them; the config that they amount to; whether they get a warning.
+HARMLESS = [
+    ({"fp16": {"enabled": False, "loss_scale": "dynamic", "opt_level": "O2"}}, {}, False),
+    ({"fp16": {"enabled": False, "fp16_master_weights_and_grads": True}}, {}, False),
+    ({"fp16": {"enable": False, "loss_scael": 0}}, {}, False),
+    ({"fp16": False, "optimizer": {}, "scheduler": {}}, {}, False),
+    ({"wandb": {"enabled": False, "name": "run", "team": 5}}, {}, False),
+    ({Z + "offload_optimizer": {"device": "none", "pin_memory": 7, "mine": 1}}, {}, False),
+    ({"hybrid_engine.max_out_tokens": 512}, {}, False),
+    ({"amp": {"enabled": "auto", "opt_level": "auto"}}, {}, False),
+    ({"compression_training.head_pruning.shared_parameters.enabled": False}, {}, False),
+    ({"tensor_parallel": {"autotp_size": 1, "tp_overlap_comm": False}}, {}, False),
+    ({"pipeline": {"stages": "auto", "activation_checkpoint_interval": 1}}, {}, False),
+    ({"sequence_parallel_size": 1, "data_parallel_size": 4}, {}, False),
+    ({"checkpoint.checkpoint_serialization": True}, {}, False),
+    ({"steps_per_print": -1}, {}, False),
+    (BF16 | {"bf16.loss_scale": 0, "bf16.hysteresis": 2, "bf16.auto_cast": False}, BF16, False),
+    (BF16 | {"bfloat16.enabled": False}, BF16, False),
+    *(({"gradient_clipping": off}, {"gradient_clipping": 0}, False) for off in (-1, False, "inf")),
+    (
+        ADAM | {"optimizer.params.torch_adam": "torch_impl"},
+        ADAM | {"optimizer.params.torch_adam": True},
+        False,
+    ),
+    (ADAM | {"optimizer.adam_w_mode": True}, ADAM, True),
+    (STAGE_2 | {"offload_optimizer.device": "cpu"}, STAGE_2, True),
+    (STAGE_2 | {"stage": 2}, STAGE_2, True),
+    (STAGE_2 | {Z + "zeropp_loco_param.err_beta": 0.8}, STAGE_2, True),
+    ({Z + "zero_quantized_gradients": True, Z + "zeropp_loco_param": {}}, {}, True),
+    ({Z + "zero_quantized_weights": True}, {}, True),
+    ({"stage": "sft"}, {}, True),
+    ({"data_type.enabled": True}, {}, True),
+    ({"initial_scale_power": 12}, {}, True),
+    ({"gradient_cliping": 1.0}, {}, True),
+    ({"step_per_print": 5}, {}, True),
+    ({Z + "overlap_com": True}, {}, True),
+    ({Z + "find_unused_parameters": True}, {}, True),
+    ({Z + "reduce_bucket_size": "large"}, {}, True),
+    ({"compile.offload_opt_states": True}, {}, True),
+    ({"fp16": {"enabled": True, "opt_level": "O2"}}, {"fp16.enabled": True}, True),
+]
+
+
+@pytest.mark.parametrize(
+    ("flat", "clean", "warned"), HARMLESS, ids=[str(row[0]) for row in HARMLESS]
+)
+def test_keys_that_do_nothing_are_accepted(flat, clean, warned):
+    config, found = read(flat)
+    assert config.model_dump() == read(clean)[0].model_dump()
+    assert len(found.warnings) == warned
+
+
+def test_a_loss_scale_under_autocast_is_not_in_a_block_that_is_off():
+    with pytest.raises(ConfigError, match="loss_scale is 'dynamic'"):
+        read({"torch_autocast": {"enabled": True, "dtype": "fp16"}, "fp16.loss_scale": "dynamic"})
+
+
 def test_all_problems_come_together():
     flat = {"train_batch_size": 7, "fp16.enable": True, "amp.enabled": True}
-    with pytest.raises(ConfigError, match="(?s)4 problems.*enable.*amp.*is 7.*ranks_per_node"):
+    with pytest.raises(ConfigError, match="(?s)4 problems.*amp.*enable.*is 7.*ranks_per_node"):
         read(flat | {"zeropp.ranks_per_node": 3})
 
 
 @pytest.mark.parametrize("key", keys.UNSUPPORTED)
 def test_unsupported_keys_are_refused_unless_off(key):
-    base = {"optimizer.type": "Adam"}
+    base = {"optimizer.type": "Adam", "fp16.enabled": True}
     with pytest.raises(ConfigError, match=f"{key} is not supported"):
         read(base | {key: {"enabled": True}})
-    for off in (False, {"enabled": False}, *keys.UNSUPPORTED[key].harmless):
+    for off in (False, {"enabled": False}):
         assert read(base | {key: off})[0].model_dump() == read(base)[0].model_dump()
 
 
@@ -132,11 +205,19 @@ def test_hints_change_no_setting():
     assert found.ignored.keys() == keys.HINTS.keys()
 
 
-def test_a_typo_in_any_setting_is_caught():
+def test_a_typo_in_any_setting_is_caught_if_it_matters():
+    on = {f"{block}.enabled": True for block in ("fp16", "bf16", "torch_autocast")}
+    on |= {f"{Z}offload_{name}.device": "cpu" for name in ("optimizer", "param")}
     for key, default in schema_keys():
-        if not key.startswith(("optimizer.", "scheduler.", "aio.")):
-            with pytest.raises(ConfigError, match=rf"Did you mean {key.split('.')[-1]}\?"):
-                read({key + key[-1]: default})
+        if key.startswith(("optimizer.", "scheduler.", "aio.", *keys.REPORTS)):
+            continue
+        block, _, name = key.rpartition(".")
+        base = {switch: value for switch, value in on.items() if switch.startswith(f"{block}.")}
+        base.pop(key, None)
+        words = {"communication_data_type": "fp16", "gradient_allreduce_op": "sum", "device": "cpu"}
+        other = not default if isinstance(default, bool) else words.get(name, 3)
+        with pytest.raises(ConfigError, match=rf"Did you mean {name}\?"):
+            read(base | {key + key[-1]: other})
 
 
 def test_without_nvme_its_keys_may_hold_anything():

@@ -98,6 +98,58 @@ def test_each_group_has_its_own_rate():
     assert schedule.get_last_lr() == [0.5, 1.5]
 
 
+PEAKED = [
+    ("WarmupLR", "warmup_max_lr", {"warmup_num_steps": 3}),
+    ("WarmupDecayLR", "warmup_max_lr", WARMUP | {"warmup_min_lr": 0.01}),
+    ("OneCycle", "cycle_max_lr", {"cycle_min_lr": 0.01, "cycle_first_step_size": 4}),
+    ("OneCycleLR", "max_lr", {"total_steps": 10, "pct_start": 0.5}),
+]
+
+
+def three_groups(wrap=float):
+    own = [{"params": weights(), "lr": wrap(rate)} for rate in (2.0, 0.001)]
+    return torch.optim.Adam([{"params": weights()}, *own], wrap(0.5))
+
+
+def highest_rates(schedule):
+    seen = []
+    for _ in range(8):
+        seen.append([float(group["lr"]) for group in schedule.optimizer.param_groups])
+        schedule.step()
+    return [max(rates) for rates in zip(*seen)]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("peak", [0.5, 0.25])
+@pytest.mark.parametrize(("name", "key", "params"), PEAKED)
+def test_one_peak_is_for_the_groups_without_a_rate_of_their_own(name, key, params, peak):
+    with Log() as log:
+        schedule = schedules.build_scheduler(name, params | {key: peak}, three_groups())
+    assert highest_rates(schedule) == pytest.approx([peak, 2, 0.001])
+    assert peak != 0.5 or not log.text
+
+
+@pytest.mark.parametrize("name", ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"])
+def test_with_no_peak_each_group_rises_to_its_rate_in_its_own_tensor(name):
+    optimizer = three_groups(torch.tensor)
+    tensors = [group["lr"] for group in optimizer.param_groups]
+    params = REQUIRED[name] | ({"warmup_min_ratio": 1} if "Cosine" in name else {})
+    for first in (0.5, 0.5, 0.125):  # a second engine builds its schedule on the same optimizer
+        if first == 0.125:
+            tensors[0].fill_(first)
+        schedule = schedules.build_scheduler(name, params, optimizer)
+        assert highest_rates(schedule) == pytest.approx([first, 2, 0.001])
+    assert all(group["lr"] is tensor for group, tensor in zip(optimizer.param_groups, tensors))
+
+
+def test_groups_that_share_a_tensor_get_a_rate_each():
+    optimizer = torch.optim.Adam([{"params": weights()} for _ in range(3)], torch.tensor(0.5))
+    shared = optimizer.defaults["lr"]
+    schedule = schedules.WarmupLR(optimizer, 0, [1, 1, 2], warmup_num_steps=2)
+    assert highest_rates(schedule) == [1, 1, 2]
+    assert [group["lr"] is shared for group in optimizer.param_groups] == [True, True, False]
+
+
 REQUIRED = {
     "WarmupLR": {"warmup_num_steps": 3},
     "WarmupDecayLR": WARMUP,

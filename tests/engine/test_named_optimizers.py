@@ -1,7 +1,6 @@
 """The config's Muon, Lamb and Adafactor."""
 
 import copy
-from unittest import mock
 
 import oracle
 import pytest
@@ -11,12 +10,12 @@ from oracle import Stack, config
 from torch import nn
 
 import zeropp
-from zeropp import log
 from zeropp.config import load_config
 from zeropp.errors import ConfigError
 from zeropp.optim import muon
 from zeropp.optim.factory import build_optimizer
 from zeropp.optim.muon import Muon
+from zeropp.optim.schedules import build_scheduler
 from zeropp.plan.matrices import hidden_matrices
 
 
@@ -127,19 +126,31 @@ def test_each_half_of_a_group_gets_its_own_keys():
     ]
 
 
-@pytest.mark.parametrize(("peak", "warned"), [(0.001, True), ([0.02, 0.001], False)])
-def test_a_schedule_that_would_replace_muons_rate_is_pointed_out(peak, warned):
+@pytest.mark.parametrize(
+    ("params", "peak", "expected"),
+    [
+        ({"muon_lr": 0.02, "adam_lr": 0.001}, 0.001, [0.02, 0.001]),
+        ({"muon_lr": 0.02, "adam_lr": 0.001}, 0.005, [0.02, 0.001]),
+        ({"muon_lr": 0.02, "adam_lr": 0.001}, [0.5, 0.25], [0.5, 0.25]),
+        ({"muon_lr": 0.02, "lr": 0.001}, 0.005, [0.02, 0.005]),
+        ({"lr": 0.001}, 0.005, [0.005, 0.005]),
+        ({}, None, [0.02, 0.0003]),
+    ],
+)
+def test_a_schedule_keeps_muons_rate_and_adams(params, peak, expected):
+    assert peaks_of(Stack(), None, peak, **params) == pytest.approx(expected)
+
+
+def test_so_it_does_where_muon_has_every_parameter():
+    model = Stack()
+    assert peaks_of(model, [model.blocks[0].up.weight], 0.003, muon_lr=0.02) == [0.02]
+
+
+def peaks_of(model, given, peak, **params):
     scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": peak}}
-    with mock.patch.object(log, "warn") as warn:
-        build("Muon", Stack(), scheduler=scheduler, muon_lr=0.02, adam_lr=0.001)
-    assert ("set scheduler.params.warmup_max_lr to [0.02, 0.001]" in str(warn.mock_calls)) == warned
-
-
-def test_so_it_is_where_muon_has_every_parameter():
-    model, scheduler = Stack(), {"type": "WarmupLR", "params": {"warmup_max_lr": 0.003}}
-    with mock.patch.object(log, "warn") as warn:
-        build("Muon", model, [model.blocks[0].up.weight], scheduler, muon_lr=0.02)
-    assert "warmup_max_lr to [0.02]" in str(warn.mock_calls)
+    optimizer = build("Muon", model, given, scheduler, **params)
+    build_scheduler("WarmupLR", scheduler["params"], optimizer).step(1000)
+    return [group["lr"] for group in optimizer.param_groups]
 
 
 def test_lamb_is_the_papers_but_for_its_bounds():

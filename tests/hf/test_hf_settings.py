@@ -33,16 +33,6 @@ def test_max_grad_norm_applies_if_the_config_has_no_clipping(alone, pretrained, 
     assert said == ""
 
 
-def test_arguments_that_the_configs_optimizer_leaves_out(alone, pretrained, tmp_path):
-    config = config_for(2) | {
-        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": "auto"}},
-        "scheduler": {"type": "WarmupLR", "params": {}},
-    }
-    said = alone.run(losses_and_log, pretrained, tmp_path, config)[0][1]
-    assert said.count("has no effect") == 2
-    assert "weight_decay=0.1 has no effect" in said and "warmup_steps=2 has no effect" in said
-
-
 def clip_by_hand(max_norm, **plugin):
     """The norm before clipping, as older Trainers ask for it too, and the length of the update."""
     start_afresh()

@@ -4,10 +4,19 @@ import difflib
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 _short = reprlib.Repr()
 _short.maxstring = 60
+
+
+class Stray(NamedTuple):
+    """A key that its block does not have. `kinds` are the settings that the block does have."""
+
+    prefix: str
+    name: str
+    value: Any
+    kinds: dict[str, Any]
 
 
 @dataclass
@@ -18,6 +27,7 @@ class Findings:
     ignored: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     auto: list[str] = field(default_factory=list)
+    strays: list[Stray] = field(default_factory=list)
 
     def ignore(self, key: str, why: str, *, warn: bool = False) -> None:
         self.ignored[key] = why

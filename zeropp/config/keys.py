@@ -1,8 +1,10 @@
 """DeepSpeed's keys that are not in the schema: renamed, accepted as hints, or refused."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from zeropp.config.values import Flag, Real, Size
+from zeropp.config.findings import nearest
+from zeropp.config.values import Flag, Real, Size, is_auto, is_off, number_if_written_as_one
 
 ZERO = "zero_optimization."
 _OFFLOADS = (ZERO + "offload_optimizer.", ZERO + "offload_param.")
@@ -18,10 +20,37 @@ class Hint(NamedTuple):
 
 
 class Unsupported(NamedTuple):
-    """A key that is refused unless it is off or has one of the `harmless` values."""
+    """A key that is refused if it turns its feature on."""
 
     fix: str
-    harmless: tuple[Any, ...] = ()
+    # Tells that for a value that is not plainly off.
+    is_on: Callable[[Any], bool] = bool
+
+
+def _enabled(value: Any) -> bool:
+    """For a block that is off until its `enabled`, however that is spelt, says otherwise."""
+    if not isinstance(value, dict):
+        return True
+    switches = (item for name, item in value.items() if nearest(name, ["enabled"], 0.8))
+    return any(not is_off(item) and not is_auto(item) for item in switches)
+
+
+def _enabled_inside(value: Any) -> bool:
+    """For a block of several features, each with an `enabled` of its own."""
+    blocks = value.values() if isinstance(value, dict) else ()
+    return _enabled(value) or any(_enabled_inside(b) for b in blocks if isinstance(b, dict))
+
+
+def _splits(*sizes: str) -> Callable[[Any], bool]:
+    """For a kind of parallelism: a number of ranks, or a block with one among its `sizes`."""
+
+    def is_on(value: Any) -> bool:
+        if not isinstance(value, dict):
+            return value is True or number_if_written_as_one(value) not in (None, 0, 1, "auto")
+        inner = (item for name, item in value.items() if name in sizes)
+        return _enabled(value) or any(map(is_on, inner))
+
+    return is_on
 
 
 def _each(entry: Any, names: str, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
@@ -98,6 +127,15 @@ HINTS: dict[str, Hint] = {
         Hint("zeropp has no such report", warn_unless=()),
         "flops_profiler comms_logger memory_breakdown comet",
     ),
+    **_each(
+        Hint("bf16 needs no loss scaling"),
+        "loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
+        "min_loss_scale",
+        ("bf16.",),
+    ),
+    "bf16.auto_cast": Hint("only fp16 casts the inputs", Flag, ()),
+    "checkpoint.checkpoint_serialization": Hint("there is one checkpoint writer"),
+    "data_parallel_size": Hint("all ranks are data parallel"),
     "optimizer.params.fp32_optimizer_states": Hint("bf16.bf16_optimizer_states decides", Flag),
     "timers": Hint("wall_clock_breakdown turns the timers on"),
     "activation_checkpointing": Hint("the model decides what is recomputed"),
@@ -120,6 +158,11 @@ HINTS: dict[str, Hint] = {
         "autoep_non_moe free_activation free_activation_threshold offload_activation_pin_memory "
         "double_buffer symmetric_memory debug_log sync_before_reduce sync_after_reduce "
         "sync_before_allgather sync_after_allgather keep_int_input_tensors keep_all_input_tensors",
+        ("compile.",),
+    ),
+    **_each(
+        Hint("it tunes DeepCompile, which is off", Any, ()),
+        "passes offload_activation offload_opt_states offload_parameters",
         ("compile.",),
     ),
     **_each(
@@ -150,36 +193,44 @@ STRAY = {
     ZERO + "stage3_prefetch_bucket_size",
 }
 
+# The key that turns each block on. While it is off, the rest of the block may hold anything.
+SWITCHES = {
+    **_each("enabled", "fp16 bf16 torch_autocast tensorboard csv_monitor wandb"),
+    **_each("device", "offload_optimizer offload_param", (ZERO,)),
+}
+# Settings and blocks that only say what is logged.
+REPORTS = {
+    *_each(None, "steps_per_print wall_clock_breakdown dump_state tensorboard csv_monitor wandb")
+}
+
 _DATA_PARALLEL = "zeropp is data parallel only: remove it"
+_KEEP_DEEPSPEED = "Remove it, or keep DeepSpeed for this run"
 
 UNSUPPORTED: dict[str, Unsupported] = {
     "fp16.fp16_master_weights_and_grads": Unsupported("Use bf16 with its own such key"),
     "optimizer.params.max_grad_norm": Unsupported("Use the top-level gradient_clipping"),
-    "amp": Unsupported("Use bf16, fp16 or torch_autocast instead of apex"),
+    "amp": Unsupported("Use bf16, fp16 or torch_autocast instead of apex", _enabled),
     "sparse_gradients": Unsupported("Use dense embeddings"),
     "compile.deepcompile": Unsupported("Use compile.enabled, which runs torch.compile"),
-    **_each(
-        Unsupported("It needs DeepCompile: remove it"), "passes offload_activation", ("compile.",)
-    ),
-    "compile.offload_opt_states": Unsupported("Use zero_optimization.offload_optimizer"),
-    "compile.offload_parameters": Unsupported("Use zero_optimization.offload_param"),
     "checkpoint.writer": Unsupported("There is one checkpoint writer: remove it"),
-    "tensor_parallel": Unsupported(_DATA_PARALLEL, ({"autotp_size": 0}, {"autotp_size": 1})),
-    "sequence_parallel_size": Unsupported(_DATA_PARALLEL, (1,)),
-    **_each(Unsupported(_DATA_PARALLEL), "pipeline expert_parallel data_parallel_size"),
+    "tensor_parallel": Unsupported(
+        _DATA_PARALLEL, _splits("autotp_size", "tp_size", "tp", "tensor_parallel")
+    ),
+    "sequence_parallel_size": Unsupported(_DATA_PARALLEL, _splits()),
+    "pipeline": Unsupported(_DATA_PARALLEL, _splits("stages")),
+    "expert_parallel": Unsupported(_DATA_PARALLEL, _splits("autoep_size")),
+    "compression_training": Unsupported(_KEEP_DEEPSPEED, _enabled_inside),
     **_each(
-        Unsupported("Remove it, or keep DeepSpeed for this run"),
-        "autotuning elasticity compression_training quantize_training curriculum_learning "
-        "data_efficiency progressive_layer_drop eigenvalue hybrid_engine sparse_attention "
-        f"weight_quantization nebula graph_harvesting {ZERO}zenflow",
+        Unsupported(_KEEP_DEEPSPEED, _enabled),
+        "autotuning elasticity quantize_training curriculum_learning data_efficiency "
+        "progressive_layer_drop eigenvalue hybrid_engine nebula",
+    ),
+    **_each(
+        Unsupported(_KEEP_DEEPSPEED),
+        f"sparse_attention weight_quantization graph_harvesting {ZERO}zenflow",
     ),
 }
 
 
-def is_off(value: Any) -> bool:
-    """Whether a key's value leaves its feature unused, as `{"enabled": false}` does."""
-    if isinstance(value, dict) and "enabled" in value:
-        value = value["enabled"]
-    if isinstance(value, str):
-        return value.lower() in ("false", "0", "")
-    return value in (None, False, {}, [])
+def asks_for_unsupported(key: str, value: Any) -> bool:
+    return key in UNSUPPORTED and not is_off(value) and UNSUPPORTED[key].is_on(value)

@@ -15,6 +15,7 @@ from zeropp.config.values import (
     Positive,
     Real,
     Size,
+    Truthy,
     number_if_written_as_one,
 )
 
@@ -55,7 +56,8 @@ _LION = {**_STEP, "betas": tuple[Fraction, Fraction]}
 _ADAM = {
     **_LION,
     "eps": Real,
-    **dict.fromkeys(("bias_correction", "amsgrad", "adam_w_mode", "torch_adam"), Flag),
+    **dict.fromkeys(("bias_correction", "amsgrad", "adam_w_mode"), Flag),
+    "torch_adam": Truthy,
 }
 _RESUME = {"last_batch_iteration": int}
 _WARMUP = {
@@ -69,6 +71,27 @@ _TORCH_SCHEDULERS = (
     "StepLR MultiStepLR ConstantLR LinearLR ExponentialLR PolynomialLR CosineAnnealingLR "
     "CosineAnnealingWarmRestarts CyclicLR OneCycleLR LambdaLR MultiplicativeLR"
 )
+
+# The argument with which a schedule sets its highest rate, if it does not use the optimizer's.
+PEAK_RATES = {
+    "WarmupLR": "warmup_max_lr",
+    "WarmupDecayLR": "warmup_max_lr",
+    "OneCycle": "cycle_max_lr",
+    "OneCycleLR": "max_lr",
+    "CyclicLR": "max_lr",
+}
+# Configs spell these out as boilerplate, so a value among them is no choice of the author's.
+USUAL_PARAMS = {
+    "betas": (0.9, 0.999),
+    "eps": 1e-8,
+    "weight_decay": 0,
+    "adam_w_mode": True,
+    "bias_correction": True,
+    "amsgrad": False,
+    "warmup_min_lr": 0,
+    "warmup_num_steps": 1000,
+    "warmup_type": "log",
+}
 
 ELEMENTWISE_IN_TORCH = ("SGD", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop")
 OPTIMIZERS = {

@@ -16,6 +16,7 @@ BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_ac
 _STAGE = ZERO + "stage"
 _QUANTIZED_GRADIENTS = ZERO + "zero_quantized_gradients"
 _MICS = ZERO + "mics_shard_size"
+_FROM_OPTIMIZER = ("scheduler.params.warmup_min_lr", "scheduler.params.warmup_max_lr")
 _MAX_LISTED = 30
 
 
@@ -39,7 +40,7 @@ def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[
     _resolve_batch(settings, world_size, allow_auto, found)
     if not allow_auto:
         _check_auto(found)
-    _drop_stage3_settings(settings.get("zero_optimization", {}), found)
+    _drop_idle_settings(settings.get("zero_optimization", {}), found)
     config = Config.model_validate(settings)
     _check_precision(config, found)
     _check_quantization(config, found)
@@ -84,7 +85,8 @@ def _resolve_batch(settings: dict[str, Any], ranks: int, allow_auto: bool, found
 def _check_auto(found: Findings) -> None:
     defaulted = []
     for key in found.auto:
-        if key in BATCH_KEYS[:2] or key.startswith(("optimizer.", "scheduler.")):
+        is_param = key.startswith(("optimizer.", "scheduler.")) and key not in _FROM_OPTIMIZER
+        if key in BATCH_KEYS[:2] or is_param:
             advice = "Only Trainer and accelerate fill that in: give it a value."
             found.refuse(key, f'{key} is "auto", and has no default. {advice}')
         else:
@@ -93,21 +95,29 @@ def _check_auto(found: Findings) -> None:
         found.warnings.append(f'Left as "auto", so at the default: {", ".join(defaulted)}.')
 
 
-def _drop_stage3_settings(zero: dict[str, Any], found: Findings) -> None:
+def _drop_idle_settings(zero: dict[str, Any], found: Findings) -> None:
+    """DeepSpeed trains without a setting that lacks the stage or the codec that it needs."""
     if zero.get("zero_hpz_partition_size") == 0:
         del zero["zero_hpz_partition_size"]
-    if zero.get("stage") == 3 or _STAGE in found.errors:
+    if _STAGE in found.errors:
         return
     given = Zero.model_validate(zero)
-    asked = {
-        "offload_param": given.offload_param.device != "none",
-        "zero_hpz_partition_size": given.zero_hpz_partition_size > 1,
-        "zero_quantized_nontrainable_weights": given.zero_quantized_nontrainable_weights,
+    lowest_stages = {
+        "offload_param": 3 * (given.offload_param.device != "none"),
+        "zero_hpz_partition_size": 3 * (given.zero_hpz_partition_size > 1),
+        "zero_quantized_nontrainable_weights": 3 * given.zero_quantized_nontrainable_weights,
+        "zero_quantized_weights": int(given.zero_quantized_weights),
+        "zero_quantized_gradients": int(given.zero_quantized_gradients),
     }
-    for name in asked:
-        if asked[name]:
+    for name, lowest in lowest_stages.items():
+        if given.stage < lowest:
             del zero[name]
-            found.ignore(ZERO + name, f"it needs stage 3, not {given.stage}", warn=True)
+            stages = "3" if lowest == 3 else "1, 2 or 3"
+            found.ignore(ZERO + name, f"it needs stage {stages}, not {given.stage}", warn=True)
+    if "zeropp_loco_param" in zero and not zero.get("zero_quantized_gradients"):
+        del zero["zeropp_loco_param"]
+        why, told = f"it needs {_QUANTIZED_GRADIENTS}", given.zero_quantized_gradients
+        found.ignore(ZERO + "zeropp_loco_param", why, warn=not told)
 
 
 def _check_precision(config: Config, found: Findings) -> None:
@@ -127,19 +137,10 @@ def _check_precision(config: Config, found: Findings) -> None:
 
 def _check_quantization(config: Config, found: Findings) -> None:
     zero, ours = config.zero_optimization, config.zeropp
-    needs_shards = {
-        _QUANTIZED_GRADIENTS: zero.zero_quantized_gradients,
-        ZERO + "zero_quantized_weights": zero.zero_quantized_weights,
-        "zeropp.weight_delta_bits": ours.weight_delta_bits,
-    }
-    for key, asked in needs_shards.items():
-        if asked and zero.stage == 0:
-            found.refuse(key, f"{key} needs {_STAGE} 1, 2 or 3, and it is 0.", given=[_STAGE])
+    if ours.weight_delta_bits and zero.stage == 0:
+        key = "zeropp.weight_delta_bits"
+        found.refuse(key, f"{key} needs {_STAGE} 1, 2 or 3, and it is 0.", given=[_STAGE])
     if not zero.zero_quantized_gradients:
-        if zero.zeropp_loco_param is not None:
-            key = ZERO + "zeropp_loco_param"
-            message = f"{key} corrects quantized gradients. Set {_QUANTIZED_GRADIENTS} to true."
-            found.refuse(key, message, given=[_QUANTIZED_GRADIENTS])
         for name in sorted(ours.model_fields_set & {"gradient_bits", "intra_node_bits"}):
             found.ignore(f"zeropp.{name}", f"it needs {_QUANTIZED_GRADIENTS}", warn=True)
     if ours.cross_node_every == "step" and zero.stage < 2:

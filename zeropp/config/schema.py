@@ -13,6 +13,7 @@ from zeropp.config.values import (
     Flag,
     Folder,
     Fraction,
+    Limit,
     Period,
     Positive,
     PositiveReal,
@@ -172,7 +173,7 @@ class Config(Block):
     dataloader_drop_last: Flag = False
     optimizer: Named | None = None
     scheduler: Named | None = None
-    gradient_clipping: Real = 1.0
+    gradient_clipping: Limit = 1.0
     zero_force_ds_cpu_optimizer: Flag = True
     zero_allow_untested_optimizer: Flag = False
     fp16: Fp16 = Fp16()

@@ -39,7 +39,29 @@ def _rounded_down(value: Any) -> Any:
 
 
 def _none_if_never(value: Any) -> Any:
-    return None if _number(value) in (0, math.inf) else value
+    return None if _is_unbounded(_number(value)) else value
+
+
+def _is_unbounded(value: Any) -> bool:
+    return isinstance(value, int | float) and (value <= 0 or value == math.inf)
+
+
+def zero_if_unlimited(limit: Any) -> Any:
+    """People turn clipping off with 0, -1, false and infinity."""
+    return 0.0 if _is_unbounded(number_if_written_as_one(limit)) else limit
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def is_off(value: Any) -> bool:
+    """Whether a key's value leaves its feature unused, as `{"enabled": false}` does."""
+    if isinstance(value, dict) and "enabled" in value:
+        value = value["enabled"]
+    if isinstance(value, str):
+        return _word(value) in ("false", "0", "", "no", "off", "none")
+    return value in (None, False, {}, [])
 
 
 def _word(value: Any) -> Any:
@@ -64,6 +86,8 @@ Choice = BeforeValidator(_choice)
 DtypeName = BeforeValidator(_dtype)
 
 Flag = Annotated[bool, BeforeValidator(_word)]
+# DeepSpeed only tests these for truth, and configs give them words such as "torch_impl".
+Truthy = Annotated[bool, BeforeValidator(lambda value: not is_off(value))]
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 Whole = Annotated[int, Field(lt=2**63), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
@@ -71,6 +95,7 @@ Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
 Size = Annotated[int, Field(ge=0), BeforeValidator(_rounded_down)]
 Period = Annotated[Positive | None, BeforeValidator(_none_if_never)]
 Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Limit = Annotated[Real, BeforeValidator(zero_if_unlimited)]
 PositiveReal = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Folder = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_path)]

@@ -1,40 +1,33 @@
 """Sort every key of a config into settings, hints and mistakes, one key at a time."""
 
-import functools
-import typing
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from zeropp.config import keys, optimizer_names
-from zeropp.config.findings import Findings, nearest, show
+from zeropp.config import keys, optimizer_names, strays
+from zeropp.config.findings import Findings, Stray, nearest, show
+from zeropp.config.kinds import block_of, kinds_of, validated
 from zeropp.config.params import OPTIMIZERS, SCHEDULERS
-from zeropp.config.schema import Block, Config, Fp16, Named, Zero, Zeropp
-from zeropp.config.values import Flag
+from zeropp.config.schema import Config, Named
+from zeropp.config.values import Flag, is_auto, is_off
 
 _INVALID = object()
-# An unknown key inside a block is an error anyway, so a loose guess costs nothing. At the
-# top level people keep keys of their own, such as "eval_batch_size".
-_CLOSE_IN_BLOCK, _CLOSE_AT_TOP = 0.6, 0.82
-
-
-@functools.cache
-def kinds_of(block: type[Block]) -> dict[str, Any]:
-    """The type of each of a block's keys, with its constraints."""
-    return {name: info.rebuild_annotation() for name, info in block.model_fields.items()}
-
-
-def block_of(kind: Any) -> type[Block] | None:
-    """The block in `kind`, which may be optional."""
-    if typing.get_origin(kind) is Annotated:
-        return None
-    options = typing.get_args(kind) or (kind,)
-    return next((o for o in options if type(o) is type(Block)), None)
 
 
 def settings_of(raw: dict[str, Any], found: Findings) -> dict[str, Any]:
     """The valid settings of `raw`, under the schema's names. The rest goes to `found`."""
-    return _walk(raw, kinds_of(Config), "", found)
+    settings = _walk(raw, kinds_of(Config), "", found)
+    _excuse_blocks_that_are_off(settings, found)
+    for stray in found.strays:
+        strays.judge(stray, settings, found)
+    return settings
+
+
+def _excuse_blocks_that_are_off(settings: dict[str, Any], found: Findings) -> None:
+    for block, switch in keys.SWITCHES.items():
+        if strays.is_idle(block, settings, found):
+            for key in [key for key in found.errors if key.startswith(f"{block}.")]:
+                if key != f"{block}.{switch}":
+                    del found.errors[key]
+                    found.ignore(key, f"{block} is off")
 
 
 def _walk(
@@ -46,25 +39,23 @@ def _walk(
         name = keys.RENAMED.get(prefix + written, written)
         key, shown = prefix + name, prefix + written[:100]
         if "." in written or not (name in kinds or key in keys.HINTS or key in keys.UNSUPPORTED):
-            _unknown(written[:100], kinds, prefix, found)
+            found.strays.append(Stray(prefix, written[:100], value, kinds))
+        elif value is None or (written == "bfloat16" and "bf16" in raw and is_off(value)):
             continue
-        if spelling.setdefault(name, shown) != shown:
-            found.refuse(key, f"{spelling[name]} and {shown} are the same setting. Keep one.")
-        elif value is None:
-            continue
+        elif (first := spelling.setdefault(name, written)) != written:
+            if raw[first] != value and key not in keys.HINTS:
+                found.refuse(key, f"{prefix}{first} and {shown} are the same setting. Keep one.")
         elif key in keys.FOR_NVME and not _asks_for_nvme(raw):
             found.ignore(shown, 'it needs "device": "nvme"')
-        elif isinstance(value, str) and value.strip().lower() == "auto":
+        elif is_auto(value):
             if name in kinds and key not in keys.TAKE_AUTO:
                 found.auto.append(key)
         elif key in keys.HINTS:
-            _hint(keys.HINTS[key], value, key, shown, found)
+            _hint(keys.HINTS[key], value, shown, found)
+        elif keys.asks_for_unsupported(key, value):
+            found.refuse(key, f"{shown} is not supported. {keys.UNSUPPORTED[key].fix}.")
         elif key in keys.UNSUPPORTED:
-            fix, harmless = keys.UNSUPPORTED[key]
-            if keys.is_off(value) or value in harmless:
-                found.ignore(shown, "it is not supported, and is turned off")
-            else:
-                found.refuse(key, f"{shown} is not supported. {fix}.")
+            found.ignore(shown, "it is not supported, and is turned off")
         elif (setting := _setting(kinds[name], value, key, shown, found)) is not _INVALID:
             settings[name] = setting
     return settings
@@ -87,6 +78,8 @@ def _setting(kind: Any, value: Any, key: str, shown: str, found: Findings) -> An
         value = {"stage": int(value)}
     elif shown.startswith(keys.ZERO + "cpu_offload"):
         value = {"device": "cpu" if _validate(Flag, value, key, shown, found) is True else "none"}
+    elif value is False or (block is Named and value == {}):
+        return _INVALID  # as if it were left out
     if not isinstance(value, dict):
         names = ", ".join(list(block.model_fields)[:3])
         found.refuse(key, f"{shown} is {show(value)}, but it should be a block {{{names}}}.")
@@ -101,7 +94,7 @@ def _named(settings: dict[str, Any], key: str, found: Findings) -> Any:
     written = settings.get("type", "").strip()
     name = next((name for name in known if name.lower() == written.lower()), None)
     if name is None:
-        guess = nearest(written, known, _CLOSE_IN_BLOCK)
+        guess = nearest(written, known, 0.6)
         advice = f"Did you mean {guess}? " if guess else ""
         advice += f"Use one of {', '.join(known)}, or pass your own to initialize()."
         stated = show(written) if written else "missing"
@@ -116,57 +109,18 @@ def _named(settings: dict[str, Any], key: str, found: Findings) -> Any:
     return {"type": name, "params": params}
 
 
-def _hint(hint: keys.Hint, value: Any, key: str, shown: str, found: Findings) -> None:
-    value = _validate(hint.kind, value, key, shown, found)
-    if value is not _INVALID:
-        quiet = hint.warn_unless is None or keys.is_off(value) or value in hint.warn_unless
-        found.ignore(shown, hint.why, warn=not quiet)
-
-
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _hint(hint: keys.Hint, value: Any, shown: str, found: Findings) -> None:
+    try:
+        value = validated(hint.kind, value)
+        quiet = hint.warn_unless is None or is_off(value) or value in hint.warn_unless
+    except ValueError:
+        quiet = False
+    found.ignore(shown, hint.why, warn=not quiet)
 
 
 def _validate(kind: Any, value: Any, key: str, shown: str, found: Findings) -> Any:
     try:
-        return _adapter(kind).validate_python(value)
-    except ValidationError as error:
-        why = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it")
-    found.refuse(key, f"{shown} is {show(value)}, but {why}.")
+        return validated(kind, value)
+    except ValueError as error:
+        found.refuse(key, f"{shown} is {show(value)}, but {error}.")
     return _INVALID
-
-
-def _unknown(name: str, kinds: dict[str, Any], prefix: str, found: Findings) -> None:
-    key = prefix + name
-    if not prefix and name in keys.STRAY:
-        found.ignore(f'"{name}"', "a dotted name at the top level reaches no block")
-        return
-    guess = _elsewhere(name, prefix) or nearest(
-        name, _names_in(prefix, kinds), _CLOSE_IN_BLOCK if prefix else _CLOSE_AT_TOP
-    )
-    if guess:
-        found.refuse(key, f"{key} is not a known key. Did you mean {guess}?")
-    elif prefix:
-        found.refuse(key, f"{key} is not a known key. This block takes {', '.join(kinds)}.")
-    else:
-        found.ignore(key, "zeropp does not know this key", warn=True)
-
-
-def _names_in(prefix: str, kinds: dict[str, Any]) -> list[str]:
-    others = (*keys.RENAMED, *keys.HINTS, *keys.UNSUPPORTED)
-    inside = [key.removeprefix(prefix) for key in others if key.startswith(prefix)]
-    return [*kinds, *(name for name in inside if "." not in name)]
-
-
-def _elsewhere(name: str, prefix: str) -> str | None:
-    """Where a key that is spelt right, but sits in the wrong block, belongs."""
-    outer, dot, inner = name.partition(".")
-    if dot and not prefix and outer in kinds_of(Config):
-        return f'"{outer}": {{"{inner}": ...}}'
-    if prefix and name in kinds_of(Config):
-        return f"{name}, at the top level"
-    for home, block in ((keys.ZERO, Zero), ("zeropp.", Zeropp), ("fp16.", Fp16)):
-        if name != "enabled" and home != prefix and name in _names_in(home, kinds_of(block)):
-            return home + name
-    return None

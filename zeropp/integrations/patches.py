@@ -19,7 +19,14 @@ from zeropp.config.keys import TAKE_AUTO
 from zeropp.config.values import number_if_written_as_one
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
-from zeropp.integrations import arguments, mismatched, preparing, pretrained, quantized, updates
+from zeropp.integrations import (
+    accelerate_settings,
+    mismatched,
+    preparing,
+    pretrained,
+    quantized,
+    updates,
+)
 from zeropp.integrations.names.files import clone_tensors_for_torch_save
 from zeropp.integrations.wrapping import wrap
 from zeropp.ops.step import rule_for
@@ -43,7 +50,8 @@ def apply() -> None:
     wrap(PartialState, "__init__", _join_srun_or_mpirun)
     wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
     wrap(AcceleratorState, "__init__", _refuse_unsharded_runs)
-    wrap(accelerate.DeepSpeedPlugin, "__post_init__", arguments.follow_plugin)
+    wrap(accelerate.DeepSpeedPlugin, "__post_init__", accelerate_settings.follow_plugin)
+    wrap(accelerate.Accelerator, "__init__", accelerate_settings.note_set_up)
     wrap(accelerate.Accelerator, "get_state_dict", _gather_whatever_the_flag)
     preparing.apply()
     updates.apply()
@@ -58,10 +66,11 @@ def _apply_to_config_class(cls: type) -> None:
         quantized.apply()
         pretrained.apply()  # a model that was loaded sharded may be saved before any engine has it
     if hasattr(cls, "trainer_config_finalize"):
-        wrap(cls, "trainer_config_process", arguments.follow_trainers_accumulation)
-        wrap(cls, "trainer_config_finalize", arguments.follow_trainer)
+        settings = importlib.import_module("zeropp.integrations.trainer_settings")
+        wrap(cls, "trainer_config_process", settings.at_set_up)
+        wrap(cls, "trainer_config_finalize", settings.before_training)
         trainer = importlib.import_module("transformers.trainer")
-        wrap(trainer, "deepspeed_init", arguments.keep_optimizers)
+        wrap(trainer, "deepspeed_init", settings.keep_optimizers)
         wrap(trainer, "deepspeed_load_checkpoint", pretrained.load_saved_embeddings)
         wrap(trainer.Trainer, "save_model", pretrained.save_whole_adapters)
         for name in ("evaluation_loop", "save_model"):
@@ -79,6 +88,9 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
     for name, key in (each.split(".") for each in TAKE_AUTO):
         if isinstance(block := config.get(name), dict) and block.get(key) == "auto":
             del block[key]  # accelerate refuses an "auto" that it cannot fill
+    for name in ("optimizer", "scheduler"):
+        if not config.get(name, True):
+            del config[name]  # these libraries would take an empty block for one
     original(self, config)
 
 

@@ -4,28 +4,22 @@ For DeepSpeed, accelerate expects one of each in a call. It refuses a second mod
 optimizer or scheduler in place of all, and leaves one that comes without a model unprepared.
 """
 
-import contextlib
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DistributedType
-from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper, DummyOptim, DummyScheduler
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper, DummyOptim
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from zeropp.errors import UsageError
-from zeropp.integrations import updates
-from zeropp.integrations.arguments import ACCUMULATION, is_trainers
+from zeropp.integrations import accelerate_settings, updates
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.keeper import EngineKeeper
-from zeropp.runtime.lr_schedules import VALID_LR_SCHEDULES
 from zeropp.state.keepers import keeper_of
-
-_set_up = weakref.WeakSet[Any]()  # the Accelerators whose `prepare` has been called
 
 
 def apply() -> None:
@@ -40,8 +34,9 @@ def _prepare(original: Any, accelerator: Any, *objects: Any, **options: Any) -> 
         # accelerate would fill in 1.0. As a default, that limit yields to the script's clipping.
         del config["gradient_clipping"]
     prepared = {}
-    with _keeping_accumulation(accelerator, config):
+    with accelerate_settings.settling_batch(accelerator, objects):
         for call in _calls(objects):
+            accelerate_settings.settle_blocks(accelerator, call)
             results = original(accelerator, *call, **options)
             for given, result in zip(call, results if len(call) > 1 else [results], strict=True):
                 prepared[id(given)] = result
@@ -54,30 +49,11 @@ def _prepare(original: Any, accelerator: Any, *objects: Any, **options: Any) -> 
     return results if len(results) > 1 else results[0]
 
 
-@contextlib.contextmanager
-def _keeping_accumulation(accelerator: Any, config: dict[str, Any]) -> Iterator[None]:
-    """At every `prepare`, accelerate sets the Accelerator's accumulation to the config's.
-
-    That is right only at the first, and only if the config asks for accumulation.
-    """
-    own, configured = accelerator.gradient_accumulation_steps, config.get(ACCUMULATION)
-    first = accelerator not in _set_up and not is_trainers(accelerator)
-    _set_up.add(accelerator)
-    if configured == "auto" or (first and configured != 1):
-        yield
-        return
-    accelerator.gradient_accumulation_steps = configured  # or it would warn of the difference
-    try:
-        yield
-    finally:
-        accelerator.gradient_accumulation_steps = own
-
-
 def _calls(objects: Sequence[Any]) -> list[list[Any]]:
     """Each model with its optimizer and scheduler. Those that belong to no model are in no call."""
     models = [each for each in objects if isinstance(each, nn.Module)]
     optimizers = [each for each in objects if isinstance(each, Optimizer | DummyOptim)]
-    schedulers = [each for each in objects if _is_scheduler(each)]
+    schedulers = [each for each in objects if accelerate_settings.is_scheduler(each)]
     if len(models) == 1 and len(optimizers) <= 1 and len(schedulers) <= 1:
         return [list(objects)]
     calls = []
@@ -96,11 +72,6 @@ def _calls(objects: Sequence[Any]) -> list[list[Any]]:
     others = [each for each in objects if id(each) not in sorted_out]
     calls[:1] = [[*calls[0], *others]] if calls else [others]
     return [call for call in calls if call]
-
-
-def _is_scheduler(given: Any) -> bool:
-    named = type(given).__name__ in VALID_LR_SCHEDULES
-    return named or isinstance(given, LRScheduler | DummyScheduler)
 
 
 def _parameters_of(optimizer: Any) -> list[Tensor]:

@@ -23,16 +23,19 @@ from zeropp import log
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
 from zeropp.integrations import clipping
-from zeropp.integrations.arguments import is_trainers
+from zeropp.integrations.accelerate_settings import is_trainers
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.client_optimizer import run_closure
 
 _given_to_script = weakref.WeakSet[Any]()  # engines' optimizers and schedulers
 _unused_backwards = weakref.WeakKeyDictionary[DeepSpeedEngine, int]()  # before its first update
+# Each engine's accumulation steps as accelerate last saw them, to notice `set_train_batch_size`.
+_known_steps = weakref.WeakKeyDictionary[DeepSpeedEngine, int]()
 _PATIENCE = 100
 
 
 def apply() -> None:
+    wrap(Accelerator, "accumulate", _accumulate)
     wrap(Accelerator, "backward", _backward)
     wrap(Accelerator, "clip_grad_norm_", _clip_norm)
     wrap(Accelerator, "clip_grad_value_", _clip_value)
@@ -51,12 +54,33 @@ def leave_to_script(accelerator: Any, prepared: Any) -> None:
         prepared.step_with_optimizer = accelerator.step_scheduler_with_optimizer
     elif isinstance(prepared, DeepSpeedEngine):
         prepared._accumulation.divides_plain_backward = False
+        _known_steps[prepared] = prepared._accumulation.micro_batches
         if is_trainers(accelerator):  # the limit is `max_grad_norm`, which Trainer applies
             clipping.leave_to_script(prepared)
 
 
 def engines_of(accelerator: Any) -> list[DeepSpeedEngine]:
     return [model for model in accelerator._models if isinstance(model, DeepSpeedEngine)]
+
+
+def _follow_engines(accelerator: Any) -> None:
+    """Take over a number of accumulation steps that the script has set on an engine."""
+    for engine in engines_of(accelerator):
+        steps = engine._accumulation.micro_batches
+        if _known_steps.get(engine, steps) != steps:
+            _known_steps[engine] = steps
+            if is_trainers(accelerator):
+                log.warn_once(
+                    "set_train_batch_size does not reach Trainer, which counts the micro-batches "
+                    "itself. Set its gradient_accumulation_steps."
+                )
+            else:
+                accelerator.gradient_accumulation_steps = steps
+
+
+def _accumulate(original: Any, accelerator: Any, *models: Any) -> Any:
+    _follow_engines(accelerator)
+    return original(accelerator, *models)
 
 
 def _backward(original: Any, accelerator: Any, loss: Tensor, **options: Any) -> Any:
@@ -69,11 +93,12 @@ def _backward(original: Any, accelerator: Any, loss: Tensor, **options: Any) -> 
         for engine in engines_of(accelerator)
         if engine._stepper is not None and engine.optimizer in _given_to_script
     ] or [accelerator.deepspeed_engine_wrapped.engine]
+    _follow_engines(accelerator)
     steps, boundary = accelerator.gradient_accumulation_steps, accelerator.sync_gradients
     for engine in engines:
         engine.set_gradient_accumulation_boundary(boundary)
         if not is_trainers(accelerator):
-            engine._accumulation.micro_batches = steps
+            engine._accumulation.micro_batches = _known_steps[engine] = steps
     if options.pop("scale_wrt_gas", True) and steps > 1:
         loss = loss / steps
     # One engine runs the backward, and the others take their gradients from it. In fp16 that is

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zeropp import log
+from zeropp.config.params import PEAK_RATES
 from zeropp.config.schema import Named
 from zeropp.ops.step import Group
 from zeropp.optim.combined import CombinedOptimizer
@@ -18,14 +19,6 @@ _RATES = {True: "muon_lr", False: "adam_lr"}  # by `use_muon`
 _FOR_MUON_ONLY = ("momentum", "ns_method")
 _FOR_BOTH = ("lr", "weight_decay")
 _ADAM_DEFAULTS = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10}  # DeepSpeed's, beside Muon
-# The schedules that replace the groups' rates, each by this argument.
-_PEAK_RATES = {
-    "WarmupLR": "warmup_max_lr",
-    "WarmupDecayLR": "warmup_max_lr",
-    "OneCycle": "cycle_max_lr",
-    "OneCycleLR": "max_lr",
-    "CyclicLR": "max_lr",
-}
 
 
 def build_muon(
@@ -36,6 +29,9 @@ def build_muon(
     scheduler: Named | None,
 ) -> Optimizer:
     """Muon's groups come first. Each group that was given is divided between the two."""
+    peak = scheduler.params.get(PEAK_RATES.get(scheduler.type, "")) if scheduler else None
+    if isinstance(peak, int | float):  # as with any optimizer, a schedule's peak replaces `lr`
+        params = params | {"lr": peak}
     groups = given if given and isinstance(given[0], dict) else [{"params": given}]
     names = {param: name for name, param in model.named_parameters()}
     hidden = hidden_matrices(model)
@@ -49,7 +45,6 @@ def build_muon(
         built.append(build_adam(adam, _ADAM_DEFAULTS | for_adam | _rate(params, False)))
     combined = CombinedOptimizer(built)
     _report_division(muon, adam, names)
-    _warn_of_lost_rates(combined, params, scheduler)
     return combined
 
 
@@ -82,20 +77,3 @@ def _report_division(muon: list[Group], adam: list[Group], names: dict[Any, str]
         f"Muon steps {len(matrices)} hidden matrices. Adam steps the vectors, and these embeddings "
         f"and heads: {shown or 'none'}. To choose for a parameter, set its use_muon."
     )
-
-
-def _warn_of_lost_rates(
-    optimizer: Optimizer, params: dict[str, Any], scheduler: Named | None
-) -> None:
-    if scheduler is None or (key := _PEAK_RATES.get(scheduler.type)) is None:
-        return
-    rates = [group["lr"] for group in optimizer.param_groups]
-    keeps_rates = scheduler.type == "WarmupLR" and key not in scheduler.params
-    peak = scheduler.params.get(key)
-    if keeps_rates or isinstance(peak, list):
-        return
-    if len(set(rates)) > 1 or (params.keys() & _RATES.values() and rates[0] != peak):
-        log.warn(
-            f"{scheduler.type} replaces the rates of Muon and Adam by its own. To keep them, "
-            f"set scheduler.params.{key} to {rates}."
-        )

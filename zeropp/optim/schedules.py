@@ -8,9 +8,13 @@ import torch
 from torch.optim import Optimizer
 
 from zeropp import log
+from zeropp.config.params import PEAK_RATES
+from zeropp.config.precedence import same
 from zeropp.errors import ConfigError
+from zeropp.optim import group_rates
 
 Rates = float | Sequence[float]
+_USUAL_RATE = 1e-3  # the default of nearly every optimizer
 
 
 class _Schedule:
@@ -21,6 +25,7 @@ class _Schedule:
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
+        self._unscheduled = group_rates.unscheduled_rates(optimizer)
         self.step(last_batch_iteration)
 
     def get_lr(self) -> list[float]:
@@ -34,9 +39,7 @@ class _Schedule:
             last_batch_iteration = self.last_batch_iteration + 1
         self.last_batch_iteration: int = last_batch_iteration
         self._last_lr = self.get_lr()
-        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            old = group["lr"]  # a tensor stays one, as torchao's optimizers require
-            group["lr"] = torch.full_like(old, float(rate)) if torch.is_tensor(old) else rate
+        group_rates.write_rates(self.optimizer, self._last_lr, self._unscheduled)
 
     def state_dict(self) -> dict[str, int]:
         return {"last_batch_iteration": self.last_batch_iteration}
@@ -45,19 +48,39 @@ class _Schedule:
         self.step(sd["last_batch_iteration"])
 
 
-def _per_group(optimizer: Optimizer, name: str, rates: Rates | None) -> list[float]:
-    """One rate a group. None stands for the rates that the groups have now."""
+def _per_group(optimizer: Optimizer, name: str, rates: Rates) -> list[float]:
     groups = optimizer.param_groups
-    if rates is None:
-        return [group["lr"] for group in groups]
     if not isinstance(rates, Sequence):
-        return [rates] * len(groups)
+        return [float(rates)] * len(groups)
     if len(rates) != len(groups):
         raise ConfigError(
             f"{name} has {len(rates)} values, but the optimizer has {len(groups)} groups. "
             "Give one value, or one for each group."
         )
-    return list(rates)
+    return [float(rate) for rate in rates]
+
+
+def _peaks(optimizer: Optimizer, name: str, peak: Rates | None) -> list[float]:
+    """None stands for the groups' rates. One number is for the groups with no rate of their own."""
+    if peak is None:
+        return group_rates.unscheduled_rates(optimizer)
+    if isinstance(peak, Sequence):
+        return _per_group(optimizer, name, peak)
+    peaks = group_rates.peaks(optimizer, float(peak))
+    if float(peak) not in peaks:
+        log.warn_once(
+            f"{name} has no effect: each group has a rate of its own, and peaks at that. To "
+            f"replace them, give {name} a list."
+        )
+    return peaks
+
+
+def _floors(lows: list[float], peaks: list[float], peak: Rates | None) -> list[float]:
+    """A group whose own rate is below the schedule's lowest must not start above its peak."""
+    if peak is None or isinstance(peak, Sequence):
+        return lows
+    pairs = zip(lows, peaks, strict=True)
+    return [low if same(high, float(peak)) else min(low, high) for low, high in pairs]
 
 
 def _require_at_least(lowest: int, **sizes: int) -> None:
@@ -81,8 +104,9 @@ class WarmupLR(_Schedule):
         if warmup_type not in ("log", "linear"):
             raise ConfigError(f'warmup_type is {warmup_type!r}. Use "log" or "linear".')
         _require_at_least(0, warmup_num_steps=warmup_num_steps)
-        self.min_lrs = _per_group(optimizer, "warmup_min_lr", warmup_min_lr)
-        self.max_lrs = _per_group(optimizer, "warmup_max_lr", warmup_max_lr)
+        lows = _per_group(optimizer, "warmup_min_lr", warmup_min_lr)
+        self.max_lrs = _peaks(optimizer, "warmup_max_lr", warmup_max_lr)
+        self.min_lrs = _floors(lows, self.max_lrs, warmup_max_lr)
         self.warmup_num_steps = max(2, warmup_num_steps)
         self.warmup_type = warmup_type
         super().__init__(optimizer, last_batch_iteration)
@@ -111,7 +135,7 @@ class WarmupDecayLR(WarmupLR):
         optimizer: Optimizer,
         total_num_steps: int,
         warmup_min_lr: Rates = 0.0,
-        warmup_max_lr: Rates = 1e-3,
+        warmup_max_lr: Rates | None = None,
         warmup_num_steps: int = 1000,
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
@@ -238,7 +262,9 @@ class OneCycle(_Schedule):
             )
         self._up = (cycle_first_step_size, cycle_first_stair_count)
         self._down = (cycle_second_step_size, cycle_second_stair_count)
-        self._lr = {"cycle_min_lr": cycle_min_lr, "cycle_max_lr": cycle_max_lr}
+        peaks = _peaks(optimizer, "cycle_max_lr", cycle_max_lr)
+        lows = _floors(_per_group(optimizer, "cycle_min_lr", cycle_min_lr), peaks, cycle_max_lr)
+        self._lr: dict[str, Rates] = {"cycle_min_lr": lows, "cycle_max_lr": peaks}
         self._momentum = {"cycle_min_mom": cycle_min_mom, "cycle_max_mom": cycle_max_mom}
         self.decay_lr_rate, self.decay_mom_rate = decay_lr_rate, decay_mom_rate
         self.decay_step_size = decay_step_size
@@ -290,7 +316,19 @@ VALID_LR_SCHEDULES = list(_SCHEDULES)
 def build_scheduler(type: str, params: dict[str, Any], optimizer: Optimizer) -> Any:
     """The schedule that a validated config names: one of these, or one of torch's."""
     schedule: Any = _SCHEDULES.get(type) or getattr(torch.optim.lr_scheduler, type)
+    key = PEAK_RATES.get(type, "")
+    if isinstance(params.get(key), int | float):
+        _warn_of_replaced_rate(optimizer, key, params[key])
     try:
+        if key and type not in _SCHEDULES:
+            params = params | {key: _peaks(optimizer, key, params[key])}
         return schedule(optimizer, **params)
     except (TypeError, ValueError, KeyError) as error:
         raise ConfigError(f"scheduler.params do not suit {type}: {error}") from error
+
+
+def _warn_of_replaced_rate(optimizer: Optimizer, key: str, peak: float) -> None:
+    rate = group_rates.common_rate(optimizer)
+    is_known = any(same(peak, each) for each in group_rates.unscheduled_rates(optimizer))
+    if not is_known and rate not in (None, _USUAL_RATE):
+        log.warn_once(f"scheduler.params.{key}, {peak:g}, replaces the optimizer's lr of {rate:g}.")
