@@ -5,6 +5,7 @@ its groups, provided that the config says nothing else. See Note [Who decides].
 """
 
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from zeropp.config.precedence import (
     type_of,
 )
 from zeropp.optim.combined import parts_of
-from zeropp.optim.group_rates import common_rate, write_rates
+from zeropp.optim.group_rates import common_rate, set_rates
 
 
 def prefer_optimizer(config: dict[str, Any], optimizer: Optimizer, source: str) -> None:
@@ -61,11 +62,10 @@ def _adopt(optimizer: Optimizer, name: str, ours: Statement, source: str) -> Non
     if not any(inherits):
         choose(ours, Statement(f"the {name} of {source}", _plain(values[0])), _fix("optimizer"))
     elif name == "lr":
-        rates = [float(ours.value if use else value) for use, value in zip(inherits, values)]
-        write_rates(optimizer, rates, rates)
+        set_rates((g, ours.value) for g in itertools.compress(optimizer.param_groups, inherits))
     else:
-        for use, group in zip(inherits, optimizer.param_groups, strict=True):
-            group[name] = ours.value if use else group[name]
+        for group in itertools.compress(optimizer.param_groups, inherits):
+            group[name] = ours.value
 
 
 def prefer_scheduler(config: dict[str, Any], scheduler: Any, source: str) -> None:

@@ -1,7 +1,8 @@
 """Reading and writing the learning rates of an optimizer's groups, for the schedules."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -22,16 +23,21 @@ def unscheduled_rates(optimizer: Optimizer) -> list[float]:
     return rates
 
 
-def write_rates(optimizer: Optimizer, rates: Sequence[float], unscheduled: list[float]) -> None:
-    """A tensor is filled in place, since a compiled or captured step holds on to it."""
+def set_rates(rates: Iterable[tuple[dict[str, Any], Any]]) -> None:
+    """Give each group its rate. A tensor is filled in place: a captured step holds on to it."""
     filled: dict[int, float] = {}
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        if not torch.is_tensor(tensor := group["lr"]):
+    for group, rate in rates:
+        if not torch.is_tensor(tensor := group.get("lr")):
             group["lr"] = rate
-        elif filled.setdefault(id(tensor), rate) == rate:
-            tensor.fill_(rate)
+        elif filled.setdefault(id(tensor), float(rate)) == float(rate):
+            tensor.fill_(float(rate))
         else:  # groups that inherit the optimizer's tensor share it, and their rates have parted
-            group["lr"] = torch.full_like(tensor, rate)
+            group["lr"] = torch.full_like(tensor, float(rate))
+
+
+def write_rates(optimizer: Optimizer, rates: Sequence[float], unscheduled: list[float]) -> None:
+    """Set the rates of a schedule that began from the `unscheduled` ones."""
+    set_rates(zip(optimizer.param_groups, rates, strict=True))
     _scheduled[optimizer] = list(zip(rates, unscheduled, strict=False))
 
 
