@@ -4,14 +4,11 @@ Lightning refuses accumulation in a config, and lets the config's clipping and o
 its own without a word.
 """
 
-import functools
-import sys
 import warnings
 import weakref
 from typing import Any
 from unittest import mock
 
-import zeropp
 from zeropp.config import precedence, read_config
 from zeropp.config.precedence import CLIPPING, MICRO_BATCH, Statement
 from zeropp.config.values import zero_if_unlimited
@@ -22,17 +19,7 @@ from zeropp.integrations.wrapping import wrap
 _known_steps = weakref.WeakKeyDictionary[Any, int]()
 
 
-@functools.wraps(zeropp.init_distributed)
-def init_distributed(*args: Any, **kwargs: Any) -> None:
-    # This is the strategy's last call of DeepSpeed before it reads the config.
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if module := sys.modules.get(f"{package}.strategies.deepspeed"):
-            _apply(module.DeepSpeedStrategy)
-    zeropp.init_distributed(*args, **kwargs)
-
-
-@functools.cache
-def _apply(strategy: type) -> None:
+def apply(strategy: type) -> None:
     wrap(strategy, "_format_batch_size_and_grad_accum_config", _settle_batch_and_clipping)
     wrap(strategy, "_initialize_deepspeed_train", _settle_optimizer)
     wrap(strategy, "on_train_batch_start", _follow_engine)
