@@ -3,6 +3,7 @@
 import contextlib
 import io
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,28 @@ import tiny
 import torch.distributed as dist
 from saved_runs import LOCO, assert_same, start, weights
 
+from zeropp.checkpoint import commit, files, folder
 from zeropp.cli.main import main
 
 on_both_storages = pytest.mark.parametrize("node_local", [False, True], ids=["shared", "local"])
+
+
+@contextlib.contextmanager
+def on_each_line(action):
+    """Calls `action(place)` before each line of the code that changes files."""
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename not in (commit.__file__, files.__file__, folder.__file__):
+            return None
+        if event == "line":
+            action((frame.f_code.co_name, frame.f_lineno))
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
 
 
 def save_with_weights(engine, directory, tag, **more):

@@ -1,11 +1,9 @@
 """Whenever a save is killed, and whatever another job does meanwhile, a whole checkpoint stays."""
 
 import collections
-import contextlib
 import os
 import random
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -15,36 +13,18 @@ import tiny
 import torch.distributed as dist
 from ranks import Ranks
 from saved_runs import LOCO, THOROUGH, start
-from storage import Storage, on_both_storages, save_with_weights
+from storage import Storage, on_both_storages, on_each_line, save_with_weights
 
-from zeropp.checkpoint import commit, folder
+from zeropp.checkpoint import files
 from zeropp.errors import CheckpointError
 
 pytestmark = pytest.mark.slow
 
 
-@contextlib.contextmanager
-def on_each_line(action):
-    """Calls `action(place)` before each line of the code that touches files."""
-
-    def trace(frame, event, _):
-        if frame.f_code.co_filename not in (commit.__file__, folder.__file__):
-            return None
-        if event == "line":
-            action((frame.f_code.co_name, frame.f_lineno))
-        return trace
-
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(None)
-
-
 def assert_tidy(storage):
-    """Each disk has its ranks' files and the one manifest, and nothing that a save left behind."""
+    """Each disk has the files of one save, and nothing that another left behind."""
     assert [len(names) for names in storage.names("same")] == (
-        [2, 2] if storage.node_local else [3]
+        [3, 2] if storage.node_local else [4]
     )
     assert len({(disk / "run/same/manifest.json").read_bytes() for disk in storage.disks}) == 1
 
@@ -91,19 +71,20 @@ def test_a_killed_save_leaves_the_old_or_the_new_checkpoint(ranks, tmp_path, nod
     assert survivors.keys() == {0, 1} if THOROUGH else survivors.keys() <= {0, 1}
 
 
-def save_once(storage, dies_before=None):
-    engine, replace = start(storage.config(3, LOCO)), os.replace
+def save_once(storage, dies_in=None):
+    engine, creating = start(storage.config(3, LOCO)), files.creating
     pids = [None] * dist.get_world_size()
     dist.all_gather_object(pids, os.getpid())
 
-    def die(source, target):
-        if (dist.get_rank(), target.name) == dies_before:
+    def die(path):
+        if dies_in and dist.get_rank() == 1 and dies_in in path.name:
+            path.write_bytes(b"")
             for pid in [*{*pids} - {os.getpid()}, os.getpid()]:
                 os.kill(pid, signal.SIGKILL)
-        replace(source, target)
+        return creating(path)
 
-    tiny.train(engine, range(dies_before is not None))
-    with mock.patch("os.replace", die):
+    tiny.train(engine, range(dies_in is not None))
+    with mock.patch.object(files, "creating", die):
         save_with_weights(engine, storage.own, "same")
 
 
@@ -111,8 +92,8 @@ def save_once(storage, dies_before=None):
 def test_a_kill_between_two_nodes_loads_and_is_tidied_up(ranks, tmp_path, name):
     storage = Storage(tmp_path, node_local=True)
     ranks.run(2, save_once, storage)
-    assert all(end.message == "died" for end in ranks.attempt(2, save_once, storage, (1, name)))
-    assert list(tmp_path.rglob(f".{name}.*"))
+    assert all(end.message == "died" for end in ranks.attempt(2, save_once, storage, name))
+    assert any(not path.stat().st_size for path in tmp_path.rglob(f"*{name}*"))
     assert ranks.run(2, storage.load_whole)[1]["step"] == 1
     ranks.run(2, save_once, storage)
     assert_tidy(storage)
@@ -145,7 +126,10 @@ def race(storage, job, rounds, pause):
         if job == turn % 2:
             kept = storage.load_whole()
             assert outcomes[-1][kept["job"]] == "saved" and kept["step"] == turn + 1
-            assert_tidy(storage)
+    meet("all checked")
+    if job == 1:  # the race may have left the other's commit file
+        save_with_weights(engine, storage.own, "same")
+        assert_tidy(storage)
     return outcomes
 
 
@@ -190,7 +174,7 @@ class StandsStill:
             store.get("job 1 is done")
 
     def job_1(self, rng, place, store):
-        if place[0] == "_claim":
+        if place[0] == "new_save_id":
             store.get("go")
 
 
@@ -198,7 +182,8 @@ class StandsStill:
     ("node_local", "function", "outcome"),
     [
         (False, "_commit", "refused"),
-        (False, "_list_saves", "saved"),
+        (False, "_publish", "saved"),
+        (False, "_tidy", "saved"),
         (True, "_write_data", "refused"),
         (True, "_write_copy", "saved"),
     ],

@@ -1,8 +1,10 @@
 """A save that stops loses nothing, and a load that cannot finish changes nothing."""
 
+import contextlib
 import errno
 import itertools
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -17,7 +19,7 @@ import torch.distributed as dist
 from saved_runs import LOCO, assert_same, start, train_and_save, weights
 from storage import Storage, on_both_storages, save_with_weights
 
-from zeropp.checkpoint import manifest
+from zeropp.checkpoint import files, manifest
 from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.cli.main import main
 from zeropp.errors import CheckpointError
@@ -123,7 +125,7 @@ def test_what_could_not_be_loaded_is_not_saved(ranks, tmp_path):
 def disk_fails_on(rank, storage):
     directory, export = storage.own, {"gather_16bit_weights_on_model_save": True}
     saved = train_and_save(storage.config(3), directory, async_save=True)
-    files = sorted(directory.rglob("*"))
+    before = sorted(directory.rglob("*"))
     engine = start(storage.config(3, export), seed=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if dist.get_rank() == rank:
@@ -140,7 +142,7 @@ def disk_fails_on(rank, storage):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     engine.load_checkpoint(directory)
     assert_same(weights(engine), saved)
-    assert sorted(directory.rglob("*")) == files
+    assert sorted(directory.rglob("*")) == before
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -149,23 +151,26 @@ def test_a_failed_write_is_raised_everywhere_and_leaves_nothing(ranks, tmp_path,
     ranks.run(2, disk_fails_on, rank, Storage(tmp_path, node_local))
 
 
-def each_rename_fails(storage):
-    engine, replace, errors = start(storage.config(3, LOCO)), os.replace, []
-    for rank, name, tag in itertools.product((0, 1), ("manifest.json", "latest"), ("same", "new")):
+def each_write_fails(storage):
+    engine, creating, errors = start(storage.config(3, LOCO)), files.creating, []
+    places = [(0, "commit-"), *itertools.product((0, 1), ("manifest.json", "latest"))]
+    for (rank, name), tag in itertools.product(places, ("same", "new")):
 
-        def fail(source, target, place=(rank, name)):
-            if (dist.get_rank(), Path(target).name) == place:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            replace(source, target)
+        @contextlib.contextmanager
+        def fail(path, rank=rank, name=name):
+            with creating(path) as file:
+                if dist.get_rank() == rank and name in path.name:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                yield file
 
         if rank == 1 and not storage.node_local:
             break
         save_with_weights(engine, storage.own, "same")
         tiny.train(engine, [0])
-        with mock.patch("os.replace", fail), pytest.raises(CheckpointError) as caught:
+        with mock.patch.object(files, "creating", fail), pytest.raises(CheckpointError) as caught:
             save_with_weights(engine, storage.own, tag)
         errors.append(message := str(caught.value))
-        assert f"{name} cannot be written: No space" in message and f"on rank {rank}" in message
+        assert re.search(rf"{name}\S* cannot be written: No space.*on rank {rank}", message)
         assert storage.load_whole()["step"] in (engine.global_steps - 1, engine.global_steps)
         if "The checkpoint itself is whole" in message:
             assert storage.load_whole(tag)["step"] == engine.global_steps
@@ -177,7 +182,7 @@ def each_rename_fails(storage):
 @on_both_storages
 @pytest.mark.slow
 def test_a_failed_commit_on_any_node_leaves_a_checkpoint(ranks, tmp_path, node_local):
-    errors = ranks.run(2, each_rename_fails, Storage(tmp_path, node_local))[0]
+    errors = ranks.run(2, each_write_fails, Storage(tmp_path, node_local))[0]
     # Only the first two stop before the commit.
     assert ["is whole" in error for error in errors] == [False] * 2 + [True] * (len(errors) - 2)
 
@@ -186,7 +191,7 @@ def fill_disk(storage, disk):
     engine, outcomes = start(storage.config(3, LOCO)), []
     save_with_weights(engine, storage.own, "same")
     committed = 0
-    for pages in range(9):
+    for pages in range(12):
         tiny.train(engine, [pages])
         if dist.get_rank() == 0:
             (disk / "filler").write_bytes(b"")
@@ -215,7 +220,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(ranks, tmp_path, node_local):
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
     assert committed and all("No space left" in error for error in errors)
-    assert "safetensors" in errors[0] and any("manifest.json" in error for error in errors)
+    assert "safetensors" in errors[0] and any(".json" in error for error in errors)
 
 
 def test_manifests_past_the_limits_are_refused_at_once(run):

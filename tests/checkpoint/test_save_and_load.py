@@ -233,7 +233,7 @@ def local_on_one_disk(folder):
     config = Storage(folder, node_local=True).config(3)
     for steps in (1, 2):
         saved = train_and_save(config, folder, steps, tag="same")
-    assert len(list((folder / "same").iterdir())) == 3
+    assert len(list((folder / "same").iterdir())) == 4
     assert_same(get_fp32_state_dict_from_zero_checkpoint(folder), saved)
 
 

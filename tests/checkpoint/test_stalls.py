@@ -25,7 +25,7 @@ CALLS = {
     "load": lambda engine, run: engine.load_checkpoint(run),
     "export": lambda engine, run: engine.save_16bit_model(run),
 }
-COMMIT = ["claim", "write_data", "commit", "write_copy", "list_saves", "cancel_saves"]
+COMMIT = ["check", "write_data", "commit", "publish", "write_copy", "tidy"]
 PLACES = [  # the call, and the function before which a rank stops
     ("save", "checkpoint.saving._offer"),
     ("save", "checkpoint.saving._rank_0s"),

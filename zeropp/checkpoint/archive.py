@@ -11,13 +11,13 @@ import pickletools
 import struct
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zeropp.checkpoint import values
+from zeropp.checkpoint.files import Location, size_of
 from zeropp.checkpoint.stored import CHUNK, DTYPES, Extent, Piece, Stored, checked_shape, reading
 from zeropp.log import warn
 
@@ -65,9 +65,9 @@ class _Strided(Stored):
         return whole.reshape(-1)[start : start + length].clone()
 
 
-def read(path: Path) -> Any:
+def read(path: Location) -> Any:
     with reading(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
-        root, file_size = archive.namelist()[0].partition("/")[0], path.stat().st_size
+        root, file_size = archive.namelist()[0].partition("/")[0], size_of(path)
 
         def locate(name: str) -> Extent:
             info = archive.getinfo(f"{root}/{name}")
@@ -192,7 +192,7 @@ class _NeedsCode(Exception):
     pass
 
 
-def plain(state: dict[str, Any], folder: Path) -> dict[str, Any]:
+def plain(state: dict[str, Any], folder: Location) -> dict[str, Any]:
     """Reads the tensors and rebuilds the harmless objects. Entries with others are left out."""
     count = itertools.count()
 

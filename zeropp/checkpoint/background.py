@@ -21,6 +21,10 @@ _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="zeropp-save")
 _unawaited: "set[Future[None]]" = set()
 _connected: "weakref.WeakSet[World]" = weakref.WeakSet()
 
+# A store's client looks up host names in a thread pool, and those refuse work once Python begins to
+# exit. `atexit` comes too late for that; this hook runs before the pools' own.
+threading._register_atexit(_thread.shutdown)  # type: ignore[attr-defined]
+
 
 @atexit.register
 def _fail_if_a_save_did() -> None:

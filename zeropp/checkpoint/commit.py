@@ -1,43 +1,38 @@
 """Writes each rank's data file, then makes them the checkpoint in one step.
 
 Note [One commit]
-Each save has a random ID in the names of its files, so it touches nothing that an existing
-manifest names. Rank 0 first *claims* the save by making an empty file. Once all data is on disk it
-writes the manifest into that file and renames it. This rename is the only commit, also when each
-node has its own disk: the other nodes then get a copy for tools to read, but loading follows
-rank 0's. Whenever a save stops, the old checkpoint or the new one is whole.
+A bucket has no rename and no lock, and a file that is being replaced may be left cut short. So each
+save has an ID in the names of its files, and touches nothing of another save. Once all data is
+stored, rank 0 writes the manifest as `commit-ID.json`, whose checksum shows whether it is whole.
+Only then does it replace `manifest.json` by the same text. A reader takes `manifest.json`, unless
+that is missing, is cut short, or names a save whose first data file is gone: then it takes the
+whole commit file with the highest ID. Whenever a save stops, the old checkpoint or the new one is
+whole. Nodes with disks of their own get a copy for tools to read, but loading follows rank 0's.
 
-Note [Cancel before deleting]
+Note [Delete only what is older]
 Files with another ID may belong to the replaced checkpoint, to a killed save, or to a save that
-another job is making right now. Locks would tell them apart, but many cluster file systems have
-none. So after its commit a save lists the files, deletes their claims, and only then reads the
-manifest. A save without its claim can no longer commit, so every listed file that this manifest
-does not name is garbage for good. The cancelled save raises an error.
+another job is making right now. Nothing tells the last two apart, so the IDs decide: a save that
+has committed deletes lower IDs, and never higher ones. A lower save that is still running sees the
+higher commit file and raises an error. If it had looked already, then all its data was there to be
+listed, and its first data file is deleted before any other, after which readers pass it over.
 """
 
 import contextlib
 import functools
-import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from zeropp.checkpoint import manifest
+from zeropp import log
+from zeropp.checkpoint import cleanup, files, manifest, save_ids
 from zeropp.checkpoint.data_file import DataFile
-from zeropp.checkpoint.folder import LATEST, make_folder, replacing, sync, tag_folder, writing
+from zeropp.checkpoint.files import Location
+from zeropp.checkpoint.folder import read_latest, read_manifest, tag_folder, write_latest
 from zeropp.checkpoint.manifest import Listing
 from zeropp.errors import CheckpointError, RankError
 
 Share = Callable[[str, Any], list[Any]]  # an all-gather of Python values
 T = TypeVar("T")
-
-# Data files, claims, and what a killed writer leaves of a data file, a manifest's copy or `latest`.
-_FILE_OF_A_SAVE = re.compile(
-    r"\.?rank\d+-([0-9a-f]{16})\.safetensors(?:\.\w+\.partial)?"
-    r"|\.(?:manifest\.json|latest)\.([0-9a-f]+)(?:_\w+)?\.partial"
-)
 
 
 def together(share: Share, what: str, action: Callable[[], T]) -> list[T]:
@@ -63,7 +58,7 @@ def together(share: Share, what: str, action: Callable[[], T]) -> list[T]:
 class Plan:
     """All that one rank needs to finish a save; it refers to no engine."""
 
-    directory: Path
+    directory: Location
     tag: str
     save_id: str
     data: DataFile
@@ -71,9 +66,10 @@ class Plan:
     first_on_disk: bool  # one rank for each file system
     node_local: bool
     save_latest: bool
+    keep: int | None  # how many checkpoints stay in `directory`
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         return tag_folder(self.directory, self.tag)
 
     @property
@@ -81,11 +77,18 @@ class Plan:
         return self.data.rank == 0
 
     @property
-    def claim(self) -> Path:
-        return self.claim_of(self.save_id)
+    def commit_file(self) -> Location:
+        return self.folder / save_ids.commit_name(self.save_id)
 
-    def claim_of(self, save_id: str) -> Path:
-        return self.folder / f".{manifest.NAME}.{save_id}.partial"
+
+def new_save_id(directory: Location, tag: str) -> str:
+    """On rank 0. It is above all others in the tag, and those of the checkpoint before."""
+    with files.writing(folder := tag_folder(directory, tag)):
+        names = [*files.entries(folder)]
+    with contextlib.suppress(OSError, CheckpointError):  # this save will mend a damaged `latest`
+        if (latest := read_latest(directory)) and latest != tag:
+            names += files.entries(tag_folder(directory, latest))
+    return save_ids.new(tag, after=save_ids.owners(names).values())
 
 
 def carry_out(plan: Plan, share: Share) -> None:
@@ -95,151 +98,161 @@ def carry_out(plan: Plan, share: Share) -> None:
         return together(share, f"{verb} a checkpoint", functools.partial(action, plan, *args))
 
     listings = together(share, "lay out a checkpoint", plan.data.listing)
-    step("claim", _claim, listings)
-    # A node can be set to use its own disk and yet share rank 0's, and must then leave it alone.
-    own_disk = not plan.commits and plan.first_on_disk and not os.path.exists(plan.claim)
+    step("check", _check, listings)
+    checksums = None
+
+    @functools.cache
+    def text() -> bytes:
+        return manifest.assemble(plan.description, listings, checksums).text()
+
     try:
         checksums = step("write", _write_data)
-        step("commit", _commit, listings, checksums)
-        copied = None
-        # This repeats if another job commits meanwhile, as our copy may have overwritten theirs.
-        while plan.node_local and (newer := step("read back", _read_if_newer, copied)[0]):
-            step("publish", _write_copy, copied := newer, own_disk)
+        step("commit", _commit, listings, text)
+    except CheckpointError:
+        # While the commit file may exist, a reader may be given this save, so its data must stay.
+        if checksums is None or step("withdraw", _withdraw)[0]:
+            step("give up", _remove_data)
+        raise
+    try:
+        copy = step("publish", _publish, text)[0]
+        own_disk = plan.node_local and step("copy", _write_copy, copy)[plan.data.rank]
     except CheckpointError as error:
-        _give_up(plan, step("give up", _withdraw_claim)[0], error)
-    found = _list_saves(plan)
-    everywhere = set[str]().union(*share("list earlier checkpoints", set(found.values())))
-    current = step("protect", _cancel_saves, everywhere)[0]
-    for path, owner in found.items():
-        if owner not in current:
-            with contextlib.suppress(OSError):
-                path.unlink()
-    share("finish a checkpoint", None)
+        if not step("look at", _is_current)[0]:
+            raise
+        raise CheckpointError(
+            f"{error} The checkpoint itself is whole, and loads under the tag {plan.tag!r}."
+        ) from error
+    _tidy(plan, share, len(listings), own_disk)
 
 
-def _claim(plan: Plan, listings: list[Listing]) -> None:
+def _check(plan: Plan, listings: list[Listing]) -> None:
+    """Before any data: a checkpoint that could not be loaded must not replace one that can."""
     if plan.commits:
-        # Before any data: a checkpoint that could not be loaded must not replace one that can.
         draft = manifest.assemble(plan.description, listings, None)
         draft.text()
         manifest.interpret(draft, plan.folder)
-        with writing(plan.folder / manifest.NAME):
-            make_folder(plan.folder)
-            plan.claim.touch(exist_ok=False)
 
 
 def _write_data(plan: Plan) -> list[int]:
     return plan.data.write(plan.folder)
 
 
-def _commit(plan: Plan, listings: list[Listing], checksums: list[list[int]]) -> None:
+def _commit(plan: Plan, listings: list[Listing], text: Callable[[], bytes]) -> None:
     if not plan.commits:
         return
-    for rank, (file, _) in enumerate(listings):
-        if not plan.node_local and not (plan.folder / file.name).exists():
-            raise CheckpointError(
-                f"Rank 0 cannot see the file of rank {rank} in {plan.folder}. Give all ranks one "
-                "folder on a shared file system, or set checkpoint.use_node_local_storage."
-            )
-    with writing(path := plan.folder / manifest.NAME):
-        with plan.claim.open("r+b") as target:  # which does not bring back a deleted claim
-            target.write(manifest.assemble(plan.description, listings, checksums).text())
-            target.flush()
-            os.fsync(target.fileno())
-        plan.claim.replace(path)
-    sync(plan.folder)
-    _write_latest(plan)
-
-
-class _Copy(NamedTuple):
-    save_id: str
-    text: bytes
-
-
-def _read_if_newer(plan: Plan, copied: _Copy | None) -> _Copy | None:
-    """On rank 0: its manifest, unless the other nodes have been given that one."""
-    if not plan.commits:
-        return None
-    text = manifest.read_text(plan.folder)
-    return None if copied and text == copied.text else _Copy(min(_ids(plan.folder, text)), text)
-
-
-def _write_copy(plan: Plan, copy: _Copy, own_disk: bool) -> None:
-    if own_disk:
-        with replacing(plan.folder / manifest.NAME, mark=f"{copy.save_id}_") as file:
-            file.write(copy.text)
-        _write_latest(plan)
-
-
-def _write_latest(plan: Plan) -> None:
-    if plan.save_latest:
-        with replacing(plan.directory / LATEST, mark=f"{plan.save_id}_") as file:
-            file.write(plan.tag.encode())
-
-
-_Fate = Literal["failed", "committed", "overtaken", "unknown"]
-
-
-def _withdraw_claim(plan: Plan) -> _Fate:
-    """On rank 0: what became of a save that has raised an error."""
-    if not plan.commits:
-        return "unknown"
-    try:
-        with contextlib.suppress(FileNotFoundError):
-            plan.claim.unlink()
-            return "failed"
-        return "committed" if plan.save_id in _ids(plan.folder) else "overtaken"
-    except (OSError, CheckpointError):
-        return "unknown"
-
-
-def _give_up(plan: Plan, fate: _Fate, error: CheckpointError) -> NoReturn:
-    if fate in ("failed", "overtaken"):
-        with contextlib.suppress(OSError):
-            (plan.folder / plan.data.name).unlink(missing_ok=True)
-            plan.folder.rmdir()  # succeeds for the last rank, if the tag was new
-    if fate == "overtaken":
+    with files.writing(plan.commit_file):
+        names = files.entries(plan.folder)
+        # A network file system may answer with a listing that it has cached.
+        unseen = (
+            rank
+            for rank, (file, _) in enumerate(listings[: 1 if plan.node_local else None])
+            if file.name not in names and not (plan.folder / file.name).is_file()
+        )
+        missing = next(unseen, None)
+        if missing is not None:
+            names = files.entries(plan.folder)  # whoever deleted it has committed by now
+    if any(other > plan.save_id for other in save_ids.commits(names)):
         raise CheckpointError(
             f"Another job saved to {plan.folder} at the same time. Its checkpoint is kept, and "
             "this one is not. Give each job its own folder or tag."
-        ) from error
-    if fate == "committed":
+        )
+    if missing is not None:
         raise CheckpointError(
-            f"{error} The checkpoint itself is whole, and loads under the tag {plan.tag!r}."
-        ) from error
-    raise error
+            f"Rank 0 cannot see the file of rank {missing} in {plan.folder}. Give all ranks one "
+            "folder on a shared file system, or set checkpoint.use_node_local_storage."
+        )
+    files.put(plan.commit_file, text())
 
 
-def _owner(name: str) -> str:
-    """The ID of the save that made this file, or nothing."""
-    match = _FILE_OF_A_SAVE.fullmatch(name)
-    return match[1] or match[2] if match else ""
+def _withdraw(plan: Plan) -> bool:
+    """On rank 0: whether the commit file is gone for certain."""
+    with contextlib.suppress(OSError):
+        if plan.commits:
+            plan.commit_file.unlink(missing_ok=True)
+            return True
+    return False
 
 
-def _ids(folder: Path, text: bytes | None = None) -> set[str]:
-    """Those that a manifest names: several if the first release wrote it, one for each rank."""
-    return {_owner(file.name) for file in manifest.parse(folder, text).files}
+def _remove_data(plan: Plan) -> None:
+    with contextlib.suppress(OSError):  # the next save removes what is left
+        (plan.folder / plan.data.name).unlink(missing_ok=True)
+        plan.folder.rmdir()  # succeeds for the last rank, if the tag was new
 
 
-def _list_saves(plan: Plan) -> dict[Path, str]:
-    """The files on this disk that saves to this tag have made, each with its save's ID."""
-    found: dict[Path, str] = {}
-    if plan.first_on_disk:
-        with contextlib.suppress(OSError):  # what matters is already in place
-            found = {path: owner for path in plan.folder.iterdir() if (owner := _owner(path.name))}
-            for path in plan.directory.glob(f".{LATEST}.*"):
-                if (owner := _owner(path.name)) in found.values():  # not of a save to another tag
-                    found[path] = owner
-    return found
+def _publish(plan: Plan, text: Callable[[], bytes]) -> bytes:
+    """On rank 0. Returns the manifest, if other nodes need a copy."""
+    if plan.commits:
+        _write_fixed_names(plan, text())
+    return text() if plan.commits and plan.node_local else b""
 
 
-def _cancel_saves(plan: Plan, save_ids: set[str]) -> set[str]:
-    """On rank 0: returns the IDs to keep. See Note [Cancel before deleting]."""
-    if not plan.commits:
-        return set()
+def _write_copy(plan: Plan, text: bytes) -> bool:
+    """Returns whether this rank looks after a disk other than rank 0's."""
+    if plan.commits or not plan.first_on_disk:
+        return False
+    # A node can be set to use its own disk and yet share rank 0's, and must then leave it alone.
+    if save_ids.commits(files.entries(plan.folder))[:1] >= [plan.save_id]:
+        return False
+    _write_fixed_names(plan, text)
+    return True
+
+
+def _write_fixed_names(plan: Plan, text: bytes) -> None:
+    files.put(plan.folder / manifest.NAME, text)
+    if plan.save_latest:
+        write_latest(plan.directory, plan.tag, plan.save_id, plan.data.rank)
+
+
+def _is_current(plan: Plan) -> bool:
+    with contextlib.suppress(CheckpointError):
+        if plan.commits and (found := read_manifest(plan.folder)):
+            return found[1].files[0].name == plan.data.name
+    return False
+
+
+def _tidy(plan: Plan, share: Share, world_size: int, own_disk: bool) -> None:
+    """Collective. See Note [Delete only what is older]. A failure here costs only space."""
+    garbage = cleanup.Garbage([], [], [])
+
+    def begin(kept: set[str] | None) -> None:
+        nonlocal garbage
+        garbage = cleanup.find(plan.directory, plan.tag, plan.save_id, kept)
+        _remove(plan, garbage.heads)
+
+    def choose() -> tuple[set[str] | None, list[str]] | None:
+        if not plan.commits:
+            return None
+        with files.writing(plan.directory):
+            begin(kept := _tags_to_keep(plan))
+        return kept, garbage.bodies
+
+    def remove(kept: set[str] | None, of_rank_0: list[str]) -> None:
+        if own_disk:
+            begin(kept)
+        # Where all ranks see the files, each deletes its part: there are as many files as ranks.
+        _remove(
+            plan, garbage.bodies if plan.node_local else of_rank_0[plan.data.rank :: world_size]
+        )
+
     try:
-        for save_id in save_ids:
-            plan.claim_of(save_id).unlink(missing_ok=True)
-        return _ids(plan.folder)
-    except (OSError, CheckpointError):
-        return save_ids
+        chosen = together(share, "choose what to delete", choose)[0]
+        assert chosen is not None
+        together(share, "delete older checkpoints", functools.partial(remove, *chosen))
+    except CheckpointError as error:
+        log.warn(f"{plan.folder} is saved, but older files remain and take space: {error}")
+    for folder in garbage.folders:
+        with contextlib.suppress(OSError):  # it also holds the user's files
+            (plan.directory / folder).rmdir()
+    share("finish a checkpoint", None)
+
+
+def _tags_to_keep(plan: Plan) -> set[str] | None:
+    if plan.keep is None:
+        return None
+    return cleanup.tags_to_keep(plan.directory, plan.tag, plan.save_id, plan.keep)
+
+
+def _remove(plan: Plan, paths: list[str]) -> None:
+    for path in paths:
+        with files.writing(plan.directory / path):
+            (plan.directory / path).unlink(missing_ok=True)

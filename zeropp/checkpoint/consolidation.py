@@ -4,9 +4,9 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +14,15 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from torch import Tensor
 from tqdm import tqdm
 
-from zeropp.checkpoint.folder import remove_others, replacing
+from zeropp.checkpoint.files import Location, entries, locate, replacing
 from zeropp.checkpoint.stored import Checkpoint, Spec, Stored
-from zeropp.checkpoint.writers import WriteBehind, write_safetensors, write_torch
+from zeropp.checkpoint.writers import (
+    Contents,
+    WriteBehind,
+    in_file_order,
+    write_safetensors,
+    write_torch,
+)
 from zeropp.errors import CheckpointError
 from zeropp.log import warn
 from zeropp.ops.partition import reassemble
@@ -89,8 +95,9 @@ def consolidate(
     safetensors: bool = True,
     max_shard_size: int | str = "5GB",
     exclude_frozen: bool = False,
-) -> list[Path]:
+) -> list[Location]:
     """Writes the files that `from_pretrained` reads. After an error `out` is as it was."""
+    folder = locate(out)
     state = lazy_state_dict(checkpoint, dtype, exclude_frozen=exclude_frozen)
     shards = _split(storable(state) if safetensors else state, _parse_size(max_shard_size))
     stem, suffix = ("model", "safetensors") if safetensors else ("pytorch_model", "bin")
@@ -98,30 +105,39 @@ def consolidate(
     if len(shards) > 1:
         files = {f"{stem}-{i:05}-of-{len(shards):05}.{suffix}": s for i, s in enumerate(shards, 1)}
     names, total = list(files), sum(w.nbytes for shard in shards for w in _weights(shard))
-    with contextlib.ExitStack() as stack:  # renames all the files once all are written
+    with contextlib.ExitStack() as stack:  # the files appear once all are written
         progress = stack.enter_context(
             tqdm(desc="Consolidating", total=total, unit="B", unit_scale=True)
         )
 
-        def chunks(weight: Weight) -> Iterator[Tensor]:
-            for chunk in weight.chunks():
-                yield chunk
-                progress.update(chunk.nbytes)
+        def contents(shard: dict[str, Any]) -> Contents:
+            for weight in in_file_order(_weights(shard)):
+                yield weight, weight.chunks
+                progress.update(weight.nbytes)
 
         if len(shards) > 1:
             names.append(f"{stem}.{suffix}.index.json")
             places = {key: name for name, shard in files.items() for key in shard}
             index = {"metadata": {"total_size": total}, "weight_map": places}
-            file = stack.enter_context(replacing(Path(out, names[-1]), durable=False))
+            file = stack.enter_context(replacing(folder / names[-1], durable=False))
             file.write(json.dumps(index, indent=2).encode())
         for name, shard in files.items():
-            file = stack.enter_context(replacing(Path(out, name), durable=False))
+            file = stack.enter_context(replacing(folder / name, durable=False))
             write = write_safetensors if safetensors else write_torch
             with WriteBehind(file) as behind:
-                write(behind, shard, ((weight, chunks(weight)) for weight in _weights(shard)))
+                write(behind, shard, contents(shard))
+            file.close()  # frees an upload's buffer
     # from_pretrained would prefer an earlier single file to the new index.
-    remove_others(Path(out), rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?", set(names))
-    return [Path(out, name) for name in names]
+    _remove_others(folder, rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?", set(names))
+    return [folder / name for name in names]
+
+
+def _remove_others(folder: Location, pattern: str, keep: set[str]) -> None:
+    """Removes the files that match, and what killed writers of such files left."""
+    with contextlib.suppress(OSError):  # what matters is already in place
+        for name in entries(folder).keys() - keep:
+            if re.fullmatch(rf"{pattern}|\.({pattern})\.\w+\.partial", name):
+                (folder / name).unlink(missing_ok=True)
 
 
 def _weights(state: dict[str, Any]) -> list[Weight]:

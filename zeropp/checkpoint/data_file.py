@@ -2,14 +2,12 @@
 
 import zlib
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zeropp.checkpoint import manifest
-from zeropp.checkpoint.folder import replacing
+from zeropp.checkpoint import files, manifest, save_ids
 from zeropp.checkpoint.manifest import File, Listing, Row
 from zeropp.checkpoint.stored import DTYPE_NAMES, Spec, raw
 from zeropp.checkpoint.writers import safetensors_header
@@ -35,7 +33,7 @@ class DataFile:
     """All but the checksums is known before a byte is written."""
 
     def __init__(self, save_id: str, rank: int, world_size: int, slices: list[Slice]) -> None:
-        self.name, self.rank = f"rank{rank}-{save_id}.safetensors", rank
+        self.name, self.rank = save_ids.data_name(save_id, rank), rank
         self._slices = {f"{part.key}@{part.start}": part for part in slices}
         local = [name for name in self._slices if name.startswith("local/")]
         self._indexed = local if len(local) * world_size > MAX_LOCAL_PIECES else []
@@ -83,10 +81,10 @@ class DataFile:
     def forget_values(self) -> None:
         self._slices.clear()
 
-    def write(self, folder: Path) -> list[int]:
+    def write(self, folder: files.Location) -> list[int]:
         """Returns the checksum of each row of the listing."""
         checksums = {}
-        with replacing(folder / self.name) as file:
+        with files.writing(path := folder / self.name), files.creating(path) as file:
             file.write(self._header)
             for name in self._offsets:
                 if part := self._slices.get(name):

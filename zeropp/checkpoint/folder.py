@@ -1,21 +1,20 @@
-"""A folder of checkpoints: tags, `latest`, and replacing a file in one step."""
+"""A folder of checkpoints: its tags, `latest`, and which save a tag holds."""
 
 import contextlib
 import os
-import re
-import secrets
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
-from zeropp.checkpoint import from_deepspeed, manifest
+from zeropp.checkpoint import files, from_deepspeed, manifest, save_ids
+from zeropp.checkpoint.files import Location
+from zeropp.checkpoint.remote import Remote
 from zeropp.checkpoint.stored import Checkpoint, reading
 from zeropp.errors import CheckpointError
 
 LATEST = "latest"
 
 
-def tag_folder(directory: Path, tag: str) -> Path:
+def tag_folder(directory: Location, tag: str) -> Location:
     path = PurePosixPath(tag)
     sound = path.parts and tag.isprintable() and tag == tag.strip() and len(tag) < 256
     if not sound or path.is_absolute() or ".." in path.parts or path.parts[0] == LATEST:
@@ -26,80 +25,89 @@ def tag_folder(directory: Path, tag: str) -> Path:
     return directory / path
 
 
+def write_latest(directory: Location, tag: str, save_id: str, rank: int) -> None:
+    """The tag is written under another name first, which stands in while `latest` is replaced."""
+    path, stand_in = directory / LATEST, directory / save_ids.next_latest_name(save_id, rank)
+    with files.writing(path):
+        with files.creating(stand_in) as file:
+            file.write(tag.encode())
+        with contextlib.suppress(FileNotFoundError):  # a later save has set `latest` and tidied up
+            files.move(stand_in, path)
+    with contextlib.suppress(OSError):
+        for name, owner in save_ids.owners(files.entries(directory)).items():
+            if name.startswith(f".{LATEST}.") and owner < save_id:
+                (directory / name).unlink(missing_ok=True)
+
+
+def read_latest(directory: Location) -> str | None:
+    """A tag is written by one call, so a killed writer leaves all of it or nothing."""
+    with reading(directory / LATEST):
+        if tag := _read_tag(directory / LATEST):
+            return tag
+        stand_ins = (directory / name for name in save_ids.next_latests(files.entries(directory)))
+        # A save that runs now may have finished with its stand-in since the first look.
+        return next(filter(None, map(_read_tag, stand_ins)), None) or _read_tag(directory / LATEST)
+
+
+def _read_tag(path: Location) -> str | None:
+    with contextlib.suppress(*files.ABSENT, IsADirectoryError):
+        if isinstance(path, Remote):
+            return path.read_bytes()[:1024].decode("utf-8-sig").strip()
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(1024).strip()
+    return None
+
+
+def find_tag(directory: Location, tag: object = None) -> str | None:
+    """`tag`; without one, that of `latest`, or else "." if `directory` is a tag's own folder."""
+    if (tag := read_latest(directory) if tag is None else tag) is not None:
+        tag_folder(directory, str(tag))
+        return str(tag)
+    with reading(directory):
+        names = files.entries(directory)
+    here = manifest.NAME in names or save_ids.commits(names) or from_deepspeed.is_among(names)
+    return "." if here else None
+
+
 def find(directory: Path, tag: object = None) -> Path | None:
-    """The tag's folder; without one, that of `latest`, or else `directory` if it is a tag's."""
-    latest = directory / LATEST
-    with reading(latest):
-        if tag is None and latest.is_file():
-            with latest.open(encoding="utf-8") as file:
-                tag = file.read(1024).strip()
-        if tag is not None:
-            return tag_folder(directory, str(tag))
-        here = (directory / manifest.NAME).is_file() or from_deepspeed.is_present(directory)
-    return directory if here else None
+    found = find_tag(directory, tag)
+    return None if found is None else directory / found
 
 
-def open_checkpoint(directory: str | os.PathLike[str], tag: object = None) -> Checkpoint:
-    folder = find(Path(directory), tag)
-    if folder is None:
-        raise CheckpointError(f"{directory} has no file {LATEST!r}. Give a tag, or a tag's folder.")
+def read_manifest(folder: Location) -> tuple[bytes, manifest.Manifest] | None:
+    """That of the save which the tag holds. See Note [One commit] in `commit.py`."""
+
+    def candidates() -> Iterator[Location]:
+        yield folder / manifest.NAME
+        for save_id in save_ids.commits(files.entries(folder)):
+            yield folder / save_ids.commit_name(save_id)
+
+    rejected = None
     with reading(folder):
-        if (folder / manifest.NAME).is_file():
-            return manifest.read(folder)
-        if from_deepspeed.is_present(folder):
+        for path in candidates():
+            text = manifest.read_file(path)
+            if text is not None and manifest.is_whole(text):
+                parsed = manifest.parse(path, text)
+                if all((folder / file.name).is_file() for file in parsed.files[:1]):
+                    return text, parsed
+            if path.name == manifest.NAME:
+                rejected = text
+    # Nothing stands in for it, so using it raises the error that says what is wrong.
+    return (
+        None if rejected is None else (rejected, manifest.parse(folder / manifest.NAME, rejected))
+    )
+
+
+def open_checkpoint(place: str | os.PathLike[str] | Remote, tag: object = None) -> Checkpoint:
+    directory = files.locate(place)
+    if (found := find_tag(directory, tag)) is None:
+        raise CheckpointError(f"{directory} has no file {LATEST!r}. Give a tag, or a tag's folder.")
+    folder = directory / found
+    if ours := read_manifest(folder):
+        with reading(folder / manifest.NAME):
+            return manifest.interpret(ours[1], folder)
+    with reading(folder):
+        if from_deepspeed.is_among(names := files.entries(folder)):
             return from_deepspeed.read(folder)
-        cause = "its save did not finish" if folder.is_dir() else "there is no such folder"
+    cause = "its save did not finish" if names else "there is no such folder, or it is empty"
     raise CheckpointError(f"{folder / manifest.NAME} is missing: {cause}.")
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"{path} cannot be written: {error.strerror or error}.") from error
-
-
-@contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = True, mark: str = "") -> Iterator[BinaryIO]:
-    """A file that appears under `path` whole, or not at all. `mark` is in its name till then."""
-    partial = path.with_name(f".{path.name}.{mark}{secrets.token_hex(4)}.partial")
-    with writing(path):
-        make_folder(path.parent)
-        try:
-            with partial.open("xb") as file:
-                yield file
-                file.flush()
-                if durable:
-                    os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-        if durable:
-            sync(path.parent)
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync(folder.parent)
-
-
-def sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # some network and FUSE file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def remove_others(folder: Path, pattern: str, keep: set[str]) -> None:
-    """Removes the files that match, and what killed writers of such files left."""
-    for path in folder.iterdir():
-        if path.name not in keep and re.fullmatch(
-            rf"{pattern}|\.({pattern})\.\w+\.partial", path.name
-        ):
-            with contextlib.suppress(OSError):  # what matters is already in place
-                path.unlink()

@@ -1,15 +1,16 @@
 """DeepSpeed's checkpoints of stages 1 to 3, as a `Checkpoint`."""
 
 import dataclasses
+import fnmatch
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from zeropp.checkpoint import archive
+from zeropp.checkpoint import archive, files
 from zeropp.checkpoint.archive import Foreign
+from zeropp.checkpoint.files import Location
 from zeropp.checkpoint.stored import Checkpoint, Kind, Piece, Stored, checked_shape, reading
 from zeropp.errors import CheckpointError
 from zeropp.log import warn
@@ -30,11 +31,11 @@ _OWN_KEYS = {  # the rest of a model file is client state
 }
 
 
-def is_present(folder: Path) -> bool:
-    return any(folder.glob("*mp_rank_*_states.pt"))
+def is_among(names: Iterable[str]) -> bool:
+    return bool(fnmatch.filter(names, "*mp_rank_*_states.pt"))
 
 
-def read(folder: Path) -> Checkpoint:
+def read(folder: Location) -> Checkpoint:
     with reading(folder):
         paths = _optimizer_files(folder)
         ranks = [archive.read(path)["optimizer_state_dict"] for path in paths]
@@ -104,8 +105,8 @@ def read(folder: Path) -> Checkpoint:
         )
 
 
-def _optimizer_files(folder: Path) -> list[Path]:
-    names = [path.name for path in folder.iterdir()]
+def _optimizer_files(folder: Location) -> list[Location]:
+    names = files.entries(folder)
     for pattern, feature in _UNSUPPORTED.items():
         if any(re.search(pattern, name) for name in names):
             raise CheckpointError(f"{folder} was saved with {feature}, which zeropp cannot read.")

@@ -1,16 +1,18 @@
 """Our format's manifest: what it says, and the checks between its text and a `Checkpoint`."""
 
+import contextlib
 import functools
 import itertools
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from zeropp.checkpoint import values
+from zeropp.checkpoint import files, values
+from zeropp.checkpoint.files import Location
+from zeropp.checkpoint.save_ids import DATA_FILE
 from zeropp.checkpoint.stored import (
     DTYPES,
     Checkpoint,
@@ -32,7 +34,6 @@ TOO_LARGE = (
     "Listing this checkpoint's tensors would take {:,} bytes, over the limit of {:,}, so nothing "
     "was written. Save fewer tensors, in client_state above all."
 )
-DATA_FILE = r"rank\d+-[0-9a-f]{16}\.safetensors"
 # Every version starts with this line; the checksum covers all that follows it.
 _HEAD = b'{"format": "zeropp", "version": %d, "crc32": %d,\n'
 _HEAD_PATTERN = re.compile(re.escape(_HEAD).replace(b"%d", rb"(\d{1,10})"))
@@ -113,13 +114,12 @@ def _add_rows(
         tensors[key].pieces.append((start, length, rank, offset, crc))
 
 
-def read(folder: Path, text: bytes | None = None) -> Checkpoint:
-    """`text` stands in for the folder's own manifest."""
+def read(folder: Location, text: bytes) -> Checkpoint:
     with reading(folder / NAME):
-        return interpret(parse(folder, text), folder)
+        return interpret(parse(folder / NAME, text), folder)
 
 
-def interpret(manifest: Manifest, folder: Path) -> Checkpoint:
+def interpret(manifest: Manifest, folder: Location) -> Checkpoint:
     headers = [
         Extent(folder / file.name, 0, file.header_size, file.header_crc32, file.size)
         for file in manifest.files
@@ -132,7 +132,7 @@ def interpret(manifest: Manifest, folder: Path) -> Checkpoint:
     # Pieces fill their files, so nothing read from them can be larger than they are.
     if min(unlisted) < 0 or not {rank for rank, size in enumerate(unlisted) if size} <= {*indexed}:
         raise ValueError("the pieces do not add up to the files")
-    present = functools.cache(lambda file: headers[file].path.exists())
+    present = functools.cache(lambda file: headers[file].path.is_file())
     tensors = {key: _stored(key, e, headers, present) for key, e in manifest.tensors.items()}
 
     def read_index(rank: int) -> dict[str, Stored]:
@@ -170,16 +170,31 @@ def interpret(manifest: Manifest, folder: Path) -> Checkpoint:
     )
 
 
-def read_text(folder: Path) -> bytes:
-    path = folder / NAME
-    with reading(path):
-        if path.stat().st_size > MAX_BYTES:
+def read_text(folder: Location) -> bytes:
+    return read_file(folder / NAME) or b""
+
+
+def read_file(path: Location) -> bytes | None:
+    with reading(path), contextlib.suppress(*files.ABSENT):
+        if files.size_of(path) > MAX_BYTES:
             raise CheckpointError(f"{path} is over the limit of {MAX_BYTES} bytes for a manifest.")
         return path.read_bytes()
+    return None
 
 
-def parse(folder: Path, text: bytes | None = None) -> Manifest:
-    path, text = folder / NAME, read_text(folder) if text is None else text
+def is_ours(path: Location) -> bool:
+    """Whether a save wrote this file, even if it was killed at once. Others use the name too."""
+    with path.open("rb") as file:
+        start = _HEAD.partition(b"%")[0]
+        return start.startswith(file.read(len(start)))
+
+
+def is_whole(text: bytes) -> bool:
+    head = _HEAD_PATTERN.match(text)
+    return head is not None and zlib.crc32(memoryview(text)[head.end() :]) == int(head[2])
+
+
+def parse(path: Location, text: bytes) -> Manifest:
     head = _HEAD_PATTERN.match(text)
     if not head:
         raise CheckpointError(f"{path} is altered, or is not a zeropp manifest.")
@@ -188,7 +203,7 @@ def parse(folder: Path, text: bytes | None = None) -> Manifest:
             f"{path} has format version {version}, and this release reads up to version "
             f"{VERSION}. Upgrade zeropp."
         )
-    if zlib.crc32(memoryview(text)[head.end() :]) != int(head[2]):
+    if not is_whole(text):
         raise CheckpointError(f"{path} is truncated or altered: it fails its checksum.")
     with reading(path):
         return Manifest.model_validate_json(text)
@@ -249,7 +264,7 @@ def _stored(
     return stored
 
 
-def _record(folder: Path, tensors: dict[str, Stored], key: str) -> dict[str, Any]:
+def _record(folder: Location, tensors: dict[str, Stored], key: str) -> dict[str, Any]:
     with reading(folder / NAME):
         text, prefix = bytes(raw(tensors[key].whole())), key.removesuffix("json")
         attached = functools.cache(lambda index: tensors[f"{prefix}{index:d}"].whole())

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import os
-import secrets
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,9 +13,9 @@ import torch
 from torch import Tensor
 
 from zeropp import log
-from zeropp.checkpoint import background, groups, optimizer_state, values
+from zeropp.checkpoint import background, files, groups, optimizer_state, values
 from zeropp.checkpoint.background import PendingSave
-from zeropp.checkpoint.commit import Plan, carry_out, together
+from zeropp.checkpoint.commit import Plan, carry_out, new_save_id, together
 from zeropp.checkpoint.data_file import DataFile, Slice
 from zeropp.checkpoint.folder import tag_folder
 from zeropp.checkpoint.local_state import intact_buckets, local_signature, local_state
@@ -40,7 +39,7 @@ class _Offer(NamedTuple):
     """What the other ranks must know of one rank before any of them writes."""
 
     tag: str
-    save_id: str  # rank 0's is used
+    save_id: str  # from rank 0
     buffer_checksums: dict[str, int]
     optimizer_outlines: dict[str, dict[Any, Outline]]
     optimizer_scalars: dict[str, State]  # of the parameters whose first piece this rank has
@@ -64,13 +63,14 @@ def save(
     inventory = Inventory(model, exclude_frozen)
     name = f"global_step{state.progress.global_steps}" if tag is None else str(tag)
     client: list[_Record] = []
+    locate = functools.cache(lambda: files.locate(directory))
 
     def offer() -> _Offer:
-        tag_folder(Path(directory), name)
+        tag_folder(locate(), name)
         if not isinstance(client_state, dict | None):
             raise CheckpointError(f"client_state must be a dict, not {type(client_state)}.")
         client.append(values.encode(client_state or {}, "client_state"))
-        return _offer(state, inventory, name)
+        return _offer(state, inventory, name, "" if world.rank else new_save_id(locate(), name))
 
     offers = together(mesh.all_gather_object, "prepare a checkpoint", offer)
     _check_tags(state, [offer.tag for offer in offers])
@@ -92,7 +92,7 @@ def save(
     shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
     slices += _of_group(state, inventory) if state.stepper and groups.exchanger_of(state) else ()
     plan = Plan(
-        directory=Path(directory).absolute(),
+        directory=place.absolute() if isinstance(place := locate(), Path) else place,
         tag=offers[0].tag,
         save_id=offers[0].save_id,
         data=DataFile(offers[0].save_id, world.rank, world.size, shards + everyones + slices),
@@ -107,6 +107,7 @@ def save(
         first_on_disk=first_on_disk,
         node_local=node_local,
         save_latest=save_latest,
+        keep=state.config.zeropp.keep_checkpoints,
     )
     if asynchronous and (model.policy.optimizer_place.disk or model.policy.weights_place.disk):
         asynchronous = False
@@ -129,7 +130,7 @@ def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[S
     return shards[copy :: sharers // apart]
 
 
-def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
+def _offer(state: TrainingState, inventory: Inventory, tag: str, save_id: str) -> _Offer:
     inventory.check_readable()
     if state.stepper:
         state.stepper.updater.check_saveable()
@@ -151,7 +152,7 @@ def _offer(state: TrainingState, inventory: Inventory, tag: str) -> _Offer:
         for key, record in {"run": _run(state), "extra_state": inventory.extra_state}.items():
             text, tensors = values.encode(record, key)
             records[key] = text, [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    return _Offer(tag, secrets.token_hex(8), checksums, outlines, scalars, records)
+    return _Offer(tag, save_id, checksums, outlines, scalars, records)
 
 
 def _run(state: TrainingState) -> dict[str, Any]:

@@ -6,12 +6,13 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from zeropp.checkpoint.files import Location, size_of
+from zeropp.checkpoint.remote import Remote
 from zeropp.errors import CheckpointError
 
 CHUNK = 1 << 22  # elements handled at a time, which bounds the memory of reading and writing
@@ -33,7 +34,7 @@ Kind = Literal["trained", "frozen", "buffer"]
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Whatever goes wrong in reading a file that we cannot trust is that file's fault."""
     try:
         yield
@@ -45,7 +46,8 @@ def reading(path: Path) -> Iterator[None]:
             "copy every node's files into one folder, the first node's last."
         ) from None
     except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error}") from error
+        place = error.filename or path
+        raise CheckpointError(f"{place} cannot be read: {error.strerror or error}.") from error
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise CheckpointError(f"{path} is damaged or of an unknown layout ({cause})") from error
@@ -68,13 +70,14 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 class Extent:
     """Bytes of a file under one checksum."""
 
-    path: Path
+    path: Location
     offset: int
     size: int
     crc: int | None
     file_size: int
     header: "Extent | None" = None  # verified along with this one
     verified: bool = False
+    spooled_at: int | None = None  # of a remote file: where the verified bytes were kept
 
     def verify(self, what: str) -> None:
         if self.verified:
@@ -82,14 +85,40 @@ class Extent:
         if self.header:
             self.header.verify("its header")
         with reading(self.path):
-            if (size := self.path.stat().st_size) != self.file_size:
+            if not self.header and (size := size_of(self.path)) != self.file_size:
                 state = "truncated" if size < self.file_size else "altered"
                 raise CheckpointError(f"{self.path} is {state}: {size} bytes of {self.file_size}.")
             if self.crc is not None and self._checksum() != self.crc:
                 raise CheckpointError(f"{self.path} is altered: {what} fails its checksum.")
         self.verified = True
 
+    def read_into(self, offset: int, target: memoryview) -> int:
+        """From `offset` in the file. Returns how many bytes there were."""
+        if not isinstance(self.path, Remote):
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                return file.readinto(target)
+        kept = self.spooled_at
+        if kept is not None and self.path.spool.read_into(kept + offset - self.offset, target):
+            return len(target)
+        data = self.path.read_range(offset, len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def _download(self, path: Remote) -> int:
+        """Returns the checksum."""
+        crc, block, place = 0, 4 * CHUNK, path.spool.reserve(self.size)  # one request a piece
+        for done in range(0, self.size, block):
+            data = path.read_range(self.offset + done, min(block, self.size - done))
+            crc = zlib.crc32(data, crc)
+            if place is not None and not path.spool.write(place + done, data):
+                place = None
+        self.spooled_at = place
+        return crc
+
     def _checksum(self) -> int:
+        if isinstance(self.path, Remote):
+            return self._download(self.path)
         crc, block = 0, 1 << 18  # stays in cache
         with self.path.open("rb") as file:
             file.seek(self.offset)
@@ -146,9 +175,8 @@ class Stored(Spec):
         out = torch.empty(length, dtype=self.dtype, device="cpu")
         for piece in self.cut(start, length):
             target = raw(out[piece.start : piece.start + piece.length])
-            with reading(piece.extent.path), piece.extent.path.open("rb") as file:
-                file.seek(piece.offset)
-                if file.readinto(target) != len(target):
+            with reading(piece.extent.path):
+                if piece.extent.read_into(piece.offset, target) != len(target):
                     raise CheckpointError(f"{piece.extent.path} is truncated inside {self.name}.")
         return out
 
@@ -170,7 +198,7 @@ def within(tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
 class Checkpoint:
     """`tensors` has "weights/NAME", "optimizer/KEY/NAME" and what docs/checkpoints.md lists."""
 
-    folder: Path
+    folder: Location
     origin: str  # who wrote it
     identity: str  # equal on two nodes only if they see the same save
     world_size: int
@@ -180,7 +208,7 @@ class Checkpoint:
     frozen_excluded: bool
     tensors: dict[str, Stored]
     records: dict[str, Callable[[], dict[str, Any]]]  # small state, read on demand
-    files: list[Path]
+    files: list[Location]
     local_signature: str | None = None  # which ranks and settings can use "local/"
     # By rank, the tensors under "local/" that only its own file lists, read on demand.
     indexes: dict[int, Callable[[], dict[str, Stored]]] = field(default_factory=dict)

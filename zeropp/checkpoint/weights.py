@@ -1,18 +1,18 @@
 """The live model's whole weights in their working dtype, gathered a bucket at a time."""
 
+import functools
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import storable
-from zeropp.checkpoint.folder import replacing
+from zeropp.checkpoint.files import locate, replacing
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import Spec
-from zeropp.checkpoint.writers import write_safetensors, write_torch
+from zeropp.checkpoint.writers import in_file_order, write_safetensors, write_torch
 from zeropp.training.model import ShardedModel
 
 
@@ -22,30 +22,33 @@ def gather_state_dict(
     """Collective. Rank 0 gets the state dict, on the CPU; the others get None."""
     inventory = _prepare(state, exclude_frozen, "gather the model's weights")
     first = state.model.mesh.world.rank == 0
-    gathered = _gather(state.model, inventory)
+    gathered = _gather(state.model, inventory, _specs(state.model, inventory))
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if first}
     return _state_dict(inventory, tensors) if first else None
 
 
 def save_weights(
-    state: TrainingState, path: str | os.PathLike[str], *, exclude_frozen: bool = False
+    state: TrainingState,
+    directory: str | os.PathLike[str],
+    filename: str = "",
+    *,
+    exclude_frozen: bool = False,
 ) -> None:
     """Collective. Rank 0 writes one file: safetensors if it is so named, else `torch.save`'s."""
-    model, path = state.model, Path(path)
+    model = state.model
     inventory = _prepare(state, exclude_frozen, "save the model's weights")
-    specs = {name: Spec(t.dtype, tuple(t.shape)) for name, t in inventory.unsharded.items()}
-    for slot, name in inventory.sharded.items():
-        specs[name] = Spec(slot.dtype or model.homes[slot.param].bucket.dtype, tuple(slot.shape))
-    gathered = _gather(model, inventory)
+    specs = _specs(model, inventory)
+    names = {spec: name for name, spec in specs.items()}
+    gathered = _gather(model, inventory, [names[spec] for spec in in_file_order(names)])
 
     def write() -> None:
         try:
             if model.mesh.world.rank == 0:
                 whole = _state_dict(inventory, specs)
-                contents = ((specs[name], [tensor]) for name, tensor in gathered)
-                with replacing(path) as file:
-                    if path.suffix == ".safetensors":
-                        write_safetensors(file, storable(whole), contents)
+                contents = ((specs[name], [tensor].copy) for name, tensor in gathered)
+                with replacing(path := locate(directory) / filename) as file:
+                    if path.name.endswith(".safetensors"):
+                        write_safetensors(file, specs | storable(whole), contents)
                     else:
                         write_torch(file, whole, contents)
         finally:
@@ -62,12 +65,25 @@ def _prepare(state: TrainingState, exclude_frozen: bool, what: str) -> Inventory
     return inventory
 
 
-def _gather(model: ShardedModel, inventory: Inventory) -> Iterator[tuple[str, Tensor]]:
-    yield from inventory.unsharded.items()
+def _specs(model: ShardedModel, inventory: Inventory) -> dict[str, Spec]:
+    """Bucket by bucket."""
+    specs = {name: Spec(t.dtype, tuple(t.shape)) for name, t in inventory.unsharded.items()}
     for bucket in model.buckets:
-        if slots := [slot for slot in bucket.slots if slot in inventory.sharded]:
-            whole = bucket.read()
-            yield from ((inventory.sharded[slot], slot.view(whole)) for slot in slots)
+        for slot in bucket.slots:
+            if name := inventory.sharded.get(slot):
+                specs[name] = Spec(slot.dtype or bucket.dtype, tuple(slot.shape))
+    return specs
+
+
+def _gather(
+    model: ShardedModel, inventory: Inventory, names: Iterable[str]
+) -> Iterator[tuple[str, Tensor]]:
+    slots = {name: slot for slot, name in inventory.sharded.items()}
+    buckets = {slot: bucket for bucket in model.buckets for slot in bucket.slots}
+    whole = functools.lru_cache(maxsize=1)(lambda bucket: bucket.read())
+    for name in names:
+        slot = slots.get(name)
+        yield name, inventory.unsharded[name] if slot is None else slot.view(whole(buckets[slot]))
 
 
 def _state_dict(inventory: Inventory, tensors: dict[str, Any]) -> dict[str, Any]:

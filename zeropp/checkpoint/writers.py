@@ -1,4 +1,7 @@
-"""Streaming writers of safetensors and `torch.save` files. Both libraries want all in memory."""
+"""Streaming writers of safetensors and `torch.save` files. Both libraries want all in memory.
+
+They never seek, since a bucket takes a file only from start to end.
+"""
 
 import collections
 import io
@@ -6,9 +9,9 @@ import json
 import pickle
 import struct
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,31 +19,23 @@ from torch import Tensor
 from zeropp import torch_private
 from zeropp.checkpoint.stored import DTYPE_NAMES, Spec, raw
 
-Contents = Iterable[tuple[Spec, Iterable[Tensor]]]  # each tensor once, in chunks, in any order
+S = TypeVar("S", bound=Spec)
+Contents = Iterable[tuple[Spec, Callable[[], Iterable[Tensor]]]]  # each tensor once, in chunks
 
 
 class WriteBehind(io.RawIOBase):
     """Writes on a thread while the caller prepares what comes next. Data must not change."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._position = file, 0
+        self._file = file
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._pending: collections.deque[Future[int]] = collections.deque()
 
     def write(self, data: Any) -> int:
-        self._pending.append(self._thread.submit(self._write_at, self._position, data))
-        self._position += len(data)
+        self._pending.append(self._thread.submit(self._file.write, data))
         if len(self._pending) > 8:
             self._pending.popleft().result()
         return len(data)
-
-    def _write_at(self, position: int, data: Any) -> int:
-        self._file.seek(position)
-        return self._file.write(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position}[whence]
-        return self._position
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -49,11 +44,31 @@ class WriteBehind(io.RawIOBase):
             self._pending.popleft().result()
 
 
+class _Forwards(io.RawIOBase):
+    """Cannot seek, so `zipfile` puts each record's size after it, as torch does."""
+
+    def __init__(self, file: BinaryIO | WriteBehind) -> None:
+        self._file, self._position = file, 0
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        self._position += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._position
+
+
+def in_file_order(specs: Iterable[S]) -> list[S]:
+    """Each once. Widest first, which aligns them without the gaps that safetensors forbids."""
+    return sorted(dict.fromkeys(specs), key=lambda spec: -spec.dtype.itemsize)
+
+
 def safetensors_header(specs: Mapping[str, Spec]) -> tuple[bytes, dict[str, int]]:
     """The start of the file, and where in the file each tensor goes."""
     entries: dict[str, Any] = {}
     size = 0
-    # Widest first, which aligns every tensor without the gaps that the format forbids.
+    # Widest first, as `in_file_order`.
     for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
         place = [size, size := size + spec.nbytes]
         entries[name] = {
@@ -70,19 +85,17 @@ def safetensors_header(specs: Mapping[str, Spec]) -> tuple[bytes, dict[str, int]
 def write_safetensors(
     file: BinaryIO | WriteBehind, specs: Mapping[str, Spec], contents: Contents
 ) -> None:
-    """Names that share a `Spec` each get a copy, since the format cannot tie them."""
-    header, offsets = safetensors_header(specs)
-    file.write(header)
-    places = collections.defaultdict(list)
+    """`contents` is `in_file_order`. The format has no ties, so each name gets a copy."""
+    names = collections.defaultdict(list)
     for name, spec in specs.items():
-        places[spec].append(offsets[name])
-    for spec, chunks in contents:
-        done = 0
-        for data in map(raw, chunks):
-            for offset in places[spec]:
-                file.seek(offset + done)
-                file.write(data)
-            done += len(data)
+        names[spec].append(name)
+    order = in_file_order(specs.values())
+    file.write(safetensors_header({name: spec for spec in order for name in names[spec]})[0])
+    for expected, (spec, chunks) in zip(order, contents, strict=True):
+        assert spec is expected
+        for _ in names[spec]:
+            for chunk in chunks():
+                file.write(raw(chunk))
 
 
 class _Pickler(pickle.Pickler):
@@ -91,11 +104,11 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, protocol=2)
         self.records: dict[Spec, str] = {}
-        self.resident: list[tuple[Spec, list[Tensor]]] = []
+        self.resident: list[tuple[Spec, Callable[[], list[Tensor]]]] = []
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            self.resident.append((Spec(value.dtype, tuple(value.shape)), [value]))
+            self.resident.append((Spec(value.dtype, tuple(value.shape)), [value].copy))
             value = self.resident[-1][0]
         if not isinstance(value, Spec):
             return NotImplemented
@@ -118,7 +131,7 @@ def write_torch(file: BinaryIO | WriteBehind, state: Mapping[str, Any], contents
     """Names that share a `Spec` load as one tensor."""
     pickler = _Pickler(program := io.BytesIO())
     pickler.dump(dict(state))
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(stream := _Forwards(file), "w") as archive:
         archive.writestr("archive/data.pkl", program.getvalue())
         archive.writestr("archive/byteorder", "little")
         archive.writestr("archive/version", "3\n")
@@ -126,8 +139,8 @@ def write_torch(file: BinaryIO | WriteBehind, state: Mapping[str, Any], contents
             for spec, chunks in source:
                 info = zipfile.ZipInfo(f"archive/data/{pickler.records[spec]}")
                 # Padding aligns the data for memory mapping; the fixed headers take 54 bytes.
-                padding = -(file.tell() + len(info.filename) + 54) % 64
+                padding = -(stream.tell() + len(info.filename) + 54) % 64
                 info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
                 with archive.open(info, "w", force_zip64=True) as record:
-                    for chunk in chunks:
+                    for chunk in chunks():
                         record.write(raw(chunk))

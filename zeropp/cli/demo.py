@@ -15,6 +15,7 @@ from pydoc_data.topics import topics
 import torch
 from safetensors.torch import load_file
 
+from zeropp import urls
 from zeropp.cli import demo_rank
 from zeropp.cli.demo_config import exact_twin, shown_config
 from zeropp.cli.demo_model import GPT, generate
@@ -51,6 +52,8 @@ def _read_text(path: Path | None) -> bytes:
 
 
 def _prepare_out(out: Path) -> None:
+    if urls.is_url(out):
+        raise UsageError("--out is a URL. Name a local folder.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()

@@ -1,11 +1,12 @@
 """Where rank 0 logs each step's metrics: TensorBoard, Weights & Biases and CSV files."""
 
 import csv
+import os
 import re
 from pathlib import Path
 from typing import Protocol
 
-from zeropp import log
+from zeropp import log, urls
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.schema import FileMonitor, Wandb
@@ -24,7 +25,7 @@ class _TensorBoard:
     def __init__(self, settings: FileMonitor) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(Path(settings.output_path, settings.job_name)))
+        self._writer = SummaryWriter(os.path.join(settings.output_path, settings.job_name))
 
     def write(self, metrics: dict[str, float], samples: int) -> None:
         for name, value in metrics.items():
@@ -58,6 +59,8 @@ class _Csv:
     """A file for each metric, as DeepSpeed writes them. A resumed run appends."""
 
     def __init__(self, settings: FileMonitor) -> None:
+        if urls.is_url(settings.output_path):
+            raise ValueError("its output_path is a URL, and it can append only to local files")
         self._folder = Path(settings.output_path, settings.job_name)
         self._folder.mkdir(parents=True, exist_ok=True)
 
@@ -88,7 +91,8 @@ def open_writers(config: Config, mesh: Mesh) -> list[Writer]:
         except ImportError as error:
             problems.append(f"{key}.enabled is true, but: {error}. Run `pip install {key}`.")
         except Exception as error:
-            problems.append(f"{key} cannot start: {error}. Correct its block, or disable it.")
+            cause = urls.describe(error, getattr(getattr(config, key), "output_path", ""))
+            problems.append(f"{key} cannot start: {cause}. Correct its block, or disable it.")
     if problems := mesh.all_gather_object("start the monitors", problems)[0]:
         for writer in writers:
             writer.close()

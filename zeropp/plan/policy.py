@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from zeropp import urls
 from zeropp.config import Config
 from zeropp.config.schema import Aio, LocalSteps, Offload
+from zeropp.errors import ConfigError
 from zeropp.formats import Element, message_bytes
 from zeropp.plan.topology import Hops, depth_within, fan_out
 
@@ -56,6 +58,11 @@ def offload_place(device: "torch.device | str", offload: Offload, aio: Aio) -> P
     place = choose_place(device, offload.device, offload.pin_memory)
     if offload.device != "nvme" or offload.nvme_path is None:
         return place
+    if urls.is_url(offload.nvme_path):
+        raise ConfigError(
+            f"nvme_path is the URL {urls.shown(offload.nvme_path)}. Name a folder on each node's "
+            "NVMe drive."
+        )
     folder = os.path.abspath(os.path.expanduser(offload.nvme_path))
     disk = DiskSettings(folder, aio.block_size, aio.queue_depth, offload.buffer_count)
     return Place("cpu", True, place.page_locked, disk)
