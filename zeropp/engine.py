@@ -4,7 +4,6 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -284,10 +283,12 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the working weights as one plain state dict. Every rank must call it."""
-        path = Path(save_dir, save_filename)
         self._become_one_model()
         checkpoint.save_weights(
-            self._training_state(), path, exclude_frozen=exclude_frozen_parameters
+            self._training_state(),
+            save_dir,
+            save_filename,
+            exclude_frozen=exclude_frozen_parameters,
         )
         return True
 

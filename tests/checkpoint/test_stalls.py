@@ -32,7 +32,7 @@ PLACES = [  # the call, and the function before which a rank stops
     *((call, f"checkpoint.commit._{name}") for call in ("save", "async") for name in COMMIT),
     ("async", "checkpoint.background._connect"),
     ("async", "checkpoint.background.Control.connect"),
-    ("load", "checkpoint.loading.find"),
+    ("load", "checkpoint.loading.find_tag"),
     ("load", "checkpoint.loading._choose"),
     *(("load", f"checkpoint.loading._Loader.{n}") for n in ("verify", "load_weights", "load_rest")),
     ("export", "checkpoint.weights._gather"),

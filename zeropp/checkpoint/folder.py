@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from zeropp.checkpoint import files, from_deepspeed, manifest, save_ids
 from zeropp.checkpoint.files import Location
@@ -67,11 +67,6 @@ def find_tag(directory: Location, tag: object = None) -> str | None:
         names = files.entries(directory)
     here = manifest.NAME in names or save_ids.commits(names) or from_deepspeed.is_among(names)
     return "." if here else None
-
-
-def find(directory: Path, tag: object = None) -> Path | None:
-    found = find_tag(directory, tag)
-    return None if found is None else directory / found
 
 
 def read_manifest(folder: Location) -> tuple[bytes, manifest.Manifest] | None:

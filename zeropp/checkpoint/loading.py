@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from zeropp import log
 from zeropp.checkpoint import groups, manifest, packed_state
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
-from zeropp.checkpoint.folder import find, open_checkpoint, tag_folder
+from zeropp.checkpoint.files import Location, locate
+from zeropp.checkpoint.folder import find_tag, open_checkpoint, read_manifest, tag_folder
 from zeropp.checkpoint.groups import SavedGroup
 from zeropp.checkpoint.local_state import (
     intact_buckets,
@@ -46,13 +46,14 @@ def load(
 ) -> tuple[str | None, dict[str, Any] | None]:
     """Collective. Returns the tag's folder and the client state, or None twice if there is none."""
     model, share = state.model, state.model.mesh.all_gather_object
-    if not any(together(share, "load a checkpoint", lambda: find(Path(directory), tag))):
-        log.warn(f"{directory} has no file 'latest' and no tag was given, so nothing was loaded.")
+    if not any(together(share, "load a checkpoint", lambda: find_tag(locate(directory), tag))):
+        place = locate(directory)  # which prints without credentials
+        log.warn(f"{place} has no file 'latest' and no tag was given, so nothing was loaded.")
         return None, None
     state.runtime.settled()
     optimizer = load_optimizer and not module_only and state.stepper is not None
     scheduler = load_scheduler and not module_only
-    open_it = functools.cache(_choose(state, Path(directory), tag))
+    open_it = functools.cache(_choose(state, locate(directory), tag))
     exchanger = groups.exchanger_of(state)
     loader: _Loader
     group: SavedGroup | None = None
@@ -140,18 +141,18 @@ def _step_as_saved(state: TrainingState, open_it: Callable[[], Checkpoint]) -> N
         stepper.step_as_saved(pieces if all(of_groups) else None)
 
 
-def _choose(state: TrainingState, directory: Path, tag: object) -> Callable[[], Checkpoint]:
+def _choose(state: TrainingState, directory: Location, tag: object) -> Callable[[], Checkpoint]:
     """Collective. Every node follows rank 0's manifest: see Note [One commit] in `commit.py`."""
     mesh = state.model.mesh
 
-    def read_manifest() -> tuple[Path, bytes] | None:
-        folder = find(directory, tag) if mesh.world.rank == 0 else None
-        if folder is None or not (folder / manifest.NAME).is_file():
+    def choose() -> tuple[str, bytes] | None:
+        found = find_tag(directory, tag) if mesh.world.rank == 0 else None
+        if found is None or (ours := read_manifest(directory / found)) is None:
             return None
-        return folder.relative_to(directory), manifest.read_text(folder)
+        return found, ours[0]
 
     if state.config.checkpoint.use_node_local_storage and (
-        chosen := together(mesh.all_gather_object, "choose a checkpoint", read_manifest)[0]
+        chosen := together(mesh.all_gather_object, "choose a checkpoint", choose)[0]
     ):
         folder, text = directory / chosen[0], chosen[1]
         if tag is None or folder == tag_folder(directory, str(tag)):

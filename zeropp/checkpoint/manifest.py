@@ -170,10 +170,6 @@ def interpret(manifest: Manifest, folder: Location) -> Checkpoint:
     )
 
 
-def read_text(folder: Location) -> bytes:
-    return read_file(folder / NAME) or b""
-
-
 def read_file(path: Location) -> bytes | None:
     with reading(path), contextlib.suppress(*files.ABSENT):
         if files.size_of(path) > MAX_BYTES:

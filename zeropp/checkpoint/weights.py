@@ -30,7 +30,7 @@ def gather_state_dict(
 def save_weights(
     state: TrainingState,
     directory: str | os.PathLike[str],
-    filename: str = "",
+    filename: str,
     *,
     exclude_frozen: bool = False,
 ) -> None:
