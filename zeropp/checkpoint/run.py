@@ -7,6 +7,7 @@ from zeropp.checkpoint.scheduler_state import with_state_dict
 from zeropp.checkpoint.state import TrainingState
 from zeropp.checkpoint.stored import Checkpoint, reading
 from zeropp.errors import CheckpointError
+from zeropp.optim.group_rates import set_rates
 from zeropp.optim.stepper import Stepper
 
 # How a step is computed on this machine is not the checkpoint's to say.
@@ -95,9 +96,11 @@ class SavedRun:
         if self.scheduler:
             self._live_scheduler.load_state_dict(self._scheduler)
         for live, saved in self._pairs:
-            for key in saved.keys() - _NOT_RESTORED:
+            for key in saved.keys() - _NOT_RESTORED - {"lr"}:
                 if self._rates if key in _RATES else self.optimizer:
                     live[key] = saved[key]
+        if self._rates:
+            set_rates((live, saved["lr"]) for live, saved in self._pairs if "lr" in saved)
         if state.stepper is not None and self.optimizer and self._scaler:
             state.stepper.scaler.load_state_dict(self._scaler)
         if counters:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeropp.integrations import clipping, lightning_checkpoints
+from zeropp.integrations import clipping, lightning_checkpoints, lightning_settings
 from zeropp.integrations.wrapping import wrap
 
 
@@ -37,6 +37,7 @@ def _apply_to_trainer(package: str) -> None:
     strategy.handles_gradient_accumulation = False
     wrap(strategy, "teardown", _leave_on_device)
     lightning_checkpoints.apply(package)
+    lightning_settings.apply(strategy)
     precision = sys.modules[f"{package}.plugins.precision.deepspeed"].DeepSpeedPrecision
     wrap(precision, "clip_gradients", _clip_for_trainer)
 
