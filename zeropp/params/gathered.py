@@ -11,7 +11,8 @@ from zeropp.plan.packed import with_parts
 from zeropp.state.keepers import Keeper, keeper_of
 from zeropp.state.parameter import params_by_id
 
-_open_for_modifier: list["GatheredParameters"] = []  # the `with` blocks that this code is inside
+_open: list["GatheredParameters"] = []  # the `with` blocks that this code is inside
+_AVERAGE = "average"  # a request for the mean of local steps' groups; any other is a parameter's
 
 
 class GatheredParameters:
@@ -42,17 +43,29 @@ class GatheredParameters:
         if self._modifier_rank is not None and not 0 <= self._modifier_rank < size:
             raise UsageError(f"modifier_rank is {self._modifier_rank}, of {size} ranks.")
         self._pin(self._params)
-        if self._modifier_rank is not None:
-            _open_for_modifier.append(self)
+        _open.append(self)
 
     def __exit__(self, *exception: object) -> None:
-        if self in _open_for_modifier:
-            _open_for_modifier.remove(self)
-            while self._pin_wanted(None):  # serve the modifier until it leaves the block too
+        if self not in _open:
+            return
+        try:
+            # One rank may still be at work in the block, and need the others.
+            while (self._modifier_rank is not None or self._groups_apart()) and self._serve(set()):
                 pass
+        finally:
+            _open.remove(self)
+        self._unpin()
+
+    def _unpin(self) -> list[nn.Parameter]:
         pinned, self._pinned = self._pinned, {}
         for keeper, params in pinned.items():
             keeper.unpin(params, self._modifier_rank)
+        return [param for params in pinned.values() for param in params]
+
+    def _groups_apart(self) -> list[Any]:
+        """The `OneModel` of each engine here whose groups of local steps differ."""
+        models = (getattr(keeper, "one_model", None) for keeper in self._pinned)
+        return [model for model in models if model and model.can_average]
 
     @property
     def _mesh(self) -> Mesh:
@@ -69,16 +82,20 @@ class GatheredParameters:
             keeper.pin(group, self._modifier_rank)
             self._pinned.setdefault(keeper, []).extend(group)
 
-    def _pin_wanted(self, wanted: int | None) -> bool:
-        """Pin the parameter, given by its id, that any rank wants. False if none wants any."""
+    def _serve(self, requests: set[int | str]) -> bool:
+        """Do what any rank asks for, or return False if none asks for anything."""
         what = "leave GatheredParameters"
-        if not self._mesh.any(what, wanted is not None):
+        if not self._mesh.any(what, bool(requests)):
             return False
-        # After a build that failed part of the way, ranks count ids from different numbers.
+        requests = self._mesh.all_reduce_object(what, requests, set.union)
+        if _AVERAGE in requests:
+            models, pinned = self._groups_apart(), [block._unpin() for block in reversed(_open)]
+            for model in models:
+                model.synchronize()
+            for block, params in zip(_open, reversed(pinned), strict=True):
+                block._pin(params)
         origin = _id_of(self._params[0])
-        own = set() if wanted is None else {wanted - origin}
-        offsets = self._mesh.all_reduce_object(what, own, set.union)
-        self._pin([params_by_id[origin + offset] for offset in offsets])
+        self._pin([params_by_id[origin + each] for each in requests if isinstance(each, int)])
         return True
 
 
@@ -88,7 +105,7 @@ def _id_of(param: Tensor) -> int:
 
 def has_modifier() -> bool:
     """Whether one rank may be editing in an open block, while the rest wait at its end."""
-    return bool(_open_for_modifier)
+    return any(block._modifier_rank is not None for block in _open)
 
 
 def pin_for_modifier(param: nn.Parameter) -> bool:
@@ -96,7 +113,16 @@ def pin_for_modifier(param: nn.Parameter) -> bool:
 
     Initialisers that run on one rank often reach for more than was gathered for them.
     """
-    return has_modifier() and _open_for_modifier[-1]._pin_wanted(_id_of(param))
+    if not has_modifier():
+        return False
+    block = next(block for block in reversed(_open) if block._modifier_rank is not None)
+    # After a build that failed part of the way, ranks count ids from different numbers.
+    return block._serve({_id_of(param) - _id_of(block._params[0])})
+
+
+def average_in_block(one_model: object) -> bool:
+    """Have an open block take the groups' mean, if it can. The ranks at its end will join in."""
+    return bool(_open) and one_model in _open[-1]._groups_apart() and _open[-1]._serve({_AVERAGE})
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

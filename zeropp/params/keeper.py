@@ -5,6 +5,7 @@ It also ties a runtime to its module, by hooks, for as long as the engine keeps 
 
 import contextlib
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,7 @@ from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.params.one_model import OneModel
 from zeropp.state import keepers
 from zeropp.state.bucket import Bucket
+from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units, keep_alive
 from zeropp.training.packed_hooks import hook_packed_layers
 from zeropp.training.runtime import Runtime
@@ -29,6 +31,7 @@ class EngineKeeper:
         self._stepper: Callable[[], Stepper | None] = lambda: None
         self.one_model = OneModel(runtime, self)
         self.trainer: Callable[[], object] = lambda: None  # the engine, held weakly
+        self._before: dict[nn.Parameter, list[Tensor | None]] = defaultdict(list)  # of open edits
         self._handing_over: tuple[Bucket, Tensor] | None = None
         self._hooks: list[Hook] = hook_gradients(runtime) + hook_packed_layers(runtime)
         if runtime.model.policy.resident and runtime.model.policy.overlaps_step:
@@ -38,7 +41,7 @@ class EngineKeeper:
 
     @property
     def stepper(self) -> Stepper | None:
-        """Held weakly: a model may outlive its engine, and the optimizer's state should not."""
+        """Held weakly: a model may outlive its optimizer, and the optimizer's state should not."""
         return self._stepper()
 
     @stepper.setter
@@ -88,11 +91,15 @@ class EngineKeeper:
         """They are whole already."""
         self.one_model.catch_up()
         self.runtime.await_weights()
+        for param in () if modifier_rank is None else params:
+            self._before[param].append(remember(self.runtime.model, param))
 
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
-        if modifier_rank is not None:
-            for slot in sorted((self._homes[param].slot for param in params), key=lambda s: s.name):
-                self.mesh.broadcast(f"share {slot.name}", slot.param, modifier_rank)
+        if modifier_rank is None:
+            return
+        for slot in sorted((self._homes[param].slot for param in params), key=lambda s: s.name):
+            before = self._before[slot.param].pop()
+            share_edit(self.runtime.model, f"share {slot.name}", slot.param, before, modifier_rank)
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         _, bucket, slot = self._homes[param]
@@ -133,12 +140,13 @@ class GatheringKeeper(EngineKeeper):
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         self.one_model.catch_up()
         self.runtime.pin([self._homes[param] for param in params])
+        if self.runtime.schedule.running:
+            super().pin(params, modifier_rank)
 
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         if not self.runtime.schedule.running:
             self.runtime.unpin([self._homes[param] for param in params], modifier_rank)
-        elif modifier_rank is not None:
-            # Inside a forward the units were only borrowed, and the schedule will release them.
+        else:  # inside a forward the units were only borrowed, and the schedule will release them
             super().unpin(params, modifier_rank)
 
 

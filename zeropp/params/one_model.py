@@ -1,8 +1,8 @@
 """With local steps: making the groups' weights one model whenever a script hands the model on.
 
 Each group has weights of its own (Note [Local steps]), and direct reads see those. A state dict,
-an export and an engine's end first make them the groups' mean. They change the weights rather
-than give copies, since writes through a state dict must reach the model, as they do in PyTorch.
+a copy, an export and an engine's end first make them the groups' mean. That changes the weights
+themselves, since writes through a state dict must reach the model, as they do in PyTorch.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zeropp.params.gathered import average_in_block
 from zeropp.plan.packed import is_plain
 from zeropp.state import awaited
 from zeropp.training.hooks import Hook, keep_out_of_copies, ours
@@ -50,8 +51,8 @@ class OneModel:
         self._engine = weakref.ref(engine, lambda _: self.owe())
 
         @ours
-        def before_state_dict(*_: Any) -> None:
-            if not _only_listing.get() and self._is_between_passes:
+        def before_export(*_: Any) -> None:
+            if self.can_average and not _only_listing.get():
                 self.ensure()
 
         @ours
@@ -62,8 +63,8 @@ class OneModel:
         model = self._runtime.model
         for module in model.module.modules():
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                self._hooks.append(keep_out_of_copies(module))
-                self._hooks.append(module.register_state_dict_pre_hook(before_state_dict))
+                self._hooks.append(keep_out_of_copies(module, first=before_export))
+                self._hooks.append(module.register_state_dict_pre_hook(before_export))
                 if any(module in modules for modules in model.entries.values()):
                     hook = module.register_forward_pre_hook(before_forward, prepend=True)
                     self._hooks.append(hook)
@@ -76,24 +77,20 @@ class OneModel:
     def _is_apart(self) -> bool:
         return self._runtime.exchanger is not None and not self._runtime.exchanger.in_step
 
+    @property
+    def can_average(self) -> bool:
+        return self._is_apart and self._is_between_passes
+
     def synchronize(self) -> None:
         if self._runtime.exchanger is not None:
-            self._runtime.model.mesh.any(_AVERAGE, True)
-            self._average()
-
-    def serve(self) -> None:
-        """For ranks that wait while another may be taking a state dict."""
-        if self._is_apart and self._runtime.model.mesh.any(_AVERAGE, False):
-            self._average()
-
-    def _average(self) -> None:
-        self._is_owed = False
-        self._runtime.await_weights()
-        awaited.let_go(self._runtime.model.homes)
-        self._runtime.average_groups()
+            self._runtime.model.mesh.barrier(_AVERAGE)
+            self._is_owed = False
+            self._runtime.await_weights()
+            awaited.let_go(self._runtime.model.homes)
+            self._runtime.average_groups()
 
     def ensure(self) -> None:
-        if self._is_apart:
+        if self._is_apart and not average_in_block(self):
             self.synchronize()
 
     def owe(self) -> None:

@@ -27,22 +27,22 @@ class _Attribute:
 
     def __init__(self, module: nn.Module, name: str, value: object) -> None:
         self._attributes, self._name = vars(module), name
+        self._earlier = {name: self._attributes[name]} if name in self._attributes else {}
         self._attributes[name] = value
 
     def remove(self) -> None:
         self._attributes.pop(self._name, None)
-
-
-_NO_HOOK: Hook = types.SimpleNamespace(remove=lambda: None)
+        self._attributes.update(self._earlier)
 
 
 class _StateOfCopy:
     """A module's `__getstate__`. A copy or a pickle belongs to no engine, so it gets no hooks."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, first: Callable[[], None]) -> None:
+        self._module, self._first = module, first
 
     def __call__(self) -> dict[str, Any]:
+        self._first()
         return torch_private.state_without_hooks(self._module, self._is_ours)
 
     def _is_ours(self, value: object) -> bool:
@@ -59,9 +59,8 @@ def ours(hook: Callable[..., None]) -> Callable[..., None]:
     return hook
 
 
-def keep_out_of_copies(module: nn.Module) -> Hook:
-    is_first = not isinstance(vars(module).get("__getstate__"), _StateOfCopy)
-    return _Attribute(module, "__getstate__", _StateOfCopy(module)) if is_first else _NO_HOOK
+def keep_out_of_copies(module: nn.Module, first: Callable[[], None] = lambda: None) -> Hook:
+    return _Attribute(module, "__getstate__", _StateOfCopy(module, first))
 
 
 def keep_alive(module: nn.Module, keeper: object) -> Hook:

@@ -23,6 +23,7 @@ from zeropp.state.bucket import Bucket, Weights, publish
 from zeropp.state.edits import Watch, unless_empty
 from zeropp.torch_private import holders
 from zeropp.training.copies import Copies, length_of, padded, shaped
+from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.unit import Unit, UnitState
 
@@ -33,6 +34,7 @@ class _Loan:
     def __init__(self, home: Home, flat: Tensor) -> None:
         self.unit, self.bucket, self.slot = home
         self.flat, self._watch = flat, Watch(flat)
+        self.before: Tensor | None = None  # the values from which a pinned one is edited
         self.pins = 0  # how many open `GatheredParameters` have it
         # The groups that this rank alone has written back, and the bucket's generation then.
         self.written: Tensor | None = None
@@ -131,6 +133,7 @@ class Loans:
                 missing.setdefault(home.bucket, []).append(home)
         for loan in [loan for each in missing.values() for loan in self._open(each)]:
             loan.bind()
+            loan.before = remember(self._model, loan.flat)
             self._pinned[loan.slot] = loan
             self.pins[loan.unit] += 1
             if self.pins[loan.unit] == sum(len(bucket.slots) for bucket in loan.unit.buckets):
@@ -194,7 +197,8 @@ class Loans:
         if len(editors) * group.shards == mesh.world.size:
             group.broadcast(what, loan.flat, editors[mesh.world.rank // group.shards])
         else:
-            mesh.broadcast(what, loan.flat, editors[0])
+            share_edit(self._model, what, loan.flat, loan.before, editors[0])
+        loan.before = remember(self._model, loan.flat)
 
     def refresh_pinned(self, buckets: Iterable[Bucket]) -> None:
         """Show the new weights of `buckets` in the open `GatheredParameters` blocks. Collective."""
@@ -203,6 +207,7 @@ class Loans:
                 flats = self._gather([Home(loan.unit, bucket, loan.slot) for loan in loans])
                 for loan, flat in zip(loans, flats, strict=True):
                     loan.refresh(flat)
+                    loan.before = remember(self._model, flat)
 
     def write_back(self) -> None:
         _write_back((self._lent | self._pinned).values())
