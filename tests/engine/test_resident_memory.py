@@ -11,6 +11,8 @@ from torch import nn
 
 import zeropp
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA has host memory of its own")
+
 MODEL = 128 << 20  # bytes, in layers of 4 MB: the C heap serves blocks of up to 32 MB
 WIDTH = 1024
 
