@@ -49,3 +49,17 @@ def test_a_block_that_is_not_built_may_hold_anything(
     got, said = ranks.run(1, rates_and_warnings, blocks, optimizer, scheduler)[0]
     assert got == rates
     assert [warning in line for line in said] == [True] * bool(warning)
+
+
+def load_into_tensor(folder):
+    model, rate = torch.nn.Linear(2, 2), torch.tensor(0.5)
+    optimizer = torch.optim.AdamW(model.parameters(), rate)
+    engine = zeropp.initialize(model=model, optimizer=optimizer, config={"train_batch_size": 1})[0]
+    engine.save_checkpoint(folder)
+    rate.fill_(0.25)
+    engine.load_checkpoint(folder)
+    return optimizer.param_groups[0]["lr"] is rate, float(rate)
+
+
+def test_a_checkpoints_rate_is_loaded_into_the_scripts_tensor(ranks, tmp_path):
+    assert ranks.run(1, load_into_tensor, tmp_path) == [(True, 0.5)]

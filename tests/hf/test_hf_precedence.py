@@ -8,6 +8,8 @@ import copy
 import functools
 import re
 import tempfile
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +25,7 @@ from torch.utils.data import DataLoader
 
 from zeropp import CombinedOptimizer
 from zeropp.errors import ConfigError
-from zeropp.integrations import TrainingArguments, ZeroppPlugin
+from zeropp.integrations import TrainingArguments, ZeroppPlugin, enable
 
 pytestmark = pytest.mark.slow
 
@@ -165,6 +167,38 @@ def with_accelerate(
             optimizer.zero_grad()
 
 
+def with_lightning(
+    config, model, optimizer=two_rates, halving=False, later=(), total=None, **given
+):
+    import lightning
+    from lightning.pytorch.strategies import deepspeed as strategies
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = model
+
+        def training_step(self, batch):
+            return self.net(**batch)
+
+        def configure_optimizers(self):
+            built = optimizer and optimizer(model)
+            return ([built], [ExponentialLR(built, 0.5)]) if halving else built
+
+        def on_train_start(self):
+            vars(self.trainer).update(later)
+            if total:
+                self.trainer.strategy.model.set_train_batch_size(total)
+
+    enable()
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
+    lifted = {"CUDAAccelerator": lightning.fabric.accelerators.Accelerator}
+    with mock.patch.multiple(strategies, **lifted, _validate_device_index_selection=len):
+        strategy = strategies.DeepSpeedStrategy(config=config)
+        trainer = lightning.Trainer(devices=1, strategy=strategy, max_steps=5, **quiet, **given)
+        trainer.fit(Module(), DataLoader(ROWS, 2))
+
+
 AUTOS = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
 AUTO_WARMUP = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
 AUTO_DECAY = warmup("WarmupDecayLR", **AUTO_WARMUP, total_num_steps="auto")
@@ -256,7 +290,23 @@ ACCELERATE = [
     (warmup(warmup_max_lr=0.4), {"optimizer": own(AdamW, lr=0.2)}, "max_lr is 0.4.*prepare is 0.2"),
     (warmup(), {"schedule": {"lr_scheduler_callable": ExponentialLR}}, "WarmupLR.*_callable"),
 ]
+BATCHES, LIMIT = "accumulate_grad_batches", "gradient_clip_val"
+LIGHTNING = [
+    ({STEPS: 3, CLIP: 0.5}, {}, {"batch": [2, 3], "clip": 0.5}),
+    ({STEPS: "auto", CLIP: "auto", MICRO: "auto"}, {BATCHES: 2}, {"batch": [2, 2], "clip": 99}),
+    ({"train_batch_size": 6, CLIP: 1.0}, {LIMIT: 2}, {"batch": [2, 3], "clip": 2}),
+    ({STEPS: 2}, {BATCHES: 3}, f"{STEPS} is 2.*{BATCHES} is 3"),
+    ({CLIP: 0.5}, {LIMIT: 2}, f"{CLIP} is 0.5.*{LIMIT} is 2"),
+    ({STEPS: 2}, {LIMIT: 0.5, "later": {BATCHES: 3, LIMIT: 2}}, {"batch": [2, 3], "clip": 2}),
+    ({STEPS: 2}, {"total": 8}, {"batch": [2, 4]}),
+    (adamw(**AUTOS), {}, {"lr": [0.02, 0.003]}),
+    (adamw(lr=0.1), {"optimizer": None}, {"lr": [0.1]}),
+    (adamw(lr=0.1), {}, "lr is 0.1.*configure_optimizers is 0.02"),
+    (warmup(warmup_max_lr="auto", warmup_num_steps=2), {}, {"lr": [0.02, 0.003]}),
+    (warmup(), {"halving": True}, "WarmupLR.*configure_optimizers is 'ExponentialLR'"),
+]
 CASES = [(with_trainer, *row) for row in TRAINER] + [(with_accelerate, *row) for row in ACCELERATE]
+CASES += [(with_lightning, *row) for row in LIGHTNING if find_spec("lightning")]
 
 
 def observe(train, keys, given):

@@ -264,7 +264,7 @@ def test_a_script_gives_what_it_gives_without_the_plugin(pair, script, top):
 
 
 def overflow_once(dummy):
-    schedule = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1}}
+    schedule = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}
     fp16 = {"enabled": True, "initial_scale_power": 4, "hysteresis": 1}
     accelerator = start(config_at(2, fp16=fp16, **{"scheduler": schedule} if dummy else {}))
     model, other = network(), with_sgd(accelerator)

@@ -10,7 +10,7 @@ from zeropp.config import keys
 from zeropp.config.findings import Findings, Stray, nearest
 from zeropp.config.kinds import block_of, default_of, kinds_of, validated, value_at
 from zeropp.config.params import OPTIMIZERS, SCHEDULERS
-from zeropp.config.schema import Config
+from zeropp.config.schema import Config, Zero
 from zeropp.config.values import is_auto, is_off
 
 # No config of DeepSpeed's has a spare key in these blocks, so any stray there is a mistake.
@@ -20,9 +20,7 @@ _CLOSED = ("zeropp.", "optimizer.params.", "scheduler.params.", keys.ZERO + "zer
 _LOOSE, _STRICT = 0.6, 0.82
 # These decide where state is kept and when it travels. The model that is trained is the same.
 _PLACEMENT = {
-    keys.ZERO + name
-    for name in kinds_of(Config.model_fields["zero_optimization"].annotation)
-    if name != "stage" and "quantized" not in name
+    keys.ZERO + name for name in kinds_of(Zero) if name != "stage" and "quantized" not in name
 }
 
 

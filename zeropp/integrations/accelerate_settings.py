@@ -115,7 +115,7 @@ def settling_batch(accelerator: Any, objects: Sequence[Any]) -> Iterator[None]:
 def _loaders_batch(accelerator: Any, config: dict[str, Any], objects: Sequence[Any]) -> Statement:
     """A loader may be for evaluation or for prompts, so its size only fills a gap in the config."""
     name = "the data loader's batch_size"
-    sizes = [each.batch_size for each in objects if isinstance(each, DataLoader)]
+    sizes: list[Any] = [each.batch_size for each in objects if isinstance(each, DataLoader)]
     if not sizes or None in sizes or not stated(config, MICRO_BATCH).is_silent:
         return Statement(name, None)
     size = (min if accelerator.state.deepspeed_plugin.is_train_batch_min else max)(sizes)
