@@ -23,8 +23,10 @@ from zeropp.integrations import (
     accelerate_settings,
     mismatched,
     preparing,
+    preparing_again,
     pretrained,
     quantized,
+    trainer_calls,
     updates,
 )
 from zeropp.integrations.names.files import clone_tensors_for_torch_save
@@ -55,6 +57,7 @@ def apply() -> None:
     wrap(accelerate.Accelerator, "get_state_dict", _gather_whatever_the_flag)
     preparing.apply()
     updates.apply()
+    preparing_again.apply()
     _refresh_imports()
 
 
@@ -76,6 +79,7 @@ def _apply_to_config_class(cls: type) -> None:
         for name in ("evaluation_loop", "save_model"):
             wrap(trainer.Trainer, name, _on_one_model)
         wrap(trainer.Trainer, "train", _end_on_one_model)
+        trainer_calls.apply(trainer)
 
 
 def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> None:

@@ -102,8 +102,7 @@ def _check_other_optimizers(accelerator: Any) -> None:
         if any(isinstance(keeper_of(param), EngineKeeper) for param in _parameters_of(optimizer)):
             raise UsageError(
                 "A model and its optimizer were prepared apart, and are sharded only together. "
-                "Pass both to one call of accelerator.prepare. To train after a Trainer's "
-                "train() or evaluate(), make a new Trainer."
+                "Pass both to one call of accelerator.prepare."
             )
         if accelerator.mixed_precision == "fp16":
             raise UsageError(
