@@ -142,7 +142,7 @@ def test_a_node_whose_ranks_are_done_stops_waiting_for_the_others(launch, hosts)
     launch(TWO_NODES, DONE_AT_ONCE, "--node_rank=1", *flags, on="gpu09")
     rank = first.stdout.readline().strip()
     wait_for(lambda: not os.path.exists(f"/proc/{rank}"))
-    time.sleep(1)  # for torchrun to get from the rank's end to its wait
+    time.sleep(1)  # for the launcher to get from the rank's end to its wait
     first.terminate()
     assert first.wait() == 128 + signal.SIGTERM
 

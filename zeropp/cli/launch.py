@@ -1,18 +1,20 @@
 """`zeropp launch`: DeepSpeed's flags, for this node's ranks or for a hostfile's nodes."""
 
 import argparse
+import math
 import os
 import sys
 
 from zeropp import log
 from zeropp.cli.launch_environment import variables_for_nodes
 from zeropp.cli.launch_hostfile import Node, limit, read_hostfile, select
-from zeropp.cli.launch_ranks import run_here
+from zeropp.cli.launch_job import run_here
 from zeropp.cli.launch_ssh import address_of, run_on_nodes
 from zeropp.comm.interfaces import is_own
 from zeropp.errors import UsageError
 
 _DEEPSPEED_HOSTFILE = "/job/hostfile"
+_GRACE_SECONDS = "600"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--node_rank", type=int, help="this node's number (default: any that is free)")
     add("--master_addr", help="the first node's address")
     add("--master_port", type=int, help="default: a free one on one node, else 29500")
+    add(
+        "--max_restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="start a failed job again, up to N times",
+    )
+    add(
+        "--grace_seconds",
+        type=float,
+        default=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or _GRACE_SECONDS,
+        metavar="S",
+        help="how long the ranks may take to save and exit after a signal (default: %(default)s)",
+    )
     kind = parser.add_mutually_exclusive_group().add_argument
     kind("--module", action="store_true", help="run the script as `python -m` does")
     kind("--no_python", action="store_true", help="the script is an executable")
@@ -32,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no_ssh", action="store_true", help="start only the hostfile's node number --node_rank")
     add("-H", "--hostfile", help="start the nodes in this file of `HOST slots=GPUS` lines over ssh")
     add("--launcher", default="ssh", type=str.lower, help=argparse.SUPPRESS)
+    add("--over_ssh", action="store_true", help=argparse.SUPPRESS)
     add("script")
     add("script_args", nargs=argparse.REMAINDER)
 
@@ -49,6 +66,10 @@ def run(args: argparse.Namespace) -> int:
         )
     if not 0 <= (args.master_port or 0) < 2**16:
         raise UsageError(f"--master_port {args.master_port} is not a port: give 1 to 65535.")
+    if args.max_restarts < 0:
+        raise UsageError(f"--max_restarts is {args.max_restarts}: give 0 or more.")
+    if not 0 <= args.grace_seconds < math.inf:
+        raise UsageError(f"--grace_seconds is {args.grace_seconds:g}: give a number, 0 or more.")
     if args.hostfile is not None:
         return _run_hostfile(args)
     if os.path.exists(_DEEPSPEED_HOSTFILE) and args.num_nodes is None:
@@ -81,8 +102,9 @@ def _run_hostfile(args: argparse.Namespace) -> int:
         master = master or address_of(nodes[0].host, nodes[1].host)
         ranks = sum(node.ranks for node in nodes)
         log.info(f"Starting {ranks} ranks on {len(nodes)} nodes, which meet at {master}.")
+    args.over_ssh = True
     commands = {node.host: _command_for(i, nodes, master, args) for i, node in enumerate(nodes)}
-    return run_on_nodes(commands, variables)
+    return run_on_nodes(commands, variables, args.grace_seconds)
 
 
 def _command_for(
@@ -94,5 +116,7 @@ def _command_for(
     flags += [f"--num_nodes={len(nodes)}", f"--node_rank={number}"]
     flags += [f"--master_addr={master}"] * bool(master)
     flags += [f"--master_port={args.master_port}"] * bool(args.master_port)
-    flags += [f"--{name}" for name in ("module", "no_python", "no_local_rank") if vars(args)[name]]
+    flags += [f"--max_restarts={args.max_restarts}", f"--grace_seconds={args.grace_seconds}"]
+    switches = ("module", "no_python", "no_local_rank", "over_ssh")
+    flags += [f"--{name}" for name in switches if vars(args)[name]]
     return [sys.executable, "-m", "zeropp", "launch", *flags, args.script, *args.script_args]

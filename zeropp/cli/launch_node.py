@@ -5,26 +5,23 @@ It starts before the job's PYTHONPATH and LD_LIBRARY_PATH are set, so it imports
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 
-GRACE_SECONDS = 35  # torchrun gives its ranks 30 between SIGTERM and SIGKILL
 
-
-def _stop_when_input_ends(launcher: "subprocess.Popen[bytes]") -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _pass_on_signals(launcher: "subprocess.Popen[bytes]") -> None:
+    while number := os.read(sys.stdin.fileno(), 1):
+        launcher.send_signal(number[0])
     launcher.terminate()
-    try:
-        launcher.wait(GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
-        launcher.kill()
 
 
 def main() -> int:
-    line = sys.stdin.readline()
-    if not line.endswith("\n"):  # the job was stopped while ssh was connecting
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as unbuffered:
+        line = unbuffered.readline()  # the signals follow it
+    if not line.endswith(b"\n"):  # the job was stopped while ssh was connecting
         return 1
     order = json.loads(line)
     try:
@@ -36,7 +33,9 @@ def main() -> int:
         )
     variables = os.environ | order["variables"]
     launcher = subprocess.Popen(order["command"], env=variables, stdin=subprocess.DEVNULL)
-    threading.Thread(target=_stop_when_input_ends, args=(launcher,), daemon=True).start()
+    # If this node's scheduler signals us too, the connection must last while the ranks save.
+    signal.signal(signal.SIGTERM, lambda *_: launcher.terminate())
+    threading.Thread(target=_pass_on_signals, args=(launcher,), daemon=True).start()
     status = launcher.wait()
     return status if status >= 0 else 128 - status
 

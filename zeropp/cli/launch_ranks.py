@@ -1,122 +1,116 @@
-"""Starting this node's ranks through torchrun, with `deepspeed` meaning zeropp."""
+"""The processes of this node's ranks, from their start until nothing of them is left.
 
-import argparse
+Note [One SIGTERM a rank]
+A script may save inside its handler, which a second SIGTERM would start again. Each rank has a
+session of its own, so a signal to the launcher's process group reaches it only through us. But
+SLURM and systemd signal every process of the job, and then we must not. We cannot see what a rank
+was sent, so an idle process runs beside them, the canary. If it dies, they were signalled too.
+"""
+
 import contextlib
-import logging
+import math
 import os
-import re
 import signal
+import subprocess
 import sys
-import threading
 import time
+from collections.abc import Iterable
+from pathlib import Path
 
-import torch
-from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.rendezvous import RendezvousError
-
-from zeropp.comm.interfaces import address_seen_from, is_own
 from zeropp.errors import UsageError
-from zeropp.integrations import _enable_in_children
+
+_CANARY = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]  # ends when we do
+_CANARY_SECONDS = 0.5  # for whoever signals every process to get through their list
+KILL_SECONDS = 60  # for the kernel and the GPU's driver to tear down a killed rank
 
 
-def run_here(args: argparse.Namespace) -> int:
-    if not (args.module or args.no_python or os.path.exists(args.script)):
-        raise UsageError(f"There is no script {args.script!r}. For a module, add --module.")
-    ranks = _choose_devices(args)
-    command = [f"--nproc-per-node={ranks}", *_rendezvous(args)]
-    command += ["--module"] * args.module + ["--no-python"] * args.no_python
-    # torchrun expands ${local_rank} in a script's arguments, and $$ to $.
-    command += ["--", args.script] + ["--local_rank=${local_rank}"] * (not args.no_local_rank)
-    command += [argument.replace("$", "$$") for argument in args.script_args]
+class Ranks:
+    def __init__(
+        self, starts: dict[int, tuple[list[str], dict[str, str]]], wrapped: bool = False
+    ) -> None:
+        """Runs each rank's command with its variables. `wrapped` ones may be shell scripts."""
+        self._wrapped = wrapped
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        for rank, (command, variables) in starts.items():
+            self._processes[rank] = subprocess.Popen(command, env=variables, start_new_session=True)
+        self._canary = subprocess.Popen(_CANARY, stdin=subprocess.PIPE, start_new_session=True)
+        self._left = dict(self._processes)  # the ranks whose sessions may still have a process
+        self._signal: int | None = None
+        self._sent: set[tuple[int, int]] = set()  # process and signal
+        self._swept: set[int] = set()  # the ranks whose children have been told to end
+        self._stopped_at = self.deadline = math.inf
+        self.killed: set[int] = set()
 
-    _enable_in_children()
-    os.environ.update(LOCAL_SIZE=str(ranks), ZEROPP_LAUNCHER_PID=str(os.getpid()))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
-    logging.disable(logging.ERROR)  # torchrun would bury the rank's own traceback
-    _obey_signals_without_ranks()
-    try:
-        torchrun.run(torchrun.parse_args(command))
-    except SignalException as stop:
-        print(f"zeropp launch: stopped all ranks on {stop.sigval.name}.", file=sys.stderr)
-        return 128 + stop.sigval
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        code = failure.exitcode
-        how = f"exited with status {code}" if code > 0 else f"got {signal.Signals(-code).name}"
-        print(f"zeropp launch: rank {rank} {how}, so all were stopped.", file=sys.stderr)
-        return code if code > 0 else 128 - code
-    except (OSError, RendezvousError, torch.distributed.DistError) as error:
-        raise UsageError(f"The ranks could not be started: {error}") from error
-    return 0
+    def failure(self) -> tuple[int, int] | None:
+        """A rank that has failed, and its return code."""
+        failed = [(rank, code) for rank, each in self._processes.items() if (code := each.poll())]
+        # One that was killed is more likely the cause than one that then raised an error.
+        return min(failed, key=lambda failure: failure[1] > 0, default=None)
 
+    def stop(self, number: int, seconds: float) -> None:
+        """Have `advance` send that signal, and kill what is left `seconds` after the first call."""
+        if self._signal is None:
+            self._signal, self._stopped_at = number, time.monotonic()
+        self.deadline = self._stopped_at + _CANARY_SECONDS + seconds
 
-def _obey_signals_without_ranks() -> None:
-    """Once its ranks are done, torchrun waits for the other nodes for up to five minutes.
+    def advance(self) -> bool:
+        """Does what is due, without waiting. Returns whether the ranks are over."""
+        running = {rank for rank, each in self._left.items() if each.poll() is None}
+        ended = self._left.keys() - running
+        for rank in ended:
+            if not _members_of(self._left[rank].pid):  # the number may now go to another session
+                del self._left[rank]
+        if self._signal is None:  # a job that succeeds may leave an upload or a server running
+            return not running and self.failure() is None
+        now = time.monotonic()
+        if now > self.deadline + KILL_SECONDS and self._left:
+            raise UsageError(
+                f"Ranks {sorted(self._left)} outlived SIGKILL for {KILL_SECONDS} s, so they are "
+                "stuck in a driver or a file system. This node may need a reboot."
+            )
+        if now > self.deadline:
+            self.killed.update(self._left)
+            for process in self._left.values():
+                _send(_members_of(process.pid), signal.SIGKILL)
+        elif now > self._stopped_at + _CANARY_SECONDS:
+            self._ask(running, self._signal)
+        return not self._left
 
-    It waits in C++, where Python's signal handlers do not run, so a thread must end the process.
-    """
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
+    def _ask(self, running: set[int], number: int) -> None:
+        """A rank's children are told after it has ended: torch raises if a loader's worker dies.
 
-    def watch() -> None:
-        number = 0
-        while number not in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            (number,) = os.read(reader, 1)
-        with contextlib.suppress(ChildProcessError):  # raised when no rank is left
-            while True:
-                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                time.sleep(0.1)
-        time.sleep(2)  # torchrun ends by itself if it can
-        os._exit(128 + number)
+        But a shell passes no signal on, and there the child is the real rank.
+        """
+        have_it = self._canary.poll() == -number
+        for rank, process in self._left.items():
+            if rank in running and (process.pid, number) not in self._sent and not have_it:
+                pids = _members_of(process.pid) if self._wrapped else [process.pid]
+                self._send_once(pids, number)
+            elif rank not in running | self._swept and not (have_it and self._wrapped):
+                self._swept.add(rank)
+                self._send_once(_members_of(process.pid), signal.SIGTERM)
 
-    threading.Thread(target=watch, daemon=True).start()
+    def _send_once(self, pids: list[int], number: int) -> None:
+        _send((pid for pid in pids if (pid, number) not in self._sent), number)
+        self._sent.update((pid, number) for pid in pids)
 
-
-def _choose_devices(args: argparse.Namespace) -> int:
-    """The number of ranks on this node, with CUDA_VISIBLE_DEVICES narrowed to match."""
-    gpus = torch.cuda.device_count()
-    selection = args.include or args.exclude
-    if selection is None:
-        ranks: int = max(gpus, 1) if args.num_gpus is None else args.num_gpus
-        if ranks < 1 or ranks > gpus > 0:
-            raise UsageError(f"--num_gpus is {ranks}, but this node has {gpus} GPUs.")
-        return ranks
-    if not re.fullmatch(r"localhost:\d+(,\d+)*", selection):
-        raise UsageError(
-            f"{selection!r} does not name GPUs of this node, as localhost:0,1 does. Other nodes "
-            "need --hostfile."
-        )
-    named = sorted({int(slot) for slot in selection.removeprefix("localhost:").split(",")})
-    # As in DeepSpeed, these are the node's own numbers, whatever was visible before.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
-    rest = [slot for slot in visible.split(",") if slot and slot not in map(str, named)]
-    chosen = list(map(str, named)) if args.include else rest
-    if not chosen:
-        raise UsageError(f"--exclude {selection} leaves no GPU to run on.")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
-    return len(chosen)
+    def close(self) -> None:
+        self._canary.communicate()
 
 
-def _rendezvous(args: argparse.Namespace) -> list[str]:
-    nodes = 1 if args.num_nodes is None else args.num_nodes
-    if not 0 <= (args.node_rank or 0) < nodes:
-        raise UsageError(f"--node_rank {args.node_rank or 0} is not one of --num_nodes {nodes}.")
-    if nodes > 1 and not args.master_addr:
-        raise UsageError("Several nodes need --master_addr, the address of the first.")
-    address, port = args.master_addr or "127.0.0.1", args.master_port or 29500
-    if nodes == 1 and not args.master_port:
-        return ["--standalone", f"--local-addr={address}"]
-    if nodes > 1 and args.node_rank is None:
-        # torchrun knows a node only by its name, which may lead to another address or to none.
-        first = is_own(address)
-        return [
-            f"--nnodes={nodes}",
-            "--rdzv-backend=c10d",
-            f"--rdzv-endpoint={'localhost' if first else address}:{port}",
-            f"--local-addr={address if first else address_seen_from('localhost', address)}",
-        ]
-    static = {"node-rank": args.node_rank or 0, "master-addr": address, "master-port": port}
-    return [f"--nnodes={nodes}", *(f"--{name}={value}" for name, value in static.items())]
+def _send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _members_of(session: int) -> list[int]:
+    """Its living processes. In a container there may be no one to collect the dead."""
+    found = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):  # it has just ended
+            if os.getsid(pid) == session:
+                status = Path(f"/proc/{pid}/status").read_bytes()
+                if b"\nState:\tZ" not in status or b"\nThreads:\t1\n" not in status:
+                    found.append(pid)
+    return found

@@ -47,7 +47,7 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _EnableWithAccelerate)
-    # torchrun gives each rank its own session, so a killed launcher would leave it running.
+    # Each rank has its own session, so a killed launcher would leave it running.
     if sys.platform == "linux" and os.environ.get("ZEROPP_LAUNCHER_PID") == str(os.getppid()):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     _run_hidden_sitecustomize()
