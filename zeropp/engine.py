@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from zeropp import checkpoint, log, torch_private
+from zeropp.checkpoint import sigterm
 from zeropp.config import Config
 from zeropp.data import build_loader
 from zeropp.errors import UsageError
@@ -220,6 +221,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     # Checkpoints
 
+    @sigterm.deferred()
     def save_checkpoint(
         self,
         save_dir: _Path,
@@ -276,6 +278,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             self.zero_grad()
         return loaded
 
+    @sigterm.deferred()
     def save_16bit_model(
         self,
         save_dir: _Path,

@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from zeropp.checkpoint import sigterm
 from zeropp.checkpoint.commit import Plan, carry_out
 from zeropp.comm.control import Control
 from zeropp.comm.mesh import Mesh
@@ -40,6 +41,7 @@ class PendingSave:
         self._future = future
         if future is not None:
             _unawaited.add(future)
+            sigterm.outlast(future)
 
     def wait(self) -> None:
         """Blocks until the checkpoint is committed. Raises, once, what kept it from that."""
