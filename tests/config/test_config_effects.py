@@ -403,9 +403,3 @@ def test_check_states_the_widths_that_disturb_zeros(ranks, capsys, key, bits):
     assert run_check(json.dumps(nested(flat)), "--ranks", "2") == 0
     stated = key in capsys.readouterr().out.partition("Limits:")[2]
     assert ranks.run(2, masked_weights_move, flat)[0] == stated == (bits < 4)
-
-
-def test_check_states_that_released_parameters_look_empty(capsys):
-    for flat in (STAGE_2, STAGE_3):
-        assert run_check(json.dumps(nested(flat))) == 0
-        assert ("ds_numel" in capsys.readouterr().out) == (flat is STAGE_3)

@@ -66,16 +66,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _limits(config: Config) -> Iterator[tuple[str, str]]:
     """What a setting changes without any sign at run time."""
-    if config.zero_optimization.stage == 3:
-        yield (
-            "zero_optimization.stage",
-            "between uses a parameter's numel() is 0: read ds_numel and ds_shape",
-        )
-    if config.zeropp.overlap_step and config.zero_optimization.stage < 3:
-        yield (
-            "zeropp.overlap_step",
-            "between a step and the next forward, a parameter that is read directly may be stale",
-        )
     for name in ("gradient_bits", "weight_delta_bits"):
         if getattr(config.zeropp, name) in (2, 3):
             yield (
