@@ -27,6 +27,24 @@ def test_drawn_values_come_back_on_each_rank(ranks, tmp_path, stage):
     ranks.run(2, save_drawn, tmp_path, stage)
 
 
+def save_copies(folder):
+    engine = oracle.start(lambda: oracle.Stack(depth=1), oracle.config(2))
+    rank, zeros = dist.get_rank(), torch.zeros(2, 1 << 17)
+    state = {
+        "average": zeros,
+        "own": torch.full([3], rank),
+        "turned": torch.zeros(1 + rank, 2 - rank),
+    }
+    engine.save_checkpoint(folder, client_state=state)
+    torch.testing.assert_close(engine.load_checkpoint(folder)[1], state, rtol=0, atol=0)
+    return zeros.nbytes
+
+
+def test_what_all_ranks_hold_is_written_once(ranks, tmp_path):
+    size = ranks.run(2, save_copies, tmp_path)[0]
+    assert size < sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 2 * size
+
+
 def tied():
     model = oracle.Stack(depth=1)
     model.head.weight = model.embed.weight

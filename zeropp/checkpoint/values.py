@@ -9,6 +9,7 @@ with what that text would load as, and ends by loading the whole record as a res
 
 import dataclasses
 import functools
+import hashlib
 import json
 import re
 import reprlib
@@ -21,7 +22,7 @@ from torch import Tensor
 from zeropp.checkpoint import forms, tensor_values
 from zeropp.checkpoint.classes import Attributes, Unsaveable
 from zeropp.checkpoint.forms import array as array
-from zeropp.checkpoint.stored import DTYPE_NAMES
+from zeropp.checkpoint.stored import DTYPE_NAMES, raw
 from zeropp.checkpoint.tensor_values import Dense
 from zeropp.errors import CheckpointError, RankError
 from zeropp.params.state_view import LazyDict
@@ -207,3 +208,10 @@ def decode_record(text: bytes, tensor: Callable[[int], Tensor]) -> dict[str, Any
     if not isinstance(record := decode(text, tensor), dict):
         raise ValueError("a record is no dict")
     return record
+
+
+def digest(tensor: Tensor) -> bytes:
+    """Equal for two tensors only if a data file would hold the same for both."""
+    found = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    found.update(raw(tensor))
+    return found.digest()
