@@ -83,7 +83,7 @@ class _Encoder:
             return {"same": seen.number}
         if depth > MAX_DEPTH:
             raise Unsaveable(f"it nests over {MAX_DEPTH} deep. Flatten it.")
-        value = dict(given.items()) if issubclass(type(given), LazyDict) else given
+        value: Any = dict(given.items()) if issubclass(type(given), LazyDict) else given
         if issubclass(type(value), Tensor):
             value = tensor_values.without_engine(value, self._gathered)
         tag = "list" if type(value) is list else forms.tag_of(value)
