@@ -194,7 +194,9 @@ class _Loader:
             if name in inventory.unsharded
         }
         self._local = self._usable_local_state(within(local, "engine/"))
-        own_record = checkpoint.records.get(f"client/{rank}") if same_ranks or rank == 0 else None
+        readable = same_ranks or rank == 0 or not state.config.checkpoint.use_node_local_storage
+        record = f"client/{rank if same_ranks else 0}"
+        own_record = checkpoint.records.get(record) if readable else None
         self.client_state = own_record() if own_record else {}
 
     def _usable_local_state(self, saved: dict[str, Stored]) -> dict[str, Stored]:

@@ -263,5 +263,10 @@ def _stored(
 def _record(folder: Location, tensors: dict[str, Stored], key: str) -> dict[str, Any]:
     with reading(folder / NAME):
         text, prefix = bytes(raw(tensors[key].whole())), key.removesuffix("json")
-        attached = functools.cache(lambda index: tensors[f"{prefix}{index:d}"].whole())
+        # A rank leaves out the tensors of its client state that equal rank 0's.
+        other = "records/client/0/" if key.startswith("records/client/") else prefix
+
+        def attached(index: int) -> Any:
+            return (tensors.get(f"{prefix}{index:d}") or tensors[f"{other}{index:d}"]).whole()
+
         return values.decode_record(text, attached)

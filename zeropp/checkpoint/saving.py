@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ class _Offer(NamedTuple):
     optimizer_outlines: dict[str, dict[Any, Outline]]
     optimizer_scalars: dict[str, State]  # of the parameters whose first piece this rank has
     records: dict[str, _Record]  # from rank 0
+    client_digests: Sequence[bytes] = ()  # from rank 0, of the tensors in its client state
 
 
 def save(
@@ -63,6 +64,8 @@ def save(
     inventory = Inventory(model, exclude_frozen)
     name = f"global_step{state.progress.global_steps}" if tag is None else str(tag)
     client: list[_Record] = []
+    digests: list[bytes] = []
+    node_local = state.config.checkpoint.use_node_local_storage
     locate = functools.cache(lambda: files.locate(directory))
 
     def offer() -> _Offer:
@@ -70,7 +73,10 @@ def save(
         if not isinstance(client_state, dict | None):
             raise CheckpointError(f"client_state must be a dict, not {type(client_state)}.")
         client.append(values.encode(client_state or {}, "client_state"))
-        return _offer(state, inventory, name, "" if world.rank else new_save_id(locate(), name))
+        if world.size > 1 and not node_local:
+            digests.extend(map(values.digest, client[0][1]))
+        own = _offer(state, inventory, name, "" if world.rank else new_save_id(locate(), name))
+        return own if world.rank else own._replace(client_digests=digests)
 
     offers = together(mesh.all_gather_object, "prepare a checkpoint", offer)
     _check_tags(state, [offer.tag for offer in offers])
@@ -80,11 +86,13 @@ def save(
             "optimizer step are not saved, and a resumed run starts that step again."
         )
 
-    node_local = state.config.checkpoint.use_node_local_storage
     # The ranks that share a file system write one copy of whatever they all hold.
     sharers = math.gcd(world.ranks_per_node, mesh.control.ranks_per_node)
     sharers = sharers if node_local else world.size
-    slices = [*_record(f"client/{world.rank}", client[0]), *_own(state, inventory, offers)]
+    # Client state may hold a copy of the model, which must not be written once for each rank.
+    pairs = zip(digests, offers[0].client_digests) if world.rank else ()
+    copies = {index for index, (own, first) in enumerate(pairs) if own == first}
+    slices = [*_record(f"client/{world.rank}", client[0], copies), *_own(state, inventory, offers)]
     keys = optimizer_state.sort_keys(offer.optimizer_outlines for offer in offers)
     first_on_disk = world.rank % sharers == 0
     unsharded = _rank_0s(state, inventory, offers) if sharers < world.size else inventory.unsharded
@@ -280,11 +288,12 @@ def _of_group(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
         yield from _cut(f"local/{rank}/group/{name}", dtype, (length,), 0, length, source)
 
 
-def _record(name: str, record: _Record) -> Iterator[Slice]:
+def _record(name: str, record: _Record, left_out: Container[int] = ()) -> Iterator[Slice]:
     text, tensors = record
     yield from _whole(f"records/{name}/json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
     for index, tensor in enumerate(tensors):
-        yield from _whole(f"records/{name}/{index}", tensor)
+        if index not in left_out:
+            yield from _whole(f"records/{name}/{index}", tensor)
 
 
 def _whole(key: str, tensor: Tensor) -> Iterator[Slice]:
