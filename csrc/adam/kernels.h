@@ -56,6 +56,26 @@ ZPP_INLINE void process(const Step& job, uint32_t item) {
   if (segment.copy.size > 0) write(segment.copy, item, [&](int slot) { return weights[slot]; });
 }
 
+// Adam and Adagrad divide by a root plus eps, so both it and the moment above it need only be
+// precise next to that sum. The smallest such sum of a group decides for both.
+ZPP_INLINE Reach reach_of_roots(const Group& sums_of_squares, Coefficients c) {
+  Least least;
+  each_slot([&](int slot) { least(sums_of_squares[slot]); });
+  const float root = first_lane(square_root(least.of_group()));
+  return {root + c.eps / c.inverse_root_correction, kMostExtraBits};
+}
+
+// Lion has no root. A moment that is passing through zero is judged by its gradient's share of it.
+// One that gets no gradient decays without end, and must not take all of its group's mantissa.
+ZPP_INLINE Reach reach_of_signs(const Group& moments, const Group& grad, float share) {
+  Least least;
+  each_slot([&](int slot) {
+    const Floats moment = magnitude(moments[slot]), added = magnitude(grad[slot] * share);
+    least(moment > added ? moment : added);
+  });
+  return {first_lane(least.of_group()), 2};
+}
+
 ZPP_INLINE void process(const CompactStep& job, uint32_t item) {
   const CompactSegment& segment = locate(job.table, item);
   const Segment& floats = segment.floats;
@@ -64,10 +84,11 @@ ZPP_INLINE void process(const CompactStep& job, uint32_t item) {
     if (codes.codes == nullptr) return read_into(x, floats.state[index], item);
     with_codes(codes, [&](auto format) { format.decode(x, codes, item); });
   };
+  Reach reach{};
   const auto store = [&](Group& x, int index, auto noise) {
     const Codes& codes = segment.codes[index];
     if (codes.codes == nullptr) return write_dithered(x, floats.state[index], item, noise);
-    with_codes(codes, [&](auto format) { format.encode(x, codes, item, noise); });
+    with_codes(codes, [&](auto format) { format.encode(x, codes, item, reach, noise); });
   };
 
   Group grad, weights, state;
@@ -75,16 +96,23 @@ ZPP_INLINE void process(const CompactStep& job, uint32_t item) {
   read_into(grad, floats.grad, item);
   read_into(weights, floats.weights, item);
   load(state, 0);
-  update(job, floats.coefficients, grad, weights, state, [&](auto use) {
+  const Coefficients& c = floats.coefficients;
+  const bool coded = segment.codes[0].codes != nullptr || segment.codes[1].codes != nullptr;
+  if (coded && job.formula == Formula::lion) {
+    reach = reach_of_signs(state, grad, job.grad_scale * c.one_minus_beta2);
+  }
+  update(job, c, grad, weights, state, [&](auto use) {
     Group variance;
     load(variance, 1);
     use(variance);
+    if (coded) reach = reach_of_roots(variance, c);
     store(variance, 1, [&](int slot) { return noise_at(segment.seed, item, slot) & 0xffff; });
   });
+  if (coded && job.formula == Formula::adagrad) reach = reach_of_roots(state, c);
   each_slot([&](int slot) { noise[slot] = noise_at(segment.seed, item, slot); });
-  store(state, 0, [&](int slot) { return noise[slot] * 0x2c1b3c6dU >> 16; });
   write_dithered(weights, floats.weights, item, [&](int slot) { return noise[slot] >> 16; });
   if (floats.copy.size > 0) write_from(weights, floats.copy, item);
+  store(state, 0, [&](int slot) { return noise[slot] * 0x2c1b3c6dU >> 16; });
 }
 
 // In double precision, so that only an Inf or a NaN makes the sum non-finite.

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 from ops_reference import heavy_tailed
+from ops_targets import statistical
 
 from zeropp.errors import UsageError
 from zeropp.ops.step import ADAGRAD, ADAMW, LION, SQUARES, Codes, Segment, fused_step, recode
@@ -29,28 +30,62 @@ def decoded(codes, squares):
     return values
 
 
-def grid(values, squares):
+def grid(values, squares, extra_bits=0):
     """The values as they are coded, and the distance between the codes around each."""
     x = (values.double().sqrt() if squares else values.double()).cpu().view(-1, 128)
-    scale = 2 ** (x.abs().amax(1, keepdim=True) / 124).log2().ceil()
+    extra = torch.as_tensor(extra_bits).double().view(-1, 1)
+    top = (2 - 2 ** (extra - 4)) * 2 ** (8 * 2**extra - 2)  # 124 with no extra bits
+    scale = 2 ** (x.abs().amax(1, keepdim=True) / top).log2().ceil().clamp(min=-126)
     binade = 2 ** (x.abs() / scale).clamp(min=1).log2().floor()
-    return x.flatten(), (scale * binade / (32 if squares else 16)).flatten()
+    return x.flatten(), (scale * binade * 2**extra / (32 if squares else 16)).flatten()
+
+
+def extra_bits_of(codes):
+    return codes.scales.view(torch.int16).cpu() & 7
+
+
+def nearest_codes(values, squares, extra_bits):
+    exact, step = grid(values, squares, extra_bits)
+    least = step * (exact > 0) if squares else -torch.inf  # no root is rounded to zero
+    return ((exact / step).round() * step).clamp(min=least)
+
+
+def worst_relative_errors(found, exact):
+    return ((found - exact) / exact).nan_to_num().abs().view(-1, 128).amax(1)
 
 
 @pytest.mark.parametrize("squares", [False, True])
-@pytest.mark.parametrize("size", [1e-12, 1, 1e9])
+@pytest.mark.parametrize("size", [1e-7, 1, 1e9])
 def test_values_get_the_nearest_code_and_then_stay(device, squares, size):
-    values = heavy_tailed(128 * 40, 1).to(device) * size
-    values[::7], values[1::50] = 0, values[1::50] * 1e-5
+    values = heavy_tailed(128 * 40, 1).view(5, 8, 128)
+    values[0] = values[0].sign() + values[0]
+    values[:, :, 1::50] *= torch.tensor([1, 1e-2, 1e-5, 1e-8, 1e-8]).view(5, 1, 1)
+    values[4, :, 1] = 1e18 / size
+    values = values.flatten().to(device) * size
+    values[::7] = 0
     values = values.square() if squares else values
-    found = decoded(encoded(values, squares), squares)
-    exact, step = grid(values, squares)
-    least = step * (exact > 0) if squares else -torch.inf  # no root is rounded to zero
-    nearest = ((exact / step).round() * step).clamp(min=least)
-    assert (grid(found, squares)[0] != nearest).float().mean() < 1e-3  # those that are ties
-    assert ((grid(found, squares)[0] - nearest).abs() <= step).all()
+    codes = encoded(values, squares)
+    found, extra_bits = decoded(codes, squares), extra_bits_of(codes)
+    assert len(extra_bits.unique()) >= 4
+    (exact, step), coded = grid(values, squares, extra_bits), grid(found, squares)[0]
+    nearest = nearest_codes(values, squares, extra_bits)
+    assert (coded != nearest).float().mean() < 1e-3  # those that are ties
+    assert ((coded - nearest).abs() <= step).all()
+    errors = [worst_relative_errors(nearest_codes(values, squares, n), exact) for n in range(5)]
+    torch.testing.assert_close(
+        worst_relative_errors(coded, exact), torch.stack(errors).amin(0), rtol=1e-4, atol=0
+    )
     found[::128] = 0  # which takes the peak from some groups
     assert torch.equal(decoded(encoded(found, squares), squares), found)
+
+
+@pytest.mark.parametrize("squares", [False, True])
+def test_every_value_with_3_bits_of_exponent_is_kept_exactly(device, squares):
+    """Release 7a514c4 had no other codes, and saved them as these values."""
+    values = heavy_tailed(128 * 40, 2) * torch.logspace(0, -5, 128).repeat(40)
+    values = nearest_codes(values.square() if squares else values, squares, 0).float()
+    values = (values.square() if squares else values).to(device)
+    assert torch.equal(decoded(encoded(values, squares), squares), values)
 
 
 def test_zeros_stay_and_a_nan_spoils_only_its_group(device):
@@ -62,6 +97,7 @@ def test_zeros_stay_and_a_nan_spoils_only_its_group(device):
 
 def step_once(rule, device, seed, dtype, cuts=(0, 1000)):
     weights, grad = (heavy_tailed(1024, n).to(device, torch.bfloat16) for n in (1, 2))
+    grad[[200, 300, 400, 520]] = grad.new_tensor([1e4, 1e8, 1e13, 1e19])  # for each width
     squares = [key in SQUARES for key in rule.state_keys]
     start = [heavy_tailed(1024, 3 + n).to(device) ** (1 + each) for n, each in enumerate(squares)]
     state = [decoded(encoded(*each), each[1]).bfloat16().float() for each in zip(start, squares)]
@@ -73,17 +109,21 @@ def step_once(rule, device, seed, dtype, cuts=(0, 1000)):
     weights = weights.float() if seed is None else weights
     segments = [Segment(a, b - a, 0, 5, seed and seed + a) for a, b in pairwise(cuts)]
     fused_step(rule, GROUPS, segments, weights, grad, state)
+    extra_bits = [0] * len(state)
     if dtype is torch.uint8:
+        extra_bits = list(map(extra_bits_of, state))
         state = [decoded(*each) for each in zip(state, squares)]
-    return [each.float().cpu() for each in (weights, *state)]
+    return [each.float().cpu() for each in (weights, *state)], [0, *extra_bits]
 
 
+@statistical
 @RULES
 def test_a_step_rounds_to_a_neighbour_and_is_right_on_average(device, rule):
-    exact = step_once(rule, device, None, torch.float32)
+    exact, _ = step_once(rule, device, None, torch.float32)
     runs = [step_once(rule, device, 1 + 7919 * seed, torch.uint8) for seed in range(64)]
-    for key, wanted, *found in zip(("weights", *rule.state_keys), exact, *runs):
-        wanted, step = grid(wanted, key in SQUARES)
+    keys, widths = ("weights", *rule.state_keys), runs[0][1]
+    for key, extra_bits, wanted, *found in zip(keys, widths, exact, *(run[0] for run in runs)):
+        wanted, step = grid(wanted, key in SQUARES, extra_bits)
         if key == "weights":
             step = 2 ** (wanted.abs().log2().floor() - 7)
         errors = torch.stack([(grid(each, key in SQUARES)[0] - wanted) / step for each in found])
@@ -98,6 +138,68 @@ def test_the_noise_depends_on_no_cut_or_target(device, monkeypatch):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def moves(rule, device, gradients, coded, groups=GROUPS):
+    """How far each weight goes in the last two thirds of the steps, and its largest step."""
+    size = gradients.shape[1]
+    weights = torch.zeros(size, device=device)
+    state = [blank(size, device) if coded else torch.zeros_like(weights) for _ in rule.state_keys]
+    path = []
+    for step, grad in enumerate(gradients.to(device), start=1):
+        segment = Segment(0, size, 0, step, 7919 * step if coded else None)
+        fused_step(rule, groups, [segment], weights, grad, state)
+        path.append(weights.clone())
+    path = torch.stack(path).cpu()
+    return path[len(path) // 3] - path[-1], path.diff(dim=0).abs().amax(0), state
+
+
+def noisy_gradients(groups, steps=300):
+    noise = torch.randn(steps, groups, 128, generator=torch.Generator().manual_seed(0))
+    return 1e-3 * (1 + noise)
+
+
+@statistical
+@RULES
+def test_a_value_far_below_its_groups_peak_trains_as_in_fp32(device, rule):
+    # Lion's codes span less. The last spike's square overflows.
+    ratios = torch.tensor([1, 1e3, 1e4, 1e6, 1e9] + [1e15, 1e30] * (rule is not LION))
+    spiked, few_small, all_sizes = noisy_gradients(3 * len(ratios)).chunk(3, dim=1)
+    spiked[20, :, 0] *= ratios
+    lasting = ratios.clamp(max=1e15 if rule is not LION else 1e7).view(-1, 1)
+    few_small[:, :, 8:] *= lasting
+    all_sizes *= lasting ** torch.linspace(0, 1, 128)
+    gradients = torch.cat([spiked, few_small, all_sizes], dim=1).flatten(1)
+    (wanted, usual, _), (found, largest, _) = (moves(rule, device, gradients, c) for c in (0, 1))
+    moving = wanted > 0.003
+    assert moving.view(-1, 128)[:, 1:].all()  # a spike all but stops its own weight, in fp32 too
+    assert ((found - wanted).abs()[~moving] < 1e-3).all()
+    shares = (found / wanted).where(moving, 1.0)
+    assert ((shares > 0.5) & (shares < 2)).all()
+    assert ((shares.view(-1, 128).mean(1) - 1).abs() < 0.1).all()
+    assert (largest <= 3 * usual.max()).all()
+
+
+@pytest.mark.parametrize("rule", [ADAMW, ADAGRAD], ids=["Adam", "Adagrad"])
+def test_a_group_widens_only_for_values_that_need_it(device, rule):
+    gradients = noisy_gradients(4, steps=30)
+    gradients[:, 1, ::2] = 0  # weights that are not used
+    gradients[:, 2] *= 3e-5
+    gradients[:, 2, ::2] *= 1e-9  # so far below eps that their roots do not matter
+    gradients[:, 3, 0] *= 1e6
+    for codes in moves(rule, device, gradients.flatten(1), coded=True)[2]:
+        assert extra_bits_of(codes).tolist() == [0, 0, 0, 2]
+
+
+@statistical
+def test_a_group_narrows_again_once_a_spike_is_forgotten(device):
+    gradients = noisy_gradients(1)
+    gradients[5, 0, 0] = 1e3
+    groups = [GROUPS[0] | {"betas": (0.8, 0.9)}]
+    for steps, extra_bits in ((10, 2), (300, 0)):
+        state = moves(ADAMW, device, gradients[:steps, 0], True, groups)[2]
+        assert [extra_bits_of(codes).item() for codes in state] == [extra_bits] * 2
+
+
+@statistical
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])
 def test_updates_too_small_for_bf16_add_up(device, dtype):
     weights = torch.full((1024,), 1.5, dtype=torch.bfloat16, device=device)

@@ -29,7 +29,7 @@ HERE, CSRC = Path(__file__).parent, OpBuilder.csrc
 CPU_OPS = [op for op in ALL_OPS.values() if not issubclass(op, CUDAOpBuilder)]
 CPU_OPS.remove(SharedMemoryBuilder)  # it has no kernels
 CUDA_OPS = [op for op in ALL_OPS.values() if issubclass(op, CUDAOpBuilder)]
-KERNEL_TESTS = [f"test_ops_{name}.py" for name in ("quant", "partition", "step", "errors")]
+KERNEL_TESTS = [f"test_ops_{n}.py" for n in ("quant", "partition", "step", "compact", "errors")]
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
 
