@@ -435,6 +435,17 @@ class Plain(Player):
             else:
                 param.copy_(self.compare(f"the master of {name}", value, param, allowed(param)))
 
+    def step_of_codes(self, param, exact, steps):
+        """A binade has `steps` codes, and half as many for each extra bit of exponent."""
+        roots, defaults = self.optimizer.state[param]["exp_avg_sq"].sqrt(), self.optimizer.defaults
+        least = roots.where(roots > 0, torch.inf).min().item()
+        denominator = least + defaults["eps"] * (1 - defaults["betas"][1]) ** 0.5
+        for extra in range(5):
+            scale = 2 * peak(exact) / ((2 - 2 ** (extra - 4)) * 2 ** (8 * 2**extra - 2))
+            if scale * 2**extra / steps <= denominator / 16:
+                break
+        return (exact.abs() * 2**extra + peak(exact) / 62) / steps
+
     @torch.no_grad()
     def follow_moments(self):
         """In 8 bits each is within one step of its code. The second is coded as its root."""
@@ -445,7 +456,7 @@ class Plain(Player):
                     assert value is None or not value.any(), f"{name}'s {key} came from nowhere"
                     continue
                 value, exact = torch.as_tensor(value), coded(ours)
-                allowed = (exact.abs() + peak(exact) / 62) / steps
+                allowed = self.step_of_codes(self.params[name], exact, steps)
                 self.compare(f"{name}'s {key}", coded(value), exact, allowed)
                 ours.copy_(value)
 
