@@ -1,7 +1,5 @@
 """Every exception that zeropp raises on purpose."""
 
-import os
-
 
 class ZeroppError(Exception):
     """The base of zeropp's exceptions."""
@@ -29,12 +27,3 @@ class ZeRORuntimeException(ZeroppError):
 
 class UntestedOptimizerError(ZeroppError, AssertionError):
     """An optimizer needs `zero_allow_untested_optimizer`; DeepSpeed asserts here."""
-
-
-def refuse_forked_child(parent: int) -> None:
-    """A child has none of the threads of the process `parent`, and would wait for them for ever."""
-    if os.getpid() != parent:
-        raise UsageError(
-            "A forked process, such as a DataLoader's worker, used a model whose weights only its "
-            "parent can fetch. Use it in the parent, or give the child a copy.deepcopy of it."
-        )

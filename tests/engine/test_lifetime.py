@@ -177,7 +177,7 @@ def reloaded(value):
 
 def into_a_released_parameter(model):
     with zeropp.zero.Init():
-        other = torch.nn.Linear(13, 17)
+        other = torch.nn.Linear(13, 17, device=oracle.device())
     with torch.no_grad():
         return other.weight.mul_(0).add_(model.head.weight).clone()
 

@@ -26,12 +26,21 @@ from typing import Any
 import torch
 
 from zeropp import torch_private
-from zeropp.errors import RankError, refuse_forked_child
+from zeropp.errors import RankError, UsageError
 
 Job = Callable[[], Any]
 Ticket = Callable[[], tuple[int, Any]]  # orders compute after the job; gives its number and result
 
 _EXIT_GRACE_SECONDS = 2
+
+
+def refuse_forked_child(parent: int) -> None:
+    """A child has none of the threads of the process `parent`, and would wait for them for ever."""
+    if os.getpid() != parent:
+        raise UsageError(
+            "A forked process, such as a DataLoader's worker, used a model whose weights only its "
+            "parent can fetch. Use it in the parent, or give the child a copy.deepcopy of it."
+        )
 
 
 class Lane(ABC):

@@ -19,8 +19,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from zeropp.comm.lane import refuse_forked_child
 from zeropp.comm.pool import Pool
-from zeropp.errors import refuse_forked_child
 from zeropp.formats import BYTE
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
