@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 HIDDEN = "***"
 # People paste passwords unescaped, so one may hold "/" and "@": it runs to the last "@" before the
 # next link of a chain such as "zip://a::ftp://b".
-_USER = re.compile(r"(?<=:/)/?((?:[^/:@\s]*:(?:(?!::\w+:/).)*|[^/\s]*))@")
+_USER = re.compile(r"(?<=:/)/?([^/:@\s]*:(?!:\w+:/)(?:(?!::\w+:/).)*|[^/\s]*)@")
 _QUERY = re.compile(r"\?((?:(?!::\w+:/)[^\s'\"])+)")
 _COLLAPSED = re.compile(r"(?:\w+::)*(\w+):/")
 
@@ -24,8 +24,12 @@ def is_url(place: str | os.PathLike[str]) -> bool:
 
 def shown(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
-    text = _USER.sub(lambda found: found[0].removesuffix(f"{found[1]}@") + f"{HIDDEN}@", text)
-    return _QUERY.sub(f"?{HIDDEN}", text)
+    # The two may overlap: a password can hold "?", and a query "@".
+    spans = [found.span(1) for pattern in (_USER, _QUERY) for found in pattern.finditer(text)]
+    letters = list(text)
+    for start, stop in spans:
+        letters[start:stop] = "\0" * (stop - start)
+    return re.sub("\0+", HIDDEN, "".join(letters))
 
 
 def credentials(url: str) -> list[str]:

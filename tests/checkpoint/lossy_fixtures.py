@@ -54,9 +54,9 @@ def save_and_carry_on(name, folder):
     return oracle.digest_weights(unbroken)
 
 
-def resume(name):
+def resume(name, directory=None):
     engine = start(name, seed=7)  # so that frozen weights, too, can only come from the files
     oracle.advance(engine, [50])  # leaves errors and replicas that loading must replace
-    engine.load_checkpoint(FOLDER / name)
+    engine.load_checkpoint(directory or FOLDER / name)
     oracle.advance(engine, AFTER)
     return oracle.digest_weights(engine)

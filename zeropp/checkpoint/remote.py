@@ -146,7 +146,8 @@ class Remote:
             system.rm_file(self._path)
 
     def rmdir(self) -> None:
-        if self._inside.parts:  # the root may be a bucket
+        # The root may be a bucket, and some file systems' `rmdir` removes the contents too.
+        if self._inside.parts and not self.entries():
             with self._asking() as system:
                 system.rmdir(self._path)
 
@@ -163,7 +164,7 @@ class Remote:
             yield cast(BinaryIO, _Writer(self, file))
             with self._asking():
                 file.close()
-                if held_back:
+                if held_back and hasattr(file, "commit"):  # Arrow's files appear at once
                     file.commit()
         except BaseException:
             with contextlib.suppress(Exception):
