@@ -149,6 +149,13 @@ def saved_bytes(flat):
     return sum(file.stat().st_size for file in Path().rglob("*.safetensors"))
 
 
+def kept_checkpoints(flat):
+    engine = trained(flat)
+    for tag in "ab":
+        engine.save_checkpoint("run", tag)
+    return len(list(Path().rglob("manifest.json")))
+
+
 def compiled(flat):
     with mock.patch.object(torch, "compile") as compile_:
         start(flat)
@@ -288,6 +295,7 @@ ON_TWO_RANKS = {
     "zeropp.optimizer_steps": ("slices", normed_weights, STAGE_2),
     "zeropp.timeout_seconds": (500, timeout, {}),
     "zeropp.save_loco_errors": (False, saved_bytes, LOCO),
+    "zeropp.keep_checkpoints": (1, kept_checkpoints, {}),
     "checkpoint.tag_validation": ("fail", saved_under_own_tags, {}),
     "checkpoint.use_node_local_storage": (True, saved_to_own_disks, NODES),
     "compile.enabled": (True, compiled, {}),
