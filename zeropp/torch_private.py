@@ -268,9 +268,29 @@ def sole_use_count() -> int:
     return counts[0]
 
 
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # to pack, and to unpack
+_push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+
+
 def current_saved_tensor_hooks() -> Any:
-    """The pack and unpack functions that autograd would use now, or None."""
+    """The `Hooks` that autograd would use now, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@functools.cache
+def wrap_saved_tensor_hooks(wrap: Callable[[Hooks, Hooks | None], Hooks]) -> None:
+    """From now on, whoever opens saved-tensor hooks opens `wrap(those, the current ones)`."""
+
+    def push(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+        current = torch._C._autograd._top_saved_tensors_default_hooks(False)  # None in a trace
+        _push_hooks(*wrap((pack, unpack), current))
+
+    torch._C._autograd._push_saved_tensors_default_hooks = push  # type: ignore[assignment]
+
+
+def is_save_on_cpu(hooks: Hooks) -> bool:
+    names = ((getattr(h, "__module__", ""), getattr(h, "__qualname__", "")) for h in hooks)
+    return all(m == "torch.autograd.graph" and n.startswith("save_on_cpu.") for m, n in names)
 
 
 def saved_tensor_hooks_allowed() -> bool:
@@ -281,7 +301,7 @@ class SavedTensorHooks:
     """Like `saved_tensors_hooks`, but it can be opened and closed by two different functions."""
 
     def __init__(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
-        torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+        _push_hooks(pack, unpack)
 
     def remove(self) -> None:
         torch._C._autograd._pop_saved_tensors_default_hooks()

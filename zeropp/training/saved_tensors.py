@@ -12,9 +12,16 @@ hook sees. bitsandbytes does, so its graph would hold every gathered layer until
 under activation checkpointing. So after a layer with packed weights has run, we look at the
 Functions that it added to the graph. Their views of weights are addresses too, except while their
 backward runs, and the start of that backward counts as unpacking a saved tensor.
+
+Note [The model's own hooks]
+Autograd calls only the innermost pair of saved-tensor hooks, so a pair that a module opens, such
+as `save_on_cpu`, would hide its tensors from ours. Backward would then not gather the unit, and a
+parameter that the hook had kept would be empty. So such a pair is wrapped as it is opened. It is
+given every tensor, as in plain PyTorch, and views of weights in what it returns become addresses.
 """
 
 import bisect
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +35,7 @@ from zeropp.errors import UsageError
 from zeropp.plan.packed import BYTES
 from zeropp.state.bucket import Bucket
 from zeropp.state.parameter import is_released
+from zeropp.torch_private import Hooks
 from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
 from zeropp.training.schedule import Call
@@ -57,6 +65,14 @@ class _Itself:
     weight: Tensor
 
 
+@dataclass(slots=True)
+class _WithAddresses:
+    """What a hook made of a weight, taken apart."""
+
+    leaves: list[Any]
+    structure: Any
+
+
 def _pinned_at(saved: _Address) -> Tensor | None:
     """The view of a loan, if the address is that of a pinned parameter."""
     bucket, (shape, strides, offset) = saved.bucket, saved.view
@@ -79,8 +95,35 @@ def _cast_from(tensor: Tensor) -> Tensor | None:
 
 
 def hook_saved_tensors(runtime: Runtime, call: Call) -> torch_private.SavedTensorHooks:
-    saver = _Saver(runtime, call)
+    torch_private.wrap_saved_tensor_hooks(_inside_call)
+    saver = _Saver(runtime, call, _outer_hooks(runtime))
     return torch_private.SavedTensorHooks(saver.pack, saver.unpack)
+
+
+def _saver_of(hooks: Hooks | None) -> "_Saver | None":
+    saver = getattr(hooks[0], "__self__", None) if hooks else None
+    return saver if isinstance(saver, _Saver) else None
+
+
+def _outer_hooks(runtime: Runtime) -> Hooks | None:
+    """Those of the user, or of activation checkpointing, that are open around a call.
+
+    Those of an enclosing call of this model are skipped, as they would only do our work again.
+    """
+    hooks = torch_private.current_saved_tensor_hooks()
+    enclosing = _saver_of(hooks)
+    return enclosing.outer if enclosing and enclosing.runtime is runtime else hooks
+
+
+def _inside_call(hooks: Hooks, current: Hooks | None) -> Hooks:
+    """What to open in place of `hooks`: see Note [The model's own hooks]."""
+    enclosing = _saver_of(current)
+    if enclosing is None:
+        return hooks
+    # This pair gives back what it got, so it need not copy each weight to the host.
+    kind = _Saver if torch_private.is_save_on_cpu(hooks) else _InnerSaver
+    saver = kind(enclosing.runtime, enclosing.call, hooks)
+    return saver.pack, saver.unpack
 
 
 def hook_contexts(runtime: Runtime, inputs: Any, outputs: Any) -> None:
@@ -89,7 +132,7 @@ def hook_contexts(runtime: Runtime, inputs: Any, outputs: Any) -> None:
     if stack and stack[-1].hooks is not None:
         for node in _nodes_between(inputs, outputs):
             if isinstance(node, FunctionCtx):
-                _Saver(runtime, stack[-1]).hook_context(node)
+                _Saver(runtime, stack[-1], _outer_hooks(runtime)).hook_context(node)
 
 
 def _nodes_between(inputs: Any, outputs: Any) -> Iterator[Any]:
@@ -107,34 +150,31 @@ def _nodes_between(inputs: Any, outputs: Any) -> Iterator[Any]:
 class _Saver:
     """The saved-tensor hooks of one call of a unit. Hooks that were there before still run."""
 
-    def __init__(self, runtime: Runtime, call: Call) -> None:
-        self._runtime, self._schedule, self._call = runtime, runtime.schedule, call
-        # Hooks from outside are those of the user, or of activation checkpointing. Those of an
-        # enclosing call of this model are skipped, as they would only do our work again.
-        self._outer: Any = torch_private.current_saved_tensor_hooks()
-        enclosing = getattr(self._outer[0], "__self__", None) if self._outer else None
-        if isinstance(enclosing, _Saver) and enclosing._runtime is runtime:
-            self._outer = enclosing._outer
+    def __init__(self, runtime: Runtime, call: Call, outer: Hooks | None) -> None:
+        self.runtime, self._schedule, self.call, self.outer = runtime, runtime.schedule, call, outer
 
     def pack(self, tensor: Tensor) -> tuple[int, Any]:
         """What to keep of `tensor`, and how many calls had returned when it was saved."""
-        call = self._call
+        call = self.call
         call.in_graph, returned = True, len(call.trace.calls)
         if type(tensor) not in _PLAIN and isinstance(tensor, torch.nn.Parameter):
             if torch_private.is_wrapper(tensor):  # a detached one would have views of its parts
                 return returned, _Itself(tensor)
             tensor = tensor.detach()  # a custom Function saves a weight that it has not read
         if address := self._find_address(tensor):
-            # A unit stays gathered until the next one starts, so its weights can be read just after
-            # it has returned. Backward will need the unit for that, so we date the read earlier.
-            lingering = returned and not self._schedule.in_use(address.bucket)
-            return returned - lingering, address
-        if self._outer:
-            return returned, self._outer[0](tensor)
+            return self._date(address), address
+        if self.outer:
+            return returned, self.outer[0](tensor)
         return returned, (tensor.detach(), torch_private.version(tensor))
 
+    def _date(self, address: _Address) -> int:
+        # A unit stays gathered until the next one starts, so its weights can be read just after
+        # it has returned. Backward will need the unit for that, so we date the read earlier.
+        returned = len(self.call.trace.calls)
+        return returned - (returned and not self._schedule.in_use(address.bucket))
+
     def hook_context(self, node: Any) -> None:
-        self._call.in_graph, returned = True, len(self._call.trace.calls)
+        self.call.in_graph, returned = True, len(self.call.trace.calls)
         attributes = vars(node)  # a hook that held the node itself would keep it alive for ever
         kept = {}
         for name, value in attributes.items():
@@ -145,7 +185,7 @@ class _Saver:
                 kept[name] = torch_private.tree_unflatten(leaves, structure)
 
         def before_backward(_: Any) -> None:
-            self._runtime.retrace(self._call.trace, returned)
+            self.runtime.retrace(self.call.trace, returned)
             attributes.update(torch_private.tree_map_only(_Address, self._weight_at, kept))
 
         attributes.update(kept)
@@ -155,13 +195,13 @@ class _Saver:
     def _find_address(self, tensor: Tensor) -> _Address | None:
         if type(tensor) not in _PLAIN or not torch_private.has_storage(tensor):
             return None
-        original = None if tensor.dtype is self._runtime.model.sole_dtype else _cast_from(tensor)
+        original = None if tensor.dtype is self.runtime.model.sole_dtype else _cast_from(tensor)
         weight = tensor if original is None else original
         place = self._schedule.place_of(weight)
         if place is None:
-            if self._outer:
+            if self.outer:
                 base = torch_private.view_base(weight)
-                self._call.trace.saved_replaced_data |= base in self._runtime.model.homes
+                self.call.trace.saved_replaced_data |= base in self.runtime.model.homes
             return None
         bucket, view = place.bucket, _view_of(weight, place.start)
         if bucket.dtype is not weight.dtype and bucket.dtype is not BYTES:
@@ -169,7 +209,7 @@ class _Saver:
         if original is None:
             return _Address(bucket, bucket.generation, weight.dtype, view, None)
         name = bucket, view[2], tensor.dtype
-        if not self._runtime.casts.is_unedited(torch_private.view_base(tensor), original, name):
+        if not self.runtime.casts.is_unedited(torch_private.view_base(tensor), original, name):
             return None
         cast = tensor.dtype, _view_of(tensor)
         return _Address(bucket, bucket.generation, weight.dtype, view, cast)
@@ -184,7 +224,7 @@ class _Saver:
         if weight is None:
             whole = saved.bucket.whole
             if whole is None:
-                whole = self._runtime.borrow_weights(saved.bucket)
+                whole = self.runtime.borrow_weights(saved.bucket)
             if whole.dtype is not saved.dtype:
                 whole = whole.view(saved.dtype)
             weight = whole.as_strided(*saved.view)
@@ -192,18 +232,13 @@ class _Saver:
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
-        self._runtime.retrace(self._call.trace, returned)
+        self.runtime.retrace(self.call.trace, returned)
         if isinstance(saved, _Address):
             return self._weight_at(saved)
         if isinstance(saved, _Itself):
             return saved.weight
-        if self._outer:
-            try:
-                unpacked: Tensor = self._outer[1](saved)
-            except RuntimeError as error:
-                refusals.explain(error, self._call.trace.saved_replaced_data)
-                raise
-            return unpacked
+        if self.outer:
+            return self._unpack_by_hook(returned, saved)
         tensor: Tensor = saved[0]
         version = torch_private.version(tensor)
         if version != saved[1]:  # autograd leaves this check to whoever hooks in
@@ -213,3 +248,41 @@ class _Saver:
                 f"version {version}; expected version {saved[1]} instead."
             )
         return tensor
+
+    def _unpack_by_hook(self, returned: int, saved: Any) -> Tensor:
+        assert self.outer is not None
+        hook = functools.partial(self.outer[1], saved)
+        try:
+            return self._schedule.run_unpack_hook(self.call, returned, hook)
+        except RuntimeError as error:
+            refusals.explain(error, self.call.trace.saved_replaced_data)
+            raise
+
+
+class _InnerSaver(_Saver):
+    """Wraps the hooks that a module opens during a call: see Note [The model's own hooks]."""
+
+    def pack(self, tensor: Tensor) -> tuple[int, Any]:
+        assert self.outer is not None
+        self.call.in_graph = True
+        is_subclass = type(tensor) not in _PLAIN and isinstance(tensor, torch.nn.Parameter)
+        address = self._find_address(tensor.detach() if is_subclass else tensor)
+        packed = self.outer[0](tensor)
+        if address is None:
+            return len(self.call.trace.calls), packed
+        leaves, structure = torch_private.tree_flatten(packed)
+        # The parameter itself holds no memory once it is released, so it stays.
+        found = [type(leaf) is Tensor and self._find_address(leaf) for leaf in leaves]
+        if any(found):
+            leaves = [each or leaf for each, leaf in zip(found, leaves, strict=True)]
+            packed = _WithAddresses(leaves, structure)
+        return self._date(address), packed
+
+    def unpack(self, packed: tuple[int, Any]) -> Tensor:
+        returned, saved = packed
+        self.runtime.retrace(self.call.trace, returned)
+        if isinstance(saved, _WithAddresses):
+            leaves = [self._weight_at(x) if isinstance(x, _Address) else x for x in saved.leaves]
+            saved = torch_private.tree_unflatten(leaves, saved.structure)
+        tensor = self._unpack_by_hook(returned, saved)
+        return tensor.detach() if is_released(tensor) else tensor  # which gathers it

@@ -7,9 +7,17 @@ reverse, and passes through every one even where this rank's graph skips it. So 
 the same units issue the same collectives, however they branch inside them. A unit that a call
 *borrows*, by reading its weights from outside, stays gathered from the read to the call's end,
 and in backward over the same stretch: whether autograd asks for it can differ between ranks.
+
+Note [A recompute across units]
+Non-reentrant checkpointing runs a forward again from inside the hook that unpacks a saved tensor.
+It first unpacks that forward's inputs, which would look as if backward had already come to its
+start, and so gather each of its units once for nothing. So while such a hook runs, backward stays
+at one call: the last of the recomputed ones, whichever tensor each rank asked for first. That
+call's unit stays gathered meanwhile, as backward needs it next.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +59,7 @@ class Call:
     """A call of one of a unit's modules that has not returned yet."""
 
     module: nn.Module
+    is_outer: bool  # whether other units run in the middle of its own
     units: list[Unit]  # its own, then those that it borrowed; none if its unit was running already
     trace: Trace
     hooks: SavedTensorHooks | None = None  # if autograd is recording
@@ -68,6 +77,7 @@ class Schedule:
         self._cursors: dict[Trace, int] = {}  # the earliest call that backward has reached in each
         self._retracing: Trace | None = None
         self._borrowed: list[Unit] = []  # by the call that backward has reached
+        self._floors: dict[Trace, int] = {}  # see Note [A recompute across units]
 
     @property
     def running(self) -> bool:
@@ -82,10 +92,12 @@ class Schedule:
             self._restart_path()
         trace = self.stack[-1].trace if self.stack else Trace(recomputed=in_backward)
         inside_itself = any(call.units[:1] == [unit] for call in self.stack)
-        call = Call(module, [] if inside_itself else [unit], trace)
+        call = Call(module, unit.is_outer, [] if inside_itself else [unit], trace)
         self.stack.append(call)
         if call.units:
-            self._move_to(call.units, Direction.BACKWARD if in_backward else Direction.FORWARD)
+            direction = Direction.BACKWARD if in_backward else Direction.FORWARD
+            # The units that such a recompute leaves behind have yet to get their gradients.
+            self._move_to(call.units, direction, reduces=in_backward and not self._floors)
         return call
 
     def leave(self) -> None:
@@ -169,7 +181,21 @@ class Schedule:
             self._retracing = trace
             for later in [other for other in self._cursors if other.number > trace.number]:
                 self._walk_back(later, 0)
-        self._walk_back(trace, index)
+        self._walk_back(trace, max(index, self._floors.get(trace, 0)))
+
+    def run_unpack_hook(self, call: Call, index: int, hook: Callable[[], Tensor]) -> Tensor:
+        """For a tensor of `call`, at `index` as in `retrace`: Note [A recompute across units]."""
+        trace = call.trace
+        if trace in self._floors:
+            return hook()
+        if call.is_outer:  # go on to the last inner unit that had returned
+            earlier = reversed(range(index))
+            index = next((each for each in earlier if not trace.calls[each][0].is_outer), 0)
+        self._floors[trace] = index
+        try:
+            return hook()
+        finally:
+            del self._floors[trace]
 
     def _walk_back(self, trace: Trace, index: int) -> None:
         self._cursors.setdefault(trace, len(trace.calls))
@@ -177,7 +203,7 @@ class Schedule:
             self._cursors[trace] = position
             if not trace.recomputed:
                 self._borrowed = trace.calls[position][1:]
-            self._move_to(trace.calls[position], Direction.BACKWARD)
+            self._move_to(trace.calls[position], Direction.BACKWARD, reduces=True)
 
     def borrow_weights(self, bucket: Bucket) -> Tensor:
         self.borrow(self._unit_of[bucket])
@@ -198,7 +224,7 @@ class Schedule:
 
     # Moving
 
-    def _move_to(self, units: list[Unit], direction: Direction) -> None:
+    def _move_to(self, units: list[Unit], direction: Direction, reduces: bool) -> None:
         unit = units[0]
         if self._is_at(unit, direction) and all(
             each.state is UnitState.BOUND or not each.buckets for each in units
@@ -206,6 +232,8 @@ class Schedule:
             return
         ahead = self._path.arrive(direction, unit)
         needed = {*units, *ahead, *unit.ancestors, *self._borrowed, *self._units_in_use()}
+        if not reduces:
+            needed.update(*(trace.calls[self._cursors[trace]] for trace in self._waiting_traces()))
         finished = [each for each in self._live if each not in needed]
         for each in finished:
             self.release(each)
@@ -214,10 +242,14 @@ class Schedule:
             self._fetch(each, f" for {way}")
         for each in ahead:
             self._fetch(each, f", ahead of the {way} of {unit.name}")
-        if direction is Direction.BACKWARD:  # after the gathers, which compute will need sooner
+        if reduces:  # after the gathers, which compute will need sooner
             self._reduce(finished)
         for each in units:
             self._bind(each)
+
+    def _waiting_traces(self) -> list[Trace]:
+        """Those whose backward is at a call, and waits there for a recompute."""
+        return [t for t in self._floors if self._cursors.get(t, len(t.calls)) < len(t.calls)]
 
     def _is_at(self, unit: Unit, direction: Direction) -> bool:
         """In backward an enclosing unit comes up between its children, which is no move."""
