@@ -325,6 +325,17 @@ def outside_transforms(function: Callable[Arguments, Result]) -> Callable[Argume
     return hidden
 
 
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """`torch.jit.trace` does not record the operations in here."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 _NO_SPAN = contextlib.nullcontext()
 
 
@@ -352,6 +363,12 @@ def state_without_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> di
     for name in tables:  # some hold only flags, under the keys of the hooks
         state[name] = OrderedDict(item for item in state[name].items() if item[0] not in ours)
     return state
+
+
+def script_methods(module: nn.Module) -> list[str]:
+    """The names of a script module's compiled methods that Python can call."""
+    names = module._c._method_names()  # type: ignore[union-attr, operator]
+    return [name for name in names if isinstance(getattr(module, name, None), torch.ScriptMethod)]
 
 
 def has_child(module: nn.Module, name: str) -> bool:

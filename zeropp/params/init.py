@@ -16,7 +16,7 @@ from zeropp.plan import packed
 from zeropp.plan.policy import offload_place
 from zeropp.plan.precision import Precision, cast_of
 from zeropp.state import keepers
-from zeropp.training import packed_weights
+from zeropp.training import packed_weights, scripted
 from zeropp.training.adoption import cast_buffers
 
 # Blocks nest, and a model may be built in one and resized in another, so all share one keeper.
@@ -75,6 +75,7 @@ class Init(contextlib.ContextDecorator):
                 self._hooks = [
                     module_hooks.register_module_parameter_registration_hook(self._on_parameter),
                     module_hooks.register_module_module_registration_hook(self._on_module),
+                    module_hooks.register_module_forward_pre_hook(_gather_for_trace),
                 ]
         return self
 
@@ -125,10 +126,19 @@ class Init(contextlib.ContextDecorator):
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """Catch the modules that were copied or built earlier, which register nothing."""
         self._modules.add(parent)
+        if child is not None:
+            scripted.restore_parameters(child)
         for module in child.modules() if child is not None else ():
             self._modules.add(module)
             for param_name, param in module.named_parameters(recurse=False):
                 self._on_parameter(module, param_name, param)
+
+
+def _gather_for_trace(module: nn.Module, args: Any) -> None:
+    """`torch.jit.trace` records twice, and refuses a module that gathered in only one of them."""
+    for param in module.parameters() if torch.jit.is_tracing() else ():
+        if keepers.keeper_of(param) is _keeper:
+            _keeper.lend(param, [])
 
 
 def _dtype_of(settings: dict[str, Any]) -> torch.dtype | None:

@@ -146,12 +146,14 @@ class InitKeeper:
         return self.open_blocks > 0 or (param in self._records and self._records[param].pins > 0)
 
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
-        record = self._records[param]
-        if not record.pins and not pin_for_modifier(param):
-            self._make_room(record.module, operands)
-            self._gather(param)
-            self._whole[record] = None
-        self._show(param)
+        record, is_traced = self._records[param], torch.jit.is_tracing()
+        with torch_private.outside_jit_trace():
+            if not record.pins and not pin_for_modifier(param):
+                if not is_traced:  # a trace is run at once, and cannot ask for its weights
+                    self._make_room(record.module, operands)
+                self._gather(param)
+                self._whole[record] = None
+            self._show(param)
         return param
 
     def read(self, param: nn.Parameter) -> Tensor:

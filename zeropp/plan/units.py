@@ -6,9 +6,11 @@ parameter that two units use moves to the unit that encloses both. This reads on
 works on the meta device.
 """
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from zeropp import torch_private
@@ -104,7 +106,7 @@ class _Planner:
         self._claim(module, unit, whole)
         if whole:
             return
-        listed = isinstance(module, _LISTS) or (listed and not _has_forward(module))
+        listed = isinstance(module, _LISTS) or (listed and not has_forward(module))
         growing, grown = None, 0
         for child_name, child in module.named_children():
             size = _size(child.parameters())
@@ -115,7 +117,7 @@ class _Planner:
             apart = listed or (
                 unit.split and not any(isinstance(m, _LISTS) for m in child.modules())
             )
-            if not (apart and _has_forward(child)):
+            if not (apart and has_forward(child)):
                 self._walk(child, path, unit, listed)
             elif size > self.largest and not self._is_leaf(child, path):
                 self.units.append(UnitPlan(path, unit, split=True))
@@ -139,6 +141,7 @@ class _Planner:
     def _is_leaf(self, module: nn.Module, name: str) -> bool:
         return (
             vars(module).get(_LEAF_MARK, False)
+            or isinstance(module, torch.jit.ScriptModule)  # see Note [TorchScript]
             or _is_one_of(module, self._leaves.classes)
             or name in self._leaves.names
             or name.endswith(tuple(self._leaves.name_suffixes))
@@ -147,5 +150,6 @@ class _Planner:
         )
 
 
-def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+def has_forward(module: nn.Module) -> bool:
+    # The class of a script module has a descriptor there, which raises without an instance.
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward

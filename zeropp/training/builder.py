@@ -22,7 +22,7 @@ from zeropp.plan.units import UnitPlan, plan_units
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
 from zeropp.state.bucket_kinds import make_bucket
-from zeropp.training import adoption, packed_weights
+from zeropp.training import adoption, packed_weights, scripted
 from zeropp.training.memory_format import keep_channels_last
 from zeropp.training.model import ShardedModel
 from zeropp.training.unit import Unit
@@ -50,6 +50,7 @@ def shard_module(
     for name, buffer in module.named_buffers():
         adoption.replicate(name, buffer, mesh)
     keep_channels_last(module)
+    scripted.restore_parameters(module)
 
     names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
     owners = {param: each for each in module.modules() for param in each.parameters(recurse=False)}
@@ -72,6 +73,11 @@ def shard_module(
     entries = {unit: plan.entries for plan, unit in units.items()}
     if not policy.resident:
         packed_weights.report_whole(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            log.warn(
+                "The whole model is traced or scripted, so stage 3 gathers all of it for each "
+                "forward. To save that memory, trace or script its blocks one by one."
+            )
     model = ShardedModel(module, mesh, group, policy, entries, gradient_nodes)
     guard_untrained(model, scales_loss=config.computes_in_fp16)
     return model

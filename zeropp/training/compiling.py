@@ -23,6 +23,7 @@ from torch import nn
 
 from zeropp import log, torch_private
 from zeropp.plan.layout import full_shape
+from zeropp.plan.units import has_forward
 from zeropp.state.keepers import keeper_of
 from zeropp.state.parameter import is_released
 from zeropp.training import hooks, packed_hooks
@@ -70,13 +71,12 @@ def _compiled_forwards(root: nn.Module) -> Iterator["_CompiledForward"]:
 def _find_regions(
     module: nn.Module, unit: Unit, unit_of: dict[nn.Module, Unit]
 ) -> Iterator[nn.Module]:
-    if next(module.parameters(), None) is None:
+    if next(module.parameters(), None) is None or isinstance(module, torch.jit.ScriptModule):
         return
     unit = unit_of.get(module, unit)
     # A block may share a module with a unit that encloses it, which is gathered by then.
     at_hand = {unit, *unit.ancestors}
-    has_forward = type(module).forward is not nn.Module.forward
-    if has_forward and all(unit_of.get(inner, unit) in at_hand for inner in module.modules()):
+    if has_forward(module) and all(unit_of.get(each, unit) in at_hand for each in module.modules()):
         yield module
     else:
         for child in module.children():

@@ -1,18 +1,22 @@
 """The hooks through which torch tells the runtime what is happening to the model."""
 
+import contextlib
 import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
+from zeropp.state import awaited
+from zeropp.state.parameter import is_released
 from zeropp.state.sharded import ShardedTensor
-from zeropp.training import refusals
+from zeropp.training import refusals, scripted
+from zeropp.training.model import Home
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_saved_tensors
 from zeropp.training.unit import Unit, UnitState
@@ -113,22 +117,69 @@ def hook_late_weights(runtime: Runtime) -> list[Hook]:
 
         return wait
 
-    hooks: list[Hook] = [keep_out_of_copies(root), root.register_forward_hook(waiting_for(None))]
-    for unit, modules in runtime.model.entries.items():
-        for module in modules:
-            hooks.append(keep_out_of_copies(module))
-            hooks.append(module.register_forward_pre_hook(waiting_for(unit), prepend=True))
+    # A script module refuses hooks by its own method, but calls those that it has.
+    hooks: list[Hook] = [nn.Module.register_forward_hook(root, waiting_for(None))]
+    for unit, module in _hookable_entries(runtime):
+        hooks.append(keep_out_of_copies(module))
+        hooks.append(module.register_forward_pre_hook(waiting_for(unit), prepend=True))
+    for module in scripted.script_modules(root):
+        hooks += _wrap_methods(module, functools.partial(_awaiting, list(module.parameters())))
     return hooks
+
+
+@contextlib.contextmanager
+def _awaiting(params: list[nn.Parameter], inputs: Iterable[Any]) -> Iterator[None]:
+    awaited.wait_for(params)
+    yield
+
+
+def _hookable_entries(runtime: Runtime) -> Iterator[tuple[Unit, nn.Module]]:
+    for unit, modules in runtime.model.entries.items():
+        yield from ((unit, m) for m in modules if not isinstance(m, torch.jit.ScriptModule))
+
+
+def _wrap_methods(module: nn.Module, around: scripted.Around) -> list[Hook]:
+    methods = scripted.wrapped_methods(module, around)
+    return [_Attribute(module, name, method) for name, method in methods.items()]
 
 
 def hook_units(runtime: Runtime) -> list[Hook]:
     """At stage 3: gather each unit around the calls of its modules."""
-    return [
-        handle
-        for unit, modules in runtime.model.entries.items()
-        for module in modules
-        for handle in _hook_module(runtime, module, unit)
-    ]
+    hooks: list[Hook] = []
+    for unit, module in _hookable_entries(runtime):
+        hooks += _hook_module(runtime, module, unit)
+    homes = runtime.model.homes
+    for module in scripted.script_modules(runtime.model.module):
+        if own := [homes[param] for param in module.parameters() if param in homes]:
+            unit = max((home.unit for home in own), key=lambda each: len(each.ancestors))
+            tied = [home for home in own if home.unit is not unit]
+            hooks += _wrap_methods(module, functools.partial(_calling, runtime, module, unit, tied))
+    return hooks
+
+
+@contextlib.contextmanager
+def _calling(
+    runtime: Runtime, module: nn.Module, unit: Unit, tied: list[Home], inputs: Iterable[Any]
+) -> Iterator[None]:
+    """Around a script module's method, which cannot ask for weights: see Note [TorchScript]."""
+    try:
+        _enter(runtime, module, unit, inputs)
+        for home in tied:
+            if is_released(home.slot.param):
+                runtime.lend(home)
+        yield
+    finally:
+        runtime.leave_module(module)
+
+
+def _enter(runtime: Runtime, module: nn.Module, unit: Unit, inputs: Iterable[Any]) -> None:
+    if _needs_no_unit(runtime, module, unit):
+        return
+    refusals.check_call(unit)
+    call = runtime.enter_module(module, unit)
+    if torch.is_grad_enabled():
+        call.in_graph = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+        call.hooks = hook_saved_tensors(runtime, call)
 
 
 def _needs_no_unit(runtime: Runtime, module: nn.Module, unit: Unit) -> bool:
@@ -144,14 +195,8 @@ def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Hook]:
     # with its copies. So they check that the module that is called is ours.
     @torch.compiler.disable
     def enter(called: nn.Module, args: Any, kwargs: Any) -> None:
-        if called is not module or _needs_no_unit(runtime, module, unit):
-            return
-        refusals.check_call(unit)
-        call = runtime.enter_module(module, unit)
-        if torch.is_grad_enabled():
-            inputs = [*args, *kwargs.values()]
-            call.in_graph = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-            call.hooks = hook_saved_tensors(runtime, call)
+        if called is module:
+            _enter(runtime, module, unit, [*args, *kwargs.values()])
 
     @torch.compiler.disable
     def leave(called: nn.Module, args: Any, output: Any) -> None:

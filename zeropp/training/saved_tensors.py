@@ -38,7 +38,7 @@ from zeropp.state.parameter import is_released
 from zeropp.torch_private import Hooks
 from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
-from zeropp.training.schedule import Call
+from zeropp.training.schedule import Call, Place
 
 _View = tuple[torch.Size, tuple[int, ...], Any]  # as `as_strided` takes it
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -162,16 +162,16 @@ class _Saver:
                 return returned, _Itself(tensor)
             tensor = tensor.detach()  # a custom Function saves a weight that it has not read
         if address := self._find_address(tensor):
-            return self._date(address), address
+            return self._date(address.bucket), address
         if self.outer:
             return returned, self.outer[0](tensor)
         return returned, (tensor.detach(), torch_private.version(tensor))
 
-    def _date(self, address: _Address) -> int:
+    def _date(self, bucket: Bucket) -> int:
         # A unit stays gathered until the next one starts, so its weights can be read just after
         # it has returned. Backward will need the unit for that, so we date the read earlier.
         returned = len(self.call.trace.calls)
-        return returned - (returned and not self._schedule.in_use(address.bucket))
+        return returned - (returned and not self._schedule.in_use(bucket))
 
     def hook_context(self, node: Any) -> None:
         self.call.in_graph, returned = True, len(self.call.trace.calls)
@@ -265,10 +265,8 @@ class _InnerSaver(_Saver):
     def pack(self, tensor: Tensor) -> tuple[int, Any]:
         assert self.outer is not None
         self.call.in_graph = True
-        is_subclass = type(tensor) not in _PLAIN and isinstance(tensor, torch.nn.Parameter)
-        address = self._find_address(tensor.detach() if is_subclass else tensor)
-        packed = self.outer[0](tensor)
-        if address is None:
+        packed, place = self.outer[0](tensor), self._place_of_weight(tensor)
+        if place is None:
             return len(self.call.trace.calls), packed
         leaves, structure = torch_private.tree_flatten(packed)
         # The parameter itself holds no memory once it is released, so it stays.
@@ -276,7 +274,19 @@ class _InnerSaver(_Saver):
         if any(found):
             leaves = [each or leaf for each, leaf in zip(found, leaves, strict=True)]
             packed = _WithAddresses(leaves, structure)
-        return self._date(address), packed
+        return self._date(place.bucket), packed
+
+    def _place_of_weight(self, tensor: Tensor) -> Place | None:
+        """If `tensor` is a gathered weight, or a view or a cast of one."""
+        if is_released(tensor):  # a custom Function saves a weight that it has not read
+            tensor = tensor.detach()
+        is_weight_class = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter)
+        if not is_weight_class or torch_private.is_wrapper(tensor):
+            return None
+        if not torch_private.has_storage(tensor):
+            return None
+        original = _cast_from(tensor) if type(tensor) is Tensor else None
+        return self._schedule.place_of(tensor if original is None else original)
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed

@@ -1,0 +1,67 @@
+"""Traced and scripted modules, whose code runs outside Python.
+
+Note [TorchScript]
+A script module takes no hooks, calls its children in C++, and reads a parameter's memory whatever
+its class. So it is never split into units, and each of its compiled methods is wrapped to have the
+weights in place first. So are `save` and deep copies, which would otherwise get empty weights.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeropp import torch_private
+from zeropp.state.keepers import keeper_of
+
+Around = Callable[[list[Any]], contextlib.AbstractContextManager[None]]  # given a call's inputs
+_COPYING = "save", "save_to_buffer", "__deepcopy__"
+
+
+def script_modules(model: nn.Module) -> list[nn.Module]:
+    """Those that have parameters. A script may call the inner ones too."""
+    scripted = (each for each in model.modules() if isinstance(each, torch.jit.ScriptModule))
+    return [each for each in scripted if next(each.parameters(), None) is not None]
+
+
+def restore_parameters(model: nn.Module) -> None:
+    """`torch.jit.load` gives a module's parameters as plain tensors."""
+    for module in script_modules(model):
+        for param in module.parameters(recurse=False):
+            if type(param) is torch.Tensor:
+                param.__class__ = nn.Parameter
+
+
+def wrapped_methods(module: nn.Module, around_calls: Around) -> dict[str, "_Method"]:
+    """The attributes to give a script module: see Note [TorchScript]."""
+    arounds = dict.fromkeys(torch_private.script_methods(module), around_calls)
+    arounds |= dict.fromkeys(_COPYING, functools.partial(_gathered, module))
+    return {name: _Method(getattr(module, name), around) for name, around in arounds.items()}
+
+
+@contextlib.contextmanager
+def _gathered(module: nn.Module, inputs: list[Any]) -> Iterator[None]:
+    params = list(filter(keeper_of, module.parameters()))
+    keeper = keeper_of(params[0]) if params else None
+    with contextlib.ExitStack() as stack:
+        if keeper is not None:
+            keeper.pin(params, None)
+            stack.callback(keeper.unpin, params, None)
+        yield
+
+
+class _Method:
+    def __init__(self, method: Callable[..., Any], around: Around) -> None:
+        self._method, self._around = method, around
+
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._around([*args, *kwargs.values()]):
+            return self._method(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as `graph` and `code`."""
+        return getattr(self._method, name)
