@@ -156,7 +156,9 @@ def gathers_of_each_unit(make, settings):
 @pytest.mark.parametrize("prefetch", [0, 10**6])
 @pytest.mark.parametrize("recompute", ["plain", "reentrant"])
 @pytest.mark.parametrize("model", ["split blocks", "segments"])
-def test_a_recompute_across_units_gathers_each_at_most_three_times(ranks, model, recompute, prefetch):
+def test_a_recompute_across_units_gathers_each_at_most_three_times(
+    ranks, model, recompute, prefetch
+):
     zero = {"stage3_prefetch_bucket_size": prefetch}
     make = partial(Segments, 4, recompute=recompute)
     if model == "split blocks":

@@ -9,6 +9,7 @@ tensor that the caller's loop variable still holds.
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -80,14 +81,14 @@ def _stream(
 def _list_entries(
     model: ShardedModel, dtype: torch.dtype | None, exclude_frozen: bool
 ) -> list[_Entry]:
-    state = model.module.state_dict(keep_vars=True)
+    state: dict[str, Any] = model.module.state_dict(keep_vars=True)
     parts = packed.packed_names(state)
     entries: dict[int, _Entry] = {}
     for name, tensor in state.items():
-        if not isinstance(tensor, Tensor):  # a module's extra state
+        if not torch.is_tensor(tensor):  # a module's extra state
             continue
-        tensor = tensor.source if is_absent(tensor) else tensor  # type: ignore[attr-defined]
-        home = model.homes.get(tensor)
+        tensor = _source_of(tensor)
+        home = model.homes.get(cast(torch.nn.Parameter, tensor))
         trained = tensor.requires_grad or (home is not None and home.bucket.trainable)
         frozen = name in parts or (isinstance(tensor, torch.nn.Parameter) and not trained)
         if exclude_frozen and frozen:
@@ -99,9 +100,14 @@ def _list_entries(
     return list(entries.values())
 
 
+def _source_of(tensor: Any) -> Any:
+    """The parameter itself, where a state dict has the `.data` of a released one."""
+    return tensor.source if is_absent(tensor) else tensor
+
+
 def _entry_for(model: ShardedModel, tensor: Tensor, dtype: torch.dtype | None) -> _Entry:
     is_wrapper = torch_private.is_wrapper(tensor)
-    leaves = [part.tensor for part in packed.parts(tensor)] if is_wrapper else [tensor]
+    leaves: list[Any] = [part.tensor for part in packed.parts(tensor)] if is_wrapper else [tensor]
     homes = [model.homes[leaf] for leaf in leaves if leaf in model.homes]
     nbytes = sum(full_shape(leaf).numel() * (dtype or leaf.dtype).itemsize for leaf in leaves)
     return _Entry([], tensor, dtype or tensor.dtype, homes, nbytes)
@@ -150,11 +156,12 @@ class _Batch:
         with torch.no_grad():
             return entry, self._copy_of(entry.tensor, entry.dtype)
 
-    def _copy_of(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def _copy_of(self, tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
         if torch_private.is_wrapper(tensor):
             wrapper: Tensor = torch_private.map_inner(self._copy_of, tensor)
             return wrapper
         home = self._model.homes.get(tensor)
         if home is not None and home.slot in self._flats:
             return shaped(home.slot, self._flats.pop(home.slot)).to(dtype or tensor.dtype)
-        return tensor.data.to(dtype or tensor.dtype, copy=True)
+        copy: Tensor = tensor.data.to(dtype or tensor.dtype, copy=True)
+        return copy

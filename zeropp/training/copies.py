@@ -28,9 +28,13 @@ class Copies:
     """
 
     def __init__(
-        self, model: ShardedModel, homes: Sequence[Home], dtype: torch.dtype | None = None
+        self,
+        model: ShardedModel,
+        homes: Sequence[Home],
+        dtype: torch.dtype | None = None,
+        what: str | None = None,
     ) -> None:
-        self._mesh, self._what = model.group, _describe(homes)
+        self._mesh, self._what = model.group, what or _describe(homes)
         stores = (store for _, bucket, _ in homes for store in (bucket.master, bucket.working))
         self._mesh.drain(host=any(store.offloaded for store in stores))
         flats = [without_autograd(functools.partial(_with_own_piece, h, dtype)) for h in homes]

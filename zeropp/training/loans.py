@@ -110,7 +110,8 @@ class Loans:
     def read(self, home: Home) -> Tensor:
         """A copy of a released parameter, whose edits are the caller's own."""
         _write_back(filter(None, [self._lent.get(home.slot)]))
-        return shaped(home.slot, Copies(self._model, [home]).wait()[0])
+        copies = Copies(self._model, [home], what=f"read {home.slot.name}")
+        return shaped(home.slot, copies.wait()[0])
 
     def lend(self, home: Home) -> Tensor:
         """One parameter's values, while the parameter itself stays released."""
