@@ -77,6 +77,24 @@ def test_script_modules_train_as_in_pytorch(ranks, stage, recompute, more):
     oracle.check(ranks, 2, make, config(stage, **more), optimizer=optimizer, loop=loop)
 
 
+class Indexing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.order = nn.Parameter(torch.randperm(13), requires_grad=False)
+        self.linear = nn.Linear(13, 13)
+
+    def forward(self, x):
+        return self.linear(x.index_select(2, self.order))
+
+
+def with_integer_weights():
+    return Stack(2, lambda: torch.jit.script(Indexing()))
+
+
+def test_a_script_module_may_have_packed_weights(ranks):
+    oracle.check(ranks, 2, with_integer_weights, config(3), optimizer=sgd)
+
+
 def whole_model():
     model = torch.jit.trace(Stack(), torch.zeros(4, 6, dtype=torch.long))
     vars(model)["batch"] = partial(Stack.batch, None)
