@@ -131,8 +131,8 @@ class Large(nn.Module):
 
 class Segments(Stack):
     def run(self, x):
-        for pair in (self.blocks[:2], self.blocks[2:]):
-            x = checkpoint(nn.Sequential(*pair), x, use_reentrant=self.recompute == "reentrant")
+        for three in (self.blocks[:3], self.blocks[3:]):
+            x = checkpoint(nn.Sequential(*three), x, use_reentrant=self.recompute == "reentrant")
         return x
 
 
@@ -160,7 +160,7 @@ def test_a_recompute_across_units_gathers_each_at_most_three_times(
     ranks, model, recompute, prefetch
 ):
     zero = {"stage3_prefetch_bucket_size": prefetch}
-    make = partial(Segments, 4, recompute=recompute)
+    make = partial(Segments, 6, recompute=recompute)
     if model == "split blocks":
         make = partial(Stack, 3, Large, recompute)
         zero["stage3_max_live_parameters"] = 500
