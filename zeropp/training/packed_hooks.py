@@ -22,7 +22,8 @@ def hook_packed_layers(runtime: Runtime) -> list[Hook]:
     return [
         hook
         for module in model.module.modules()
-        if not all(map(packed.is_plain, module.parameters(recurse=False)))
+        if not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks, and needs none
+        and not all(map(packed.is_plain, module.parameters(recurse=False)))
         for hook in _hook_layer(runtime, module)
     ]
 
