@@ -40,6 +40,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         lr_scheduler: Any,
         settings: Config,
         config: dict[str, Any],
+        mpu: Any = None,
     ) -> None:
         super().__init__()
         runtime, world = keeper.runtime, keeper.mesh.world
@@ -47,7 +48,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self.module, self.lr_scheduler = runtime.model.module, lr_scheduler
         self.config, self._settings, self.training = config, settings, self.module.training
         self.device, self.local_rank = world.device, world.local_rank
-        self.global_rank, self.world_size = world.rank, world.size
+        self._grid, self.mpu = keeper.mesh.grid, mpu
+        self.global_rank, self.world_size = self._grid.rank, self._grid.size
         self.training_dataloader: DataLoader[Any] | None = None
         self._micro_batch = settings.train_micro_batch_size_per_gpu
         # An engine for inference may share a training engine's runtime, and must not steer it.
@@ -140,7 +142,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         samples = accumulation.samples + micro_batches * self._micro_batch
         if accumulation.update_is_due:
             try:
-                self._update(stepper, samples * self.world_size, lr_kwargs or {})
+                self._update(stepper, samples * self._grid.data_size, lr_kwargs or {})
             finally:
                 if self._runtime.grads.spent and not keep_gradients:
                     self._runtime.grads.clear()
@@ -332,7 +334,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             raise UsageError(f"The timeout must be a positive number of seconds, not {seconds}.")
         if self.optimizer is None and self._runtime.model.gradients:
             log.warn_once("set_timeout also applies to the engine that trains this engine's model.")
-        for mesh in (self._keeper.mesh, self._runtime.model.group):
+        for mesh in self._runtime.model.meshes:
             mesh.control.timeout_seconds = min(seconds, 10**8)
 
     def empty_partition_cache(self) -> None:
@@ -397,8 +399,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         return build_loader(
             dataset,
             batch_size or self._micro_batch,
-            self.global_rank,
-            self.world_size,
+            self._grid.data_rank,
+            self._grid.data_size,
             collate_fn,
             sampler=data_sampler,
             drop_last=self._settings.dataloader_drop_last,
@@ -408,7 +410,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of micro-batches a step, keeping their size."""
-        unit = self._micro_batch * self.world_size
+        unit = self._micro_batch * self._grid.data_size
         if train_batch_size <= 0 or train_batch_size % unit:
             raise UsageError(f"train_batch_size must be a multiple of micro-batch × ranks, {unit}.")
         self._runtime.finish_open_backward()

@@ -1,17 +1,18 @@
 """The engine's settings, under the method names that DeepSpeed scripts ask for them by."""
 
 from zeropp.config import Config
+from zeropp.plan.grid import Grid
 from zeropp.training.accumulation import Accumulation
 
 
 class SettingGetters:
-    world_size: int
+    _grid: Grid
     _settings: Config
     _micro_batch: int
     _accumulation: Accumulation
 
     def train_batch_size(self) -> int:
-        return self._micro_batch * self._accumulation.micro_batches * self.world_size
+        return self._micro_batch * self._accumulation.micro_batches * self._grid.data_size
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._micro_batch

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from zeropp import log, torch_private
-from zeropp.comm import timeouts
+from zeropp.comm import meshes, timeouts
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
@@ -27,8 +27,8 @@ from zeropp.optim.stepping import choose_stepping
 from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.client_optimizer import owner_of
 from zeropp.params.keeper import EngineKeeper, make_keeper
+from zeropp.plan.grid import Grid
 from zeropp.plan.packed import is_plain, with_parts
-from zeropp.plan.policy import Policy, choose_policy, hpz_size
 from zeropp.state import awaited
 from zeropp.state.keepers import Keeper, drop_keeper, keeper_of
 from zeropp.training import adoption
@@ -37,8 +37,6 @@ from zeropp.training.preflight import check_disks, load_kernels
 from zeropp.training.runtime import Runtime
 
 _MAY_DIFFER_BY_RANK = {"tensorboard", "csv_monitor", "wandb"}
-# NCCL's ring sends a node's own share across nodes too, which from here on is at most 1/7 more.
-_FLAT_FROM_NODES = 8
 
 
 def initialize(
@@ -60,13 +58,14 @@ def initialize(
 
     Every rank must call it, and all start from rank 0's weights. `optimizer` and `lr_scheduler`
     may be lists of several, or callables that build them, and take the place of the config's.
+    With an `mpu`, all this holds within each of its data-parallel groups.
     """
     if isinstance(model, DeepSpeedEngine):
         model = model.module
     if not isinstance(model, nn.Module):
         raise UsageError("initialize needs a torch.nn.Module: zeropp.initialize(model=...).")
-    if mpu is not None or mesh_param is not None:
-        raise UsageError("zeropp has no model parallelism: leave out mpu and mesh_param.")
+    if mesh_param is not None:
+        raise UsageError("zeropp has no sequence parallelism: leave out mesh_param.")
     source = _config_source(args, config, config_params)
     with contextlib.suppress(ConfigError):  # raised below, once the other ranks can be told
         source = read_config(source)
@@ -77,20 +76,22 @@ def initialize(
     world = current_world(timeout_seconds)
     hosts = Mesh.of_hosts(world, timeout_seconds)
     passed = {"optimizer": optimizer, "scheduler": lr_scheduler}
-    raw, settings = _agreed_settings(source, hosts, passed)
+    grid = meshes.find_grid(hosts, mpu)
+    raw, settings = _agreed_settings(source, hosts, grid, passed)
+    row = hosts.among(grid.row)  # rows may have different models
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     for part in parts_of(client) if client else ():
         _drop_empty_groups(part, lr_scheduler)
     groups = group_indices(client)
-    adoption.check_same(hosts, "model", adoption.describe_model(model, groups))
-    earlier = _earlier_keepers(model, hosts)
+    adoption.check_same(row, "model", adoption.describe_model(model, groups))
+    earlier = _earlier_keepers(model, row)
     adoption.check_model(model, set(groups))
     parts = choose_stepping(client, settings, hosts) if client else {}
     trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
     states = max((len(rule.state_keys) for rule in map(rule_for, parts) if rule), default=0)
     keeper = None if client else _keeper_in_training(model, timeout_seconds)
-    keeper = keeper or _shard(model, earlier, trainers, states, settings, hosts)
+    keeper = keeper or _shard(model, earlier, trainers, states, settings, hosts, grid)
     stepper = None
     if client is not None:
         sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
@@ -100,7 +101,7 @@ def initialize(
             client,
             parts,
             sharded.buckets,
-            sharded.group,
+            sharded.meshes,
             sharded.shards,
             sharded.policy,
             scaler,
@@ -112,7 +113,7 @@ def initialize(
         keeper.stepper = stepper
     scheduler = _scheduler(lr_scheduler, client, settings)
 
-    engine = DeepSpeedEngine(keeper, stepper, scheduler, settings, raw)
+    engine = DeepSpeedEngine(keeper, stepper, scheduler, settings, raw, mpu)
     if settings.compile.enabled:
         engine.compile(settings.compile.backend, settings.compile.kwargs)
     if settings.dump_state:
@@ -136,13 +137,15 @@ def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
 
 
 def _agreed_settings(
-    source: ConfigSource, hosts: Mesh, passed: dict[str, Any]
+    source: ConfigSource, hosts: Mesh, grid: Grid, passed: dict[str, Any]
 ) -> tuple[dict[str, Any], Config]:
     """The config as given and as parsed."""
     what = "read the config in initialize"
     try:
         raw = read_config(source)
-        settings = load_config(_blocks_in_use(raw, passed), hosts.world.size)
+        settings = load_config(
+            _blocks_in_use(raw, passed), grid.data_size, model_size=grid.model_size
+        )
     except ConfigError as error:
         hosts.all_gather_object(what, str(error))
         raise
@@ -231,37 +234,26 @@ def _shard(
     states: int,
     settings: Config,
     hosts: Mesh,
+    grid: Grid,
 ) -> EngineKeeper:
     # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
     torch_private.self_check()
-    ranks_per_node = settings.zeropp.ranks_per_node or hosts.world.ranks_per_node
-    mesh = hosts.connect(ranks_per_node, hpz_size(settings), settings.shard_size(ranks_per_node))
-    policy = choose_policy(settings, mesh.hops, mesh.control.ranks_per_node, mesh.world.device)
-    load_kernels(mesh, policy, trains=bool(trained))
+    if any(keeper.mesh.grid.row != grid.row for keeper in earlier):
+        raise UsageError(
+            "This model was sharded over other ranks than the data-parallel group that it has "
+            "now. Give the same mpu to zero.Init and to every zeropp.initialize."
+        )
+    connected, policy = meshes.connect(hosts, grid, settings)
+    load_kernels(hosts, policy, trains=bool(trained))
     if policy.weights_place.disk or policy.optimizer_place.disk:
         buffers = planned_buffers(model, trained, states, settings, policy)
-        check_disks(mesh, buffers, takes_over=bool(earlier))
-    group = mesh.group(len(policy.hops)) if policy.local_steps else mesh
-    group = _add_links(group, policy, settings)
-    mesh = mesh if policy.local_steps else group
+        check_disks(hosts, buffers, takes_over=bool(earlier))
 
     for keeper in earlier:
         keeper.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(keeper, EngineKeeper):
             keeper.retire()
-    return make_keeper(
-        Runtime(shard_module(model, trained, settings, mesh, group, policy), settings)
-    )
-
-
-def _add_links(mesh: Mesh, policy: Policy, settings: Config) -> Mesh:
-    nodes = mesh.world.size // mesh.control.ranks_per_node
-    flat = settings.zeropp.flat_collectives
-    if not policy.local_steps and (nodes >= _FLAT_FROM_NODES if flat is None else flat):
-        mesh = mesh.with_flat_link()
-    if 0 < policy.working_depth < len(mesh.links):
-        mesh = mesh.with_gradients_aside(policy.working_depth)
-    return mesh
+    return make_keeper(Runtime(shard_module(model, trained, settings, connected, policy), settings))
 
 
 def _keeper_in_training(model: nn.Module, timeout_seconds: float | None) -> EngineKeeper | None:

@@ -448,14 +448,16 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
 
 
 def new_group_in_order(ranks: list[int]) -> Any:
-    """A group of all ranks, numbered as they are listed. Until 2.13, `new_group` sorts them."""
+    """As `new_group`, but numbered as they are listed. Until 2.13, `new_group` sorts them."""
     c10d = dist.distributed_c10d
     name = c10d._process_group_name(ranks, use_hashed_name=False)
-    place, backend = ranks.index(dist.get_rank()), dist.get_backend()
+    backend, own = dist.get_backend(), dist.get_rank()
+    place: Any = ranks.index(own) if own in ranks else None
     group, _ = c10d._new_process_group_helper(
         len(ranks), place, ranks, backend, default_store(), name, timeout=dist.default_pg_timeout
     )
-    c10d._world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
+    if place is not None:
+        c10d._world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
     return group
 
 

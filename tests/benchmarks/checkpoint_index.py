@@ -27,6 +27,7 @@ from zeropp.checkpoint.folder import open_checkpoint
 from zeropp.checkpoint.saving import _cut
 from zeropp.formats import message_bytes
 from zeropp.plan.bucket import plan_layout
+from zeropp.plan.grid import Grid
 from zeropp.plan.layout import Slot, cut_pieces
 
 RANKS, PER_NODE, MEASURED = 512, 8, (0, 100, 255, 400, 511)
@@ -86,8 +87,12 @@ def slices_of(rank, buckets):
 
 def write(folder, layers):
     buckets, rng, listings, checksums = list(plan_buckets(layers)), random.Random(0), [], []
+    kinds = {slot.name: "trained" for slots, _ in buckets for slot in slots}
+    description = {"world_size": RANKS, "stage": 3, "frozen_excluded": False, "aliases": {}}
+    description |= {"local_signature": "", "kinds": kinds}
     for rank in range(RANKS):
-        data = DataFile("0" * 16, rank, RANKS, list(slices_of(rank, buckets)))
+        grid = Grid.of_one_row(rank, RANKS)
+        data = DataFile("0" * 16, grid, list(slices_of(rank, buckets)), description)
         listings.append(listing := data.listing())
         checksums.append([rng.getrandbits(32) for _ in listing.rows])
         if rank in MEASURED:
@@ -97,10 +102,7 @@ def write(folder, layers):
                 file.write(data._header)
                 file.seek(listing.file.size - len(index))
                 file.write(index)
-    kinds = {slot.name: "trained" for slots, _ in buckets for slot in slots}
-    description = {"world_size": RANKS, "stage": 3, "frozen_excluded": False, "aliases": {}}
-    description |= {"local_signature": "", "kinds": kinds}
-    text = manifest.assemble(description, listings, checksums).text()
+    text = manifest.assemble(listings, checksums).text()
     (folder / manifest.NAME).write_bytes(text)
     numel = sum(slot.numel for slots, _ in buckets for slot in slots)
     print(

@@ -62,7 +62,6 @@ class Plan:
     tag: str
     save_id: str
     data: DataFile
-    description: dict[str, Any]  # the manifest, but for its files and tensors
     first_on_disk: bool  # one rank for each file system
     node_local: bool
     save_latest: bool
@@ -103,7 +102,7 @@ def carry_out(plan: Plan, share: Share) -> None:
 
     @functools.cache
     def text() -> bytes:
-        return manifest.assemble(plan.description, listings, checksums).text()
+        return manifest.assemble(listings, checksums).text()
 
     try:
         checksums = step("write", _write_data)
@@ -128,7 +127,7 @@ def carry_out(plan: Plan, share: Share) -> None:
 def _check(plan: Plan, listings: list[Listing]) -> None:
     """Before any data: a checkpoint that could not be loaded must not replace one that can."""
     if plan.commits:
-        draft = manifest.assemble(plan.description, listings, None)
+        draft = manifest.assemble(listings, None)
         draft.text()
         manifest.interpret(draft, plan.folder)
 
@@ -145,7 +144,7 @@ def _commit(plan: Plan, listings: list[Listing], text: Callable[[], bytes]) -> N
         # A network file system may answer with a listing that it has cached.
         unseen = (
             rank
-            for rank, (file, _) in enumerate(listings[: 1 if plan.node_local else None])
+            for rank, (file, *_) in enumerate(listings[: 1 if plan.node_local else None])
             if file.name not in names and not (plan.folder / file.name).is_file()
         )
         missing = next(unseen, None)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from zeropp.checkpoint.manifest import File, Listing, Row
 from zeropp.checkpoint.stored import DTYPE_NAMES, Spec, raw
 from zeropp.checkpoint.writers import safetensors_header
 from zeropp.errors import CheckpointError
+from zeropp.plan.grid import Grid
 
 # Above this many pieces on all ranks together, each rank lists its own local state.
 MAX_LOCAL_PIECES = 10_000
@@ -32,17 +33,22 @@ class Slice(NamedTuple):
 class DataFile:
     """All but the checksums is known before a byte is written."""
 
-    def __init__(self, save_id: str, rank: int, world_size: int, slices: list[Slice]) -> None:
-        self.name, self.rank = save_ids.data_name(save_id, rank), rank
+    def __init__(
+        self, save_id: str, grid: Grid, slices: list[Slice], description: dict[str, Any]
+    ) -> None:
+        """`description` is the row's manifest, but for its files and tensors."""
+        self.name, self.rank = save_ids.data_name(save_id, grid.rank), grid.rank
+        self._place, self._model_rank = grid.data_rank, grid.model_rank
+        self._description = None if self._place else description
         self._slices = {f"{part.key}@{part.start}": part for part in slices}
         local = [name for name in self._slices if name.startswith("local/")]
-        self._indexed = local if len(local) * world_size > MAX_LOCAL_PIECES else []
+        self._indexed = local if len(local) * grid.size > MAX_LOCAL_PIECES else []
         self._index_size = 0
         specs = {name: Spec(part.dtype, (part.length,)) for name, part in self._slices.items()}
         if self._indexed:
             # The offsets depend on the index's size, so it gets room for the longest numbers.
             longest = (self._slices[name].row(1 << 60) for name in local)
-            self._index_size = len(manifest.index_text(rank, longest, None))
+            self._index_size = len(manifest.index_text(self._place, longest, None))
             specs[self._index_name] = Spec(torch.uint8, (self._index_size,))  # last in the file
         self._header, self._offsets = safetensors_header(specs)
         self._size = len(self._header) + sum(spec.nbytes for spec in specs.values())
@@ -51,13 +57,13 @@ class DataFile:
 
     @property
     def _index_name(self) -> str:
-        return f"{manifest.INDEXES}{self.rank}@0"
+        return f"{manifest.INDEXES}{self._place}@0"
 
     def _rows(self, names: Iterable[str]) -> list[Row]:
         return [self._slices[name].row(self._offsets[name]) for name in names]
 
     def _index(self, checksums: list[int]) -> bytes:
-        text = manifest.index_text(self.rank, self._rows(self._indexed), checksums)
+        text = manifest.index_text(self._place, self._rows(self._indexed), checksums)
         return text.ljust(self._index_size)
 
     def listing(self) -> Listing:
@@ -66,12 +72,12 @@ class DataFile:
             raise CheckpointError(manifest.TOO_LARGE.format(size, manifest.MAX_BYTES))
         if size:
             offset = self._offsets[self._index_name]
-            rows.append((f"{manifest.INDEXES}{self.rank}", "U8", (size,), 0, size, offset))
+            rows.append((f"{manifest.INDEXES}{self._place}", "U8", (size,), 0, size, offset))
         crc = zlib.crc32(self._header)
         file = File(
             name=self.name, size=self._size, header_size=len(self._header), header_crc32=crc
         )
-        return Listing(file, rows)
+        return Listing(file, rows, self._model_rank, self._description)
 
     def copy_values(self) -> None:
         """From here on, training may change the tensors that the slices were cut from."""

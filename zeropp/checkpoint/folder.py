@@ -93,7 +93,22 @@ def read_manifest(folder: Location) -> tuple[bytes, manifest.Manifest] | None:
     )
 
 
-def open_checkpoint(place: str | os.PathLike[str] | Remote, tag: object = None) -> Checkpoint:
+def open_checkpoint(
+    place: str | os.PathLike[str] | Remote, tag: object = None, model_rank: int | None = None
+) -> Checkpoint:
+    """Return what one model-parallel rank saved. With no `model_rank`, there must be only one."""
+    rows = open_rows(place, tag)
+    if model_rank not in (range(len(rows)) if len(rows) > 1 else (None, 0)):
+        raise CheckpointError(
+            f"{rows[0].folder} has a part of the model for each of {len(rows)} model-parallel "
+            f"ranks, which only the model's own code can join. Choose one from 0 to {len(rows) - 1}"
+            ", with `zeropp consolidate --model-rank`."
+        )
+    return rows[model_rank or 0]
+
+
+def open_rows(place: str | os.PathLike[str] | Remote, tag: object = None) -> list[Checkpoint]:
+    """Return what each model-parallel rank saved."""
     directory = files.locate(place)
     if (found := find_tag(directory, tag)) is None:
         raise CheckpointError(f"{directory} has no file {LATEST!r}. Give a tag, or a tag's folder.")
@@ -103,6 +118,6 @@ def open_checkpoint(place: str | os.PathLike[str] | Remote, tag: object = None) 
             return manifest.interpret(ours[1], folder)
     with reading(folder):
         if from_deepspeed.is_among(names := files.entries(folder)):
-            return from_deepspeed.read(folder)
+            return [from_deepspeed.read(folder)]
     cause = "its save did not finish" if names else "there is no such folder, or it is empty"
     raise CheckpointError(f"{folder / manifest.NAME} is missing: {cause}.")

@@ -46,7 +46,7 @@ def _layout(state: TrainingState) -> Any:
         return None
     buckets = [(b.slots[0].name, b.numel) for b in stepper.exchanger.anchors]
     pieces = [(piece.slot.name, piece.start, piece.length) for piece in stepper.pieces]
-    ranks = model.mesh.world.size, model.group.shards
+    ranks = model.mesh.size, model.group.shards
     return [ranks, model.policy.shard_depth, model.policy.local_steps.model_dump(), buckets, pieces]
 
 
@@ -96,7 +96,7 @@ def own_state(
 
 def pieces_of_other_stepping(checkpoint: Checkpoint, state: TrainingState) -> Any:
     """This rank's, if it was saved with the present groups but not from sharded tensors."""
-    layout, found = _layout(state), checkpoint.records.get(record_of(state.model.mesh.world.rank))
+    layout, found = _layout(state), checkpoint.records.get(record_of(state.model.mesh.rank))
     with reading(checkpoint.folder):
         if not (layout and found) or (record := found()).get("sharded"):
             return None
@@ -116,7 +116,7 @@ class SavedGroup:
     @staticmethod
     def read(checkpoint: Checkpoint, state: TrainingState) -> "SavedGroup | None":
         """Checks every byte, and changes nothing."""
-        rank, layout, stepper = state.model.mesh.world.rank, _layout(state), state.stepper
+        rank, layout, stepper = state.model.mesh.rank, _layout(state), state.stepper
         with reading(checkpoint.folder):
             found = checkpoint.records.get(record_of(rank))
             if not (layout and found) or (record := found())["layout"] != layout:

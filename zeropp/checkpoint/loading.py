@@ -13,7 +13,7 @@ from zeropp.checkpoint import groups, manifest, packed_state
 from zeropp.checkpoint.commit import together
 from zeropp.checkpoint.consolidation import lazy_state_dict, materialize
 from zeropp.checkpoint.files import Location, locate
-from zeropp.checkpoint.folder import find_tag, open_checkpoint, read_manifest, tag_folder
+from zeropp.checkpoint.folder import find_tag, open_rows, read_manifest, tag_folder
 from zeropp.checkpoint.groups import SavedGroup
 from zeropp.checkpoint.local_state import (
     intact_buckets,
@@ -28,6 +28,7 @@ from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
 from zeropp.comm import heap
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
+from zeropp.plan.grid import Grid
 from zeropp.plan.layout import Piece
 from zeropp.plan.packed import BYTES
 from zeropp.state.store import Access
@@ -45,7 +46,8 @@ def load(
     custom_load_fn: Callable[..., Any] | None = None,
 ) -> tuple[str | None, dict[str, Any] | None]:
     """Collective. Returns the tag's folder and the client state, or None twice if there is none."""
-    model, share = state.model, state.model.mesh.all_gather_object
+    model, share = state.model, state.model.meshes.job.all_gather_object
+    model.mesh.barrier("load a checkpoint")  # if only some ranks call, the error names this call
     if not any(together(share, "load a checkpoint", lambda: find_tag(locate(directory), tag))):
         place = locate(directory)  # which prints without credentials
         log.warn(f"{place} has no file 'latest' and no tag was given, so nothing was loaded.")
@@ -53,7 +55,8 @@ def load(
     state.runtime.settled()
     optimizer = load_optimizer and not module_only and state.stepper is not None
     scheduler = load_scheduler and not module_only
-    open_it = functools.cache(_choose(state, locate(directory), tag))
+    open_all = _choose(state, locate(directory), tag)
+    open_it = functools.cache(lambda: _own_row(open_all(), model.mesh.grid))
     exchanger = groups.exchanger_of(state)
     loader: _Loader
     group: SavedGroup | None = None
@@ -86,8 +89,8 @@ def load(
         )
     client_state = loader.client_state
     if not all(have_client_state):  # rank 0's file may be on another node's disk
-        offered = client_state if model.mesh.world.rank == 0 else None
-        of_rank_0 = share("share the client state", offered)[0]
+        offered = client_state if model.mesh.rank == 0 else None
+        of_rank_0 = model.mesh.all_gather_object("share the client state", offered)[0]
         client_state = client_state or of_rank_0 or {}
     if exchanger and (custom_load_fn or not loader.has_all_weights):
         exchanger.synchronize()  # the weights that are not loaded must be alike too
@@ -141,12 +144,14 @@ def _step_as_saved(state: TrainingState, open_it: Callable[[], Checkpoint]) -> N
         stepper.step_as_saved(pieces if all(of_groups) else None)
 
 
-def _choose(state: TrainingState, directory: Location, tag: object) -> Callable[[], Checkpoint]:
+def _choose(
+    state: TrainingState, directory: Location, tag: object
+) -> Callable[[], list[Checkpoint]]:
     """Collective. Every node follows rank 0's manifest: see Note [One commit] in `commit.py`."""
-    mesh = state.model.mesh
+    mesh = state.model.meshes.job
 
     def choose() -> tuple[str, bytes] | None:
-        found = find_tag(directory, tag) if mesh.world.rank == 0 else None
+        found = find_tag(directory, tag) if mesh.rank == 0 else None
         if found is None or (ours := read_manifest(directory / found)) is None:
             return None
         return found, ours[0]
@@ -157,7 +162,16 @@ def _choose(state: TrainingState, directory: Location, tag: object) -> Callable[
         folder, text = directory / chosen[0], chosen[1]
         if tag is None or folder == tag_folder(directory, str(tag)):
             return functools.partial(manifest.read, folder, text)
-    return functools.partial(open_checkpoint, directory, tag)
+    return functools.partial(open_rows, directory, tag)
+
+
+def _own_row(rows: list[Checkpoint], grid: Grid) -> Checkpoint:
+    if len(rows) != grid.model_size:
+        raise CheckpointError(
+            f"{rows[0].folder} was saved with {len(rows)} model-parallel ranks, and this job has "
+            f"{grid.model_size}. Only the number of data-parallel ranks may change."
+        )
+    return rows[grid.model_rank]
 
 
 def _keeps_fp32_weights(state: TrainingState) -> bool:
@@ -184,8 +198,8 @@ class _Loader:
         self._moments = checkpoint.moments() if run.optimizer else {}
         self._unsliced: dict[Piece, State] = {}
 
-        rank = self._model.mesh.world.rank
-        same_ranks = checkpoint.world_size == self._model.mesh.world.size
+        rank = self._model.mesh.rank
+        same_ranks = checkpoint.world_size == self._model.mesh.size
         local = checkpoint.local(rank) if same_ranks else {}
         own = within(local, "buffers/")
         self._buffers = {

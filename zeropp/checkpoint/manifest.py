@@ -68,9 +68,13 @@ class Listing(NamedTuple):
 
     file: File
     rows: list[Row]
+    model_rank: int = 0
+    description: dict[str, Any] | None = None  # from a row's first rank: the other fields
 
 
 class Manifest(_Model):
+    """Of one row of the grid (Note [The grid]). That of rank 0's row has the others inside it."""
+
     version: int = Field(VERSION, exclude=True)  # the first line has it
     world_size: Count
     stage: Count
@@ -80,6 +84,8 @@ class Manifest(_Model):
     aliases: dict[str, str]
     files: list[File]
     tensors: dict[str, Entry]
+    model_rank: Count = 0
+    other_rows: list["Manifest"] = []
 
     def text(self) -> bytes:
         body = self.model_dump_json().encode()[1:] + b"\n"
@@ -88,14 +94,19 @@ class Manifest(_Model):
         return _HEAD % (self.version, zlib.crc32(body)) + body
 
 
-def assemble(
-    description: dict[str, Any], listings: list[Listing], checksums: list[list[int]] | None
-) -> Manifest:
+def assemble(listings: list[Listing], checksums: list[list[int]] | None) -> Manifest:
     """Without `checksums`, a draft that is no shorter than the manifest will be."""
-    tensors: dict[str, Entry] = {}
+    rows: dict[int, Manifest] = {}
     for rank, listing in enumerate(listings):
-        _add_rows(tensors, rank, listing.rows, checksums[rank] if checksums else None)
-    return Manifest(**description, files=[listing.file for listing in listings], tensors=tensors)
+        if listing.description is not None:
+            own = {"model_rank": listing.model_rank, "files": [], "tensors": {}}
+            rows[listing.model_rank] = Manifest(**listing.description | own)
+        row = rows[listing.model_rank]
+        _add_rows(row.tensors, len(row.files), listing.rows, checksums[rank] if checksums else None)
+        row.files.append(listing.file)
+    first, *others = rows.values()
+    first.other_rows = others
+    return first
 
 
 def index_text(rank: int, rows: Iterable[Row], checksums: list[int] | None) -> bytes:
@@ -114,12 +125,20 @@ def _add_rows(
         tensors[key].pieces.append((start, length, rank, offset, crc))
 
 
-def read(folder: Location, text: bytes) -> Checkpoint:
+def read(folder: Location, text: bytes) -> list[Checkpoint]:
     with reading(folder / NAME):
         return interpret(parse(folder / NAME, text), folder)
 
 
-def interpret(manifest: Manifest, folder: Location) -> Checkpoint:
+def interpret(manifest: Manifest, folder: Location) -> list[Checkpoint]:
+    """One for each rank of the model axis."""
+    rows = sorted([manifest, *manifest.other_rows], key=lambda row: row.model_rank)
+    if [row.model_rank for row in rows] != list(range(len(rows))):
+        raise ValueError("a model-parallel rank is missing")
+    return [_interpret_row(row, folder, manifest) for row in rows]
+
+
+def _interpret_row(manifest: Manifest, folder: Location, first: Manifest) -> Checkpoint:
     headers = [
         Extent(folder / file.name, 0, file.header_size, file.header_crc32, file.size)
         for file in manifest.files
@@ -155,8 +174,8 @@ def interpret(manifest: Manifest, folder: Location) -> Checkpoint:
         raise ValueError("a record is missing")
     return Checkpoint(
         folder=folder,
-        origin=f"zeropp, format {manifest.version}",
-        identity=manifest.files[0].name,
+        origin=f"zeropp, format {first.version}",
+        identity=first.files[0].name,
         world_size=manifest.world_size,
         stage=manifest.stage,
         kinds=manifest.kinds,

@@ -58,7 +58,7 @@ def save(
     asynchronous: bool = False,
 ) -> PendingSave:
     """Collective. Whatever cannot be saved is refused on every rank before a file is touched."""
-    mesh, world = state.model.mesh, state.model.mesh.world
+    mesh, job = state.model.mesh, state.model.meshes.job
     mesh.barrier("save a checkpoint")  # if only some ranks call, the error names this call
     model = state.runtime.settled()
     inventory = Inventory(model, exclude_frozen)
@@ -73,13 +73,15 @@ def save(
         if not isinstance(client_state, dict | None):
             raise CheckpointError(f"client_state must be a dict, not {type(client_state)}.")
         client.append(values.encode(client_state or {}, "client_state"))
-        if world.size > 1 and not node_local:
+        if mesh.size > 1 and not node_local:
             digests.extend(map(values.digest, client[0][1]))
-        own = _offer(state, inventory, name, "" if world.rank else new_save_id(locate(), name))
-        return own if world.rank else own._replace(client_digests=digests)
+        own = _offer(state, inventory, name, "" if job.rank else new_save_id(locate(), name))
+        return own if mesh.rank else own._replace(client_digests=digests)
 
-    offers = together(mesh.all_gather_object, "prepare a checkpoint", offer)
-    _check_tags(state, [offer.tag for offer in offers])
+    all_offers = together(job.all_gather_object, "prepare a checkpoint", offer)
+    _check_tags(state, [offer.tag for offer in all_offers])
+    # Each row of the grid saves its part of the model as if it were the whole job.
+    first, offers = all_offers[0], [all_offers[rank] for rank in mesh.grid.row]
     if any(gradients.active for gradients in model.gradients):
         log.warn(
             "Saving in the middle of gradient accumulation: the gradients summed since the last "
@@ -87,32 +89,33 @@ def save(
         )
 
     # The ranks that share a file system write one copy of whatever they all hold.
-    sharers = math.gcd(world.ranks_per_node, mesh.control.ranks_per_node)
-    sharers = sharers if node_local else world.size
+    per_node = math.gcd(mesh.world.ranks_per_node, state.config.zeropp.ranks_per_node or 0)
+    sharers = mesh.grid.row_per_node(per_node) if node_local else mesh.size
     # Client state may hold a copy of the model, which must not be written once for each rank.
-    pairs = zip(digests, offers[0].client_digests) if world.rank else ()
+    pairs = zip(digests, offers[0].client_digests) if mesh.rank else ()
     copies = {index for index, (own, first) in enumerate(pairs) if own == first}
-    slices = [*_record(f"client/{world.rank}", client[0], copies), *_own(state, inventory, offers)]
+    slices = [*_record(f"client/{mesh.rank}", client[0], copies), *_own(state, inventory, offers)]
     keys = optimizer_state.sort_keys(offer.optimizer_outlines for offer in offers)
-    first_on_disk = world.rank % sharers == 0
-    unsharded = _rank_0s(state, inventory, offers) if sharers < world.size else inventory.unsharded
-    everyones = list(_common(inventory, unsharded, offers, keys)) if first_on_disk else []
+    unsharded = _rank_0s(state, inventory, offers) if sharers < mesh.size else inventory.unsharded
+    everyones = (
+        list(_common(inventory, unsharded, offers, keys)) if mesh.rank % sharers == 0 else []
+    )
     shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
     slices += _of_group(state, inventory) if state.stepper and groups.exchanger_of(state) else ()
+    description = {
+        "world_size": mesh.size,
+        "stage": state.config.zero_optimization.stage,
+        "frozen_excluded": bool(exclude_frozen),  # MMEngine passes None
+        "local_signature": local_signature(model),
+        "kinds": inventory.kinds,
+        "aliases": inventory.aliases,
+    }
     plan = Plan(
         directory=place.absolute() if isinstance(place := locate(), Path) else place,
-        tag=offers[0].tag,
-        save_id=offers[0].save_id,
-        data=DataFile(offers[0].save_id, world.rank, world.size, shards + everyones + slices),
-        description={
-            "world_size": world.size,
-            "stage": state.config.zero_optimization.stage,
-            "frozen_excluded": bool(exclude_frozen),  # MMEngine passes None
-            "local_signature": local_signature(model),
-            "kinds": inventory.kinds,
-            "aliases": inventory.aliases,
-        },
-        first_on_disk=first_on_disk,
+        tag=first.tag,
+        save_id=first.save_id,
+        data=DataFile(first.save_id, mesh.grid, shards + everyones + slices, description),
+        first_on_disk=job.rank % (per_node if node_local else job.size) == 0,
         node_local=node_local,
         save_latest=save_latest,
         keep=state.config.zeropp.keep_checkpoints,
@@ -121,10 +124,10 @@ def save(
         asynchronous = False
         log.warn_once("async_save would copy the state from NVMe into memory, so saves now wait.")
     if not asynchronous:
-        carry_out(plan, mesh.all_gather_object)
+        carry_out(plan, job.all_gather_object)
         return PendingSave()
-    together(mesh.all_gather_object, "copy the state for a checkpoint", plan.data.copy_values)
-    return background.start(plan, mesh)
+    together(job.all_gather_object, "copy the state for a checkpoint", plan.data.copy_values)
+    return background.start(plan, job)
 
 
 def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[Slice]:
@@ -132,7 +135,7 @@ def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[S
     apart = fan_out(model.policy.hops[: model.policy.shard_depth])
     if sharers % apart:
         return shards
-    copy = model.mesh.world.rank % sharers // apart
+    copy = model.mesh.rank % sharers // apart
     if model.policy.local_steps:  # only the first group has all that is to be written
         return [] if copy else shards
     return shards[copy :: sharers // apart]
@@ -156,7 +159,7 @@ def _offer(state: TrainingState, inventory: Inventory, tag: str, save_id: str) -
                 if outline.digest
             }
     records = {}
-    if state.model.mesh.world.rank == 0:
+    if state.model.mesh.rank == 0:
         for key, record in {"run": _run(state), "extra_state": inventory.extra_state}.items():
             text, tensors = values.encode(record, key)
             records[key] = text, [tensor.detach().to("cpu", copy=True) for tensor in tensors]
@@ -190,7 +193,7 @@ def _optimizer_states(
     state: TrainingState, inventory: Inventory
 ) -> Iterator[tuple[Piece, str, State]]:
     # With local steps the groups' optimizers differ, and must not be mixed: the first one counts.
-    if (stepper := state.stepper) and state.model.mesh.world.rank < state.model.group.shards:
+    if (stepper := state.stepper) and state.model.mesh.rank < state.model.group.shards:
         for piece in stepper.pieces:
             if name := inventory.sharded.get(piece.slot):
                 own = stepper.updater.outline_state(piece)  # which may need ranks with no piece
@@ -241,7 +244,7 @@ def _differs(name: str, offers: list[_Offer]) -> bool:
 def _rank_0s(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> dict[str, Tensor]:
     """Collective. Rank 0's unsharded tensors, so that every node's copy of them is the same."""
     mesh, own, names = state.model.mesh, inventory.unsharded, offers[0].buffer_checksums
-    sent = [name for name in names if _differs(name, offers)] if mesh.world.rank == 0 else []
+    sent = [name for name in names if _differs(name, offers)] if mesh.rank == 0 else []
     copies = {name: own[name].to("cpu", copy=True) for name in sent}
     received = mesh.all_gather_object("share the buffers for a checkpoint", copies)[0]
     return {name: received[name] if name in received else own[name] for name in names}
@@ -271,7 +274,7 @@ def _common(
 
 def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> Iterator[Slice]:
     """What only this rank of this topology can use."""
-    prefix = f"local/{state.model.mesh.world.rank}"
+    prefix = f"local/{state.model.mesh.rank}"
     buckets = intact_buckets(state.model, inventory.sharded)
     for key, store in local_state(buckets, errors=state.config.zeropp.save_loco_errors).items():
         yield from _stored(f"{prefix}/engine/{key}", store)
@@ -281,7 +284,7 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
 
 
 def _of_group(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
-    rank = state.model.mesh.world.rank
+    rank = state.model.mesh.rank
     record, vectors = groups.own_state(state, inventory, _run(state))
     yield from _record(groups.record_of(rank), values.encode(record, "The group's state"))
     for name, (dtype, length, source) in vectors.items():

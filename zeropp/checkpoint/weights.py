@@ -21,7 +21,7 @@ def gather_state_dict(
 ) -> dict[str, Any] | None:
     """Collective. Rank 0 gets the state dict, on the CPU; the others get None."""
     inventory = _prepare(state, exclude_frozen, "gather the model's weights")
-    first = state.model.mesh.world.rank == 0
+    first = state.model.mesh.rank == 0
     gathered = _gather(state.model, inventory, _specs(state.model, inventory))
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if first}
     return _state_dict(inventory, tensors) if first else None
@@ -34,8 +34,14 @@ def save_weights(
     *,
     exclude_frozen: bool = False,
 ) -> None:
-    """Collective. Rank 0 writes one file: safetensors if it is so named, else `torch.save`'s."""
-    model = state.model
+    """Collective. Rank 0 writes one file: safetensors if it is so named, else `torch.save`'s.
+
+    With an `mpu`, each row of the grid writes its own, under DeepSpeed's prefix for that row.
+    """
+    model, grid = state.model, state.model.mesh.grid
+    if grid.model_size > 1:
+        folder, name = os.path.split(filename)
+        filename = os.path.join(folder, f"mp_rank_{grid.model_rank:02}_{name}")
     inventory = _prepare(state, exclude_frozen, "save the model's weights")
     specs = _specs(model, inventory)
     names = {spec: name for name, spec in specs.items()}
@@ -43,7 +49,7 @@ def save_weights(
 
     def write() -> None:
         try:
-            if model.mesh.world.rank == 0:
+            if model.mesh.rank == 0:
                 whole = _state_dict(inventory, specs)
                 contents = ((specs[name], [tensor].copy) for name, tensor in gathered)
                 with replacing(path := locate(directory) / filename) as file:
@@ -55,7 +61,7 @@ def save_weights(
             for _ in gathered:  # every rank takes part to the end, also if the disk is full
                 pass
 
-    together(model.mesh.all_gather_object, "finish saving the model's weights", write)
+    together(model.meshes.job.all_gather_object, "finish saving the model's weights", write)
 
 
 def _prepare(state: TrainingState, exclude_frozen: bool, what: str) -> Inventory:

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="the folder given to save_checkpoint, or a tag's folder")
     parser.add_argument("out", help="the folder to write to")
     parser.add_argument("--tag", help="default: the one that the file 'latest' names")
+    parser.add_argument("--model-rank", type=int, help="whose part to write, if saved with an mpu")
     parser.add_argument("--dtype", choices=FLOATS, default="fp32", help="default: fp32")
     parser.add_argument(
         "--format",
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     written = consolidate(
-        open_checkpoint(args.checkpoint, args.tag),
+        open_checkpoint(args.checkpoint, args.tag, args.model_rank),
         args.out,
         dtype=FLOATS[args.dtype],
         safetensors=args.format == "safetensors",

@@ -4,7 +4,7 @@ import argparse
 
 from tqdm import tqdm
 
-from zeropp.checkpoint.folder import open_checkpoint
+from zeropp.checkpoint.folder import open_rows
 from zeropp.checkpoint.stored import Checkpoint, reading
 from zeropp.cli.table import print_table
 
@@ -16,10 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint = open_checkpoint(args.checkpoint, args.tag)
+    rows = open_rows(args.checkpoint, args.tag)
+    for model_rank, checkpoint in enumerate(rows):
+        if len(rows) > 1:
+            print("\n" * bool(model_rank) + f"Model-parallel rank {model_rank} of {len(rows)}")
+        _inspect(checkpoint, args.tensors)
+    return 0
+
+
+def _inspect(checkpoint: Checkpoint, lists_tensors: bool) -> None:
     with reading(checkpoint.folder):
         print_table(_summary(checkpoint))
-    if args.tensors:
+    if lists_tensors:
         print()
         rows = [
             [name, kind, str(w.dtype).removeprefix("torch."), str(list(w.shape))]
@@ -39,7 +47,6 @@ def run(args: argparse.Namespace) -> int:
     for record in checkpoint.records.values():
         record()
     print(f"\nVerified {total:,} bytes in {len(checkpoint.files)} files.")
-    return 0
 
 
 def _summary(checkpoint: Checkpoint) -> list[list[str]]:

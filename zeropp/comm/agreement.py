@@ -15,6 +15,7 @@ the job one of those that cross nodes. Such a call must get past both.
 """
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from zeropp.comm.deadline import within
 from zeropp.comm.history import Call, History
 from zeropp.comm.lane import StreamLane
 from zeropp.errors import RankError
+from zeropp.plan.grid import Ranks
 
 # A bit for each part of a job that is wanted. The job is given the parts that any rank wants.
 Parts = int
@@ -49,10 +51,10 @@ class Agreement:
         wanted = control.agree(call.what, wanted, control.ranks(inside_node))
         return job(wanted) if wanted else None
 
-    def add_node(self, node: range) -> None:
+    def add_node(self, node: Ranks) -> None:
         """From now on there may be calls that stay inside `node`. Collective."""
 
-    def take_guessed(self) -> range:
+    def take_guessed(self) -> Ranks:
         """The most ranks with which a call was launched on a guess, since this was last asked."""
         return range(0)
 
@@ -74,17 +76,17 @@ class LearntAgreement(Agreement):
         self._talking = threading.RLock()  # held by whichever thread speaks for this rank
         self._latest: tuple[Control, Call, bool] | None = None
         self._calls = 0
-        self._guessed = range(0)
+        self._guessed: Ranks = range(0)
         self._departure: tuple[str, int] | None = None  # for the sentry to post, if it drags on
         self._closed = threading.Event()
         self._sentry = threading.Thread(target=self._watch, name="zeropp-sentry", daemon=True)
         self._sentry.start()
 
-    def add_node(self, node: range) -> None:
+    def add_node(self, node: Ranks) -> None:
         if len(node) > 1 and all(each.ranks != node for each in (*self._nodes, self._everyone)):
             self._nodes = sorted([*self._nodes, History(node)], key=lambda each: len(each.ranks))
 
-    def take_guessed(self) -> range:
+    def take_guessed(self) -> Ranks:
         guessed, self._guessed = self._guessed, range(0)
         return guessed
 
@@ -120,12 +122,12 @@ class LearntAgreement(Agreement):
             with self._talking:  # the sentry may be the cause, and then knows the real one
                 raise self._lane.failure or self._silence() from error
 
-    def _check(self, control: Control, call: Call, ranks: range, wanted: Parts) -> Parts:
+    def _check(self, control: Control, call: Call, ranks: Ranks, wanted: Parts) -> Parts:
         own = self._everyone
         for node in self._nodes:
             if node.ranks == ranks:
                 own = node
-            elif node.ranks[0] in ranks and node.ranks[-1] in ranks:
+            elif _is_within(node.ranks, ranks):
                 self._pass(node, control, call._replace(routine=True), ALL_PARTS)
         return self._pass(own, control, call, wanted)
 
@@ -194,6 +196,11 @@ class LearntAgreement(Agreement):
         with contextlib.suppress(RuntimeError):
             return within(_STORE_SECONDS, read)
         return []
+
+
+@functools.cache
+def _is_within(inner: Ranks, outer: Ranks) -> bool:
+    return set(inner) <= set(outer)
 
 
 def _key(history: History) -> str:

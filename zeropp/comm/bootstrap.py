@@ -27,6 +27,14 @@ def get_local_rank() -> int:
     return max(0, int(os.environ["LOCAL_RANK"]))
 
 
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def has_peers() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
 def uses_gpu() -> bool:
     return torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu"
 

@@ -20,7 +20,7 @@ import os
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ from zeropp.comm.history import History
 from zeropp.comm.report import report_ranks
 from zeropp.comm.shared_memory import SharedMemory
 from zeropp.errors import RankError
+from zeropp.plan.grid import Ranks, as_ranks
 
 Value = TypeVar("Value")
 
@@ -124,7 +125,8 @@ class Presence:
 
     latest: "Control | None" = None
     agreements: int = 0
-    waiting_for: range | None = None
+    waiting_for: Ranks | None = None
+    met: set[Ranks] = field(default_factory=set)  # all that it has ever agreed among
 
 
 class Control:
@@ -147,11 +149,11 @@ class Control:
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
         # Not torch's globals: the lookout may need this while the script destroys those.
         self.rank: int = group.rank() if group else 0
-        self.size: int = group.size() if group else 1
+        size: int = group.size() if group else 1
         local_rank = self.rank % ranks_per_node
-        self._everyone = range(self.size)
-        self._node = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)
-        same_local_rank = range(local_rank, self.size, ranks_per_node)
+        self._everyone: Ranks = range(size)
+        self._node: Ranks = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)
+        same_local_rank = range(local_rank, size, ranks_per_node)
         in_node = _doubling_rounds(self._node, self.rank)
         self._across_nodes = _doubling_rounds(same_local_rank, self.rank)
         self._rounds = in_node + self._across_nodes
@@ -159,15 +161,16 @@ class Control:
         # For the report, if an exchange fails: what was last agreed on, and by which ranks.
         self.doing, self._involved = "start", self._everyone
 
-    def ranks(self, inside_node: bool) -> range:
+    def ranks(self, inside_node: bool = False) -> Ranks:
         return self._node if inside_node else self._everyone
 
-    def within(self, group: range) -> "Control":
-        """A channel for which `group` is everyone."""
-        inner = copy.copy(self)
-        inner._everyone = inner._involved = group
-        inner._node = min(self._node, group, key=len)
-        inner._rounds, inner._across_nodes = _doubling_rounds(group, self.rank), []
+    def within(self, ranks: Ranks, ranks_per_node: int) -> "Control":
+        """Return a channel among `ranks` only, of which so many neighbours share a node."""
+        inner, place = copy.copy(self), ranks.index(self.rank)
+        inner._everyone = inner._involved = ranks
+        inner.ranks_per_node, first = ranks_per_node, place - place % ranks_per_node
+        inner._node = as_ranks(ranks[first : first + ranks_per_node])
+        inner._rounds, inner._across_nodes = _doubling_rounds(ranks, self.rank), []
         return inner
 
     def connect(self, others: Iterable[int] = ()) -> None:
@@ -183,7 +186,7 @@ class Control:
         )
 
     def agree(
-        self, what: str, flags: int = 0, ranks: range | None = None, history: History | None = None
+        self, what: str, flags: int = 0, ranks: Ranks | None = None, history: History | None = None
     ) -> int:
         """Check that `ranks` are all about to `what`; returns the union of their bits of `flags`.
 
@@ -199,6 +202,7 @@ class Control:
         presence = self._presence
         presence.latest, presence.waiting_for = self, self._involved
         presence.agreements += 1
+        presence.met.add(self._involved)
         for to, source in self._rounds if everyone else _doubling_rounds(self._involved, self.rank):
             said = bytearray(_VOTE.pack(lowest, highest, in_job, in_node, flags))
             self.exchange([(to, said)], [(source, heard)], _AGREE_TAG)
@@ -261,7 +265,7 @@ class Control:
         except RuntimeError as error:
             raise self.silence(self.doing, self._involved) from error
 
-    def silence(self, doing: str, involved: range) -> RankError:
+    def silence(self, doing: str, involved: Ranks) -> RankError:
         """The error for a rank that has waited in vain for the others that are `involved`."""
         self.doing, self._involved = doing, involved
         return RankError(_SILENT.format(self._report(), self.timeout_seconds))
@@ -293,7 +297,7 @@ def _as_tensor(data: Tensor | bytearray) -> Tensor:
 
 
 @functools.cache
-def _doubling_rounds(circle: range, rank: int) -> list[tuple[int, int]]:
+def _doubling_rounds(circle: Ranks, rank: int) -> list[tuple[int, int]]:
     """To whom `rank` sends, and from whom it receives, until it has heard from the whole circle."""
     place = circle.index(rank)
     distances = [2**power for power in range((len(circle) - 1).bit_length())]

@@ -22,7 +22,7 @@ class Counterparts:
     def __init__(self, job: Mesh, group_size: int) -> None:
         """Collective."""
         world, self._job = job.world, job
-        self._ranks = range(world.rank % group_size, world.size, group_size)
+        self._ranks = job.control.ranks()[job.rank % group_size :: group_size]
         self.size, self.position = len(self._ranks), self._ranks.index(world.rank)
         self._peers = [rank for rank in self._ranks if rank != world.rank]
         self._control = Control(world.host_group, world.size, job.control.timeout_seconds)

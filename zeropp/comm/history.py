@@ -5,6 +5,8 @@ Ranks that have made the same calls make the same guess, which Note [Agree once]
 
 from typing import NamedTuple
 
+from zeropp.plan.grid import Ranks
+
 _REMEMBERED = 1 << 16  # a longer step is guessed by its micro-batches, with a few misses
 
 
@@ -21,7 +23,7 @@ class History:
     however many micro-batches the step has and however often they run a unit.
     """
 
-    def __init__(self, ranks: range) -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.length = 0
         self.agreed = 0  # the length after the last call that the ranks agreed on

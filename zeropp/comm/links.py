@@ -9,6 +9,7 @@ from torch import Tensor
 from zeropp.comm.control import Control
 from zeropp.comm.pool import Pool
 from zeropp.comm.transfer import Exchange, Transfer
+from zeropp.plan.grid import Ranks
 from zeropp.plan.topology import Hop
 
 Rows = Sequence[Tensor]  # one for each peer
@@ -18,8 +19,9 @@ Messages = Sequence[tuple[int, Tensor]]  # each with the position of a peer
 class Link(ABC):
     """The ranks of one hop. A flat buffer is cut into equal rows, one for each member."""
 
-    def __init__(self, hop: Hop, control: Control, pool: Pool) -> None:
+    def __init__(self, hop: Hop, row: Ranks, control: Control, pool: Pool) -> None:
         self.hop, self._control, self._pool = hop, control, pool
+        self.members = [row[place] for place in hop.ranks]  # as torch numbers them
         self.bytes_sent = 0  # of weights and gradients; broadcasts are not counted
 
     def all_gather(self, buffer: Tensor, own: Tensor, counted: bool = True) -> Transfer[None]:
@@ -76,16 +78,16 @@ class HostLink(Link):
     A hop that crosses nodes keeps to the network, even where the nodes are only pretended.
     """
 
-    def __init__(self, hop: Hop, control: Control, pool: Pool) -> None:
-        super().__init__(hop, control, pool)
-        self._peers = [hop.ranks[peer] for peer in hop.peers]
+    def __init__(self, hop: Hop, row: Ranks, control: Control, pool: Pool) -> None:
+        super().__init__(hop, row, control, pool)
+        self._peers = [self.members[peer] for peer in hop.peers]
 
     def connect(self) -> None:
         self._control.connect(self._peers)
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
         # Each round doubles the members that have the values. They are numbered from the source.
-        size, ranks = self.hop.size, self.hop.ranks
+        size, ranks = self.hop.size, self.members
         own = (self.hop.position - source) % size
         for have in (2**power for power in range((size - 1).bit_length())):
             if own < have and own + have < size:
@@ -111,7 +113,7 @@ class HostLink(Link):
         self._exchange(sends, receives)
 
     def _send_and_receive(self, sends: Messages, receives: Messages) -> None:
-        ranks = self.hop.ranks
+        ranks = self.members
         self._exchange(
             [(ranks[peer], message.cpu()) for peer, message in sends],
             [(ranks[peer], message) for peer, message in receives],

@@ -26,6 +26,7 @@ from zeropp import log, torch_private
 from zeropp.comm.control import Control, Presence
 from zeropp.comm.lane import Lane
 from zeropp.errors import RankError
+from zeropp.plan.grid import Ranks
 
 _LOOK_SECONDS = 2.0
 _TORCH_DISTRIBUTED = dist.distributed_c10d.__file__
@@ -60,7 +61,7 @@ class Lookout:
 
     def _watch(self) -> None:
         before = None
-        heard: dict[range, _Claim] = {}
+        heard: dict[Ranks, _Claim] = {}
         # The store dies with the rank that hosts it, and some backends count no collectives.
         with contextlib.suppress(RuntimeError):
             for look in itertools.count():
@@ -93,8 +94,8 @@ class Lookout:
                 )
         return None
 
-    def _answer(self, stuck: str, latest: Control, heard: dict[range, _Claim]) -> None:
-        for ranks in (latest.ranks(inside_node=True), latest.ranks(inside_node=False)):
+    def _answer(self, stuck: str, latest: Control, heard: dict[Ranks, _Claim]) -> None:
+        for ranks in self._presence.met | {latest.ranks(inside_node=True)}:
             if not self._store.check([_key(ranks)]):
                 continue
             claim = _Claim(*json.loads(self._store.get(_key(ranks))))
@@ -109,5 +110,5 @@ class Lookout:
                     return
 
 
-def _key(ranks: range) -> str:
+def _key(ranks: Ranks) -> str:
     return f"waiting for {ranks}"

@@ -5,6 +5,7 @@ Every collective is a job given to `submit`, so this file alone decides how rank
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,7 @@ from zeropp.comm.lane import Job, Ticket
 from zeropp.comm.links import Link
 from zeropp.comm.transfer import Transfer, alone
 from zeropp.comm.world import World
+from zeropp.plan.grid import Grid, Ranks, as_ranks
 from zeropp.plan.topology import Hop, fan_out, own_part, owners, plan_hops
 
 Value = TypeVar("Value")
@@ -34,6 +36,7 @@ class Mesh:
     """A collective's `what` completes "waiting to ..." in errors. It must match on all ranks."""
 
     world: World
+    grid: Grid
     control: Control
     links: tuple[Link, ...] = ()  # innermost first: see Note [Hops]
     inside_node: bool = False  # whether other nodes have no part in its collectives
@@ -45,20 +48,27 @@ class Mesh:
     def of_hosts(world: World, timeout_seconds: float | None = None) -> "Mesh":
         """A mesh with no links, for ranks to compare Python values before they have a plan."""
         timeout_seconds = timeout_seconds or timeouts.default_seconds()
-        return Mesh(world, world.control(world.size, timeout_seconds))
+        grid = Grid.of_one_row(world.rank, world.size)
+        return Mesh(world, grid, world.control(world.size, timeout_seconds))
 
     def connect(
-        self, ranks_per_node: int | None = None, hpz_size: int = 1, shard_size: int | None = None
+        self,
+        ranks_per_node: int | None = None,
+        hpz_size: int = 1,
+        shard_size: int | None = None,
+        grid: Grid | None = None,
     ) -> "Mesh":
-        """A mesh of the same ranks and timeout, with a link for each hop, ready for use."""
-        world = self.world
+        """Return a mesh of this rank's row of `grid`, with a link for each hop. Collective."""
+        world, grid = self.world, grid or self.grid
         ranks_per_node = ranks_per_node or world.ranks_per_node
-        hops = plan_hops(world.rank, world.size, ranks_per_node, hpz_size, shard_size)
+        per_node = grid.row_per_node(ranks_per_node)
+        hops = plan_hops(grid.data_rank, grid.data_size, per_node, hpz_size, shard_size)
         what = f"connect nodes of {ranks_per_node} ranks"
         self.run(what, lambda: None)  # NCCL would wait in silence for a rank that does not come
         seconds, number = self.control.timeout_seconds, next(world.mesh_numbers)
         control = world.control(ranks_per_node, seconds, number)
-        links = tuple(world.link(hop, control) for hop in hops)
+        control = control if grid.model_size == 1 else control.within(grid.row, per_node)
+        links = tuple(world.link(hop, grid, control) for hop in hops)
 
         def open_connections() -> None:
             control.connect()
@@ -67,23 +77,33 @@ class Mesh:
 
         self.run(what, open_connections)
         world.agreement.add_node(control.ranks(inside_node=True))
-        return Mesh(world, control, links)
+        world.agreement.add_node(control.ranks())
+        return Mesh(world, grid, control, links)
 
-    def group(self, depth: int) -> "Mesh":
-        """That of the first `depth` hops, whose collectives no other rank hears of. Collective."""
-        size, rank = fan_out(self.hops[:depth]), self.world.rank
-        ranks = range(rank - rank % size, rank - rank % size + size)
-        control = self.control.within(ranks)
-        self.run("connect the ranks of each group", control.connect)
-        self.world.agreement.add_node(ranks)
-        return Mesh(self.world, control, self.links[:depth])
+    def among(self, ranks: Ranks, ranks_per_node: int = 1) -> "Mesh":
+        """Return a mesh of `ranks`, with no links. Other ranks take no part in its collectives.
+
+        Every rank of this mesh must call it, each with the part that it is in.
+        """
+        control = self.control.within(ranks, ranks_per_node)
+        if len(ranks) > 1:
+            self.run("connect the ranks of each group", control.connect)
+            self.world.agreement.add_node(ranks)
+        return Mesh(self.world, self.grid, control)
+
+    def innermost(self, depth: int) -> "Mesh":
+        """Return a mesh of the ranks and links of the first `depth` hops only. Collective."""
+        size = fan_out(self.hops[:depth])
+        ranks = as_ranks(self.control.ranks()[self.rank - self.rank % size :][:size])
+        mesh = self.among(ranks, math.gcd(size, self.ranks_per_node))
+        return dataclasses.replace(mesh, links=self.links[:depth])
 
     def with_flat_link(self) -> "Mesh":
         """On NCCL, exact collectives over all of its hops become one call. Collective."""
         if not self.world.uses_nccl or len(self.links) < 2:
             return self
         return dataclasses.replace(
-            self, flat=self._open(lambda: self.world.flat_link(self.links, self.control))
+            self, flat=self._open(lambda: self.world.flat_link(self.links, self.grid, self.control))
         )
 
     def with_gradients_aside(self, depth: int) -> "Mesh":
@@ -91,7 +111,7 @@ class Mesh:
         if not self.world.uses_nccl:
             return self
         own = [
-            self._open(functools.partial(self.world.link, hop, self.control, aside=True))
+            self._open(functools.partial(self.world.link, hop, self.grid, self.control, aside=True))
             for hop in self.hops[:depth]
         ]
         return dataclasses.replace(self, gradient_links=(*own, *self.links[depth:]))
@@ -110,6 +130,19 @@ class Mesh:
         return dataclasses.replace(self, links=self.gradient_links, aside=True, gradient_links=None)
 
     # Its shape
+
+    @cached_property
+    def rank(self) -> int:
+        """This rank's place among the mesh's. Outside `comm/`, ranks are numbered so."""
+        return self.control.ranks().index(self.control.rank)
+
+    @property
+    def size(self) -> int:
+        return len(self.control.ranks())
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.control.ranks_per_node
 
     @cached_property
     def hops(self) -> list[Hop]:
@@ -131,7 +164,7 @@ class Mesh:
     def _part(self, links: tuple[Link, ...], inside_node: bool) -> "Mesh":
         flat = self.flat if links == self.links else None
         inside_node |= self.inside_node
-        return Mesh(self.world, self.control, links, inside_node, flat, self.aside)
+        return Mesh(self.world, self.grid, self.control, links, inside_node, flat, self.aside)
 
     def bytes_sent(self, across_nodes: bool, *others: "Mesh") -> int:
         meshes = self, *others
@@ -202,8 +235,8 @@ class Mesh:
         """Wait until the others are known to have made the calls that this rank went ahead with."""
         guessed = self.world.agreement.take_guessed()
         if guessed and not self.world.lane.failure:  # which is raised where it is found
-            inside_node = len(guessed) < len(self.control.ranks(inside_node=False))
-            Mesh(self.world, self.control, inside_node=inside_node).barrier(what)
+            inside_node = len(guessed) < self.size
+            Mesh(self.world, self.grid, self.control, inside_node=inside_node).barrier(what)
 
     def any(self, what: str, flag: bool) -> bool:
         return bool(self.wait(self._submit(what, False, lambda: int(flag), bool)))
@@ -240,6 +273,7 @@ class Mesh:
 
     def all_gather_numbers(self, what: str, numbers: Tensor) -> list[list[float]]:
         """Every rank's few `numbers`, by rank. If they are on the GPU, the host waits just once."""
+        assert self.shards == self.size, "the links must reach the same ranks as the hosts do"
         if numbers.is_cpu or not self.world.uses_nccl:
             return self.all_gather_object(what, numbers.tolist())
 
@@ -262,7 +296,7 @@ class Mesh:
             staged = tensor
         else:
             staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.world.device)
-            if self.world.rank == source:
+            if self.rank == source:
                 staged.copy_(tensor)
 
         def job() -> None:
@@ -270,9 +304,9 @@ class Mesh:
             # if, in all the hops inside it, its ranks have the position of the source.
             for link in reversed(self.links) if staged.numel() else ():
                 stride, size = link.hop.ranks.step, link.hop.size
-                if self.world.rank % stride == source % stride:
+                if self.rank % stride == source % stride:
                     link.broadcast(staged.view(-1).view(torch.uint8), source // stride % size)
 
         self.run(f"{what} ({staged.numel()} values from rank {source})", job)
-        if staged is not tensor and self.world.rank != source:
+        if staged is not tensor and self.rank != source:
             tensor.copy_(staged)

@@ -23,6 +23,7 @@ from zeropp.comm.links import Link, Messages, Rows
 from zeropp.comm.pool import Pool
 from zeropp.comm.transfer import Exchange, Transfer
 from zeropp.errors import RankError
+from zeropp.plan.grid import Grid, Ranks
 from zeropp.plan.topology import Hop
 
 # torch's watchdog kills the process, so it must leave our own timeout the time to name the cause.
@@ -38,17 +39,23 @@ class NcclGroup:
         self._timeout_seconds: float | None = None
 
     @staticmethod
-    def of_hop(hop: Hop, timeout_seconds: float) -> "NcclGroup":
+    def of_hop(hop: Hop, grid: Grid, timeout_seconds: float) -> "NcclGroup":
         # A group of our own, even for a hop of all ranks, keeps the lane's order of collectives
         # apart from the user's. torch wants every rank to list the groups of all the others too.
         stride, reach = hop.ranks.step, hop.ranks.step * hop.size
-        firsts = [rank for rank in range(dist.get_world_size()) if rank % reach < stride]
-        members = [list(range(first, first + reach, stride)) for first in firsts]
+        firsts = [place for place in range(grid.data_size) if place % reach < stride]
+        members = [list(row[first::stride][: hop.size]) for row in grid.rows for first in firsts]
         return NcclGroup(lambda: dist.new_subgroups_by_enumeration(members)[0], timeout_seconds)
 
     @staticmethod
-    def in_order(ranks: list[int], timeout_seconds: float) -> "NcclGroup":
-        return NcclGroup(lambda: torch_private.new_group_in_order(ranks), timeout_seconds)
+    def in_order(places: list[int], grid: Grid, timeout_seconds: float) -> "NcclGroup":
+        """Return a group of this rank's row, whose members are numbered as `places` lists them."""
+
+        def make() -> Any:
+            rows = [[row[place] for place in places] for row in grid.rows]
+            return list(map(torch_private.new_group_in_order, rows))[grid.model_rank]
+
+        return NcclGroup(make, timeout_seconds)
 
     def with_timeout(self, seconds: float) -> Any:
         """The group, whose watchdog will allow the next collectives this long."""
@@ -67,8 +74,10 @@ def abort(groups: Iterable[NcclGroup], device: torch.device) -> None:
 
 
 class NcclLink(Link):
-    def __init__(self, hop: Hop, control: Control, pool: Pool, group: NcclGroup) -> None:
-        super().__init__(hop, control, pool)
+    def __init__(
+        self, hop: Hop, row: Ranks, control: Control, pool: Pool, group: NcclGroup
+    ) -> None:
+        super().__init__(hop, row, control, pool)
         self._shared_group = group
 
     @property
@@ -94,7 +103,7 @@ class NcclLink(Link):
         return total, None
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
-        dist.broadcast(buffer, self.hop.ranks[source], group=self._group)
+        dist.broadcast(buffer, self.members[source], group=self._group)
 
     def _all_gather(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         self._launch(torch_private.all_gather, pairs)
@@ -140,9 +149,15 @@ class FlatLink(NcclLink):
     """
 
     def __init__(
-        self, hop: Hop, control: Control, pool: Pool, group: NcclGroup, chain: Sequence[Link]
+        self,
+        hop: Hop,
+        row: Ranks,
+        control: Control,
+        pool: Pool,
+        group: NcclGroup,
+        chain: Sequence[Link],
     ) -> None:
-        super().__init__(hop, control, pool, group)
+        super().__init__(hop, row, control, pool, group)
         self._chain = chain
 
     def _send_first_messages(self, rows: Tensor) -> None:

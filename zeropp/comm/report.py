@@ -13,13 +13,14 @@ from typing import Any
 import torch.distributed as dist
 
 from zeropp.comm.deadline import within
+from zeropp.plan.grid import Ranks
 
 _PATIENCE_SECONDS = 2.0
 _PAUSE_SECONDS = 0.1
 _LINGER_SECONDS = 0.3  # lets the others read before the rank that hosts the store exits
 
 
-def report_ranks(group: Any, doing: str, involved: range) -> str:
+def report_ranks(group: Any, doing: str, involved: Ranks) -> str:
     """A line for each thing that some of the `involved` ranks were doing."""
     notes = {group.rank(): doing}
     with contextlib.suppress(RuntimeError):  # the store dies or freezes with the rank that hosts it
@@ -32,7 +33,7 @@ def report_ranks(group: Any, doing: str, involved: range) -> str:
     return "\n".join(f"  {_name(ranks)}: {state}" for state, ranks in ranks_by_state.items())
 
 
-def _compare_notes(group: Any, notes: dict[int, str], involved: range) -> None:
+def _compare_notes(group: Any, notes: dict[int, str], involved: Ranks) -> None:
     """Post `notes`, and add those of the other ranks to it."""
     store: Any = dist.PrefixStore("zeropp", group.get_group_store())
     store.append("doing", "".join(f"{json.dumps(note)}\n" for note in notes.items()))

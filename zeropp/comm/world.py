@@ -25,6 +25,7 @@ from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
 from zeropp.comm.shared_memory import connect_host
 from zeropp.errors import RankError
+from zeropp.plan.grid import Grid
 from zeropp.plan.topology import Hop, owners
 
 
@@ -78,24 +79,24 @@ class World:
         """A second host group, for a thread that talks while training does. Collective."""
         return new_host_group(timeouts.arrival_seconds())
 
-    def link(self, hop: Hop, control: Control, aside: bool = False) -> Link:
+    def link(self, hop: Hop, grid: Grid, control: Control, aside: bool = False) -> Link:
         """The link that suits this job's backend. Collective.
 
         One for the lane's track `aside` has its own communicator, as NCCL runs each one in order.
         """
         if not self.uses_nccl:
-            return HostLink(hop, control, self.pool)
-        if (key := (hop.ranks, aside)) not in self._nccl_groups:
-            self._nccl_groups[key] = NcclGroup.of_hop(hop, control.timeout_seconds)
-        return NcclLink(hop, control, self.pool, self._nccl_groups[key])
+            return HostLink(hop, grid.row, control, self.pool)
+        if (key := (grid.rows, hop.ranks, aside)) not in self._nccl_groups:
+            self._nccl_groups[key] = NcclGroup.of_hop(hop, grid, control.timeout_seconds)
+        return NcclLink(hop, grid.row, control, self.pool, self._nccl_groups[key])
 
-    def flat_link(self, chain: Sequence[Link], control: Control) -> Link:
+    def flat_link(self, chain: Sequence[Link], grid: Grid, control: Control) -> Link:
         """On NCCL: one link in place of a whole chain. Collective."""
         order = owners([link.hop for link in chain])
-        if (key := tuple(order)) not in self._nccl_groups:
-            self._nccl_groups[key] = NcclGroup.in_order(order, control.timeout_seconds)
-        hop = Hop(range(self.size), order.index(self.rank), crosses_nodes=True)
-        return FlatLink(hop, control, self.pool, self._nccl_groups[key], chain)
+        if (key := (grid.rows, tuple(order))) not in self._nccl_groups:
+            self._nccl_groups[key] = NcclGroup.in_order(order, grid, control.timeout_seconds)
+        hop = Hop(range(grid.data_size), order.index(grid.data_rank), crosses_nodes=True)
+        return FlatLink(hop, grid.row, control, self.pool, self._nccl_groups[key], chain)
 
     def abandon(self, why: str, advice: str) -> RankError:
         """From any thread: this rank cannot go on, and so none can. Returns the error to raise."""

@@ -20,21 +20,25 @@ _FROM_OPTIMIZER = ("scheduler.params.warmup_min_lr", "scheduler.params.warmup_ma
 _MAX_LISTED = 30
 
 
-def load_config(source: ConfigSource, world_size: int, *, allow_auto: bool = False) -> Config:
-    """Validate a config for `world_size` ranks, or raise with all that is wrong in it.
+def load_config(
+    source: ConfigSource, world_size: int, *, allow_auto: bool = False, model_size: int = 1
+) -> Config:
+    """Validate a config for `world_size` data-parallel ranks, or raise with all its faults.
 
     `allow_auto` is for callers that run before Trainer or accelerate has filled in the
     "auto" values, and need no batch size, optimizer or scheduler.
     """
     if allow_auto:  # accelerate puts placeholders here, which need not multiply
         source = {key: value for key, value in read_config(source).items() if key not in BATCH_KEYS}
-    config, found = review(source, world_size, allow_auto=allow_auto)
+    config, found = review(source, world_size, allow_auto=allow_auto, model_size=model_size)
     for warning in found.warnings:
         log.warn_once(printable(warning))
     return config
 
 
-def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[Config, Findings]:
+def review(
+    source: ConfigSource, world_size: int, *, allow_auto: bool, model_size: int = 1
+) -> tuple[Config, Findings]:
     found = Findings()
     settings = settings_of(read_config(source), found)
     _resolve_batch(settings, world_size, allow_auto, found)
@@ -46,7 +50,7 @@ def review(source: ConfigSource, world_size: int, *, allow_auto: bool) -> tuple[
     _check_quantization(config, found)
     _check_offload(config, found)
     _check_local_steps(config, found)
-    _check_groups(config, world_size, found)
+    _check_groups(config, world_size, model_size, found)
     _note_unused(config, found)
     if found.errors:
         problems = list(found.errors.values())
@@ -210,7 +214,7 @@ def _note_unused(config: Config, found: Findings) -> None:
         need("prescale_gradients to be false", unscaled, "", "gradient_predivide_factor", warn=True)
 
 
-def _check_groups(config: Config, ranks: int, found: Findings) -> None:
+def _check_groups(config: Config, data_size: int, model_size: int, found: Findings) -> None:
     sizes = {
         ZERO + "zero_hpz_partition_size": config.zero_optimization.zero_hpz_partition_size,
         "zeropp.ranks_per_node": config.zeropp.ranks_per_node,
@@ -218,6 +222,7 @@ def _check_groups(config: Config, ranks: int, found: Findings) -> None:
         _MICS: config.zero_optimization.mics_shard_size,
     }
     for key, size in sizes.items():
+        ranks = data_size * model_size if key == "zeropp.ranks_per_node" else data_size
         if isinstance(size, int) and size > 0 and ranks % size:
             fits = [n for n in range(1, ranks + 1) if ranks % n == 0]
             found.refuse(

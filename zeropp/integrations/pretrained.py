@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from zeropp.comm.bootstrap import has_peers, is_first_rank
 from zeropp.errors import UsageError
 from zeropp.integrations import consolidated
 from zeropp.integrations.wrapping import wrap
@@ -42,9 +42,9 @@ def _apply_to(module: Any) -> None:
 
 
 def _from_consolidated_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if "state_dict" not in kwargs and consolidated.is_current(model) and dist.get_world_size() > 1:
+    if "state_dict" not in kwargs and consolidated.is_current(model) and has_peers():
         state = consolidated.state_of(model)
-        if state is None and dist.get_rank() == 0:
+        if state is None and is_first_rank():
             raise UsageError(
                 "After _consolidated_16bit_state_dict, rank 0 saves the adapter from its result, "
                 "which the script has dropped. Keep it until save_pretrained has returned."
@@ -56,8 +56,8 @@ def _from_consolidated_weights(original: Any, model: Any, *args: Any, **kwargs: 
 def _leave_to_the_rank_with_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """`state_dict=accelerator.get_state_dict(model)` is None on all ranks but the first."""
     given_none = "state_dict" in kwargs and kwargs["state_dict"] is None
-    if given_none and any(map(is_released, model.parameters())) and dist.get_world_size() > 1:
-        if dist.get_rank() == 0:
+    if given_none and any(map(is_released, model.parameters())) and has_peers():
+        if is_first_rank():
             raise UsageError(
                 "save_pretrained got state_dict=None for a stage-3 model. On every rank, pass "
                 "state_dict=accelerator.get_state_dict(model), or leave the argument out."
@@ -76,7 +76,7 @@ def _gather_for_the_writer(original: Any, model: Any, *args: Any, **kwargs: Any)
     saved = model.get_adapter_state_dict(state_dict=state) if has_adapter else state
     # By parameter, so that tied weights stay one tensor, which is how transformers knows them.
     absent = {id(value.source): value for value in saved.values() if is_absent(value)}
-    if absent and not kwargs.get("is_main_process", dist.get_rank() == 0):
+    if absent and not kwargs.get("is_main_process", is_first_rank()):
         for value in absent.values():
             on_host(value)
         return None

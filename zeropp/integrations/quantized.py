@@ -17,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from zeropp.comm.bootstrap import has_peers
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.loaded import LoadedKeeper
 from zeropp.state.parameter import is_released
@@ -54,7 +55,7 @@ def _load(modeling: Any, original: Any, model: nn.Module, *args: Any, **kwargs: 
     given, again = (*args, *kwargs.values()), _load_again.get()
     settings = next(each for each in given if isinstance(each, modeling.LoadStateDictConfig))
     shards = modeling.is_deepspeed_zero3_enabled() and dist.is_initialized()
-    if not (again and settings.is_quantized and shards and dist.get_world_size() > 1):
+    if not (again and settings.is_quantized and shards and has_peers()):
         return original(model, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         if not (why := _why_whole(settings)):

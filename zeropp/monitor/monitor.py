@@ -44,7 +44,7 @@ class Monitor:
         self._model, self._stepper, self._config = model, stepper, config
         self._world = model.mesh.world
         self._waited_before = self._world.lane.wait_seconds
-        self._writers = open_writers(config, model.mesh) if stepper else []
+        self._writers = open_writers(config, model.meshes.job) if stepper else []
         self._watching = bool(stepper and (self._writers or config.wall_clock_breakdown))
         # Since the last update. Events and losses are read only then, to keep a GPU busy.
         self._spans: list[tuple[str, Any, Any]] = []

@@ -86,7 +86,7 @@ def open_writers(config: Config, mesh: Mesh) -> list[Writer]:
     problems = []
     for key, kind in kinds.items():
         try:
-            if mesh.world.rank == 0 and getattr(config, key).enabled:
+            if mesh.rank == 0 and getattr(config, key).enabled:
                 writers.append(kind(getattr(config, key)))
         except ImportError as error:
             problems.append(f"{key}.enabled is true, but: {error}. Run `pip install {key}`.")

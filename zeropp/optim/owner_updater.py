@@ -73,7 +73,7 @@ class OwnerUpdater(ClientUpdater):
             piece, copy = pieces.get(slot, Piece(slot, 0, 0, 0)), None
             if hops:
                 self._owners[slot] = ranks[owner.shard]
-            if not hops or self._owners[slot] == self._mesh.world.rank % self._mesh.shards:
+            if not hops or self._owners[slot] == self._mesh.rank % self._mesh.shards:
                 copy = self._allocate(slot.numel, torch.float32) if route.travels else None
                 whole = piece.of_shard(bucket.master.resident()) if copy is None else copy
                 masters[Piece(slot, 0, 0, slot.numel)] = whole.view(slot.shape)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.comm.counterparts import Counterparts
-from zeropp.comm.mesh import Mesh
+from zeropp.comm.meshes import Meshes
 from zeropp.comm.world import World
 from zeropp.config import Config
 from zeropp.errors import UsageError
@@ -29,6 +29,7 @@ from zeropp.optim.side_by_side import SideBySide
 from zeropp.optim.state_edits import StateEditor
 from zeropp.optim.stepping import Stepping
 from zeropp.optim.updaters import Groups, Updater, map_tensors
+from zeropp.plan.grid import Placement
 from zeropp.plan.layout import Slot
 from zeropp.plan.policy import Place, Policy
 from zeropp.plan.topology import fan_out
@@ -73,7 +74,7 @@ class Stepper:
         client: Optimizer,
         parts: dict[Optimizer, Stepping],
         buckets: list[Bucket],
-        mesh: Mesh,
+        meshes: Meshes,
         shards: ShardGroup,
         policy: Policy,
         scaler: LossScaler,
@@ -81,7 +82,8 @@ class Stepper:
     ) -> None:
         """Collective. `parts` are the optimizers in `client`, which is usually the only one."""
         self.client, self.parts, self.scaler = client, parts, scaler
-        self._mesh, self._policy, self._config = mesh, policy, config
+        self._mesh, self._column = meshes.group, meshes.column
+        self._policy, self._config = policy, config
         self._buckets, self.shards = buckets, shards
         self.exchanger: Exchanger | None = None  # see Note [Local steps]
         self._counterparts: Counterparts | None = None  # which outlast it
@@ -187,29 +189,45 @@ class Stepper:
         return next((each.factor for each in self._sums.values()), 1.0)
 
     def _own_squares(self) -> Tensor:
-        """Of this rank's totals. They are read once, however often they are asked for."""
+        """Return the squared norm of this rank's sums, for each `Placement`.
+
+        The sums are read once, however often this is called.
+        """
         if self._measured is None or self._measured[0] != self._versions():
-            totals = [each.total for each in self._sums.values() if Sums.TOTAL in each.state]
-            own = torch.zeros((), dtype=torch.float64, device=self._policy.optimizer_place.device)
-            # Windows, since a prefetch that an error cut short must not outlive this.
-            windows = reading_ahead((total.window(0, total.numel) for total in totals), 1)
-            values, numels = (each.read() for each in windows), [total.numel for total in totals]
-            add_squared_norm(values, own, numels=numels, threads=self.updater.threads)
-            self._measured = self._versions(), own
+            device = self._policy.optimizer_place.device
+            squares = torch.zeros(len(Placement), dtype=torch.float64, device=device)
+            for own, placement in zip(squares, Placement, strict=True):
+                totals = [
+                    each.total
+                    for bucket, each in self._sums.items()
+                    if Sums.TOTAL in each.state and bucket.plan.contents.placement is placement
+                ]
+                # Windows, since a prefetch that an error cut short must not outlive this.
+                windows = reading_ahead((total.window(0, total.numel) for total in totals), 1)
+                values, numels = (each.read() for each in windows), [each.numel for each in totals]
+                if totals:
+                    add_squared_norm(values, own, numels=numels, threads=self.updater.threads)
+            self._measured = self._versions(), squares
         return self._measured[1]
 
-    def _norm(self, squares: Iterable[float]) -> float:
+    def _norm(self, reports: list[list[float]]) -> float:
+        """Of the whole model's gradient, from each rank's `_own_squares`. Collective."""
         # Every rank adds in the same order, so that all of them clip by the same factor.
-        copies = fan_out(self._mesh.hops[self._policy.shard_depth :])  # of each shard
-        return math.sqrt(sum(each / copies for each in squares)) * self._factor
+        copies = fan_out(self._mesh.hops[self._policy.shard_depth :])  # of each shard, in a row
+        rows = self._column.size
+        squares = sum((replicated / rows + split) / copies for replicated, split, *_ in reports)
+        norm = math.sqrt(squares) * self._factor
+        if rows == 1:
+            return norm
+        return math.hypot(*self._column.all_gather_object("find the gradient's norm", norm))
 
     def clip(self, limit: float) -> float:
         """Before the step, on a script's behalf. Returns the norm before that. Collective.
 
         Only the factor of the sums changes, so this takes no pass over them.
         """
-        reports = self._mesh.all_gather_numbers("clip the gradients", self._own_squares()[None])
-        norm = self._norm(square for (square,) in reports)
+        reports = self._mesh.all_gather_numbers("clip the gradients", self._own_squares())
+        norm = self._norm(reports)
         if limit < math.inf and math.isfinite(norm):
             for each in self._sums.values():
                 each.factor *= _clipping(norm, limit)
@@ -236,8 +254,8 @@ class Stepper:
         suspicious = suspicious.to(place)  # an offloaded gradient has arrived once this has
 
         own = self._own_squares()
-        reports = mesh.all_gather_numbers(what, torch.stack([own, suspicious.to(own.dtype)]))
-        alarmed = any(flag for _, flag in reports)
+        reports = mesh.all_gather_numbers(what, torch.cat([own, suspicious.to(own.dtype)[None]]))
+        alarmed = any(flag for *_, flag in reports)
         look_into(alarmed)
         self.updater.follow_edits(alarmed)
         if alarmed:
@@ -245,7 +263,7 @@ class Stepper:
         if any(Sums.TOTAL in g.state and active.isdisjoint(b.slots) for b, g in sums.items()):
             mesh.world.agreement.relearn()  # a bucket has travelled with nothing in it
 
-        self.grad_norm = norm = self._norm(square for square, _ in reports)
+        self.grad_norm = norm = self._norm(reports)
         self.overflow = self._skips_overflow and not math.isfinite(norm)
         limit, clipped, self._clipped = self._config.gradient_clipping, self._clipped, None
         if clipped and clipped.versions == self._versions():

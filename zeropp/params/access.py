@@ -70,8 +70,7 @@ class _Handle:
         if self._owner is not None:
             whole = torch.empty(self.slot.shape, dtype=torch.float32, device=mesh.world.device)
             self.piece.of_whole(whole).copy_(local)
-            first = mesh.world.rank - mesh.world.rank % mesh.shards
-            mesh.broadcast(f"read {self.slot.name}", whole, first + self._owner)
+            mesh.broadcast(f"read {self.slot.name}", whole, self._owner)
             return whole
         layout = self.model.shards.layout("the fp32 values", self.slot, self.bucket.numel)
         return layout.gather(local, torch.float32).view(self.slot.shape)

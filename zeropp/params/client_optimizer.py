@@ -233,7 +233,7 @@ class ClientOptimizer:
 
     def give_back(self) -> None:
         """Leave the optimizer as torch would have it, with its state whole. Collective."""
-        self.hand_over(group_size=self._runtime.model.mesh.world.size)
+        self.hand_over(group_size=self._runtime.model.mesh.size)
         for table in self._stepper.tables:
             entries = table.installed()[0].items()
             whole = {key: _as_torch_keeps(table.owner, key, own) for key, own in entries}

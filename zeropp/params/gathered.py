@@ -39,7 +39,7 @@ class GatheredParameters:
     def __enter__(self) -> None:
         if not self._params:
             return
-        size = self._mesh.world.size
+        size = self._mesh.size
         if self._modifier_rank is not None and not 0 <= self._modifier_rank < size:
             raise UsageError(f"modifier_rank is {self._modifier_rank}, of {size} ranks.")
         self._pin(self._params)

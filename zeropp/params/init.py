@@ -9,24 +9,30 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
+from zeropp.comm import timeouts
+from zeropp.comm.bootstrap import init_distributed
+from zeropp.comm.mesh import Mesh
+from zeropp.comm.meshes import find_grid
+from zeropp.comm.world import current_world
 from zeropp.config import load_config, read_config
-from zeropp.errors import UsageError
 from zeropp.params.init_keeper import InitKeeper
 from zeropp.plan import packed
+from zeropp.plan.grid import Grid
 from zeropp.plan.policy import offload_place
 from zeropp.plan.precision import Precision, cast_of
 from zeropp.state import keepers
 from zeropp.training import packed_weights, scripted
 from zeropp.training.adoption import cast_buffers
 
-# Blocks nest, and a model may be built in one and resized in another, so all share one keeper.
-_keeper = InitKeeper()
+# A model may be built in one block and resized in another, so those of a grid share one keeper.
+_keepers: dict[Grid | None, InitKeeper] = {}
 
 
 class Init(contextlib.ContextDecorator):
     """Shard the parameters of the modules built inside a `with` block, or those of `module`.
 
     The values are those that rank 0 would get from a plain build. Every rank must build alike.
+    With an `mpu` or a `data_parallel_group`, that holds within each data-parallel group.
     """
 
     def __init__(
@@ -43,8 +49,7 @@ class Init(contextlib.ContextDecorator):
         mem_efficient_linear: bool = True,
         mpu: Any = None,
     ) -> None:
-        if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
-            raise UsageError("zeropp shards over all ranks: leave out data_parallel_group and mpu.")
+        self._groups = mpu, None if data_parallel_group is dist.group.WORLD else data_parallel_group
         source = config_dict_or_path or config
         settings = read_config(source) if source is not None and enabled else {}
         zero = settings.get("zero_optimization")
@@ -67,11 +72,12 @@ class Init(contextlib.ContextDecorator):
 
     def __enter__(self) -> "Init":
         if self._enabled:
-            device = _keeper.connect(self._settings).world.device
+            self._keeper = self._find_keeper()
+            device = self._keeper.connect(self._settings).world.device
             offload = self._placing.zero_optimization.offload_param
             self._place = offload_place(device, offload, self._placing.aio)
-            _keeper.open_blocks += 1
-            if _keeper.open_blocks == 1:
+            self._keeper.open_blocks += 1
+            if self._keeper.open_blocks == 1:
                 self._hooks = [
                     module_hooks.register_module_parameter_registration_hook(self._on_parameter),
                     module_hooks.register_module_module_registration_hook(self._on_module),
@@ -79,16 +85,26 @@ class Init(contextlib.ContextDecorator):
                 ]
         return self
 
+    def _find_keeper(self) -> InitKeeper:
+        """Collective. A block inside another, as libraries open them, joins that one."""
+        init_distributed(config=self._settings)
+        seconds = timeouts.configured(self._settings)
+        job = Mesh.of_hosts(current_world(seconds), seconds)
+        grid = find_grid(job, *self._groups) if self._groups != (None, None) else None
+        if outer := next((each for each in _keepers.values() if each.open_blocks), None):
+            return outer
+        return _keepers.setdefault(grid, InitKeeper(grid))
+
     def __exit__(self, error_type: object, *details: object) -> None:
         if not self._enabled:
             return
-        _keeper.open_blocks -= 1
-        if _keeper.open_blocks:
+        self._keeper.open_blocks -= 1
+        if self._keeper.open_blocks:
             return
         for hook in self._hooks:
             hook.remove()
         if error_type is None:
-            _keeper.shard_all()
+            self._keeper.shard_all()
             self._cast()
 
     def _cast(self) -> None:
@@ -98,7 +114,7 @@ class Init(contextlib.ContextDecorator):
             p
             for m in modules
             for p in m.parameters(recurse=False)
-            if keepers.keeper_of(p) is _keeper and packed.is_plain(p)
+            if keepers.keeper_of(p) is self._keeper and packed.is_plain(p)
         }
         buffers = {buffer for module in modules for buffer in module.buffers(recurse=False)}
         cast = cast_of(params, self._dtype)
@@ -111,7 +127,7 @@ class Init(contextlib.ContextDecorator):
             cast_buffers(root, (b for b in root.buffers() if b in buffers), precision, cast)
             dtypes |= {p: torch.float32 for p in root.parameters() if precision.keeps(p)}
         for param in params:
-            _keeper.cast(param, dtypes[param] or param.dtype)
+            self._keeper.cast(param, dtypes[param] or param.dtype)
 
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         self._modules.add(module)
@@ -121,7 +137,7 @@ class Init(contextlib.ContextDecorator):
             return
         plain = packed.is_plain(param)
         for tensor in [param] if plain else packed_weights.ready_for_release(param, module):
-            _keeper.admit(tensor, f"{type(module).__name__}.{name}", module, self._place)
+            self._keeper.admit(tensor, f"{type(module).__name__}.{name}", module, self._place)
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """Catch the modules that were copied or built earlier, which register nothing."""
@@ -137,8 +153,8 @@ class Init(contextlib.ContextDecorator):
 def _gather_for_trace(module: nn.Module, args: Any) -> None:
     """`torch.jit.trace` records twice, and refuses a module that gathered in only one of them."""
     for param in module.parameters() if torch.jit.is_tracing() else ():
-        if keepers.keeper_of(param) is _keeper:
-            _keeper.lend(param, [])
+        if isinstance(keeper := keepers.keeper_of(param), InitKeeper):
+            keeper.lend(param, [])
 
 
 def _dtype_of(settings: dict[str, Any]) -> torch.dtype | None:

@@ -22,7 +22,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import torch_private
 from zeropp.comm import heap, timeouts
-from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import alone
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS
@@ -32,6 +31,7 @@ from zeropp.formats import Element
 from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
+from zeropp.plan.grid import Grid
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import BYTES
 from zeropp.plan.topology import own_range
@@ -64,8 +64,9 @@ def _keep(shard: Tensor, place: policy.Place) -> Store:
 class InitKeeper:
     """A `keepers.Keeper`."""
 
-    def __init__(self) -> None:
-        self.open_blocks = 0
+    def __init__(self, grid: Grid | None) -> None:
+        """It shards along the rows of `grid`, or else over all ranks."""
+        self.open_blocks, self._grid = 0, grid
         self._records = WeakIdKeyDictionary()
         self._whole: dict[_Record, None] = {}  # neither sharded nor pinned, oldest first
         # Modules get numbers because an `id` may be reused after a module dies, on some ranks only.
@@ -76,9 +77,7 @@ class InitKeeper:
 
     def connect(self, config: ConfigSource) -> Mesh:
         """Meet the other ranks, for a block whose `config` may have a timeout. Collective."""
-        init_distributed(config=config)
         configured = timeouts.configured(config)
-        current_world(configured)
         if configured or not self.open_blocks:
             self._timeout_seconds = configured or timeouts.default_seconds()
         self.mesh.control.timeout_seconds = self._timeout_seconds
@@ -89,7 +88,8 @@ class InitKeeper:
         # Blocks that end while a RankError passes must not wait again, for a new world.
         world = current_world(even_if_failed=True)
         if self._mesh is None or self._mesh.world is not world:
-            self._mesh, self._whole = Mesh.of_hosts(world, self._timeout_seconds).connect(), {}
+            self._mesh = Mesh.of_hosts(world, self._timeout_seconds).connect(grid=self._grid)
+            self._whole = {}
         return self._mesh
 
     # Building
@@ -220,7 +220,7 @@ class InitKeeper:
     def _shard(self, param: nn.Parameter, source: int) -> None:
         record, mesh = self._records[param], self.mesh
         values = self._values(param)
-        if mesh.world.rank == source:
+        if mesh.rank == source:
             whole = values.to(mesh.world.device)
         else:
             whole = values.new_empty(values.shape, device=mesh.world.device)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
@@ -38,11 +37,7 @@ class LoadedKeeper:
     """A `keepers.Keeper`. `load_again` gives the same model, unsharded."""
 
     def __init__(self, load_again: Callable[[], nn.Module]) -> None:
-        self._load_again, self._rank, self._size = (
-            load_again,
-            dist.get_rank(),
-            dist.get_world_size(),
-        )
+        self._load_again, self._job = load_again, Mesh.of_hosts(current_world())
         self._names = WeakIdKeyDictionary()  # of the parts, as they were loaded
         self._slices = WeakIdKeyDictionary()  # of those that are released
         self._layers = weakref.WeakSet[nn.Module]()
@@ -72,8 +67,8 @@ class LoadedKeeper:
     def _slice(self, part: Tensor) -> Tensor:
         """This rank's bytes, padded to the length of every rank's."""
         values = part.data.flatten().view(BYTES)
-        length = -(-len(values) // self._size)
-        own = values[self._rank * length :][:length]
+        length = -(-len(values) // self._job.size)
+        own = values[self._job.rank * length :][:length]
         return torch.cat([own, own.new_zeros(length - len(own))])
 
     def make_whole(self) -> None:
@@ -104,7 +99,7 @@ class LoadedKeeper:
 
     @functools.cached_property
     def mesh(self) -> Mesh:
-        return Mesh.of_hosts(current_world()).connect()
+        return self._job.connect()
 
     def in_use(self, param: nn.Parameter) -> bool:
         return False

@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from zeropp.formats import BF16, BYTE, FP32, GROUP, Element, message_bytes
+from zeropp.plan.grid import Placement
 from zeropp.plan.policy import EXACT, Encoding, Place, Policy
 from zeropp.plan.topology import fan_out
 
@@ -39,6 +40,7 @@ class Contents(NamedTuple):
     element: Element  # bytes for packed weights: see Note [Packed weights]
     optimizer: int | None  # which one trains them
     precise: bool = False  # whether they cannot bear 16 bits, and so no codec either
+    placement: Placement = Placement.REPLICATED
     params: "tuple[nn.Parameter, ...]" = ()  # an estimate needs none
 
 

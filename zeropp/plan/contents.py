@@ -8,6 +8,7 @@ from torch import nn
 from zeropp.config import Config
 from zeropp.formats import BYTE, FP32, Element
 from zeropp.plan.bucket import Contents
+from zeropp.plan.grid import Placement
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import is_plain, shardable_parts
 
@@ -17,21 +18,23 @@ def sort_into_buckets(
     optimizer_of: Callable[[nn.Parameter], int | None],
     stays_fp32: Callable[[nn.Parameter], bool],
     config: Config,
+    placement_of: Callable[[nn.Parameter], Placement] = lambda _: Placement.REPLICATED,
 ) -> list[Contents]:
     """One bucket for each dtype among each optimizer's parameters, and among the frozen ones.
 
-    At stage 3, one more has the bytes of the packed weights.
+    Replicated parameters are kept apart from split ones, so that all rows of the grid code them
+    alike, and their copies stay equal. At stage 3, one more has the bytes of the packed weights.
     """
     kinds = defaultdict(list)
     for param in filter(is_plain, params):
         precise = stays_fp32(param)
         element = FP32 if precise else config.element or Element.of(param.dtype)
-        kinds[element, optimizer_of(param), precise].append(param)
+        kinds[element, optimizer_of(param), precise, placement_of(param)].append(param)
     found = [
         Contents([full_shape(param) for param in alike], *kind, tuple(alike))
         for kind, alike in kinds.items()
     ]
     if config.zero_optimization.stage == 3 and (parts := shardable_parts(params)):
         in_bytes = [(full_shape(part).numel() * part.element_size(),) for part in parts]
-        found.append(Contents(in_bytes, BYTE, None, True, tuple(parts)))
+        found.append(Contents(in_bytes, BYTE, None, True, params=tuple(parts)))
     return found

@@ -56,7 +56,7 @@ class Disk:
     def __init__(self, settings: DiskSettings, world: World) -> None:
         self.settings, self._world = settings, world
         native = AsyncIOBuilder().load()
-        self.path, self._fd, direct = _create(settings.folder, world.rank)
+        self.path, self._fd, direct = _create(settings.folder, world.local_rank)
         weakref.finalize(self, os.close, self._fd)
         self._queue = native.Queue(direct, settings.queue_depth, whole_pages(settings.block_size))
         self._pool = world.pool if world.device.type == "cpu" else Pool(torch.device("cpu"))

@@ -248,7 +248,7 @@ class _Released(_Absent):
 
     def partition_numel(self) -> int:
         """A rank's share on average. The pieces themselves differ in size."""
-        return -(-full_shape(self.source).numel() // living_keeper(self.source).mesh.world.size)
+        return -(-full_shape(self.source).numel() // living_keeper(self.source).mesh.size)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:

@@ -87,7 +87,7 @@ def check_same(mesh: Mesh, subject: str, lines: list[str]) -> None:
     other = next((rank for rank, each in enumerate(digests) if each != digests[0]), None)
     if other is None:
         return
-    shared = mesh.all_gather_object(what, lines if mesh.world.rank in (0, other) else [])
+    shared = mesh.all_gather_object(what, lines if mesh.rank in (0, other) else [])
     pairs = itertools.zip_longest(shared[0], shared[other], fillvalue="nothing more")
     ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
     raise RankError(
@@ -138,7 +138,7 @@ def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tens
         keeper = keeper_of(slot.param)
         if keeper is not None:  # every rank must take part in this
             slot.view(whole).copy_(keeper.hand_over(slot.param))
-        elif mesh.world.rank == 0:  # the others' values would cross the bus for nothing
+        elif mesh.rank == 0:  # the others' values would cross the bus for nothing
             slot.view(whole).copy_(slot.param.data)
     mesh.broadcast(f"share the initial weights of {name}", whole)
     return whole

@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 
 from zeropp import log
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.meshes import Meshes
 from zeropp.config import Config
 from zeropp.plan import packed
 from zeropp.plan.bucket import BucketPlan, Buffer, plan_bucket
@@ -33,14 +34,14 @@ def shard_module(
     module: nn.Module,
     trained: dict[nn.Parameter, int],
     config: Config,
-    mesh: Mesh,
-    group: Mesh,
+    meshes: Meshes,
     policy: Policy,
 ) -> ShardedModel:
     """Collective. One bucket is whole at a time, so the model need never fit on a rank.
 
     `trained` gives each trained parameter the number of its optimizer.
     """
+    mesh, group = meshes.row, meshes.group
     for key, why in idle_settings(config, policy).items():
         log.warn_once(f"{key} has no effect: {why}.")
     precision = Precision(module, config.dtype, config.data_types)
@@ -62,7 +63,9 @@ def shard_module(
             packed_weights.take_in(name, param, owners[param], mesh, shards=not policy.resident)
             names |= {part.tensor: name + part.suffix for part in packed.parts(param)}
         buckets = []
-        for contents in sort_into_buckets(plan.params, trained.get, precision.keeps, config):
+        for contents in sort_into_buckets(
+            plan.params, trained.get, precision.keeps, config, mesh.grid.placement_of
+        ):
             planned = plan_bucket(contents, policy)
             buckets.append(_fill_bucket(plan.name, planned, names, mesh, group))
             gradient_nodes |= _gradient_nodes(buckets[-1])
@@ -78,7 +81,7 @@ def shard_module(
                 "The whole model is traced or scripted, so stage 3 gathers all of it for each "
                 "forward. To save that memory, trace or script its blocks one by one."
             )
-    model = ShardedModel(module, mesh, group, policy, entries, gradient_nodes)
+    model = ShardedModel(module, meshes, policy, entries, gradient_nodes)
     guard_untrained(model, scales_loss=config.computes_in_fp16)
     return model
 

@@ -23,7 +23,7 @@ def share_edit(
         return
     edited, before = values.detach().clone(), before.to(values.device)
     changed = edited != before
-    if model.mesh.any(what, model.mesh.world.rank == source and bool(changed.any())):
+    if model.mesh.any(what, model.mesh.rank == source and bool(changed.any())):
         model.mesh.broadcast(what, edited, source)
         model.mesh.broadcast(what, changed, source)
         before = torch.where(changed, edited, before)

@@ -166,7 +166,7 @@ class Loans:
             loan.reclaim()
         changes = unless_empty([loan.changed_groups() for loan in loans])
         own = {
-            (index, self._model.mesh.world.rank)
+            (index, self._model.mesh.rank)
             for index, (loan, changed) in enumerate(zip(loans, changes, strict=True))
             if changed is not None or loan.written is not None
         }
@@ -195,8 +195,8 @@ class Loans:
         """With local steps, groups that have all edited a parameter each keep their own result."""
         mesh, group = self._model.mesh, self._model.group
         what = f"share the edits of {loan.slot.name}"
-        if len(editors) * group.shards == mesh.world.size:
-            group.broadcast(what, loan.flat, editors[mesh.world.rank // group.shards])
+        if len(editors) * group.shards == mesh.size:
+            group.broadcast(what, loan.flat, editors[mesh.rank // group.size] % group.size)
         else:
             share_edit(self._model, what, loan.flat, loan.before, editors[0])
         loan.before = remember(self._model, loan.flat)

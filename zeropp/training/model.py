@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from zeropp import torch_private
-from zeropp.comm.mesh import Mesh
+from zeropp.comm.meshes import Meshes
 from zeropp.errors import UsageError
 from zeropp.plan.layout import Slot
 from zeropp.plan.packed import BYTES, whole_bytes
@@ -33,15 +33,14 @@ class ShardedModel:
     def __init__(
         self,
         module: nn.Module,
-        mesh: Mesh,
-        group: Mesh,
+        meshes: Meshes,
         policy: Policy,
         entries: dict[Unit, list[nn.Module]],
         gradient_nodes: dict[Slot, Node],
     ) -> None:
-        self.module, self.mesh, self.policy = module, mesh, policy
-        self.group = group  # the ranks that step together: all, but for Note [Local steps]
-        self.shards = ShardGroup(group.split(policy.shard_depth)[0])
+        self.module, self.meshes, self.policy = module, meshes, policy
+        self.mesh, self.group = meshes.row, meshes.group
+        self.shards = ShardGroup(self.group.split(policy.shard_depth)[0])
         self.entries = entries  # for each unit, the modules whose call needs its weights
         self.gradient_nodes = gradient_nodes  # where autograd delivers each parameter's gradient
         self.units = list(entries)
@@ -60,7 +59,7 @@ class ShardedModel:
         tables = (table for each in module.modules() for table in torch_private.registries(each))
         self._tables = [table.values() for table in tables]
         self._members = list(itertools.chain.from_iterable(self._tables))
-        weakref.finalize(self, mesh.world.lane.fence).atexit = False
+        weakref.finalize(self, self.mesh.world.lane.fence).atexit = False
 
     @property
     def gradients(self) -> list[Gradients]:

@@ -185,8 +185,7 @@ class Reductions:
             return
         indices = {gradients: index for index, gradients in enumerate(self._all)}
         observed = [indices[gradients] for gradients in self._order.observed()]
-        is_first = self._mesh.world.rank == self._mesh.control.ranks(inside_node=False)[0]
-        proposal = observed if is_first else []
+        proposal = observed if self._mesh.rank == 0 else []
         agreed = self._mesh.all_gather_object("order the reductions", proposal)[0]
         self._order.follow([self._all[index] for index in agreed])
 

@@ -24,7 +24,7 @@ _models = WeakIdKeyDictionary()  # for each such parameter, a weak reference to 
 
 
 def _are_right(model: ShardedModel, scales_loss: bool) -> bool:
-    return model.mesh.world.size == 1 and model.policy.resident and not scales_loss
+    return model.mesh.size == 1 and model.policy.resident and not scales_loss
 
 
 class _Unreduced(NamedTuple):

@@ -155,8 +155,6 @@ class _Events:
 
 
 class _Extras:
-    mp_world_size = 1
-
     def __init__(self, engine: zeropp.DeepSpeedEngine) -> None:
         self._engine = engine
 
@@ -170,11 +168,16 @@ class _Extras:
 
     @property
     def data_parallel_group(self) -> Any:
-        return dist.group.WORLD
+        mpu = self._engine.mpu
+        return dist.group.WORLD if mpu is None else mpu.get_data_parallel_group()
+
+    @property
+    def mp_world_size(self) -> int:
+        return self._engine._grid.model_size
 
     @property
     def dp_world_size(self) -> int:
-        return self._engine.world_size
+        return self._engine._grid.data_size
 
     def scale(self, loss: Tensor) -> Tensor:
         self._engine._require_stepper("scale a loss")

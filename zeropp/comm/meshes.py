@@ -1,0 +1,72 @@
+"""From an `mpu` and a config to an engine's meshes: one for each set of ranks that it talks to."""
+
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from zeropp.comm.mesh import Mesh
+from zeropp.config import Config
+from zeropp.errors import UsageError
+from zeropp.plan.grid import Grid, Ranks, as_ranks
+from zeropp.plan.policy import Policy, choose_policy, hpz_size
+
+# Megatron has renamed this one twice.
+_MODEL_GROUP = "get_model_parallel_group get_tensor_model_parallel_group get_slice_parallel_group"
+# NCCL's ring sends a node's own share across nodes too, which from here on is at most 1/7 more.
+_FLAT_FROM_NODES = 8
+
+
+class Meshes(NamedTuple):
+    """See Note [The grid]. Only `row` and `group` have links, and so can move tensors."""
+
+    job: Mesh  # all ranks
+    row: Mesh  # those that hold the same parameters
+    group: Mesh  # those of the row that step together: all, but for Note [Local steps]
+    column: Mesh  # one rank of each row
+
+
+def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
+    """The one that `mpu` describes, or else the rows of `data_group`, or one row. Collective."""
+    own: tuple[Ranks, Ranks | None] | str = job.grid.row, None
+    if mpu is not None:
+        own = _groups_of(mpu)
+    elif data_group is not None:
+        own = _ranks_of(data_group), None
+    answers = job.all_gather_object("compare the groups of ranks", own)
+    if problem := next((answer for answer in answers if isinstance(answer, str)), None):
+        raise UsageError(problem)
+    data, model = zip(*answers, strict=True)
+    return Grid.of_groups(job.rank, data, None if None in model else model)
+
+
+def _groups_of(mpu: Any) -> tuple[Ranks, Ranks] | str:
+    """Its data-parallel and model-parallel groups, or what is wrong with it."""
+    model_group = next(filter(None, (getattr(mpu, n, None) for n in _MODEL_GROUP.split())), None)
+    if model_group is None or not hasattr(mpu, "get_data_parallel_group"):
+        return "The mpu must have get_data_parallel_group() and get_model_parallel_group()."
+    if getattr(mpu, "get_pipeline_model_parallel_world_size", lambda: 1)() > 1:
+        return "zeropp has no pipeline parallelism. Give the mpu one pipeline stage."
+    groups = mpu.get_data_parallel_group(), model_group()
+    if not all(isinstance(group, dist.ProcessGroup | None) for group in groups):
+        return f"The mpu gave rank {dist.get_rank()} a group that it is not a member of."
+    return _ranks_of(groups[0]), _ranks_of(groups[1])
+
+
+def _ranks_of(group: Any) -> Ranks:
+    return as_ranks(dist.get_process_group_ranks(dist.group.WORLD if group is None else group))
+
+
+def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
+    """Collective. Returns the policy too, since it and the meshes depend on each other."""
+    ranks_per_node = config.zeropp.ranks_per_node or job.world.ranks_per_node
+    shard_size = config.shard_size(grid.row_per_node(ranks_per_node))
+    row = job.connect(ranks_per_node, hpz_size(config), shard_size, grid)
+    policy = choose_policy(config, row.hops, row.ranks_per_node, job.world.device)
+    group = row.innermost(len(policy.hops)) if policy.local_steps else row
+
+    flat, nodes = config.zeropp.flat_collectives, row.size // row.ranks_per_node
+    if not policy.local_steps and (nodes >= _FLAT_FROM_NODES if flat is None else flat):
+        group = group.with_flat_link()
+    if 0 < policy.working_depth < len(group.links):
+        group = group.with_gradients_aside(policy.working_depth)
+    return Meshes(job, row if policy.local_steps else group, group, job.among(grid.column)), policy

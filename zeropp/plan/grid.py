@@ -1,0 +1,121 @@
+"""The axes of a job's ranks, and how a parameter lies on them.
+
+Note [The grid]
+The ranks form a table. Those of one *row* hold the same parameters and get different batches:
+that is the data axis, along which ZeRO shards. The rows hold different parts of the model and get
+the same batches: that is the model axis, which an `mpu` describes. Usually there is one row.
+
+Nearly all of zeropp works inside a row, and numbers ranks by their places in it. Only the
+gradient's norm and a checkpoint's commit span the rows.
+"""
+
+import enum
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from zeropp.errors import UsageError
+
+Ranks = range | tuple[int, ...]  # as `torch.distributed` numbers them, in ascending order
+
+
+def as_ranks(ranks: Iterable[int]) -> Ranks:
+    """A range if they are evenly spaced, since that compares and hashes in constant time."""
+    listed = tuple(sorted(ranks))
+    spaced = range(listed[0], listed[-1] + 1, listed[1] - listed[0] if listed[1:] else 1)
+    return spaced if tuple(spaced) == listed else listed
+
+
+class Placement(enum.Enum):
+    """Of a parameter on the model axis."""
+
+    REPLICATED = enum.auto()  # every row has the same values, as of a norm's weight
+    SPLIT = enum.auto()  # each row has its own part of a larger tensor
+
+
+@dataclass(frozen=True)
+class Grid:
+    """See Note [The grid]."""
+
+    rank: int  # of this process, in `torch.distributed`
+    rows: tuple[Ranks, ...]  # by their ranks on the model axis
+
+    @staticmethod
+    def of_one_row(rank: int, size: int) -> "Grid":
+        return Grid(rank, (range(size),))
+
+    @staticmethod
+    def of_groups(rank: int, data: Sequence[Ranks], model: Sequence[Ranks] | None) -> "Grid":
+        """From every rank's data-parallel group and, if they are known, its model-parallel one."""
+        rows = list(dict.fromkeys(data))
+        if model is not None and _tile(data) and _tile(model):
+            # Every column must meet every row once, and give that row the same place.
+            places = [{model[member].index(member) for member in row} for row in rows]
+            if sorted(map(sorted, places)) == [[place] for place in range(len(model[0]))]:
+                return Grid(rank, tuple(sorted(rows, key=lambda row: model[row[0]].index(row[0]))))
+        elif model is None and _tile(data):
+            return Grid(rank, tuple(rows))
+        raise UsageError(
+            f"These groups do not tile the job's {len(data)} ranks:\n  data parallel: {_show(data)}"
+            + (f"\n  model parallel: {_show(model)}" if model else "")
+            + "\nEach rank must be in one group of each kind. Groups of a kind must be of one "
+            "size, and a data-parallel group must have the same member of every model-parallel one."
+        )
+
+    @property
+    def size(self) -> int:
+        return self.data_size * self.model_size
+
+    @property
+    def data_size(self) -> int:
+        return len(self.rows[0])
+
+    @property
+    def model_size(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def model_rank(self) -> int:
+        return next(index for index, row in enumerate(self.rows) if self.rank in row)
+
+    @property
+    def data_rank(self) -> int:
+        return self.row.index(self.rank)
+
+    @property
+    def row(self) -> Ranks:
+        return self.rows[self.model_rank]
+
+    @property
+    def column(self) -> Ranks:
+        """The rank with this one's place in each row."""
+        return as_ranks(row[self.data_rank] for row in self.rows)
+
+    def row_per_node(self, ranks_per_node: int) -> int:
+        """How many neighbours in a row share a node, where nodes have `ranks_per_node` in all."""
+        if self.model_size == 1:
+            return ranks_per_node
+        nodes = (itertools.groupby(rank // ranks_per_node for rank in row) for row in self.rows)
+        return math.gcd(*(len(list(run)) for runs in nodes for _, run in runs))
+
+    def placement_of(self, param: object) -> Placement:
+        """By the attributes with which Megatron and DeepSpeed mark what they have split."""
+        marks = (
+            getattr(param, name, False) for name in ("model_parallel", "tensor_model_parallel")
+        )
+        return Placement.SPLIT if self.model_size > 1 and any(marks) else Placement.REPLICATED
+
+
+def _tile(groups: Sequence[Ranks]) -> bool:
+    """Whether these, one for each rank, cut the ranks into equal parts."""
+    parts = set(groups)
+    members = sorted(itertools.chain.from_iterable(parts))
+    has_own = all(rank in group for rank, group in enumerate(groups))
+    return has_own and members == list(range(len(groups))) and len(set(map(len, parts))) == 1
+
+
+def _show(groups: Sequence[Ranks], most: int = 16) -> str:
+    parts = [str(list(group)) for group in dict.fromkeys(groups)]
+    return " ".join(parts[:most]) + f" and {len(parts) - most} more" * (len(parts) > most)
