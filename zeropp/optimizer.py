@@ -157,7 +157,7 @@ class ShardedOptimizer(Optimizer):
         model = self._runtime.model
         return {
             _key(bucket.piece_of(slot)): own_piece(
-                masters[slot.name], model.shards.layout("the master", slot, bucket.numel)
+                masters[slot.name], model.shards.layout("master", slot, bucket.numel)
             ).clone()
             for _, bucket, slot in model.homes.values()
             if slot.name in masters and masters[slot.name].shape == slot.shape
@@ -237,7 +237,7 @@ def _key(piece: Piece) -> _Key:
 
 def _master_of(slot: Slot, bucket: Bucket, runtime: Runtime) -> Tensor:
     shards = runtime.model.shards
-    layout, device = shards.layout("the master", slot, bucket.numel), shards.mesh.world.device
+    layout, device = shards.layout("master", slot, bucket.numel), shards.mesh.world.device
     values = _Master(runtime, bucket, bucket.piece_of(slot))
     return ShardedTensor.of(Cell(layout, values, bucket.master.dtype, device, True), slot.shape)
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from zeropp import log, torch_private
 from zeropp.comm import meshes, timeouts
 from zeropp.comm.bootstrap import init_distributed
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
 from zeropp.config import Config, ConfigSource, load_config, read_config
@@ -140,7 +141,7 @@ def _agreed_settings(
     source: ConfigSource, hosts: Mesh, grid: Grid, passed: dict[str, Any]
 ) -> tuple[dict[str, Any], Config]:
     """The config as given and as parsed."""
-    what = "read the config in initialize"
+    what = Action.READ_CONFIG()
     try:
         raw = read_config(source)
         settings = load_config(
@@ -218,7 +219,7 @@ def _earlier_keepers(model: nn.Module, hosts: Mesh) -> list[Keeper]:
     awaited.wait_for(params)
     # Below stage 3 a dropped engine lasts until a garbage collection, which is each rank's own.
     lost = {index for index, keeper in enumerate(keepers) if keeper is None}
-    what = "look for earlier engines in initialize"
+    what = Action.FIND_ENGINES()
     if hosts.any(what, len(lost) < len(keepers)):
         for index in hosts.all_reduce_object(what, lost, set.union) - lost:
             if isinstance(keeper := keepers[index], EngineKeeper):

@@ -1,5 +1,6 @@
 """What `initialize` sets up between ranks: sockets, timeouts, and the kernels."""
 
+import contextlib
 import os
 import time
 from datetime import timedelta
@@ -14,9 +15,11 @@ from oracle import Stack, adamw, config
 from ranks import Log
 
 import zeropp
+from zeropp.comm.collective import Action
 from zeropp.comm.control import Control, new_host_group
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
+from zeropp.errors import RankError
 from zeropp.op_builder import BuildError, OpBuilder
 
 
@@ -57,9 +60,9 @@ def broadcast_from_each(ranks_per_node):
     mesh, seen = Mesh.of_hosts(current_world()).connect(ranks_per_node), []
     for source in range(dist.get_world_size()):
         values = torch.full((2, 3), dist.get_rank()).t()
-        mesh.broadcast("test", values, source)
+        mesh.broadcast(Action.START(), values, source)
         seen.append(values.unique().tolist())
-    return seen, mesh.all_reduce_object("test", {dist.get_rank()}, set.union)
+    return seen, mesh.all_reduce_object(Action.START(), {dist.get_rank()}, set.union)
 
 
 @pytest.mark.parametrize(("size", "ranks_per_node"), [(3, 3), (4, 4), (4, 2), (4, 1)])
@@ -130,3 +133,21 @@ def test_a_kernel_that_cannot_be_built_stops_every_rank_in_initialize(ranks):
     assert first[:2] == ("RankError", "Rank 1 could not load zeropp's kernels: nvcc was not found")
     assert second[:2] == ("BuildError", "nvcc was not found")
     assert first[2] > 0 and second[2] > 0, "the model must be left whole"
+
+
+def train_in_other_words():
+    """Rank 1 words every action differently."""
+    with contextlib.ExitStack() as stack:
+        for action in Action if dist.get_rank() else ():
+            stack.enter_context(mock.patch.object(action, "_value_", f"please {action.value}"))
+        engine = oracle.start(oracle.Stack, oracle.config(3))
+        norms = oracle.advance(engine, range(2))
+        engine.module.state_dict()["head.bias"].sum()
+        with pytest.raises(RankError, match="Ranks disagree") as caught:
+            engine.module.get_parameter(["embed.weight", "head.weight"][dist.get_rank()]).sum()
+        return norms, str(caught.value).count("waiting to please")
+
+
+def test_rewording_an_error_changes_nothing_that_ranks_exchange(ranks):
+    (norms, plain), (same_norms, reworded) = ranks.run(2, train_in_other_words)
+    assert norms == same_norms and (plain, reworded) == (0, 2)

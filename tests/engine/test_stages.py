@@ -9,6 +9,7 @@ import torch
 from oracle import Stack, adamw, check, config, sgd
 
 import zeropp
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.nccl import NcclGroup, NcclLink
 from zeropp.comm.transfer import alone
@@ -108,7 +109,9 @@ def test_one_rank_needs_no_launcher(ranks):
 def call_each_collective_alone():
     """One GPU has no hops, so this is the only way for it to reach NCCL's collectives."""
     mesh, hop = Mesh.of_hosts(current_world()), Hop(range(1), 0, crosses_nodes=False)
-    link = NcclLink(hop, mesh.control, mesh.world.pool, NcclGroup.of_hop(hop, 60))
+    link = NcclLink(
+        hop, range(1), mesh.control, mesh.world.pool, NcclGroup.of_hop(hop, mesh.grid, 60)
+    )
     values = torch.arange(8.0, device=mesh.world.device)
 
     def job():
@@ -116,7 +119,7 @@ def call_each_collective_alone():
         link.broadcast(values, 0)
         return alone(link.reduce_scatter(values))[0]
 
-    return mesh.run("test", job).tolist()
+    return mesh.run(Action.START(), job).tolist()
 
 
 def test_the_backend_accepts_each_collective_on_one_rank(ranks):

@@ -11,6 +11,7 @@ from typing import Any
 
 from zeropp.checkpoint import sigterm
 from zeropp.checkpoint.commit import Plan, carry_out
+from zeropp.comm.collective import Collective
 from zeropp.comm.control import Control
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import World
@@ -93,7 +94,7 @@ def _connect(world: World, timeout_seconds: float) -> None:
 
 
 def _finish(plan: Plan, control: Control) -> None:
-    def share(what: str, value: Any) -> list[Any]:
+    def share(what: Collective, value: Any) -> list[Any]:
         control.agree(what)
         return control.all_gather_object(value)
 

@@ -29,13 +29,14 @@ from zeropp.checkpoint.data_file import DataFile
 from zeropp.checkpoint.files import Location
 from zeropp.checkpoint.folder import read_latest, read_manifest, tag_folder, write_latest
 from zeropp.checkpoint.manifest import Listing
+from zeropp.comm.collective import Action, Collective
 from zeropp.errors import CheckpointError, RankError
 
-Share = Callable[[str, Any], list[Any]]  # an all-gather of Python values
+Share = Callable[[Collective, Any], list[Any]]  # an all-gather of Python values
 T = TypeVar("T")
 
 
-def together(share: Share, what: str, action: Callable[[], T]) -> list[T]:
+def together(share: Share, what: Collective, action: Callable[[], T]) -> list[T]:
     """Every rank's result. If the action fails on one rank, all raise, so that none hangs."""
     result, cause, message = None, None, None
     try:
@@ -93,11 +94,11 @@ def new_save_id(directory: Location, tag: str) -> str:
 def carry_out(plan: Plan, share: Share) -> None:
     """Collective. See Note [One commit]."""
 
-    def step(verb: str, action: Callable[..., T], *args: Any) -> list[T]:
-        return together(share, f"{verb} a checkpoint", functools.partial(action, plan, *args))
+    def step(action: Action, work: Callable[..., T], *args: Any) -> list[T]:
+        return together(share, action(), functools.partial(work, plan, *args))
 
-    listings = together(share, "lay out a checkpoint", plan.data.listing)
-    step("check", _check, listings)
+    listings = together(share, Action.LAY_OUT(), plan.data.listing)
+    step(Action.CHECK_SAVE, _check, listings)
     checksums = None
 
     @functools.cache
@@ -105,18 +106,18 @@ def carry_out(plan: Plan, share: Share) -> None:
         return manifest.assemble(listings, checksums).text()
 
     try:
-        checksums = step("write", _write_data)
-        step("commit", _commit, listings, text)
+        checksums = step(Action.WRITE_SAVE, _write_data)
+        step(Action.COMMIT_SAVE, _commit, listings, text)
     except CheckpointError:
         # While the commit file may exist, a reader may be given this save, so its data must stay.
-        if checksums is None or step("withdraw", _withdraw)[0]:
-            step("give up", _remove_data)
+        if checksums is None or step(Action.WITHDRAW_SAVE, _withdraw)[0]:
+            step(Action.GIVE_UP_SAVE, _remove_data)
         raise
     try:
-        copy = step("publish", _publish, text)[0]
-        own_disk = plan.node_local and step("copy", _write_copy, copy)[plan.data.rank]
+        copy = step(Action.PUBLISH_SAVE, _publish, text)[0]
+        own_disk = plan.node_local and step(Action.COPY_SAVE, _write_copy, copy)[plan.data.rank]
     except CheckpointError as error:
-        if not step("look at", _is_current)[0]:
+        if not step(Action.LOOK_AT_SAVE, _is_current)[0]:
             raise
         raise CheckpointError(
             f"{error} The checkpoint itself is whole, and loads under the tag {plan.tag!r}."
@@ -234,15 +235,15 @@ def _tidy(plan: Plan, share: Share, world_size: int, own_disk: bool) -> None:
         )
 
     try:
-        chosen = together(share, "choose what to delete", choose)[0]
+        chosen = together(share, Action.CHOOSE_GARBAGE(), choose)[0]
         assert chosen is not None
-        together(share, "delete older checkpoints", functools.partial(remove, *chosen))
+        together(share, Action.DELETE_GARBAGE(), functools.partial(remove, *chosen))
     except CheckpointError as error:
         log.warn(f"{plan.folder} is saved, but older files remain and take space: {error}")
     for folder in garbage.folders:
         with contextlib.suppress(OSError):  # it also holds the user's files
             (plan.directory / folder).rmdir()
-    share("finish a checkpoint", None)
+    share(Action.FINISH_SAVE(), None)
 
 
 def _tags_to_keep(plan: Plan) -> set[str] | None:

@@ -47,7 +47,13 @@ def _layout(state: TrainingState) -> Any:
     buckets = [(b.slots[0].name, b.numel) for b in stepper.exchanger.anchors]
     pieces = [(piece.slot.name, piece.start, piece.length) for piece in stepper.pieces]
     ranks = model.mesh.size, model.group.shards
-    return [ranks, model.policy.shard_depth, model.policy.local_steps.model_dump(), buckets, pieces]
+    return [
+        ranks,
+        model.policy.sharding.shard_depth,
+        model.policy.local_steps.model_dump(),
+        buckets,
+        pieces,
+    ]
 
 
 def _weights(exchanger: Exchanger) -> Iterator[tuple[str, Store]]:

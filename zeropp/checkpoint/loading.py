@@ -26,6 +26,7 @@ from zeropp.checkpoint.run import SavedRun
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
 from zeropp.comm import heap
+from zeropp.comm.collective import Action
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
 from zeropp.plan.grid import Grid
@@ -47,8 +48,8 @@ def load(
 ) -> tuple[str | None, dict[str, Any] | None]:
     """Collective. Returns the tag's folder and the client state, or None twice if there is none."""
     model, share = state.model, state.model.meshes.job.all_gather_object
-    model.mesh.barrier("load a checkpoint")  # if only some ranks call, the error names this call
-    if not any(together(share, "load a checkpoint", lambda: find_tag(locate(directory), tag))):
+    model.mesh.barrier(Action.LOAD())  # if only some ranks call, the error names this call
+    if not any(together(share, Action.LOAD(), lambda: find_tag(locate(directory), tag))):
         place = locate(directory)  # which prints without credentials
         log.warn(f"{place} has no file 'latest' and no tag was given, so nothing was loaded.")
         return None, None
@@ -69,7 +70,7 @@ def load(
     if optimizer:
         _step_as_saved(state, open_it)
     wants_group = exchanger and optimizer and not custom_load_fn
-    if wants_group and not all(together(share, "verify a checkpoint's groups", find_group)):
+    if wants_group and not all(together(share, Action.VERIFY_GROUPS(), find_group)):
         group = None
 
     def verify() -> tuple[str, bool]:
@@ -81,7 +82,7 @@ def load(
         loader.verify(all_weights=custom_load_fn is not None)
         return f"{checkpoint.folder.name} ({checkpoint.identity})", bool(loader.client_state)
 
-    seen, have_client_state = zip(*together(share, "verify a checkpoint", verify))
+    seen, have_client_state = zip(*together(share, Action.VERIFY(), verify))
     if len(set(seen)) > 1:
         raise CheckpointError(
             f"Ranks see different checkpoints: {list(dict.fromkeys(seen))[:8]}. "
@@ -90,7 +91,7 @@ def load(
     client_state = loader.client_state
     if not all(have_client_state):  # rank 0's file may be on another node's disk
         offered = client_state if model.mesh.rank == 0 else None
-        of_rank_0 = model.mesh.all_gather_object("share the client state", offered)[0]
+        of_rank_0 = model.mesh.all_gather_object(Action.SHARE_CLIENT_STATE(), offered)[0]
         client_state = client_state or of_rank_0 or {}
     if exchanger and (custom_load_fn or not loader.has_all_weights):
         exchanger.synchronize()  # the weights that are not loaded must be alike too
@@ -115,7 +116,7 @@ def load(
         loader.load_rest(buffers=custom_load_fn is None)
         loader.run.restore(counters=not module_only)
 
-    together(share, "finish loading a checkpoint", finish)
+    together(share, Action.FINISH_LOAD(), finish)
     restore_replicas(model)
     heap.trim()
     return str(loader.checkpoint.folder), client_state
@@ -139,7 +140,7 @@ def _step_as_saved(state: TrainingState, open_it: Callable[[], Checkpoint]) -> N
         named = {piece: names[piece.slot] for piece in replicated if piece.slot in names}
         return pieces is not None, is_of_slices(open_it(), named)
 
-    of_groups, of_slices = zip(*together(share, "look at a checkpoint's optimizer", look))
+    of_groups, of_slices = zip(*together(share, Action.LOOK_AT_OPTIMIZER(), look))
     if all(of_groups) or any(of_slices):
         stepper.step_as_saved(pieces if all(of_groups) else None)
 
@@ -157,7 +158,7 @@ def _choose(
         return found, ours[0]
 
     if state.config.checkpoint.use_node_local_storage and (
-        chosen := together(mesh.all_gather_object, "choose a checkpoint", choose)[0]
+        chosen := together(mesh.all_gather_object, Action.CHOOSE_CHECKPOINT(), choose)[0]
     ):
         folder, text = directory / chosen[0], chosen[1]
         if tag is None or folder == tag_folder(directory, str(tag)):

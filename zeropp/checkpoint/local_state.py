@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Container, Iterable
 
+from zeropp.comm.collective import Action
 from zeropp.comm.transfer import alone
 from zeropp.plan.layout import Slot
 from zeropp.plan.packed import BYTES
@@ -42,8 +43,8 @@ def local_signature(model: ShardedModel) -> str:
     replicas would be taken for another layout's and dropped.
     """
     policy = model.policy
-    hops = [(hop.size, hop.crosses_nodes) for hop in policy.hops]
-    weights = (policy.working_depth, policy.publishing.bits, policy.publishing.delta)
+    hops = [(hop.size, hop.crosses_nodes) for hop in policy.sharding.hops]
+    weights = (policy.sharding.working_depth, policy.publishing.bits, policy.publishing.delta)
     floats = [bucket for bucket in model.buckets if bucket.dtype is not BYTES]
     buckets = [(b.slots[0].name, b.numel, str(b.dtype), b.trainable) for b in floats]
     shapes = {key: store.shape for key, store in local_state(model.buckets).items()}
@@ -57,5 +58,5 @@ def restore_replicas(model: ShardedModel) -> None:
         for bucket in model.buckets:
             alone(bucket.restore_replica_now())
 
-    model.mesh.submit("restore the replicas of the weights", job)
+    model.mesh.submit(Action.RESTORE_REPLICAS(), job)
     model.mesh.drain(host=True)

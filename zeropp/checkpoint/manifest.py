@@ -99,7 +99,7 @@ def assemble(listings: list[Listing], checksums: list[list[int]] | None) -> Mani
     rows: dict[int, Manifest] = {}
     for rank, listing in enumerate(listings):
         if listing.description is not None:
-            own = {"model_rank": listing.model_rank, "files": [], "tensors": {}}
+            own: dict[str, Any] = {"model_rank": listing.model_rank, "files": [], "tensors": {}}
             rows[listing.model_rank] = Manifest(**listing.description | own)
         row = rows[listing.model_rank]
         _add_rows(row.tensors, len(row.files), listing.rows, checksums[rank] if checksums else None)

@@ -23,6 +23,7 @@ from zeropp.checkpoint.optimizer_state import Outline, Sorted
 from zeropp.checkpoint.scheduler_state import with_state_dict
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, raw
+from zeropp.comm.collective import Action
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
 from zeropp.plan.layout import Piece
@@ -59,7 +60,7 @@ def save(
 ) -> PendingSave:
     """Collective. Whatever cannot be saved is refused on every rank before a file is touched."""
     mesh, job = state.model.mesh, state.model.meshes.job
-    mesh.barrier("save a checkpoint")  # if only some ranks call, the error names this call
+    mesh.barrier(Action.SAVE())  # if only some ranks call, the error names this call
     model = state.runtime.settled()
     inventory = Inventory(model, exclude_frozen)
     name = f"global_step{state.progress.global_steps}" if tag is None else str(tag)
@@ -78,7 +79,7 @@ def save(
         own = _offer(state, inventory, name, "" if job.rank else new_save_id(locate(), name))
         return own if mesh.rank else own._replace(client_digests=digests)
 
-    all_offers = together(job.all_gather_object, "prepare a checkpoint", offer)
+    all_offers = together(job.all_gather_object, Action.PREPARE_SAVE(), offer)
     _check_tags(state, [offer.tag for offer in all_offers])
     # Each row of the grid saves its part of the model as if it were the whole job.
     first, offers = all_offers[0], [all_offers[rank] for rank in mesh.grid.row]
@@ -126,13 +127,13 @@ def save(
     if not asynchronous:
         carry_out(plan, job.all_gather_object)
         return PendingSave()
-    together(job.all_gather_object, "copy the state for a checkpoint", plan.data.copy_values)
+    together(job.all_gather_object, Action.COPY_STATE(), plan.data.copy_values)
     return background.start(plan, job)
 
 
 def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[Slice]:
     """Ranks that hold the same shard, and share a file system, write it once between them."""
-    apart = fan_out(model.policy.hops[: model.policy.shard_depth])
+    apart = fan_out(model.policy.sharding.hops[: model.policy.sharding.shard_depth])
     if sharers % apart:
         return shards
     copy = model.mesh.rank % sharers // apart
@@ -246,7 +247,7 @@ def _rank_0s(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -
     mesh, own, names = state.model.mesh, inventory.unsharded, offers[0].buffer_checksums
     sent = [name for name in names if _differs(name, offers)] if mesh.rank == 0 else []
     copies = {name: own[name].to("cpu", copy=True) for name in sent}
-    received = mesh.all_gather_object("share the buffers for a checkpoint", copies)[0]
+    received = mesh.all_gather_object(Action.SHARE_BUFFERS(), copies)[0]
     return {name: received[name] if name in received else own[name] for name in names}
 
 

@@ -13,6 +13,7 @@ from zeropp.checkpoint.files import locate, replacing
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import Spec
 from zeropp.checkpoint.writers import in_file_order, write_safetensors, write_torch
+from zeropp.comm.collective import Action, Collective
 from zeropp.training.model import ShardedModel
 
 
@@ -20,7 +21,7 @@ def gather_state_dict(
     state: TrainingState, *, exclude_frozen: bool = False
 ) -> dict[str, Any] | None:
     """Collective. Rank 0 gets the state dict, on the CPU; the others get None."""
-    inventory = _prepare(state, exclude_frozen, "gather the model's weights")
+    inventory = _prepare(state, exclude_frozen, Action.GATHER_MODEL())
     first = state.model.mesh.rank == 0
     gathered = _gather(state.model, inventory, _specs(state.model, inventory))
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if first}
@@ -42,7 +43,7 @@ def save_weights(
     if grid.model_size > 1:
         folder, name = os.path.split(filename)
         filename = os.path.join(folder, f"mp_rank_{grid.model_rank:02}_{name}")
-    inventory = _prepare(state, exclude_frozen, "save the model's weights")
+    inventory = _prepare(state, exclude_frozen, Action.EXPORT())
     specs = _specs(model, inventory)
     names = {spec: name for name, spec in specs.items()}
     gathered = _gather(model, inventory, [names[spec] for spec in in_file_order(names)])
@@ -61,10 +62,10 @@ def save_weights(
             for _ in gathered:  # every rank takes part to the end, also if the disk is full
                 pass
 
-    together(model.meshes.job.all_gather_object, "finish saving the model's weights", write)
+    together(model.meshes.job.all_gather_object, Action.FINISH_EXPORT(), write)
 
 
-def _prepare(state: TrainingState, exclude_frozen: bool, what: str) -> Inventory:
+def _prepare(state: TrainingState, exclude_frozen: bool, what: Collective) -> Inventory:
     state.model.mesh.barrier(what)  # if only some ranks call, the error names this call
     inventory = Inventory(state.runtime.settled(masters=[]), exclude_frozen)
     inventory.check_readable()

@@ -28,6 +28,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.deadline import first_line, if_only_slow, within
 from zeropp.comm.history import History
 from zeropp.comm.report import report_ranks
@@ -159,7 +160,8 @@ class Control:
         self._rounds = in_node + self._across_nodes
         self._vetoes: list[Any] = []  # messages that may never be read, and must stay alive
         # For the report, if an exchange fails: what was last agreed on, and by which ranks.
-        self.doing, self._involved = "start", self._everyone
+        self.doing = Action.START()
+        self._involved: Ranks = self._everyone
 
     def ranks(self, inside_node: bool = False) -> Ranks:
         return self._node if inside_node else self._everyone
@@ -186,7 +188,11 @@ class Control:
         )
 
     def agree(
-        self, what: str, flags: int = 0, ranks: Ranks | None = None, history: History | None = None
+        self,
+        what: Collective,
+        flags: int = 0,
+        ranks: Ranks | None = None,
+        history: History | None = None,
     ) -> int:
         """Check that `ranks` are all about to `what`; returns the union of their bits of `flags`.
 
@@ -194,7 +200,7 @@ class Control:
         """
         self.doing, self._involved = what, ranks or self._everyone
         everyone, position = self._involved == self._everyone, history.length if history else 0
-        hashed = hashlib.blake2b(f"{self.number} {position} {what}".encode(), digest_size=7)
+        hashed = hashlib.blake2b(b"%d %d " % (self.number, position) + what.encode(), digest_size=7)
         lowest = highest = int.from_bytes(hashed.digest(), "little")
         # A node's history and the job's count differently, so each has its own earliest position.
         in_job, in_node = (position, _NEVER) if everyone else (_NEVER, position)
@@ -265,7 +271,7 @@ class Control:
         except RuntimeError as error:
             raise self.silence(self.doing, self._involved) from error
 
-    def silence(self, doing: str, involved: Ranks) -> RankError:
+    def silence(self, doing: Collective, involved: Ranks) -> RankError:
         """The error for a rank that has waited in vain for the others that are `involved`."""
         self.doing, self._involved = doing, involved
         return RankError(_SILENT.format(self._report(), self.timeout_seconds))
@@ -277,7 +283,7 @@ class Control:
         with contextlib.suppress(RuntimeError):  # gloo closes every socket when a wait times out
             unsent = self._post([], [(self._rounds[0][1], bytearray(1))], _HANG_UP_TAG)
             unsent[0].wait(timedelta(milliseconds=1))
-        self.doing = f"stop, as {why}"
+        self.doing = Action.STOP(why)
         self._report()
 
     def _post(self, sends: Messages, receives: Messages, tag: int) -> list[Any]:

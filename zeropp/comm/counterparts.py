@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.control import FIRST_FREE_TAG, Control
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import RankError
@@ -26,9 +27,9 @@ class Counterparts:
         self.size, self.position = len(self._ranks), self._ranks.index(world.rank)
         self._peers = [rank for rank in self._ranks if rank != world.rank]
         self._control = Control(world.host_group, world.size, job.control.timeout_seconds)
-        job.run("connect the groups", lambda: job.control.connect(self._peers))
+        job.run(Action.CONNECT_COUNTERPARTS(), lambda: job.control.connect(self._peers))
 
-    def all_gather(self, what: str, own: Tensor) -> Tensor:
+    def all_gather(self, what: Collective, own: Tensor) -> Tensor:
         """Each group's `own`, which is on the host, as a row."""
         pinned = self._job.world.device.type == "cuda"
         with torch.inference_mode(False):
@@ -51,7 +52,7 @@ class Counterparts:
         self._job.links[-1].bytes_sent += len(self._peers) * own.nbytes
         return rows
 
-    def from_first(self, what: str, own: Any) -> Any:
+    def from_first(self, what: Collective, own: Any) -> Any:
         """The first group's `own`, whose tensors are on the host."""
         data = bytearray(b"\0" if self.position else pickle.dumps(own))
         size = int(self.all_gather(what, torch.tensor([len(data)], device="cpu"))[0])

@@ -5,13 +5,14 @@ Ranks that have made the same calls make the same guess, which Note [Agree once]
 
 from typing import NamedTuple
 
+from zeropp.comm.collective import Collective
 from zeropp.plan.grid import Ranks
 
 _REMEMBERED = 1 << 16  # a longer step is guessed by its micro-batches, with a few misses
 
 
 class Call(NamedTuple):
-    what: str
+    what: Collective
     mesh_number: int
     routine: bool  # whether it may be made without agreement, where it is expected
 

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from zeropp import log, torch_private
+from zeropp.comm.collective import Action
 from zeropp.comm.control import Control, Presence
 from zeropp.comm.lane import Lane
 from zeropp.errors import RankError
@@ -103,7 +104,7 @@ class Lookout:
             if is_fresh and claim.collectives < self._collectives() and self._stuck_in() == stuck:
                 control = self._make_control(claim.ranks_per_node, latest.timeout_seconds)
                 try:
-                    control.agree(f"finish torch.distributed.{stuck}", ranks=ranks)
+                    control.agree(Action.SCRIPTS_OWN(stuck), ranks=ranks)
                 except RankError as error:
                     log.logger.error(str(error))  # the script is in no call that could raise it
                     self._lane.fail(error)

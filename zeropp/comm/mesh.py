@@ -16,6 +16,7 @@ from torch import Tensor
 
 from zeropp.comm import timeouts
 from zeropp.comm.agreement import ALL_PARTS, PartialJob
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.control import Control
 from zeropp.comm.history import Call
 from zeropp.comm.lane import Job, Ticket
@@ -33,7 +34,7 @@ MOST_PARTS = 62  # of one job: each has a bit in the agreement
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """A collective's `what` completes "waiting to ..." in errors. It must match on all ranks."""
+    """The `what` of a collective must be the same on all ranks: see Note [Agree first]."""
 
     world: World
     grid: Grid
@@ -63,7 +64,7 @@ class Mesh:
         ranks_per_node = ranks_per_node or world.ranks_per_node
         per_node = grid.row_per_node(ranks_per_node)
         hops = plan_hops(grid.data_rank, grid.data_size, per_node, hpz_size, shard_size)
-        what = f"connect nodes of {ranks_per_node} ranks"
+        what = Action.CONNECT(ranks_per_node)
         self.run(what, lambda: None)  # NCCL would wait in silence for a rank that does not come
         seconds, number = self.control.timeout_seconds, next(world.mesh_numbers)
         control = world.control(ranks_per_node, seconds, number)
@@ -87,7 +88,7 @@ class Mesh:
         """
         control = self.control.within(ranks, ranks_per_node)
         if len(ranks) > 1:
-            self.run("connect the ranks of each group", control.connect)
+            self.run(Action.CONNECT_GROUP(), control.connect)
             self.world.agreement.add_node(ranks)
         return Mesh(self.world, self.grid, control)
 
@@ -117,9 +118,9 @@ class Mesh:
         return dataclasses.replace(self, gradient_links=(*own, *self.links[depth:]))
 
     def _open(self, make: Callable[[], Link]) -> Link:
-        self.barrier("open another link")
+        self.barrier(Action.OPEN_LINK())
         link = make()
-        self.run("open another link", link.connect)
+        self.run(Action.OPEN_LINK(), link.connect)
         return link
 
     @cached_property
@@ -173,7 +174,7 @@ class Mesh:
 
     # Jobs: see Note [Lane], Note [Agree first] and Note [Agree once]
 
-    def submit(self, what: str, job: Job, *, routine: bool = False) -> Ticket:
+    def submit(self, what: Collective, job: Job, *, routine: bool = False) -> Ticket:
         """Queue a collective `job`. It runs only once all ranks are known to be about to.
 
         A `routine` one is part of every step, and uses only links.
@@ -182,7 +183,7 @@ class Mesh:
 
     def submit_parts(
         self,
-        what: str,
+        what: Collective,
         parts: Sequence[Part],
         has_work: Callable[[Part], bool],
         job: Callable[[list[Part]], None],
@@ -198,14 +199,16 @@ class Mesh:
         return self._submit(what, True, wanted, run)
 
     def _submit(
-        self, what: str, routine: bool, wanted: Callable[[], int], job: PartialJob
+        self, what: Collective, routine: bool, wanted: Callable[[], int], job: PartialJob
     ) -> Ticket:
         lane, agreement, control = self.world.lane, self.world.agreement, self.control
 
         def agree_and_run() -> Any:
             # A job that failed on some ranks only has left them out of step, and this shows it.
-            failures = f", after {lane.failed_jobs} failed transfers" if lane.failed_jobs else ""
-            call = Call(what + failures, control.number, routine)
+            failures = lane.failed_jobs
+            call = Call(
+                Action.AFTER_FAILURES(what, failures) if failures else what, control.number, routine
+            )
             return agreement.carry_out(control, call, self.inside_node, wanted(), job)
 
         return lane.submit(agree_and_run, self.aside)
@@ -222,31 +225,31 @@ class Mesh:
         """Order compute, and with `host` this thread too, after every job so far."""
         self.world.lane.drain(host=host)
 
-    def run(self, what: str, job: Callable[[], Value]) -> Value:
+    def run(self, what: Collective, job: Callable[[], Value]) -> Value:
         result: Value = self.wait(self.submit(what, job))
         return result
 
     # Collectives on Python values
 
-    def barrier(self, what: str) -> None:
+    def barrier(self, what: Collective) -> None:
         self.any(what, False)
 
-    def confirm_guesses(self, what: str) -> None:
+    def confirm_guesses(self, what: Collective) -> None:
         """Wait until the others are known to have made the calls that this rank went ahead with."""
         guessed = self.world.agreement.take_guessed()
         if guessed and not self.world.lane.failure:  # which is raised where it is found
             inside_node = len(guessed) < self.size
             Mesh(self.world, self.grid, self.control, inside_node=inside_node).barrier(what)
 
-    def any(self, what: str, flag: bool) -> bool:
+    def any(self, what: Collective, flag: bool) -> bool:
         return bool(self.wait(self._submit(what, False, lambda: int(flag), bool)))
 
-    def all_gather_object(self, what: str, value: Value) -> list[Value]:
+    def all_gather_object(self, what: Collective, value: Value) -> list[Value]:
         """Every rank's small `value`, by rank."""
         return self.run(what, lambda: self.control.all_gather_object(value))
 
     def all_reduce_object(
-        self, what: str, value: Value, merge: Callable[[Value, Value], Value]
+        self, what: Collective, value: Value, merge: Callable[[Value, Value], Value]
     ) -> Value:
         """The union of every rank's `value`: see `Control.all_reduce_object`."""
         return self.run(what, lambda: self.control.all_reduce_object(value, merge))
@@ -271,7 +274,7 @@ class Mesh:
             yield from self.links[depth].all_gather(wider, own, counted)
             own = wider
 
-    def all_gather_numbers(self, what: str, numbers: Tensor) -> list[list[float]]:
+    def all_gather_numbers(self, what: Collective, numbers: Tensor) -> list[list[float]]:
         """Every rank's few `numbers`, by rank. If they are on the GPU, the host waits just once."""
         assert self.shards == self.size, "the links must reach the same ranks as the hosts do"
         if numbers.is_cpu or not self.world.uses_nccl:
@@ -287,7 +290,7 @@ class Mesh:
             raise self.world.lane.failure
         return [row for _, row in sorted(zip(owners(self.hops), rows, strict=True))]
 
-    def broadcast(self, what: str, tensor: Tensor, source: int = 0) -> None:
+    def broadcast(self, what: Collective, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor`, of any dtype, layout and device, with that of rank `source`."""
         if not self.links:
             return
@@ -307,6 +310,6 @@ class Mesh:
                 if self.rank % stride == source % stride:
                     link.broadcast(staged.view(-1).view(torch.uint8), source // stride % size)
 
-        self.run(f"{what} ({staged.numel()} values from rank {source})", job)
+        self.run(Action.BROADCAST(what, staged.numel(), source), job)
         if staged is not tensor and self.rank != source:
             tensor.copy_(staged)

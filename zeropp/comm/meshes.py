@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.errors import UsageError
@@ -32,7 +33,7 @@ def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
         own = _groups_of(mpu)
     elif data_group is not None:
         own = _ranks_of(data_group), None
-    answers = job.all_gather_object("compare the groups of ranks", own)
+    answers = job.all_gather_object(Action.COMPARE_GROUPS(), own)
     if problem := next((answer for answer in answers if isinstance(answer, str)), None):
         raise UsageError(problem)
     data, model = zip(*answers, strict=True)
@@ -62,11 +63,11 @@ def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
     shard_size = config.shard_size(grid.row_per_node(ranks_per_node))
     row = job.connect(ranks_per_node, hpz_size(config), shard_size, grid)
     policy = choose_policy(config, row.hops, row.ranks_per_node, job.world.device)
-    group = row.innermost(len(policy.hops)) if policy.local_steps else row
+    group = row.innermost(len(policy.sharding.hops)) if policy.local_steps else row
 
     flat, nodes = config.zeropp.flat_collectives, row.size // row.ranks_per_node
     if not policy.local_steps and (nodes >= _FLAT_FROM_NODES if flat is None else flat):
         group = group.with_flat_link()
-    if 0 < policy.working_depth < len(group.links):
-        group = group.with_gradients_aside(policy.working_depth)
+    if 0 < policy.sharding.working_depth < len(group.links):
+        group = group.with_gradients_aside(policy.sharding.working_depth)
     return Meshes(job, row if policy.local_steps else group, group, job.among(grid.column)), policy

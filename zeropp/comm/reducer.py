@@ -33,7 +33,7 @@ class Reducer:
         # 16-bit terms go hop by hop, so that each node sends its sum: Note [Sums are made in fp32].
         summed_by_nccl = set(encodings) == {EXACT} and plan.wire_element.dtype == torch.float32
         # A node with a sum waiting part of the way must go on by hops, and others may have none.
-        rests_midway = 0 < policy.partial_depth < len(encodings)
+        rests_midway = 0 < policy.sharding.partial_depth < len(encodings)
         flat = mesh.flat if summed_by_nccl and not rests_midway else None
         self._flat_codec = flat and ExactGradients(flat, mesh.world.pool, plan.wire_element.dtype)
 

@@ -5,13 +5,13 @@ append to one key, which costs the store one request for each rank and look, not
 """
 
 import contextlib
-import json
 import time
 from collections import defaultdict
 from typing import Any
 
 import torch.distributed as dist
 
+from zeropp.comm.collective import Collective
 from zeropp.comm.deadline import within
 from zeropp.plan.grid import Ranks
 
@@ -20,7 +20,7 @@ _PAUSE_SECONDS = 0.1
 _LINGER_SECONDS = 0.3  # lets the others read before the rank that hosts the store exits
 
 
-def report_ranks(group: Any, doing: str, involved: Ranks) -> str:
+def report_ranks(group: Any, doing: Collective, involved: Ranks) -> str:
     """A line for each thing that some of the `involved` ranks were doing."""
     notes = {group.rank(): doing}
     with contextlib.suppress(RuntimeError):  # the store dies or freezes with the rank that hosts it
@@ -33,14 +33,15 @@ def report_ranks(group: Any, doing: str, involved: Ranks) -> str:
     return "\n".join(f"  {_name(ranks)}: {state}" for state, ranks in ranks_by_state.items())
 
 
-def _compare_notes(group: Any, notes: dict[int, str], involved: Ranks) -> None:
+def _compare_notes(group: Any, notes: dict[int, Collective], involved: Ranks) -> None:
     """Post `notes`, and add those of the other ranks to it."""
     store: Any = dist.PrefixStore("zeropp", group.get_group_store())
-    store.append("doing", "".join(f"{json.dumps(note)}\n" for note in notes.items()))
+    store.append("doing", b"".join(b"%d %s\n" % (rank, c.encode()) for rank, c in notes.items()))
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while notes.keys() & involved != set(involved) and time.monotonic() < deadline:
         time.sleep(_PAUSE_SECONDS)
-        notes.update(map(json.loads, store.get("doing").splitlines()))
+        for rank, note in (line.split(b" ", 1) for line in store.get("doing").splitlines()):
+            notes[int(rank)] = Collective.decode(note)
     time.sleep(_LINGER_SECONDS)
 
 

@@ -64,8 +64,10 @@ def estimate(
         for plan in plans:
             sent += plan.traffic(gathers, micro_batches)
             if (local := policy.local_steps) and plan.training:
-                message = message_bytes(policy.part(plan.numel, policy.shard_depth), local.bits)
-                peers = fan_out(hops) // fan_out(policy.hops) - 1
+                message = message_bytes(
+                    policy.sharding.part(plan.numel, policy.sharding.shard_depth), local.bits
+                )
+                peers = fan_out(hops) // fan_out(policy.sharding.hops) - 1
                 sent[len(hops) - 1] += peers * message // local.every
             has_owners = plan.contents.optimizer == OWNED
             with_owners += [plan] * has_owners
@@ -105,7 +107,7 @@ class _Owners(NamedTuple):
 def _owners(
     plans: list[BucketPlan], policy: Policy, state_bytes: Callable[[Shape], int]
 ) -> _Owners:
-    hops, shapes, spans = policy.hops[: policy.shard_depth], [], []
+    hops, shapes, spans = policy.sharding.hops[: policy.sharding.shard_depth], [], []
     for plan in plans:
         for shape, offset in zip(plan.contents.shapes, plan.offsets, strict=True):
             if math.prod(shape):

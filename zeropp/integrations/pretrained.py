@@ -14,6 +14,7 @@ from unittest import mock
 from torch import Tensor, nn
 
 from zeropp.comm.bootstrap import has_peers, is_first_rank
+from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.integrations import consolidated
 from zeropp.integrations.wrapping import wrap
@@ -147,5 +148,5 @@ def _gather_adapters(model: nn.Module, *adapters: dict[str, Any]) -> dict[nn.Par
     released = list(filter(is_released, model.parameters()))
     wanted = {at for at, param in enumerate(released) if param in sources}
     if wanted and (keeper := keeper_of(released[min(wanted)])):
-        wanted = keeper.mesh.all_reduce_object("gather an adapter to save it", wanted, set.union)
+        wanted = keeper.mesh.all_reduce_object(Action.GATHER_ADAPTER(), wanted, set.union)
     return {released[at]: on_host(released[at]) for at in sorted(wanted)}

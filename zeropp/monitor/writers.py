@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from zeropp import log, urls
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.schema import FileMonitor, Wandb
@@ -93,7 +94,7 @@ def open_writers(config: Config, mesh: Mesh) -> list[Writer]:
         except Exception as error:
             cause = urls.describe(error, getattr(getattr(config, key), "output_path", ""))
             problems.append(f"{key} cannot start: {cause}. Correct its block, or disable it.")
-    if problems := mesh.all_gather_object("start the monitors", problems)[0]:
+    if problems := mesh.all_gather_object(Action.START_MONITORS(), problems)[0]:
         for writer in writers:
             writer.close()
         raise ConfigError("\n".join(problems))

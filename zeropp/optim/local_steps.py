@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
+from zeropp.comm.collective import Action
 from zeropp.comm.counterparts import Counterparts
 from zeropp.comm.mesh import Mesh
 from zeropp.config.schema import LocalSteps
@@ -88,11 +89,14 @@ class Exchanger:
         message = master.new_empty(message_bytes(len(master), bits), dtype=torch.uint8)
         partition.encode(master, message, bits, base=self.anchors[bucket].read())
         on_host = message.to("cpu", non_blocking=True)
-        copied, what = file_store.queued_so_far(master.device), f"step {self._attempts}"
+        copied, what = (
+            file_store.queued_so_far(master.device),
+            Action.TRADE(bucket.name, self._attempts),
+        )
 
         def trade() -> Tensor:
             copied()
-            return self.counterparts.all_gather(f"trade {bucket.name}'s weights of {what}", on_host)
+            return self.counterparts.all_gather(what, on_host)
 
         lands_at = self._attempts + self._settings.delay
         self._in_flight[bucket] = _InFlight(lands_at, self._worker.submit(trade))
@@ -129,7 +133,7 @@ class Exchanger:
         if not self._frozen:
             return trained
         hashes = (hash_groups(bucket.shard()).cpu().numpy().data for bucket in self._frozen)
-        what = "compare the groups' frozen weights"
+        what = Action.COMPARE_FROZEN()
         own = torch.tensor(list(map(zlib.crc32, hashes)), device="cpu")
         rows = self.counterparts.all_gather(what, own)
         differing = set((rows != own).any(0).nonzero().flatten().tolist())
@@ -145,7 +149,7 @@ class Exchanger:
         for start in range(0, mean.numel, at_once):
             stop = min(start + at_once, mean.numel)
             own = master.window(start, stop).read().cpu()
-            rows = self.counterparts.all_gather(f"average the weights of {bucket.name}", own)
+            rows = self.counterparts.all_gather(Action.AVERAGE_BUCKET(bucket.name), own)
             rows = rows if rows.is_floating_point() else rows[:1]  # packed bytes have no mean
             mean.window(start, stop).write(rows.sum(0, dtype=torch.float64) / len(rows))
         return mean

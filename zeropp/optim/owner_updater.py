@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from zeropp import torch_private
 from zeropp.comm import routes
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.routes import Move, Route
 from zeropp.optim.client_updater import ClientUpdater, unscaled_totals
@@ -48,7 +49,7 @@ class OwnerUpdater(ClientUpdater):
     ) -> None:
         """Collective."""
         self._buckets, self._place = buckets, policy.optimizer_place
-        self._mesh, _ = mesh.split(policy.shard_depth)
+        self._mesh, _ = mesh.split(policy.sharding.shard_depth)
         self._weights_offloaded = policy.weights_place.offloaded
         self._name = type(nest[0]).__name__
         self._turns: dict[int, list[_Traveller]] = defaultdict(list)
@@ -110,12 +111,12 @@ class OwnerUpdater(ClientUpdater):
     def follow_edits(self, suspicious: bool) -> None:
         # What is on the host was not looked at with the rest.
         if self._mesh.links and (suspicious or self._place.offloaded or self._weights_offloaded):
-            what = f"compare the weights with {self._name}'s copies"
+            what = Action.COMPARE_OWNERS(self._name)
             if self._mesh.any(what, bool(self._find_edits())):
                 self._refresh_copies()
 
     def _refresh_copies(self) -> None:
-        self._move_masters(f"send the weights to {self._name}", routes.to_owners, routine=False)
+        self._move_masters(Action.WEIGHTS_TO_OWNERS(self._name), routes.to_owners, routine=False)
 
     # The step
 
@@ -136,7 +137,9 @@ class OwnerUpdater(ClientUpdater):
         del grads
         # An optimizer may also move a tensor that got no gradient, as Lookahead does.
         if self._mesh.links:
-            self._move_masters(f"return {self._name}'s weights", routes.to_shards, routine=True)
+            self._move_masters(
+                Action.WEIGHTS_FROM_OWNERS(self._name), routes.to_shards, routine=True
+            )
         yield from map(self._finish, self._buckets)
 
     def _collect_gradients(
@@ -154,11 +157,11 @@ class OwnerUpdater(ClientUpdater):
                 wholes[piece.slot] = self._allocate(len(copy), total.dtype)
             return Move(route, piece.of_shard(total), wholes.get(piece.slot))
 
-        self._carry(f"send the gradients to {self._name}", routes.to_owners, move, routine=True)
+        self._carry(Action.GRADIENTS_TO_OWNERS(self._name), routes.to_owners, move, routine=True)
         return wholes
 
     def _move_masters(
-        self, what: str, carry: Callable[[Mesh, Sequence[Move]], None], routine: bool
+        self, what: Collective, carry: Callable[[Mesh, Sequence[Move]], None], routine: bool
     ) -> None:
         def move(traveller: _Traveller) -> Move:
             bucket, piece, route, copy = traveller
@@ -169,7 +172,7 @@ class OwnerUpdater(ClientUpdater):
 
     def _carry(
         self,
-        what: str,
+        what: Collective,
         carry: Callable[[Mesh, Sequence[Move]], None],
         move: Callable[[_Traveller], Move | None],
         routine: bool,

@@ -61,7 +61,7 @@ class ShardedUpdater(ClientUpdater):
     ) -> None:
         self._buckets, self._shards = buckets, shards
         self._homes = {slot: bucket for bucket in buckets for slot in bucket.slots if slot.numel}
-        self._layouts = {s: shards.layout("a tensor", s, b.numel) for s, b in self._homes.items()}
+        self._layouts = {s: shards.layout("tensor", s, b.numel) for s, b in self._homes.items()}
         self._pieces = {slot: bucket.piece_of(slot) for slot, bucket in self._homes.items()}
         masters = {
             piece: piece.of_shard(self._homes[slot].master.resident())

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import log, torch_private
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.counterparts import Counterparts
 from zeropp.comm.meshes import Meshes
 from zeropp.comm.world import World
@@ -32,7 +33,6 @@ from zeropp.optim.updaters import Groups, Updater, map_tensors
 from zeropp.plan.grid import Placement
 from zeropp.plan.layout import Slot
 from zeropp.plan.policy import Place, Policy
-from zeropp.plan.topology import fan_out
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged
 from zeropp.state.shards import ShardGroup
@@ -155,7 +155,7 @@ class Stepper:
             sizes = {piece.slot.name: piece.slot.numel for piece in pieces}
             ours = {(p.slot.name, p.start, p.length) for p in pieces if p.length}
             theirs = ours if saved is None else {key for key in saved if key[0] in sizes}
-            what = "compare the optimizer's state"
+            what = Action.COMPARE_STATE()
             on_owners = self._mesh.any(what, theirs != ours)
             if on_owners and self._mesh.any(what, any(n != sizes[name] for name, _, n in theirs)):
                 continue  # it is of other ranks, and will be refused
@@ -213,20 +213,19 @@ class Stepper:
     def _norm(self, reports: list[list[float]]) -> float:
         """Of the whole model's gradient, from each rank's `_own_squares`. Collective."""
         # Every rank adds in the same order, so that all of them clip by the same factor.
-        copies = fan_out(self._mesh.hops[self._policy.shard_depth :])  # of each shard, in a row
-        rows = self._column.size
+        copies, rows = self._policy.sharding.copies, self._column.size
         squares = sum((replicated / rows + split) / copies for replicated, split, *_ in reports)
         norm = math.sqrt(squares) * self._factor
         if rows == 1:
             return norm
-        return math.hypot(*self._column.all_gather_object("find the gradient's norm", norm))
+        return math.hypot(*self._column.all_gather_object(Action.FIND_NORM(), norm))
 
     def clip(self, limit: float) -> float:
         """Before the step, on a script's behalf. Returns the norm before that. Collective.
 
         Only the factor of the sums changes, so this takes no pass over them.
         """
-        reports = self._mesh.all_gather_numbers("clip the gradients", self._own_squares())
+        reports = self._mesh.all_gather_numbers(Action.CLIP(), self._own_squares())
         norm = self._norm(reports)
         if limit < math.inf and math.isfinite(norm):
             for each in self._sums.values():
@@ -242,7 +241,7 @@ class Stepper:
         `suspicions` are flags on the device. After the wait, `look_into` is told whether any rank
         had one set. Only then may it find edits that other ranks need to hear of.
         """
-        sums, mesh, what = self._sums, self._mesh, "step the optimizer"
+        sums, mesh, what = self._sums, self._mesh, Action.STEP()
         device = mesh.world.device
         if (stale := self.updater.suspect_edits()) is not None:
             suspicions = [*suspicions, stale]
@@ -273,7 +272,9 @@ class Stepper:
             limit = 0  # DeepSpeed's default is for scripts that leave the gradients to the engine
         return Survey(_clipping(norm, limit) if limit else 1.0, active, edited)
 
-    def _share_flags(self, what: str, edits: ScriptEdits) -> tuple[set[Slot], set[Bucket], bool]:
+    def _share_flags(
+        self, what: Collective, edits: ScriptEdits
+    ) -> tuple[set[Slot], set[Bucket], bool]:
         """The slots with a gradient, the edited buckets, and whether any gradient was written."""
         sums = self._sums
         usual = all(each.agreed and not bucket.edited for bucket, each in sums.items())
@@ -337,7 +338,7 @@ class Stepper:
         for piece in self.pieces:
             own = self.updater.read_state(piece) if self.updater.has_state(piece) else {}
             own = map_tensors(lambda tensor: tensor.to("cpu", copy=True), own)
-            what = f"share the optimizer's state of {piece.slot.name}"
+            what = Action.SHARE_STATE(piece.slot.name)
             self.updater.write_state(piece, self._counterparts.from_first(what, own))
         self._counterparts = None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp import log
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config, optimizer_names
 from zeropp.config.params import ELEMENTWISE_IN_TORCH
@@ -121,7 +122,7 @@ def _check_copies_of_weights(optimizer: Optimizer, hosts: Mesh) -> None:
         for value in dict.values(state)
         if type(value) is Tensor and _is_copy(value, param)
     ]
-    if len(set(hosts.all_gather_object("compare the optimizers", sum(checksums)))) > 1:
+    if len(set(hosts.all_gather_object(Action.COMPARE_OPTIMIZERS(), sum(checksums)))) > 1:
         raise UsageError(
             f"{type(optimizer).__name__} holds copies of the weights, which differ between ranks. "
             "Build the model from the same seed on every rank."

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.optim.updaters import is_elementwise
 from zeropp.params.client_optimizer import owner_of
@@ -64,15 +65,15 @@ class _Handle:
     def join(self, local: Tensor | None) -> Tensor | None:
         """The whole tensor of which each rank has a `local` piece, or None if any has none."""
         mesh = self.model.group
-        if mesh.any(f"read {self.slot.name}", local is None):
+        if mesh.any(Action.READ(self.slot.name), local is None):
             return None
         assert local is not None
         if self._owner is not None:
             whole = torch.empty(self.slot.shape, dtype=torch.float32, device=mesh.world.device)
             self.piece.of_whole(whole).copy_(local)
-            mesh.broadcast(f"read {self.slot.name}", whole, self._owner)
+            mesh.broadcast(Action.READ(self.slot.name), whole, self._owner)
             return whole
-        layout = self.model.shards.layout("the fp32 values", self.slot, self.bucket.numel)
+        layout = self.model.shards.layout("master", self.slot, self.bucket.numel)
         return layout.gather(local, torch.float32).view(self.slot.shape)
 
     def cut(self, value: Tensor, whole: bool) -> Tensor:

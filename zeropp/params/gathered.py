@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 from zeropp.plan.packed import with_parts
@@ -84,7 +85,7 @@ class GatheredParameters:
 
     def _serve(self, requests: set[int | str]) -> bool:
         """Do what any rank asks for, or return False if none asks for anything."""
-        what = "leave GatheredParameters"
+        what = Action.LEAVE_GATHERED()
         if not self._mesh.any(what, bool(requests)):
             return False
         requests = self._mesh.all_reduce_object(what, requests, set.union)

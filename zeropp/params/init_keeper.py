@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import torch_private
 from zeropp.comm import heap, timeouts
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import alone
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS
@@ -126,7 +127,7 @@ class InitKeeper:
             for index, param in enumerate(params)
             if param is None or (spare_viewed and torch_private.holders(param) > 1)
         }
-        seen = self.mesh.all_reduce_object(f"shard {records[0].name}", seen, set.union)
+        seen = self.mesh.all_reduce_object(Action.SHARD(records[0].name), seen, set.union)
         for index, (record, param) in enumerate(zip(records, params, strict=True)):
             if param is None or (index, "gone") in seen:
                 del self._whole[record]
@@ -166,7 +167,7 @@ class InitKeeper:
         record = self._records[param]
         if not record.pins and not pin_for_modifier(param):
             self._make_room(record.module, [])
-            self.mesh.barrier(f"set {record.name} of shape {tuple(full_shape(param))}")
+            self.mesh.barrier(Action.OVERWRITE(record.name, tuple(full_shape(param))))
         if parameter.is_released(param):
             values = param.new_empty(full_shape(param), requires_grad=param.requires_grad)
             fill(values)  # if this raises, the old values are still there
@@ -198,7 +199,7 @@ class InitKeeper:
             if not record.pins:
                 self._shard(param, modifier_rank or 0)
             elif modifier_rank is not None:
-                self.mesh.broadcast(f"share {record.name}", self._values(param), modifier_rank)
+                self.mesh.broadcast(Action.SHARE(record.name), self._values(param), modifier_rank)
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         record = self._records[param]
@@ -224,7 +225,7 @@ class InitKeeper:
             whole = values.to(mesh.world.device)
         else:
             whole = values.new_empty(values.shape, device=mesh.world.device)
-        mesh.broadcast(f"shard {record.name}", whole, source)
+        mesh.broadcast(Action.SHARD(record.name), whole, source)
         record.shard, record.on_device = _keep(self._cut(whole, record.place), record.place), None
         self._whole.pop(record, None)
         parameter.mark_sharded(param, whole.shape)
@@ -255,7 +256,7 @@ class InitKeeper:
                 alone(EXACT_WEIGHTS.all_gather(mesh, shard.view(BYTES), whole.view(BYTES)))
             return whole
 
-        whole = mesh.run(f"gather {record.name} of shape {tuple(shape)}", job)
+        whole = mesh.run(Action.GATHER_BUILT(record.name, tuple(shape)), job)
         return whole[: shape.numel()].view(shape).data
 
     def _show(self, param: nn.Parameter) -> None:

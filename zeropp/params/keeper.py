@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from zeropp.comm.collective import Action
 from zeropp.errors import RankError
 from zeropp.optim.stepper import Stepper
 from zeropp.params.gathered import has_modifier, pin_for_modifier
@@ -99,7 +100,9 @@ class EngineKeeper:
             return
         for slot in sorted((self._homes[param].slot for param in params), key=lambda s: s.name):
             before = self._before[slot.param].pop()
-            share_edit(self.runtime.model, f"share {slot.name}", slot.param, before, modifier_rank)
+            share_edit(
+                self.runtime.model, Action.SHARE(slot.name), slot.param, before, modifier_rank
+            )
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         _, bucket, slot = self._homes[param]

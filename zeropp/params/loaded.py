@@ -19,6 +19,7 @@ from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import log
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import alone
 from zeropp.comm.world import current_world
@@ -120,7 +121,7 @@ class LoadedKeeper:
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         if modifier_rank is not None:
             for param in sorted(params, key=self._names.__getitem__):
-                self.mesh.broadcast(f"share {self._names[param]}", param, modifier_rank)
+                self.mesh.broadcast(Action.SHARE(self._names[param]), param, modifier_rank)
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         own: Tensor = self._slices[param] if param in self._slices else self._slice(param)
@@ -135,7 +136,7 @@ class LoadedKeeper:
             alone(mesh.all_gather(rows, own, counted=False))
             return rows
 
-        rows = mesh.run(f"gather {self._names[param]}", job).view(mesh.shards, -1)
+        rows = mesh.run(Action.GATHER_LOADED(self._names[param]), job).view(mesh.shards, -1)
         by_rank: Any = sorted(zip(owners(mesh.hops), rows, strict=True), key=lambda pair: pair[0])
         self._slices.pop(param, None)
         del _kept_alive[param]

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from zeropp.comm.collective import Action
 from zeropp.params.gathered import average_in_block
 from zeropp.plan.packed import is_plain
 from zeropp.state import awaited
 from zeropp.training.hooks import Hook, keep_out_of_copies, ours
 from zeropp.training.runtime import Phase, Runtime
 
-_AVERAGE = "average the groups' weights, as a state_dict or an export does with local steps"
 _only_listing = contextvars.ContextVar("only_listing", default=False)
 
 
@@ -83,7 +83,7 @@ class OneModel:
 
     def synchronize(self) -> None:
         if self._runtime.exchanger is not None:
-            self._runtime.model.mesh.barrier(_AVERAGE)
+            self._runtime.model.mesh.barrier(Action.AVERAGE())
             self._is_owed = False
             self._runtime.await_weights()
             awaited.let_go(self._runtime.model.homes)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from zeropp import torch_private
+from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.optim.client_updater import COUNTER, SHARED
 from zeropp.optim.nesting import StateTable
@@ -178,9 +179,7 @@ class StateView:
         }
         if self.stepper.shards.mesh.links:
             mesh = self.runtime.model.group
-            described = mesh.all_reduce_object(
-                "read the optimizer's state", described, operator.or_
-            )
+            described = mesh.all_reduce_object(Action.READ_STATE(), described, operator.or_)
         homes = self.stepper.editor.homes
         shared: State = {}
         for param in (
@@ -253,14 +252,14 @@ class StateView:
     def _make(self, slot: Slot, holder: int, key: Any, description: Any) -> Any:
         shards, label = self.stepper.shards, self._table.label(key)
         piece, bucket = self.stepper.editor.piece_of(slot), self.stepper.editor.homes[slot.param][1]
-        name = f"the {unflattened(key)} of {slot.name}"
+        name = Action.TENSOR_OF(str(unflattened(key)), slot.name)
 
         def sharded(layout: Any, index: int | None, dtype: torch.dtype, shape: Any) -> Tensor:
             values = _Values(self, piece, label, index, dtype)
             return ShardedTensor.of(Cell(layout, values, dtype, self.device, True), shape)
 
         if isinstance(description, _Elements):
-            layout = shards.layout(f"the {unflattened(key)}", slot, bucket.numel)
+            layout = shards.layout(str(unflattened(key)), slot, bucket.numel)
             if self.stepper.updater.owner_of(slot) is not None:
                 layout = shards.layout_on(holder, name, slot.numel)
             shape = slot.shape if key == unflattened(key) else (slot.numel,)
@@ -272,7 +271,7 @@ class StateView:
                 return tensor.clone()
             if holder < 0:
                 raise UsageError(
-                    f"{name.capitalize()} was made for slices of that parameter, so it has no "
+                    f"{str(name).capitalize()} was made for slices of that parameter, so it has no "
                     'whole value. Leave zeropp.optimizer_steps at "auto".'
                 )
             layout = shards.layout_on(holder, name, tensor.numel())

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from zeropp import torch_private
+from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.plan import packed
 from zeropp.plan.layout import Slot, full_shape
@@ -50,8 +51,7 @@ def named_weights(
 def _stream(
     runtime: Runtime, dtype: torch.dtype | None, exclude_frozen: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    which = "trained weights" if exclude_frozen else "weights"
-    runtime.model.mesh.barrier(f"iterate over the model's {which} in {dtype or 'their own dtypes'}")
+    runtime.model.mesh.barrier(Action.ITERATE(str(dtype), bool(exclude_frozen)))
     model = runtime.settled(masters=[])
     batches, budget = _plan(model, _list_entries(model, dtype, exclude_frozen), dtype)
     generations = [bucket.generation for bucket in model.buckets]

@@ -120,30 +120,36 @@ class BucketPlan:
 
     def traffic(self, gathers: int, micro_batches: int) -> Counter[int]:
         """The bytes that a rank sends in one step, by the depth of the hop."""
-        policy, sent = self.policy, Counter[int]()
+        policy, sharding, sent = self.policy, self.policy.sharding, Counter[int]()
 
         def send(depth: int, encoding: Encoding, element: Element, times: int = 1) -> None:
-            message = encoding.nbytes(policy.part(self.numel, depth + 1), element)
-            sent[depth] += times * (policy.hops[depth].size - 1) * message
+            message = encoding.nbytes(sharding.part(self.numel, depth + 1), element)
+            sent[depth] += times * (sharding.hops[depth].size - 1) * message
 
         def gather(depths: range, encoding: Encoding, coded_at: int, times: int = 1) -> None:
             """Each part is coded once, and later hops pass several such messages on."""
-            message = encoding.nbytes(policy.part(self.numel, coded_at), self.contents.element)
+            message = encoding.nbytes(sharding.part(self.numel, coded_at), self.contents.element)
             for depth in depths:
-                count = (policy.hops[depth].size - 1) * fan_out(policy.hops[depth + 1 : coded_at])
+                count = (sharding.hops[depth].size - 1) * fan_out(
+                    sharding.hops[depth + 1 : coded_at]
+                )
                 sent[depth] += times * count * message
 
         if self.stored == EXACT:
-            gather(range(policy.working_depth), policy.gathering, policy.working_depth, gathers)
+            gather(range(sharding.working_depth), policy.gathering, sharding.working_depth, gathers)
         else:
-            gather(range(policy.working_depth), self.stored, policy.shard_depth, gathers)
+            gather(range(sharding.working_depth), self.stored, sharding.shard_depth, gathers)
         if self.training is None:
             return sent
-        gather(range(policy.working_depth, policy.shard_depth), self.publishing, policy.shard_depth)
+        gather(
+            range(sharding.working_depth, sharding.shard_depth),
+            self.publishing,
+            sharding.shard_depth,
+        )
         for depth, encoding in enumerate(policy.reducing):
-            times = micro_batches if depth < policy.partial_depth else 1
+            times = micro_batches if depth < sharding.partial_depth else 1
             send(depth, encoding, self.training.wire_element, times)
-            if depth >= policy.shard_depth:  # nothing is sharded here, so the sum comes back
+            if depth >= sharding.shard_depth:  # nothing is sharded here, so the sum comes back
                 send(depth, EXACT, self.training.wire_element)
         return sent
 
@@ -151,13 +157,14 @@ class BucketPlan:
 def plan_bucket(contents: Contents, policy: Policy) -> BucketPlan:
     if contents.precise:
         policy = dataclasses.replace(policy, publishing=EXACT, gathering=EXACT, frozen=EXACT)
+    sharding = policy.sharding
     element, trained = contents.element, contents.optimizer is not None
     sizes = [math.prod(shape) for shape in contents.shapes]
-    offsets, numel = plan_layout(sizes, fan_out(policy.hops))
+    offsets, numel = plan_layout(sizes, fan_out(sharding.hops))
     stored = EXACT if trained else policy.frozen
-    working = Buffer(policy.part(numel, policy.working_depth), element, policy.weights_place)
+    working = Buffer(sharding.part(numel, sharding.working_depth), element, policy.weights_place)
     if stored != EXACT:  # one message for each shard, so that a shard can be replaced alone
-        shard = policy.part(numel, policy.shard_depth)
+        shard = sharding.part(numel, sharding.shard_depth)
         size = working.numel // shard * stored.nbytes(shard, element)
         working = Buffer(size, BYTE, policy.weights_place)
     return BucketPlan(
@@ -173,7 +180,8 @@ def plan_bucket(contents: Contents, policy: Policy) -> BucketPlan:
 
 
 def _plan_training(numel: int, element: Element, policy: Policy) -> TrainingPlan:
-    shard, place = policy.part(numel, policy.shard_depth), policy.optimizer_place
+    sharding = policy.sharding
+    shard, place = sharding.part(numel, sharding.shard_depth), policy.optimizer_place
     on_device = policy.on_device
     # Page-locked memory is scarce, so it is kept for the buffers that cross to the device.
     pageable = dataclasses.replace(place, page_locked=False)
@@ -194,14 +202,14 @@ def _plan_training(numel: int, element: Element, policy: Policy) -> TrainingPlan
         master = Buffer(shard, precision, place)  # publishing reads the master itself
 
     partial = None
-    if policy.partial_depth < len(policy.hops):
-        size = policy.part(numel, policy.partial_depth)
+    if sharding.partial_depth < len(sharding.hops):
+        size = sharding.part(numel, sharding.partial_depth)
         partial = Buffer(size, policy.accumulation_element, on_device)
 
     errors = {}
-    for depth, (hop, encoding) in enumerate(zip(policy.hops, policy.reducing, strict=True)):
+    for depth, (hop, encoding) in enumerate(zip(sharding.hops, policy.reducing, strict=True)):
         if encoding.beta is not None:
-            message = message_bytes(policy.part(numel, depth + 1), _ERROR_BITS)
+            message = message_bytes(sharding.part(numel, depth + 1), _ERROR_BITS)
             errors[depth] = Buffer((hop.size - 1) * message, BYTE, on_device)
 
     coded = policy.state_element == BYTE

@@ -10,17 +10,20 @@ def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
     zero, ours, idle = config.zero_optimization, config.zeropp, {}
     if ours.local_steps and not policy.local_steps:
         idle["zeropp.local_steps"] = "all ranks are one group. Set a smaller zeropp.shard_size"
-    if policy.local_steps and not policy.hops:
+    if policy.local_steps and not policy.sharding.hops:
         asked = {
             ZERO + "zero_quantized_gradients": zero.zero_quantized_gradients,
             ZERO + "zero_quantized_weights": zero.zero_quantized_weights,
             "zeropp.weight_delta_bits": ours.weight_delta_bits,
         }
         return dict.fromkeys(filter(asked.get, asked), "with local steps each rank is a group")
-    if not policy.hops:
+    if not policy.sharding.hops:
         return idle
-    crossing = {hop.crosses_nodes for hop in policy.hops}
-    if zero.zero_hpz_partition_size > 1 and policy.working_depth == policy.shard_depth:
+    crossing = {hop.crosses_nodes for hop in policy.sharding.hops}
+    if (
+        zero.zero_hpz_partition_size > 1
+        and policy.sharding.working_depth == policy.sharding.shard_depth
+    ):
         idle[ZERO + "zero_hpz_partition_size"] = "its one group is all the ranks. Use a smaller one"
     if ours.weight_delta_bits and not policy.publishing.delta:
         idle["zeropp.weight_delta_bits"] = (
@@ -36,6 +39,6 @@ def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
         )
     if ours.cross_node_every == "step" and policy.stage >= 2 and True not in crossing:
         idle["zeropp.cross_node_every"] = "gradients stay in one node"
-    if ours.flat_collectives and (policy.device.type != "cuda" or len(policy.hops) < 2):
+    if ours.flat_collectives and (policy.device.type != "cuda" or len(policy.sharding.hops) < 2):
         idle["zeropp.flat_collectives"] = "it needs NCCL, and several nodes of several ranks"
     return idle

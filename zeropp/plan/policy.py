@@ -85,15 +85,35 @@ EXACT = Encoding()
 
 
 @dataclass(frozen=True)
-class Policy:
-    hops: Hops
-    on_device: Place
-    stage: int
-    local_steps: LocalSteps | None  # if so, `hops` are only those inside a group
+class Sharding:
+    """How a bucket is cut among the ranks, and how its gradient becomes their mean."""
+
+    hops: Hops  # with local steps, only those inside a group
 
     shard_depth: int  # of masters, optimizer state and summed gradients
     working_depth: int  # of the working weights between uses
     partial_depth: int  # how far gradients travel before the step's last micro-batch
+
+    # A gradient is multiplied by the first before it is sent, and the sum by the second.
+    scale_before_sum: float
+    scale_after_sum: float
+
+    def part(self, numel: int, depth: int) -> int:
+        """How many of a buffer's `numel` elements one rank has at `depth`."""
+        return numel // fan_out(self.hops[:depth])
+
+    @property
+    def copies(self) -> int:
+        """How many of the ranks that step together have each shard. A norm counts it once."""
+        return fan_out(self.hops[self.shard_depth :])
+
+
+@dataclass(frozen=True)
+class Policy:
+    sharding: Sharding
+    on_device: Place
+    stage: int
+    local_steps: LocalSteps | None
 
     publishing: Encoding  # from the masters to the working weights, once a step
     gathering: Encoding  # from the working weights to the parameters, at each use
@@ -108,9 +128,6 @@ class Policy:
     accumulation_element: Element
     master_element: Element  # where the working weights have it too; other masters are fp32
     state_element: Element  # of the optimizer's element-wise state, with bytes for codes
-    # A gradient is multiplied by the first before it is sent, and the sum by the second.
-    scale_before_sum: float
-    scale_after_sum: float
 
     @property
     def device(self) -> "torch.device":
@@ -126,10 +143,6 @@ class Policy:
         """Whether the step runs where it can write the working weights."""
         alike = self.optimizer_place.offloaded == self.weights_place.offloaded
         return alike or not has_own_memory(self.on_device.device_name)
-
-    def part(self, numel: int, depth: int) -> int:
-        """How many of a buffer's `numel` elements one rank has at `depth`."""
-        return numel // fan_out(self.hops[:depth])
 
 
 def choose_policy(
@@ -166,13 +179,17 @@ def choose_policy(
 
     overlap = zero.stage == 3 if config.zeropp.overlap_step is None else config.zeropp.overlap_step
     return Policy(
-        hops=hops,
+        sharding=Sharding(
+            hops=hops,
+            shard_depth=shard_depth,
+            working_depth=working_depth,
+            partial_depth=partial_depth,
+            scale_before_sum=scale_before_sum,
+            scale_after_sum=1 / (divisor * scale_before_sum),
+        ),
         on_device=Place(str(device)),
         stage=zero.stage,
         local_steps=local_steps,
-        shard_depth=shard_depth,
-        working_depth=working_depth,
-        partial_depth=partial_depth,
         publishing=into_replica if has_replica else EXACT,
         gathering=EXACT if has_replica else weights,
         reducing=_gradient_encodings(config, hops),
@@ -184,8 +201,6 @@ def choose_policy(
         accumulation_element=config.accumulation_element,
         master_element=config.master_element,
         state_element=config.state_element,
-        scale_before_sum=scale_before_sum,
-        scale_after_sum=1 / (divisor * scale_before_sum),
     )
 
 

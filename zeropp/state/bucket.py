@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zeropp.comm.collective import Action
 from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer, alone, together
@@ -62,8 +63,8 @@ class Bucket:
         self.dtype = plan.contents.element.dtype
         # The masters are cut among `sharding`. Publishing undoes the outer cuts once a step,
         # and gathering undoes the inner ones at each use.
-        self.sharding, _ = mesh.split(plan.policy.shard_depth)
-        self.gathering, self.publishing = self.sharding.split(plan.policy.working_depth)
+        self.sharding, _ = mesh.split(plan.policy.sharding.shard_depth)
+        self.gathering, self.publishing = self.sharding.split(plan.policy.sharding.working_depth)
         self._gather_codec = make_weight_codec(plan.policy.gathering)
         self._publish_codec = make_weight_codec(plan.publishing)
         self.shard_numel = self.numel // self.sharding.shards
@@ -280,7 +281,7 @@ class Bucket:
             alone(EXACT_WEIGHTS.all_gather(self.sharding, shard, whole))
             return whole
 
-        return self._mesh.run(f"read the parameters of {self.name}", job)
+        return self._mesh.run(Action.READ_BUCKET(self.name), job)
 
     @contextlib.contextmanager
     def assigning(self) -> Iterator[Tensor]:
@@ -289,7 +290,7 @@ class Bucket:
             yield shard
         self.state = Weights.CURRENT
         self.generation += 1
-        what = f"set the parameters of {self.name}"
+        what = Action.SET_BUCKET(self.name)
         self._mesh.submit(what, lambda: alone(self.publish_now(exact=True)))
         self._mesh.drain(host=True)
 
@@ -381,9 +382,9 @@ def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> Ticket | No
         bucket.state = Weights.CURRENT
     mesh = buckets[0].publishing
     if mesh.links:
-        what = f"share the updated weights of {', '.join(bucket.name for bucket in buckets)}"
+        what = Action.PUBLISH(", ".join(bucket.name for bucket in buckets))
         if any(bucket in exact for bucket in buckets):  # other messages, so another call
-            what += " after an edit"
+            what = Action.AFTER_EDIT(what)
         return mesh.submit(what, job, routine=True)
     if any(bucket.master.offloaded or bucket.working.offloaded for bucket in buckets):
         return mesh.submit_local(job)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from zeropp import torch_private
+from zeropp.comm.collective import Action
 from zeropp.comm.gradient_codecs import Terms, headroom
 from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
@@ -48,8 +49,8 @@ class Gradients:
         assert plan.training is not None
         self._name, self.numel, self.slots, self._mesh = name, plan.numel, slots, mesh
         self._policy, self._plan = plan.policy, plan.training
-        self._partial_mesh, _ = mesh.split(plan.policy.partial_depth)
-        _, self._among_copies = mesh.split(plan.policy.shard_depth)
+        self._partial_mesh, _ = mesh.split(plan.policy.sharding.partial_depth)
+        _, self._among_copies = mesh.split(plan.policy.sharding.shard_depth)
         self.reducer = Reducer(mesh, plan.policy, plan.training)
 
         self.arrived: dict[Slot, Tensor] = {}
@@ -117,7 +118,10 @@ class Gradients:
         self.fresh.difference_update(slots)
         self.active.difference_update(slots)
         self.version += 1
-        stores = {self.partial: self._policy.partial_depth, self.total: self._policy.shard_depth}
+        stores = {
+            self.partial: self._policy.sharding.partial_depth,
+            self.total: self._policy.sharding.shard_depth,
+        }
         self._zero(
             (store, range(slot.offset - first, slot.offset - first + slot.numel))
             for store, depth in stores.items()
@@ -179,7 +183,7 @@ class Gradients:
         if self.partial is None:
             assert self._plan.partial is not None
             self.partial = file_store.zeros(self._plan.partial)
-        depths, add = range(self._policy.partial_depth), Sums.PARTIAL in self.state
+        depths, add = range(self._policy.sharding.partial_depth), Sums.PARTIAL in self.state
         scale = 1 / headroom(self.partial.dtype, self._partial_mesh.shards)
         with self.partial.open(Access.UPDATE) as partial:
             yield from self._carry(fresh, depths, partial, scale, add)
@@ -189,16 +193,16 @@ class Gradients:
         assert self.partial is not None
         ranks = self._partial_mesh.shards
         terms = Terms(self.partial.read(), None, ranks, headroom(self.partial.dtype, ranks))
-        yield from self._add_to_total(terms, self._policy.partial_depth)
+        yield from self._add_to_total(terms, self._policy.sharding.partial_depth)
         self.state &= ~Sums.PARTIAL
 
     def _add_to_total(self, source: "_Fresh | Terms", depth: int) -> Transfer[None]:
-        mesh, scale = self._mesh, self._policy.scale_after_sum
+        mesh, scale = self._mesh, self._policy.sharding.scale_after_sum
         depths, add = range(depth, len(mesh.links)), Sums.TOTAL in self.state
         # An offloaded total is added to on the device, so that the host never waits in backward.
         access = Access.UPDATE if add else Access.WRITE
         with self.total.open_on_device(access, mesh.world.pool) as total:
-            if self._policy.shard_depth == len(mesh.links):
+            if self._policy.sharding.shard_depth == len(mesh.links):
                 yield from self._carry(source, depths, total, scale, add)
             else:  # several ranks step the same shard, so among them this is an all-reduce
                 copies = self._among_copies
@@ -225,7 +229,9 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
     """Queue one job that takes what has arrived to `partial`, or at a `boundary` to `total`."""
     first, fresh = buckets[0], {}
     for each in buckets:
-        fresh[each] = _Fresh(each.arrived, each.slots, scale * each._policy.scale_before_sum)
+        fresh[each] = _Fresh(
+            each.arrived, each.slots, scale * each._policy.sharding.scale_before_sum
+        )
         each.arrived, each.version = {}, each.version + 1
     to_total = boundary or first._plan.partial is None
     mesh = first._mesh if to_total else first._partial_mesh
@@ -240,10 +246,8 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
     if not (to_total or mesh.links):
         # Nothing is sent, so ranks need not even run the same number of these micro-batches.
         return mesh.submit_local(lambda: job(filter(has_work, buckets)))
-    what = f"reduce the gradients of {', '.join(each._name for each in buckets)}"
-    return mesh.submit_parts(
-        what if to_total else f"{what} inside the node", buckets, has_work, job
-    )
+    what = Action.REDUCE(", ".join(each._name for each in buckets))
+    return mesh.submit_parts(what if to_total else Action.INSIDE_NODE(what), buckets, has_work, job)
 
 
 def _requires_grad(param: Tensor) -> bool:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from zeropp import torch_private
+from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.state import op_kinds, parameter
 from zeropp.state.op_kinds import Kind, Operator, Reduction, aten
@@ -298,9 +299,7 @@ def _foreach(op: Any, operator: Operator, given: _Arguments) -> Any:
         results += found or []
     if op is op_kinds.UNSCALE:  # an Inf in any rank's piece must skip the step on all
         for group in _groups_of(given["self"]):
-            rows_found = group.all_gather(
-                "look for Inf in the gradients", given["found_inf"].view(1)
-            )
+            rows_found = group.all_gather(Action.FIND_INF(), given["found_inf"].view(1))
             given["found_inf"].copy_(rows_found.max())
     return None if written else results
 
@@ -381,10 +380,8 @@ def _reduce(tensors: list[ShardedTensor], how: Reduction, what: str) -> Tensor:
     device = found[0].device if found else layout.group.mesh.world.device
     nothing = torch.full((), how.of_empty_piece, dtype=torch.float64, device=device)
     numbers = torch.stack([nothing if number is None else number for number in own]).double()
-    others = f" and {len(tensors) - 1} more" * (len(tensors) > 1)
-    return how.of_ranks(
-        layout.group.all_gather(f"find the {what} of {layout.name}{others}", numbers)
-    )
+    subject = Action.AND_MORE(layout.name, len(tensors) - 1) if tensors[1:] else layout.name
+    return how.of_ranks(layout.group.all_gather(Action.SUMMARIZE(what, subject), numbers))
 
 
 def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:

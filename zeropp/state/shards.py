@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zeropp.comm import routes
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import alone
 from zeropp.plan.layout import Slot
@@ -27,15 +28,17 @@ class ShardGroup:
         self.stepping = False  # whether an optimizer's own code is running on sharded tensors
         self.unsharded = weakref.WeakSet[Cell]()
 
-    def layout(self, what: str, slot: Slot, bucket_numel: int) -> "Layout":
+    def layout(self, key: str, slot: Slot, bucket_numel: int) -> "Layout":
         """Of a tensor that is cut as the slot's master is."""
-        return Layout(f"{what} of {slot.name}", Span(slot.offset, slot.numel, bucket_numel), self)
+        return Layout(
+            Action.TENSOR_OF(key, slot.name), Span(slot.offset, slot.numel, bucket_numel), self
+        )
 
-    def layout_on(self, index: int, name: str, numel: int) -> "Layout":
+    def layout_on(self, index: int, name: Collective, numel: int) -> "Layout":
         """Of a tensor that lies wholly on the rank with the shard `index`."""
         return Layout(name, Span(index * numel, numel, numel * self.mesh.shards), self)
 
-    def all_gather(self, what: str, numbers: Tensor) -> Tensor:
+    def all_gather(self, what: Collective, numbers: Tensor) -> Tensor:
         """A row with each shard's `numbers`, on the device. The host does not wait for it."""
         mesh = self.mesh
         own = numbers.to(mesh.world.device)
@@ -49,7 +52,7 @@ class ShardGroup:
 
         return mesh.run(what, job).view(mesh.shards, -1)
 
-    def note_edit(self, name: str) -> None:
+    def note_edit(self, name: Collective) -> None:
         self.edits += zlib.crc32(name.encode())
 
     def reshard(self) -> None:
@@ -61,7 +64,7 @@ class ShardGroup:
 class Layout:
     """Which elements of one tensor, in row-major order, this rank has. There may be none."""
 
-    def __init__(self, name: str, span: Span, group: ShardGroup) -> None:
+    def __init__(self, name: Collective, span: Span, group: ShardGroup) -> None:
         self.name, self.span, self.group = name, span, group
         own = span.within(group.index, group.mesh.shards)
         self.own = slice(own.start, own.stop) if own else slice(0, 0)
@@ -82,7 +85,7 @@ class Layout:
         """A flat tensor on the device with every rank's `piece`. Collective."""
         mesh, whole = self.group.mesh, self.spread_out(piece, dtype)
         if self.is_sharded:
-            mesh.run(f"read {self.name}", lambda: routes.to_everyone(mesh, [(self.span, whole)]))
+            mesh.run(Action.READ(self.name), lambda: routes.to_everyone(mesh, [(self.span, whole)]))
             self.group.bytes_gathered += whole.nbytes
         return whole
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import log
+from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.keys import KEEP_IN_FP32
@@ -82,7 +83,7 @@ def digest(lines: list[str]) -> str:
 
 def check_same(mesh: Mesh, subject: str, lines: list[str]) -> None:
     """Raise on every rank, naming the first difference, unless all ranks have the same lines."""
-    what = f"compare the {subject}s in initialize"
+    what = Action.COMPARE(subject)
     digests = mesh.all_gather_object(what, digest(lines))
     other = next((rank for rank, each in enumerate(digests) if each != digests[0]), None)
     if other is None:
@@ -125,7 +126,7 @@ def replicate(name: str, tensor: Tensor, mesh: Mesh) -> None:
     if tensor.device != mesh.world.device:
         tensor.data = tensor.data.to(mesh.world.device)
     if not tensor.is_sparse:
-        mesh.broadcast(f"share {name}", tensor)
+        mesh.broadcast(Action.SHARE(name), tensor)
 
 
 def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:
@@ -140,5 +141,5 @@ def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tens
             slot.view(whole).copy_(keeper.hand_over(slot.param))
         elif mesh.rank == 0:  # the others' values would cross the bus for nothing
             slot.view(whole).copy_(slot.param.data)
-    mesh.broadcast(f"share the initial weights of {name}", whole)
+    mesh.broadcast(Action.SHARE_INITIAL(name), whole)
     return whole

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zeropp.comm import routes
+from zeropp.comm.collective import Action, Collective
 from zeropp.errors import ZeroppError
 from zeropp.formats import GROUP
 from zeropp.plan.layout import Slot
@@ -32,7 +33,7 @@ class Copies:
         model: ShardedModel,
         homes: Sequence[Home],
         dtype: torch.dtype | None = None,
-        what: str | None = None,
+        what: Collective | None = None,
     ) -> None:
         self._mesh, self._what = model.group, what or _describe(homes)
         stores = (store for _, bucket, _ in homes for store in (bucket.master, bucket.working))
@@ -85,10 +86,11 @@ def _with_own_piece(home: Home, dtype: torch.dtype | None) -> Tensor:
     return flat
 
 
-def _describe(homes: Sequence[Home]) -> str:
-    """Ranks agree on this text, so it must differ whenever the parameters do."""
+def _describe(homes: Sequence[Home]) -> Collective:
+    """It must differ whenever the parameters do, since ranks agree on it."""
     names = [home.slot.name for home in homes]
-    listed = ", ".join(names)
+    listed: str | Collective = ", ".join(names)
     if len(names) > 3:
-        listed = f"{names[0]} and {len(names) - 1} more, list {zlib.crc32(listed.encode()):08x}"
-    return f"read the parameters of {homes[0].unit.name} ({listed})"
+        checksum = zlib.crc32(str(listed).encode())
+        listed = Action.CHECKSUMMED(Action.AND_MORE(names[0], len(names) - 1), checksum)
+    return Action.READ_SOME(homes[0].unit.name, listed)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from zeropp.comm.collective import Collective
 from zeropp.training.model import ShardedModel
 
 
@@ -12,7 +13,7 @@ def remember(model: ShardedModel, values: Tensor) -> Tensor | None:
 
 
 def share_edit(
-    model: ShardedModel, what: str, values: Tensor, before: Tensor | None, source: int
+    model: ShardedModel, what: Collective, values: Tensor, before: Tensor | None, source: int
 ) -> None:
     """Make the edit of rank `source` to this rank's `values`, and undo any other. Collective.
 

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
+from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.optim.stepper import ScriptEdits
 from zeropp.plan.layout import Slot
@@ -172,7 +173,7 @@ class GradViews:
 
     def _make_view(self, index: int) -> ShardedTensor:
         _, bucket, slot = self._homes[index]
-        layout = self._model.shards.layout("the gradient", slot, bucket.numel)
+        layout = self._model.shards.layout("gradient", slot, bucket.numel)
         device = self._model.mesh.world.device
         cell = Cell(layout, _Sum(self, index, slot.name), bucket.dtype, device, in_engine=True)
         alone = [ShardedTensor.of(cell, slot.shape)]
@@ -271,12 +272,12 @@ class GradViews:
     def _piece_of_assigned(self, index: int, grad: Tensor) -> Tensor:
         _, bucket, slot = self._homes[index]
         grad = (grad.to_dense() if grad.is_sparse else grad).detach()
-        self._model.shards.note_edit(slot.name)
+        self._model.shards.note_edit(Action.TENSOR_OF("gradient", slot.name))
         if not isinstance(
             grad, ShardedTensor
         ):  # each rank takes a piece, so all must have the same
             self._checksum += float(torch.linalg.vector_norm(grad, dtype=torch.float64))
-        piece = own_piece(grad, self._model.shards.layout("the gradient", slot, bucket.numel))
+        piece = own_piece(grad, self._model.shards.layout("gradient", slot, bucket.numel))
         is_live = isinstance(grad, ShardedTensor) and grad.cell.in_engine
         return piece.clone() if is_live else piece
 
@@ -287,7 +288,7 @@ class GradViews:
         for gradients, slots in by_bucket.items():
             # Until ranks have agreed, each shows only the gradients that it has made itself.
             for slot in slots if gradients.agreed else ():
-                self._model.shards.note_edit(f"drop {slot.name}")
+                self._model.shards.note_edit(Action.DROP(slot.name))
             gradients.drop(slots)
 
     def take_script_edits(self) -> ScriptEdits:

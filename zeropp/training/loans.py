@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeropp.comm.collective import Action
 from zeropp.plan.layout import Slot
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket, Weights, publish
@@ -170,7 +171,7 @@ class Loans:
             for index, (loan, changed) in enumerate(zip(loans, changes, strict=True))
             if changed is not None or loan.written is not None
         }
-        what = f"finish with the gathered parameters of {loans[0].unit.name}"
+        what = Action.UNPIN(loans[0].unit.name)
         if not self._model.mesh.any(what, bool(own)):
             return
         editors: dict[int, list[int]] = {}
@@ -194,7 +195,7 @@ class Loans:
     def _share(self, loan: _Loan, editors: list[int]) -> None:
         """With local steps, groups that have all edited a parameter each keep their own result."""
         mesh, group = self._model.mesh, self._model.group
-        what = f"share the edits of {loan.slot.name}"
+        what = Action.SHARE_EDITS(loan.slot.name)
         if len(editors) * group.shards == mesh.size:
             group.broadcast(what, loan.flat, editors[mesh.rank // group.size] % group.size)
         else:

@@ -40,7 +40,7 @@ class ShardedModel:
     ) -> None:
         self.module, self.meshes, self.policy = module, meshes, policy
         self.mesh, self.group = meshes.row, meshes.group
-        self.shards = ShardGroup(self.group.split(policy.shard_depth)[0])
+        self.shards = ShardGroup(self.group.split(policy.sharding.shard_depth)[0])
         self.entries = entries  # for each unit, the modules whose call needs its weights
         self.gradient_nodes = gradient_nodes  # where autograd delivers each parameter's gradient
         self.units = list(entries)

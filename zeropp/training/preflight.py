@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import ConfigError, RankError
 from zeropp.ops import partition, quant, step
@@ -23,7 +24,7 @@ def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
         for op, device in dict.fromkeys(needed):
             op.load(device)
 
-    _on_every_rank(mesh, "load zeropp's kernels", load)
+    _on_every_rank(mesh, Action.LOAD_KERNELS(), load)
 
 
 def check_disks(mesh: Mesh, buffers: Iterable[Buffer], takes_over: bool) -> None:
@@ -48,11 +49,11 @@ def check_disks(mesh: Mesh, buffers: Iterable[Buffer], takes_over: bool) -> None
                     f"{needed[device] / 1e9:.3g} GB. Make room there, or offload less."
                 )
 
-    _on_every_rank(mesh, "use nvme_path", check)
+    _on_every_rank(mesh, Action.USE_NVME(), check)
 
 
-def _on_every_rank(mesh: Mesh, action: str, attempt: Callable[[], None]) -> None:
-    what = f"{action} in initialize"
+def _on_every_rank(mesh: Mesh, action: Collective, attempt: Callable[[], None]) -> None:
+    what = Action.IN_INITIALIZE(action)
     try:
         attempt()
     except Exception as error:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
+from zeropp.comm.collective import Action
 from zeropp.comm.lane import Ticket
 from zeropp.optim.stepper import Survey
 from zeropp.state import awaited
@@ -128,7 +129,7 @@ class LatePublisher(ResidentPublisher):
         mesh, batcher = self._model.group, Batcher[Bucket](self._model)
         # Nothing tells us when a view is used, so the weights must be there before it can be.
         aliased = any(bucket.has_aliases for bucket in self._model.buckets if bucket.trainable)
-        aliased = mesh.any("overlap the step", aliased)
+        aliased = mesh.any(Action.OVERLAP(), aliased)
         torch.autograd.graph.increment_version([slot.param for slot in survey.active])
         for buckets in batcher.all(map(self._begin, stepped)):
             batch = _Batch(buckets, survey.edited, self._line)

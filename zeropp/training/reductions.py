@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.lane import Ticket
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
@@ -134,16 +135,16 @@ class Reductions:
         }
         for gradients in self._all:
             gradients.active |= gradients.fresh
-        if boundary or self._policy.partial_depth:  # otherwise nothing leaves this rank
+        if boundary or self._policy.sharding.partial_depth:  # otherwise nothing leaves this rank
             left = self._agree(
-                "finish the step's last backward" if boundary else "finish a backward", left
+                Action.FINISH_LAST_BACKWARD() if boundary else Action.FINISH_BACKWARD(), left
             )
             self._learn_order()  # here, since the ranks are exchanging messages anyway
         late = (self._all[index] for index in sorted(left, reverse=True))
         self._submit(self._batcher.all(late), boundary)
         self._wait_until_in_flight(0)
 
-    def _agree(self, what: str, left: set[int]) -> set[int]:
+    def _agree(self, what: Collective, left: set[int]) -> set[int]:
         """The buckets that any rank has `left`. Ranks also learn which parameters any has used."""
         unused = any(len(each.fresh) < len(each.slots) for each in self._all)
         if self._mesh.any(what, bool(left) or unused):
@@ -186,7 +187,7 @@ class Reductions:
         indices = {gradients: index for index, gradients in enumerate(self._all)}
         observed = [indices[gradients] for gradients in self._order.observed()]
         proposal = observed if self._mesh.rank == 0 else []
-        agreed = self._mesh.all_gather_object("order the reductions", proposal)[0]
+        agreed = self._mesh.all_gather_object(Action.ORDER_REDUCTIONS(), proposal)[0]
         self._order.follow([self._all[index] for index in agreed])
 
 

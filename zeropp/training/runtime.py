@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
+from zeropp.comm.collective import Action
 from zeropp.comm.world import LossScaling
 from zeropp.config import Config
 from zeropp.errors import UsageError
@@ -93,7 +94,7 @@ class Runtime:
                 if ends_forward:
                     self.phase = Phase.IDLE
             if ends_forward:
-                self.model.group.confirm_guesses("finish a forward")
+                self.model.group.confirm_guesses(Action.FINISH_FORWARD())
 
     @torch_private.outside_transforms
     def await_weights(self, unit: Unit | None = None) -> None:

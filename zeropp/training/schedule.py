@@ -24,6 +24,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from zeropp import log
+from zeropp.comm.collective import Action, Collective
 from zeropp.state.bucket import Bucket
 from zeropp.torch_private import SavedTensorHooks, autograd_is_running, storage_id
 from zeropp.training.prefetch import Direction, Path
@@ -148,7 +149,7 @@ class Schedule:
                     "...) without calling them, so they all stay gathered until it returns. To "
                     "save that memory, call those modules rather than their methods or children."
                 )
-        self._fetch(unit, "")
+        self._fetch(unit, Action.GATHER(unit.name))
         self._bind(unit)
 
     def place_of(self, tensor: Tensor) -> Place | None:
@@ -239,9 +240,9 @@ class Schedule:
             self.release(each)
         way = direction.value
         for each in units:
-            self._fetch(each, f" for {way}")
+            self._fetch(each, Action.GATHER_FOR(each.name, way))
         for each in ahead:
-            self._fetch(each, f", ahead of the {way} of {unit.name}")
+            self._fetch(each, Action.PREFETCH(each.name, way, unit.name))
         if reduces:  # after the gathers, which compute will need sooner
             self._reduce(finished)
         for each in units:
@@ -267,9 +268,9 @@ class Schedule:
     def _reduce(self, units: list[Unit]) -> None:
         self.reductions.reduce(bucket for unit in units for bucket in unit.buckets)
 
-    def _fetch(self, unit: Unit, occasion: str) -> None:
+    def _fetch(self, unit: Unit, what: Collective) -> None:
         self.reductions.take_turn()
-        unit.fetch(occasion)
+        unit.fetch(what)
         self._live[unit] = None
 
     def _bind(self, unit: Unit) -> None:

@@ -4,6 +4,7 @@ import enum
 
 import torch
 
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.lane import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import together
@@ -36,7 +37,7 @@ class Unit:
         self._ticket: Ticket | None = None  # while FETCHING
         self._gathered: list[Gathered] = []  # while FETCHED or BOUND
 
-    def fetch(self, occasion: str) -> None:
+    def fetch(self, what: Collective) -> None:
         """Start gathering, unless that has been done. Weights that a step changed come along."""
         if self.state is not UnitState.RELEASED or not self.buckets:
             return
@@ -52,8 +53,7 @@ class Unit:
 
         # Gathering from a node's replica involves no other node, but publishing into it does.
         mesh = self._mesh if stepped else self.buckets[0].gathering
-        what = f"gather the weights of {self.name}{occasion}"
-        self._ticket = mesh.submit(what + ", after a step" * bool(stepped), job, routine=True)
+        self._ticket = mesh.submit(Action.AFTER_STEP(what) if stepped else what, job, routine=True)
         self.state = UnitState.FETCHING
 
     def bind(self) -> None:
@@ -70,7 +70,7 @@ class Unit:
         ticket, self._ticket, self.state = self._ticket, None, UnitState.RELEASED
         gathered = self._mesh.wait(ticket)
         if gathered is None:  # a prefetch that failed, with an error that the user has caught
-            self.fetch(" again")
+            self.fetch(Action.AGAIN(self.name))
         else:
             self._gathered, self.state = gathered, UnitState.FETCHED
 

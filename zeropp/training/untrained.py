@@ -51,7 +51,7 @@ def unreduced_gradients(model: ShardedModel, scales_loss: bool) -> dict[nn.Param
     found: dict[nn.Parameter, Tensor] = {}
     for param, (_, bucket, slot) in model.homes.items():
         if param.requires_grad and not bucket.trainable:
-            layout = model.shards.layout("the gradient", slot, bucket.numel)
+            layout = model.shards.layout("gradient", slot, bucket.numel)
             cell = Cell(layout, _Unreduced(slot.name), bucket.dtype, device)
             found[param] = ShardedTensor.of(cell, slot.shape)
     return found
