@@ -111,7 +111,7 @@ class Loans:
     def read(self, home: Home) -> Tensor:
         """A copy of a released parameter, whose edits are the caller's own."""
         _write_back(filter(None, [self._lent.get(home.slot)]))
-        copies = Copies(self._model, [home], what=f"read {home.slot.name}")
+        copies = Copies(self._model, [home], what=Action.READ(home.slot.name))
         return shaped(home.slot, copies.wait()[0])
 
     def lend(self, home: Home) -> Tensor:
