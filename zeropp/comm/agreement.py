@@ -5,7 +5,7 @@ On NCCL the training thread itself launches collectives, and an exchange between
 would starve the GPU. So a routine call is launched at once if it is the one that the `History`
 expects. A rank that wants anything else launches nothing, and waits to agree. If all depart alike,
 as for an evaluation, they agree and go on. Otherwise the ones that went ahead are stuck in a
-collective that will never finish, and a sentry thread on each answers for it from the history. All
+collective that will never finish, and the watchdog of each answers for it from the history. All
 then raise and abort their communicators, and no two mismatched collectives were ever launched.
 An aborted collective leaves anything in its output, so ranks agree again before a script is given
 what came of a guess: at the end of each forward and backward.
@@ -14,20 +14,17 @@ Nodes may differ in the calls that stay inside them. So a node has a history of 
 the job one of those that cross nodes. Such a call must get past both.
 """
 
-import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from zeropp import log, torch_private
 from zeropp.comm.control import Control
-from zeropp.comm.deadline import within
 from zeropp.comm.history import Call, History
+from zeropp.comm.job_store import JobStore
 from zeropp.comm.lane import StreamLane
 from zeropp.errors import RankError
 from zeropp.plan.grid import Ranks
@@ -36,9 +33,6 @@ from zeropp.plan.grid import Ranks
 Parts = int
 ALL_PARTS = -1
 PartialJob = Callable[[Parts], Any]
-
-_LOOK_SECONDS = 1.0  # how often a rank that is stuck asks the job's store
-_STORE_SECONDS = 2.0
 
 
 class Agreement:
@@ -61,26 +55,25 @@ class Agreement:
     def relearn(self) -> None:
         """Agree on each routine call once more, as some may no longer be needed. Collective."""
 
-    def close(self) -> None:
-        """Give back what it holds of the process."""
+    def check_guesses(self) -> None:
+        """From the watchdog: raise if a call that was launched on a guess will never finish."""
 
 
 class LearntAgreement(Agreement):
     """See Note [Agree once]."""
 
-    def __init__(self, lane: StreamLane, device: torch.device, name: str) -> None:
-        self._lane, self._device = lane, device
-        self._store: Any = dist.PrefixStore(f"zeropp/{name}", torch_private.default_store())
+    def __init__(self, lane: StreamLane, store: JobStore) -> None:
+        self._lane, self._store = lane, store
         self._everyone = History(range(dist.get_world_size()))
         self._nodes: list[History] = []  # smallest first; engines may be told different sizes
         self._talking = threading.RLock()  # held by whichever thread speaks for this rank
         self._latest: tuple[Control, Call, bool] | None = None
         self._calls = 0
         self._guessed: Ranks = range(0)
-        self._departure: tuple[str, int] | None = None  # for the sentry to post, if it drags on
-        self._closed = threading.Event()
-        self._sentry = threading.Thread(target=self._watch, name="zeropp-sentry", daemon=True)
-        self._sentry.start()
+        self._departure: tuple[str, int] | None = None  # for the watchdog to post, if it drags on
+        # The watchdog's own: which call it saw last, since when, and what it has done about it.
+        self._watched, self._since = 0, 0.0
+        self._is_finished, self._has_posted = True, False
 
     def add_node(self, node: Ranks) -> None:
         if len(node) > 1 and all(each.ranks != node for each in (*self._nodes, self._everyone)):
@@ -93,10 +86,6 @@ class LearntAgreement(Agreement):
     def relearn(self) -> None:
         for history in (*self._nodes, self._everyone):
             history.forget()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._sentry.join(_STORE_SECONDS)
 
     # On the thread that trains
 
@@ -111,7 +100,8 @@ class LearntAgreement(Agreement):
                 raise self._lane.failure
             self._latest, self._calls = (control, call, inside_node), self._calls + 1
             wanted = self._check(control, call, ranks, wanted)
-            if not call.routine:  # it may talk to other hosts, so the sentry must not
+            # Such a job may use the host connections, so hold the lock that keeps the watchdog off.
+            if not call.routine:
                 return self._launch(job, wanted)
         return self._launch(job, wanted)
 
@@ -119,7 +109,7 @@ class LearntAgreement(Agreement):
         try:
             return job(wanted) if wanted else None
         except dist.DistBackendError as error:
-            with self._talking:  # the sentry may be the cause, and then knows the real one
+            with self._talking:  # the watchdog may be the cause, and then knows the real one
                 raise self._lane.failure or self._silence() from error
 
     def _check(self, control: Control, call: Call, ranks: Ranks, wanted: Parts) -> Parts:
@@ -151,51 +141,38 @@ class LearntAgreement(Agreement):
         control, call, inside_node = self._latest
         return control.silence(call.what, control.ranks(inside_node))
 
-    # On the sentry's thread
+    # On the watchdog's thread
 
-    def _watch(self) -> None:
-        torch.cuda.set_device(self._device)
-        calls, since, finished, posted = 0, time.monotonic(), True, False
-        while not (self._closed.wait(_LOOK_SECONDS) or self._lane.failure):
-            if calls != self._calls:
-                calls, since, finished, posted = self._calls, time.monotonic(), False, False
-            elif departure := self._departure:
-                posted = posted or self._post(*departure)
-            elif not finished and self._talking.acquire(blocking=False):
-                try:
-                    finished = not self._lane.is_busy()
-                    if not finished and calls == self._calls:
-                        self._look_for_trouble(time.monotonic() - since)
-                except RankError as error:
-                    log.logger.error(str(error))  # the script may be stuck in a call of its own
-                    self._lane.fail(error)
-                finally:
-                    self._talking.release()
+    def check_guesses(self) -> None:
+        if self._watched != self._calls:
+            self._watched, self._since = self._calls, time.monotonic()
+            self._is_finished = self._has_posted = False
+        elif departure := self._departure:
+            if not self._has_posted:  # it drags on, so some peers may have gone ahead on a guess
+                self._store.append(departure[0], b"%d " % departure[1])
+            self._has_posted = True
+        elif not self._is_finished and self._talking.acquire(blocking=False):
+            try:
+                self._is_finished = not self._lane.is_busy()
+                if not self._is_finished and self._watched == self._calls:
+                    self._look_for_trouble()
+            except RankError as error:
+                self._lane.fail(error)  # under the lock, so that `_launch` finds the real cause
+                raise
+            finally:
+                self._talking.release()
 
-    def _post(self, key: str, position: int) -> bool:
-        with contextlib.suppress(RuntimeError):  # the store dies with the rank that hosts it
-            within(_STORE_SECONDS, lambda: self._store.append(key, f"{position} "))
-        return True
-
-    def _look_for_trouble(self, seconds_stuck: float) -> None:
+    def _look_for_trouble(self) -> None:
         assert self._latest is not None
         control = self._latest[0]
         for history in (*self._nodes, self._everyone):
-            if any(position < history.length for position in self._departures(history)):
-                # Its position is not that of the rank that departed, so this can only raise.
+            departures = map(int, self._store.get(_key(history)).split())
+            if any(position < history.length for position in departures):
+                # A peer left the routine at an earlier call. Join its agreement, which fails, so
+                # that every rank gets the same error.
                 control.agree(self._latest[1].what, 0, history.ranks, history)
-        if seconds_stuck > control.timeout_seconds:
+        if time.monotonic() - self._since > control.timeout_seconds:
             raise self._silence()
-
-    def _departures(self, history: History) -> list[int]:
-        """Where ranks that have left the routine are waiting."""
-
-        def read(key: str = _key(history)) -> list[int]:
-            return list(map(int, self._store.get(key).split())) if self._store.check([key]) else []
-
-        with contextlib.suppress(RuntimeError):
-            return within(_STORE_SECONDS, read)
-        return []
 
 
 @functools.cache

@@ -122,7 +122,7 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 @dataclass
 class Presence:
-    """How this rank's agreements stand, for another thread to see. See Note [The lookout]."""
+    """How this rank's agreements stand, for the watchdog to see."""
 
     latest: "Control | None" = None
     agreements: int = 0
@@ -148,7 +148,7 @@ class Control:
         self._presence = presence or Presence()
         self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
-        # Not torch's globals: the lookout may need this while the script destroys those.
+        # Not torch's globals: the watchdog may need this while the script destroys those.
         self.rank: int = group.rank() if group else 0
         size: int = group.size() if group else 1
         local_rank = self.rank % ranks_per_node

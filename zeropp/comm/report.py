@@ -4,15 +4,12 @@ The group may be broken by then, so the ranks compare notes through the job's st
 append to one key, which costs the store one request for each rank and look, not one for each pair.
 """
 
-import contextlib
 import time
 from collections import defaultdict
 from typing import Any
 
-import torch.distributed as dist
-
 from zeropp.comm.collective import Collective
-from zeropp.comm.deadline import within
+from zeropp.comm.job_store import JobStore
 from zeropp.plan.grid import Ranks
 
 _PATIENCE_SECONDS = 2.0
@@ -22,27 +19,20 @@ _LINGER_SECONDS = 0.3  # lets the others read before the rank that hosts the sto
 
 def report_ranks(group: Any, doing: Collective, involved: Ranks) -> str:
     """A line for each thing that some of the `involved` ranks were doing."""
-    notes = {group.rank(): doing}
-    with contextlib.suppress(RuntimeError):  # the store dies or freezes with the rank that hosts it
-        within(2 * _PATIENCE_SECONDS, lambda: _compare_notes(group, notes, involved))
+    store, notes = JobStore(group.get_group_store(), "zeropp"), {group.rank(): doing}
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    store.append("doing", b"%d %s\n" % (group.rank(), doing.encode()))
+    while notes.keys() & involved != set(involved) and time.monotonic() < deadline:
+        time.sleep(_PAUSE_SECONDS)
+        for rank, note in (line.split(b" ", 1) for line in store.get("doing").splitlines()):
+            notes[int(rank)] = Collective.decode(note)
+    time.sleep(_LINGER_SECONDS)
 
     ranks_by_state = defaultdict(list)
     for each in involved:
         state = f"waiting to {notes[each]}" if each in notes else "gone, or not in a zeropp call"
         ranks_by_state[state].append(each)
     return "\n".join(f"  {_name(ranks)}: {state}" for state, ranks in ranks_by_state.items())
-
-
-def _compare_notes(group: Any, notes: dict[int, Collective], involved: Ranks) -> None:
-    """Post `notes`, and add those of the other ranks to it."""
-    store: Any = dist.PrefixStore("zeropp", group.get_group_store())
-    store.append("doing", b"".join(b"%d %s\n" % (rank, c.encode()) for rank, c in notes.items()))
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while notes.keys() & involved != set(involved) and time.monotonic() < deadline:
-        time.sleep(_PAUSE_SECONDS)
-        for rank, note in (line.split(b" ", 1) for line in store.get("doing").splitlines()):
-            notes[int(rank)] = Collective.decode(note)
-    time.sleep(_LINGER_SECONDS)
 
 
 def _name(ranks: list[int], most: int = 8) -> str:

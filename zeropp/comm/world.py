@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from zeropp import log
+from zeropp import log, torch_private
 from zeropp.comm import nccl, timeouts
 from zeropp.comm.agreement import Agreement, LearntAgreement
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
 from zeropp.comm.control import Control, Presence, new_host_group
+from zeropp.comm.job_store import JobStore
 from zeropp.comm.lane import StreamLane, make_lane
 from zeropp.comm.links import HostLink, Link
-from zeropp.comm.lookout import Lookout
 from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
 from zeropp.comm.shared_memory import connect_host
+from zeropp.comm.watchdog import Watchdog
 from zeropp.errors import RankError
 from zeropp.plan.grid import Grid
 from zeropp.plan.topology import Hop, owners
@@ -60,14 +61,17 @@ class World:
         node = range(first, first + self.ranks_per_node)
         self.shared_memory = connect_host(self.rank, node, control.all_gather_object)
         self.lane, self.agreement = make_lane(self.device), Agreement()
-        if self.uses_nccl and self.size > 1:
+        self._presence, self._watchdog = Presence(), None
+        if self.size == 1:
+            return
+        store = JobStore(torch_private.default_store(), f"zeropp/{self.host_group.group_name}")
+        if self.uses_nccl:
             assert isinstance(self.lane, StreamLane)
             self.lane.on_failure = lambda: nccl.abort(self._nccl_groups.values(), self.device)
-            self.agreement = LearntAgreement(self.lane, self.device, self.host_group.group_name)
-        self._presence, self._lookout = Presence(), None
-        if self.size > 1:
-            name = self.host_group.group_name
-            self._lookout = Lookout(name, self._presence, self.lane, self.control)
+            self.agreement = LearntAgreement(self.lane, store)
+        self._watchdog = Watchdog(
+            store, self.agreement, self._presence, self.lane, self.device, self.control
+        )
 
     def control(self, ranks_per_node: int, timeout_seconds: float, number: int = 0) -> Control:
         """A channel for jobs on the lane."""
@@ -108,9 +112,8 @@ class World:
         return error
 
     def close(self) -> None:
-        if self._lookout:
-            self._lookout.close()
-        self.agreement.close()
+        if self._watchdog:
+            self._watchdog.close()
         self.lane.close()
         if self.shared_memory:
             self.shared_memory.close()

@@ -1,4 +1,4 @@
-"""A call that only one rank makes fails soon, if the others went past it. Note [The lookout]."""
+"""A call that only one rank makes fails soon, if the others went past it."""
 
 import time
 from unittest import mock
@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from zeropp.comm import lookout
+from zeropp.comm import watchdog
 
 pytestmark = pytest.mark.slow
 
 
 def start(ranks_per_node):
-    lookout._LOOK_SECONDS = 0.2
+    watchdog._LOOK_SECONDS = 0.2
     ours = {"ranks_per_node": ranks_per_node}
     engine = oracle.start(oracle.Stack, oracle.config(3, zeropp=ours))
     oracle.advance(engine, range(2))

@@ -1,0 +1,134 @@
+"""The one thread that speaks for a rank whose script is stuck, so that all ranks get an error.
+
+It looks for two kinds of trouble. One is a collective that was launched on a guess and will never
+finish: see Note [Agree once]. The other is a call that the other ranks have gone past.
+
+Note [Ranks that went past a call]
+A script may call on rank 0 alone what needs all ranks. If the others go on to another call of
+zeropp's, all disagree at once. But often they go on to a barrier of the script's own, where they
+wait for rank 0 as it waits for them. So a rank whose agreement drags on says so in the job's store,
+with how many collectives the script has made there. A rank that has made more, and is stuck in the
+last, has passed that point. Its watchdog joins the agreement in its name, and so fails it. A rank
+that is only slow is never stuck further on.
+"""
+
+import atexit
+import itertools
+import json
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from zeropp import log, torch_private
+from zeropp.comm.agreement import Agreement
+from zeropp.comm.collective import Action
+from zeropp.comm.control import Control, Presence
+from zeropp.comm.job_store import JobStore
+from zeropp.comm.lane import Lane
+from zeropp.errors import RankError
+from zeropp.plan.grid import Ranks
+
+_LOOK_SECONDS = 1.0
+_TORCH_DISTRIBUTED = dist.distributed_c10d.__file__
+# gloo counts sends too. So in a call that one rank can finish long before another, such as a
+# broadcast, a higher count would prove nothing.
+_MEETINGS = {"barrier", "monitored_barrier", "all_reduce", "all_gather", "destroy_process_group"}
+
+
+class _Claim(NamedTuple):
+    collectives: float  # that the waiting rank has made
+    ranks_per_node: int  # which decides the rounds of the agreement
+    serial: list[int]  # changes at each look, for as long as the rank waits
+
+
+class Watchdog:
+    def __init__(
+        self,
+        store: JobStore,
+        agreement: Agreement,
+        presence: Presence,
+        lane: Lane,
+        device: torch.device,
+        control: Callable[[int, float], Control],
+    ) -> None:
+        self._store, self._agreement, self._presence = store, agreement, presence
+        self._lane, self._make_control = lane, control
+        self._group, self._rank = dist.group.WORLD, dist.get_rank()
+        self._script = threading.get_ident()
+        self._seen: object = None  # how things stood at the last look
+        self._heard: dict[Ranks, _Claim] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(
+            target=self._watch, args=[device], name="zeropp-watchdog", daemon=True
+        )
+        self._thread.start()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._closed.set()
+        self._thread.join(_LOOK_SECONDS)
+
+    def _watch(self, device: torch.device) -> None:
+        if device.type == "cuda":  # or this thread's calls would take memory on the first card
+            torch.cuda.set_device(device)
+        for look in itertools.count():
+            if self._closed.wait(_LOOK_SECONDS) or self._lane.failure:
+                return
+            try:
+                self._agreement.check_guesses()
+                if dist.group.WORLD is self._group:
+                    self._check_passed_calls(look)
+            except RankError as error:
+                log.logger.error(str(error))  # the script is in no call that could raise it
+                self._lane.fail(error)
+            except RuntimeError:  # some backends count no collectives
+                continue
+
+    def _check_passed_calls(self, look: int) -> None:
+        """See Note [Ranks that went past a call]."""
+        presence, stuck = self._presence, self._stuck_in()
+        before, self._seen = self._seen, (presence.agreements, presence.waiting_for, stuck)
+        if self._seen != before or (latest := presence.latest) is None:
+            self._heard = {}
+        elif ranks := presence.waiting_for:
+            claim = _Claim(self._collectives(), latest.ranks_per_node, [self._rank, look])
+            self._store.set(_key(ranks), json.dumps(claim))
+        elif stuck and not self._lane.has_jobs():
+            for ranks in presence.met | {latest.ranks(inside_node=True)}:
+                self._answer(ranks, stuck, latest.timeout_seconds)
+
+    def _collectives(self) -> float:
+        ending = self._stuck_in() == "destroy_process_group"
+        return math.inf if ending else torch_private.collectives_made(self._group)
+
+    def _stuck_in(self) -> str | None:
+        """The script's call, if that is one which no rank can finish before all have made it."""
+        innermost = sys._current_frames().get(self._script)
+        for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+            if frame.f_code.co_filename == _TORCH_DISTRIBUTED:
+                of_all = frame.f_locals.get("group") in (None, self._group)
+                return (
+                    frame.f_code.co_name if of_all and frame.f_code.co_name in _MEETINGS else None
+                )
+        return None
+
+    def _answer(self, ranks: Ranks, stuck: str, timeout_seconds: float) -> None:
+        """Raise if one of `ranks` is still waiting at a call that this rank has passed."""
+        if not (text := self._store.get(_key(ranks))):
+            return
+        claim = _Claim(*json.loads(text))
+        is_fresh, self._heard[ranks] = self._heard.get(ranks, claim) != claim, claim
+        if is_fresh and claim.collectives < self._collectives() and self._stuck_in() == stuck:
+            control = self._make_control(claim.ranks_per_node, timeout_seconds)
+            control.agree(Action.SCRIPTS_OWN(stuck), ranks=ranks)
+
+
+def _key(ranks: Ranks) -> str:
+    return f"waiting for {ranks}"
