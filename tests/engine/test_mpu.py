@@ -17,6 +17,7 @@ from torch import nn
 import zeropp
 from zeropp.cli.main import main
 from zeropp.errors import CheckpointError, UsageError
+from zeropp.integrations import names
 from zeropp.plan.grid import Grid, as_ranks
 
 HIDDEN, BATCHES = 42, 6  # of the whole model, and in a step; each divides by 2 and 3
@@ -234,6 +235,21 @@ def test_codes_keep_the_rows_copies_equal_and_resume_exactly(ranks, tmp_path, st
     top = {"zeropp": ours | {"ranks_per_node": 2}}
     found = ranks.run(4, train_in_few_bits, Job(strided(2, 2), stage, zero=LOCO, top=top), tmp_path)
     assert len(set(found)) == 2
+
+
+def ask_for_the_groups():
+    mpu, getters = mpu_of(strided(2, 2)), names.NAMES["utils.groups"]
+    engine = names.engines.initialize(model=build(mpu), mpu=mpu, config=config(0))[0]
+    asked = "data_parallel_rank", "data_parallel_world_size", "model_parallel_world_size"
+    found = [getters[f"get_{name}"]() for name in asked]
+    names.engines.groups.mpu = None
+    return [*found, engine.dp_world_size, engine.mp_world_size, engine.world_size]
+
+
+@pytest.mark.slow
+def test_deepspeeds_getters_follow_the_mpu(ranks):
+    assert ranks.run(4, ask_for_the_groups)[3] == [1, 2, 2, 2, 2, 4]
+    ranks.stop()  # the facade has patched their libraries
 
 
 def overflow_in_one_row():

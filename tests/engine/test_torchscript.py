@@ -138,3 +138,21 @@ def copy_save_and_resume(folder):
 
 def test_sharded_script_modules_are_copied_saved_and_resumed_whole(ranks, tmp_path):
     ranks.run(2, copy_save_and_resume, tmp_path)
+
+
+def save_before_initialize():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(torch.jit.script(nn.Linear(4, 4)), nn.Linear(4, 4))
+
+    with zeropp.zero.Init():
+        model = build()
+    torch.jit.save(model[0], file := io.BytesIO())
+    with torch.no_grad():
+        models = build()[0], model[0], torch.jit.load(io.BytesIO(file.getvalue()))
+        expected, *found = (each(torch.ones(4)) for each in models)
+    torch.testing.assert_close(found, [expected] * 2)
+
+
+def test_a_script_module_is_whole_between_init_and_initialize(ranks):
+    ranks.run(2, save_before_initialize)

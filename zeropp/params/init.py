@@ -144,6 +144,7 @@ class Init(contextlib.ContextDecorator):
         self._modules.add(parent)
         if child is not None:
             scripted.restore_parameters(child)
+            scripted.gather_until_adopted(child, self._keeper)
         for module in child.modules() if child is not None else ():
             self._modules.add(module)
             for param_name, param in module.named_parameters(recurse=False):

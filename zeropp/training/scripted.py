@@ -42,9 +42,19 @@ def wrapped_methods(module: nn.Module, around_calls: Around) -> dict[str, "_Meth
     return {name: _Method(getattr(module, name), around) for name, around in arounds.items()}
 
 
+def gather_until_adopted(model: nn.Module, keeper: object) -> None:
+    """For `zero.Init`: wrap the methods for as long as `keeper` has the weights."""
+    for module in script_modules(model):
+        if not isinstance(vars(module).get("save"), _Method):
+            around = functools.partial(_gathered, module, only_of=keeper)
+            names = *torch_private.script_methods(module), *_COPYING
+            vars(module).update({name: _Method(getattr(module, name), around) for name in names})
+
+
 @contextlib.contextmanager
-def _gathered(module: nn.Module, inputs: list[Any]) -> Iterator[None]:
-    params = list(filter(keeper_of, module.parameters()))
+def _gathered(module: nn.Module, inputs: list[Any], only_of: object = None) -> Iterator[None]:
+    kept = filter(keeper_of, module.parameters())
+    params = [param for param in kept if only_of in (None, keeper_of(param))]
     keeper = keeper_of(params[0]) if params else None
     with contextlib.ExitStack() as stack:
         if keeper is not None:

@@ -28,17 +28,17 @@ def _public(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
-def _world() -> Any:
-    return dist.group.WORLD
+def _data_group() -> Any:
+    return engines.data_group_of(engines.groups.mpu)
 
 
 _ZERO = {"unregister_external_parameter": zero.register_external_parameter}  # neither is needed
 _GROUPS = {
-    "get_data_parallel_group": _world,
-    "get_data_parallel_rank": dist.get_rank,
-    "get_data_parallel_world_size": dist.get_world_size,
-    "get_sequence_data_parallel_group": _world,
-    "get_model_parallel_world_size": lambda: 1,
+    "get_data_parallel_group": _data_group,
+    "get_data_parallel_rank": lambda: _data_group().rank(),
+    "get_data_parallel_world_size": lambda: _data_group().size(),
+    "get_sequence_data_parallel_group": _data_group,
+    "get_model_parallel_world_size": lambda: dist.get_world_size() // _data_group().size(),
     "get_sequence_parallel_world_size": lambda: 1,
     "get_sequence_parallel_rank": lambda: 0,
     "get_sequence_parallel_group": absent.function("sequence parallelism"),
@@ -56,7 +56,7 @@ NAMES: dict[str, dict[str, Any]] = {
     "accelerator": {"get_accelerator": devices.get_accelerator},
     "checkpoint.utils": {"clone_tensors_for_torch_save": files.clone_tensors_for_torch_save},
     "checkpointing": _public(recompute),
-    "comm": {"get_world_group": _world},
+    "comm": {"get_world_group": lambda: dist.group.WORLD},
     "compression.helper": {
         "recursive_getattr": lambda model, module_name: operator.attrgetter(module_name)(model),
         "recursive_setattr": _set_by_name,

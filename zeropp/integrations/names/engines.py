@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import time
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,11 @@ OffloadStateTypeEnum = enum.Enum(  # type: ignore[misc]
     "OffloadStateTypeEnum", {name: name for name in _STATES}, type=str
 )
 _WARM_UP_STEPS = 2
+groups = types.SimpleNamespace(mpu=None)  # DeepSpeed's getters follow the latest engine's
+
+
+def data_group_of(mpu: Any) -> Any:
+    return dist.group.WORLD if mpu is None else mpu.get_data_parallel_group()
 
 
 class FusedLamb(Lamb):
@@ -49,6 +55,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         adapter.apply()
     engine, *others = zeropp.initialize(*args, **kwargs)
     DeepSpeedEngine.extend(engine)
+    groups.mpu = engine.mpu
     return engine, *others
 
 
@@ -168,8 +175,7 @@ class _Extras:
 
     @property
     def data_parallel_group(self) -> Any:
-        mpu = self._engine.mpu
-        return dist.group.WORLD if mpu is None else mpu.get_data_parallel_group()
+        return data_group_of(self._engine.mpu)
 
     @property
     def mp_world_size(self) -> int:
