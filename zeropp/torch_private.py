@@ -366,9 +366,9 @@ def state_without_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> di
 
 
 def script_methods(module: nn.Module) -> list[str]:
-    """The names of a script module's compiled methods that Python can call."""
+    """The names of a script module's compiled methods that Python can call, wrapped or not."""
     names = module._c._method_names()  # type: ignore[union-attr, operator]
-    return [name for name in names if isinstance(getattr(module, name, None), torch.ScriptMethod)]
+    return [name for name in names if hasattr(getattr(module, name, None), "schema")]
 
 
 def has_child(module: nn.Module, name: str) -> bool:

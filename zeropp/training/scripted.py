@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from zeropp import torch_private
-from zeropp.state.keepers import keeper_of
+from zeropp.state.keepers import Keeper, keeper_of
 
 Around = Callable[[list[Any]], contextlib.AbstractContextManager[None]]  # given a call's inputs
 _COPYING = "save", "save_to_buffer", "__deepcopy__"
@@ -42,19 +42,26 @@ def wrapped_methods(module: nn.Module, around_calls: Around) -> dict[str, "_Meth
     return {name: _Method(getattr(module, name), around) for name, around in arounds.items()}
 
 
-def gather_until_adopted(model: nn.Module, keeper: object) -> None:
-    """For `zero.Init`: wrap the methods for as long as `keeper` has the weights."""
+def gather_until_adopted(model: nn.Module, keeper: Keeper) -> None:
+    """For `zero.Init`: wrap the methods, to gather the weights that `keeper` still has."""
+
+    @contextlib.contextmanager
+    def around(module: nn.Module, inputs: list[Any]) -> Iterator[None]:
+        params: list[Any] = [param for param in module.parameters() if keeper_of(param) is keeper]
+        for param in params:
+            keeper.lend(param, params)
+        yield
+
     for module in script_modules(model):
         if not isinstance(vars(module).get("save"), _Method):
-            around = functools.partial(_gathered, module, only_of=keeper)
             names = *torch_private.script_methods(module), *_COPYING
-            vars(module).update({name: _Method(getattr(module, name), around) for name in names})
+            own = functools.partial(around, module)
+            vars(module).update({name: _Method(getattr(module, name), own) for name in names})
 
 
 @contextlib.contextmanager
-def _gathered(module: nn.Module, inputs: list[Any], only_of: object = None) -> Iterator[None]:
-    kept = filter(keeper_of, module.parameters())
-    params = [param for param in kept if only_of in (None, keeper_of(param))]
+def _gathered(module: nn.Module, inputs: list[Any]) -> Iterator[None]:
+    params = list(filter(keeper_of, module.parameters()))
     keeper = keeper_of(params[0]) if params else None
     with contextlib.ExitStack() as stack:
         if keeper is not None:
