@@ -355,8 +355,8 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         stepper, model = self._require_stepper("offload state"), self._runtime.model
         masters = [bucket.master for bucket in model.buckets if bucket.has_own_master]
         kinds = {  # under DeepSpeed's names
-            "optim_states": stepper.updater.stores(),
-            "hp_params": masters + stepper.updater.master_stores(),
+            "optim_states": stepper.state_stores(),
+            "hp_params": masters + stepper.master_stores(),
             "lp_grads": [store for each in model.gradients for store in each.stores()],
         }
         names = [getattr(kind, "name", kind) for kind in include or kinds]

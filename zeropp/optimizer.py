@@ -81,7 +81,7 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def state_tensors(self) -> list[Tensor]:
-        return [store.read() for store in self._stepper.updater.stores()]
+        return [store.read() for store in self._stepper.state_stores()]
 
     def __getattr__(self, name: str) -> Any:
         """Methods of the script's own optimizer, such as a schedule-free one's `eval`."""
@@ -175,7 +175,7 @@ class ShardedOptimizer(Optimizer):
                 "Use engine.save_checkpoint and engine.load_checkpoint, which work across them."
             )
         for key, piece in pieces.items():
-            self._stepper.updater.write_state(piece, state_dict["state"][key])
+            self._stepper.updater_of[piece.slot].write_state(piece, state_dict["state"][key])
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(saved)
 

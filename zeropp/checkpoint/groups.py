@@ -87,16 +87,16 @@ def own_state(
             own_values = MemoryStore(bucket.values_of(piece))
             source = functools.partial(read, own_values)
             vectors[f"frozen/{slot.name}"] = Vector(own_values.dtype, piece.length, source)
-    updater, optimizer = state.stepper.updater, []
+    updater_of, optimizer = state.stepper.updater_of, []
     for index, piece in enumerate(state.stepper.pieces):
-        own = updater.outline_state(piece)
+        own = updater_of[piece.slot].outline_state(piece)
         keys = [key for key, value in own.items() if _is_vector(key, value, piece)]
         optimizer.append((keys, {key: value for key, value in own.items() if key not in keys}))
         for key in keys:
-            source = functools.partial(updater.read_elements, piece, key)
+            source = functools.partial(updater_of[piece.slot].read_elements, piece, key)
             vectors[f"optimizer/{index}/{key}"] = Vector(own[key].dtype, piece.length, source)
     record = {"layout": _layout(state), "run": run, "optimizer": optimizer, "frozen": frozen}
-    record["sharded"] = any(updater.replicates(piece.slot) for piece in state.stepper.pieces)
+    record["sharded"] = any(updater_of[piece.slot].replicates for piece in state.stepper.pieces)
     return record | {"exchanger": exchanger.state_dict()}, vectors
 
 

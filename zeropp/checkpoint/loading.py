@@ -126,7 +126,7 @@ def _step_as_saved(state: TrainingState, open_it: Callable[[], Checkpoint]) -> N
     """Collective. An optimizer that gets sharded tensors here may have been given others there."""
     stepper, share = state.stepper, state.model.mesh.all_gather_object
     assert stepper is not None
-    replicated = [piece for piece in stepper.pieces if stepper.updater.replicates(piece.slot)]
+    replicated = [piece for piece in stepper.pieces if stepper.updater_of[piece.slot].replicates]
     if not replicated:
         return
     pieces = None
@@ -287,7 +287,10 @@ class _Loader:
         if self.run.optimizer and not self._group and (stepper := self._state.stepper):
             names = {p: self._slots[p.slot] for p in stepper.pieces if p.slot in self._slots}
             for piece, name in names.items():
-                moments, keys = self._moments.get(name, {}), stepper.updater.keys_of(piece.slot)
+                moments, keys = (
+                    self._moments.get(name, {}),
+                    stepper.updater_of[piece.slot].state_keys,
+                )
                 if keys and moments and moments.keys() != {*keys}:
                     raise CheckpointError(
                         f"In {self.checkpoint.folder} another optimizer stepped {name}: it holds "
@@ -295,7 +298,7 @@ class _Loader:
                     )
                 for stored in moments.values():
                     stored.verify(piece.start, piece.length)
-            self._unsliced = read_unsliced(self.checkpoint, names, stepper.updater)
+            self._unsliced = read_unsliced(self.checkpoint, names, stepper.updater_of)
 
     def load_weights(self) -> None:
         for bucket in self._model.buckets:
@@ -329,9 +332,9 @@ class _Loader:
             zeros = {key: torch.zeros(1, dtype=stored.dtype) for key, stored in moments.items()}
             blanks = {key: zero.expand(piece.length) for key, zero in zeros.items()}
             device = model.homes[piece.slot.param].bucket.master.device
-            stepper.updater.write_state(piece, on_device(rest, device) | blanks)
+            stepper.updater_of[piece.slot].write_state(piece, on_device(rest, device) | blanks)
             for key, stored in moments.items():
-                write = functools.partial(stepper.updater.write_elements, piece, key)
+                write = functools.partial(stepper.updater_of[piece.slot].write_elements, piece, key)
                 _stream(stored, start, piece.length, write)
 
 

@@ -25,7 +25,7 @@ from zeropp.checkpoint import values
 from zeropp.checkpoint.stored import Checkpoint, raw, reading
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State, Updater, as_whole, is_elementwise
-from zeropp.plan.layout import Piece
+from zeropp.plan.layout import Piece, Slot
 
 UNEVEN = "optimizer_uneven"  # the record that lists the keys which are saved with each piece
 
@@ -98,7 +98,7 @@ def is_of_slices(checkpoint: Checkpoint, names: dict[Piece, str]) -> bool:
 
 
 def read_unsliced(
-    checkpoint: Checkpoint, names: dict[Piece, str], updater: Updater
+    checkpoint: Checkpoint, names: dict[Piece, str], updater_of: dict[Slot, Updater]
 ) -> dict[Piece, State]:
     """All but the element-wise state of this rank's pieces, given their names in the checkpoint."""
     with reading(checkpoint.folder):
@@ -107,7 +107,7 @@ def read_unsliced(
         found = {}
         for piece, name in names.items():
             found[piece] = dict(scalars.get(name, {}))
-            replicated = updater.replicates(piece.slot)
+            replicated = updater_of[piece.slot].replicates
             if own := checkpoint.records.get(record_of(piece, name, whole=replicated)):
                 found[piece] |= own()
             elif lost := [key for key in uneven.get(name, []) if key not in found[piece]]:

@@ -55,7 +55,8 @@ class SavedRun:
 
     def _check_kind(self, live: Stepper, saved_keys: set[str]) -> None:
         """Any two optimizers with the same state and the same numeric settings can trade places."""
-        defaults, keys = live.client.defaults, live.updater.state_keys
+        first, *others = live.updaters.values()
+        defaults, keys = live.client.defaults, None if others else first.state_keys
         numeric = {k for k, v in defaults.items() if type(v) in (int, float, tuple, list)}
         numeric &= live.client.param_groups[0].keys()  # a wrapper's are not in the groups
         if keys and saved_keys and saved_keys != {*keys}:

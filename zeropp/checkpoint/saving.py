@@ -144,8 +144,8 @@ def _own_turns(shards: list[Slice], model: ShardedModel, sharers: int) -> list[S
 
 def _offer(state: TrainingState, inventory: Inventory, tag: str, save_id: str) -> _Offer:
     inventory.check_readable()
-    if state.stepper:
-        state.stepper.updater.check_saveable()
+    for updater in state.stepper.updaters.values() if state.stepper else ():
+        updater.check_saveable()
     checksums = {}
     for name, tensor in inventory.unsharded.items():
         values.check_tensor(tensor, name)
@@ -197,7 +197,8 @@ def _optimizer_states(
     if (stepper := state.stepper) and state.model.mesh.rank < state.model.group.shards:
         for piece in stepper.pieces:
             if name := inventory.sharded.get(piece.slot):
-                own = stepper.updater.outline_state(piece)  # which may need ranks with no piece
+                # This may need the ranks that have no piece.
+                own = stepper.updater_of[piece.slot].outline_state(piece)
                 if piece.length:
                     yield piece, name, own
 
@@ -227,14 +228,14 @@ def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted])
         yield from _cut(f"weights/{name}", dtype, *place, weights(bucket, piece, dtype))
     for piece, name, own in _optimizer_states(state, inventory):
         assert state.stepper is not None
+        updater = state.stepper.updater_of[piece.slot]
         place = tuple(piece.slot.shape), piece.start, piece.length
         for key in keys[name].elementwise:
-            source = functools.partial(state.stepper.updater.read_elements, piece, key)
+            source = functools.partial(updater.read_elements, piece, key)
             yield from _cut(f"optimizer/{key}/{name}", own[key].dtype, *place, source)
-        replicated = state.stepper.updater.replicates(piece.slot)
-        if keys[name].uneven and not (replicated and piece.start):
+        if keys[name].uneven and not (updater.replicates and piece.start):
             uneven = {key: own[key] for key in keys[name].uneven if key in own}
-            record = optimizer_state.record_of(piece, name, whole=replicated)
+            record = optimizer_state.record_of(piece, name, whole=updater.replicates)
             yield from _record(record, values.encode(uneven, name))
 
 

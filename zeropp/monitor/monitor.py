@@ -136,8 +136,8 @@ class Monitor:
         if self._stepper and self._stepper.exchanger:
             kinds["masters"] += self._stepper.exchanger.anchors.values()
         if self._stepper:
-            kinds["masters"] += self._stepper.updater.master_stores()
-            kinds["optimizer"] += self._stepper.updater.stores()
+            kinds["masters"] += self._stepper.master_stores()
+            kinds["optimizer"] += self._stepper.state_stores()
         return kinds
 
     def _memory(self) -> dict[str, int]:

@@ -56,9 +56,9 @@ class ClientUpdater(Updater):
         threads: int | None,
     ) -> None:
         """`masters` are the values to step, in the shapes that the optimizer is to see."""
-        self._nest, self._tables, self.threads = nest, tables, threads
+        self._nest, self._tables, self._threads = nest, tables, threads
         self.pieces = list(masters)
-        self._saved_keys = _STATE_KEYS.get(type(nest[0]))
+        self.state_keys = _STATE_KEYS.get(type(nest[0]))
         self._masters = {piece.slot: master for piece, master in masters.items()}
         self._stand_ins = {
             slot: self._shaped(slot, master.detach()).requires_grad_()
@@ -86,9 +86,6 @@ class ClientUpdater(Updater):
     def _disguised(self) -> contextlib.AbstractContextManager[None]:
         """Around the step: make each stand-in answer for its parameter."""
         return swapped(self._stand_ins)
-
-    def keys_of(self, slot: Slot) -> tuple[str, ...] | None:
-        return self._saved_keys
 
     def _numbers(self) -> dict[tuple[int, str], Any]:
         """The attributes that may be counters, by their optimizer's place in the nest and name."""
@@ -121,7 +118,7 @@ class ClientUpdater(Updater):
         """Around any of the optimizer's own code that is to work on the masters."""
         before = self._numbers()
         try:
-            with self._standing_in(), _on_threads(self.threads), torch.no_grad():
+            with self._standing_in(), _on_threads(self._threads), torch.no_grad():
                 yield
             self._counters |= {key for key, _ in self._numbers().items() - before.items()}
         finally:

@@ -81,7 +81,7 @@ class FusedUpdater(Updater):
         threads: int | None,
     ) -> None:
         self._client, self._rule, self._groups = client, rule, groups
-        self.state_keys, self.threads = rule.state_keys, threads
+        self.state_keys, self._threads = rule.state_keys, threads
         self.pieces = [piece for bucket in buckets for piece in bucket.pieces]
         self._steps: dict[Slot, int] = {}  # of those that have state
         self._stores: list[Store] = []
@@ -153,7 +153,7 @@ class FusedUpdater(Updater):
                     [moment.open(stack, Access.UPDATE) for moment in work.moments],
                     grad_scale=grad_scale,
                     copy=stack.enter_context(work.copy.open(Access.UPDATE)) if work.copy else None,
-                    threads=self.threads,
+                    threads=self._threads,
                 )
             if work.ends_bucket and work.bucket is works[-1].bucket:
                 for disk in disks:  # so that a write that fails is this step's error

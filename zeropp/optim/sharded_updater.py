@@ -59,7 +59,7 @@ class ShardedUpdater(ClientUpdater):
         shards: ShardGroup,
         threads: int | None,
     ) -> None:
-        self._buckets, self._shards = buckets, shards
+        self._buckets, self._shards, self.replicates = buckets, shards, bool(shards.mesh.links)
         self._homes = {slot: bucket for bucket in buckets for slot in bucket.slots if slot.numel}
         self._layouts = {s: shards.layout("tensor", s, b.numel) for s, b in self._homes.items()}
         self._pieces = {slot: bucket.piece_of(slot) for slot, bucket in self._homes.items()}
@@ -80,9 +80,6 @@ class ShardedUpdater(ClientUpdater):
         self._gradient_cells: list[weakref.ref[Cell]] = []
         self._has_gathered = False
         self._blanks: dict[tuple[Slot, Optimizer, str], Tensor] = {}  # that a load may yet fill
-
-    def replicates(self, slot: Slot) -> bool:
-        return bool(self._shards.mesh.links)
 
     def _shaped(self, slot: Slot, piece: Tensor) -> Tensor:
         layout = self._layouts[slot]
@@ -264,7 +261,7 @@ class ShardedUpdater(ClientUpdater):
 
         def sharded(key: Any, shape: Any) -> Tensor:
             vector = adopt("", state[key], device, owner)
-            if _INNER_KEY.fullmatch(str(key)) and not self.replicates(slot):
+            if _INNER_KEY.fullmatch(str(key)) and not self.replicates:
                 self._blanks[slot, owner, key] = vector  # a plain tensor would lose this name
             return from_piece(vector, self._layouts[slot], shape, vector.dtype, device)
 

@@ -11,10 +11,12 @@ from zeropp.state.bucket import Bucket
 
 
 class StateEditor:
-    def __init__(self, updater: Updater, buckets: list[Bucket]) -> None:
-        self._updater = updater
+    def __init__(
+        self, updater_of: dict[Slot, Updater], pieces: list[Piece], buckets: list[Bucket]
+    ) -> None:
+        self._updater_of = updater_of
         self.homes = {slot.param: (slot, bucket) for bucket in buckets for slot in bucket.slots}
-        self._pieces = {piece.slot.param: piece for piece in updater.pieces}
+        self._pieces = {piece.slot.param: piece for piece in pieces}
 
     def piece_of(self, slot: Slot) -> Piece:
         """The part of a parameter whose state this rank has, which may be empty."""
@@ -36,7 +38,7 @@ class StateEditor:
             if state and param in self.homes:
                 slot, bucket = self.homes[param]
                 self._check_fits(slot, state)
-                own = self._updater.cut_state(slot, bucket, state)
+                own = self._updater_of[slot].cut_state(slot, bucket, state)
                 cut[param] = {table.label(key): value for key, value in own.items()}
         for key, names in (removed or {}).items():
             self._remove(table, key, names)
@@ -44,13 +46,14 @@ class StateEditor:
             if isinstance(key, str):
                 table.share(key, state)
             elif key in cut and (piece := self._pieces.get(key)):
-                self._updater.write_state(piece, self._updater.read_state(piece) | cut.pop(key))
+                updater = self._updater_of[piece.slot]
+                updater.write_state(piece, updater.read_state(piece) | cut.pop(key))
 
     def replace(self, table: StateTable, entries: Mapping[Any, Any]) -> None:
         self.put(table, entries, dict.fromkeys([*self._pieces, *table.shared_keys]))
 
     def _check_fits(self, slot: Slot, state: State) -> None:
-        for key in self._updater.keys_of(slot) or ():
+        for key in self._updater_of[slot].state_keys or ():
             if is_elementwise(state.get(key)) and state[key].shape != slot.shape:
                 raise UsageError(
                     f"The optimizer was given an {key} of shape {tuple(state[key].shape)} for "
@@ -62,10 +65,10 @@ class StateEditor:
             table.unshare(key)
         elif key in table.params and (piece := self._pieces.get(key)):
             gone = None if names is None else {table.label(name) for name in names}
-            state = self._updater.read_state(piece)
+            state = self._updater_of[piece.slot].read_state(piece)
             kept = {
                 label: value
                 for label, value in state.items()
                 if not (table.owns(label) if gone is None else unflattened(label) in gone)
             }
-            self._updater.write_state(piece, kept)
+            self._updater_of[piece.slot].write_state(piece, kept)

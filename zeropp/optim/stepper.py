@@ -26,7 +26,6 @@ from zeropp.optim.local_steps import Exchanger
 from zeropp.optim.owner_updater import OwnerUpdater
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.sharded_updater import ShardedUpdater
-from zeropp.optim.side_by_side import SideBySide
 from zeropp.optim.state_edits import StateEditor
 from zeropp.optim.stepping import Stepping
 from zeropp.optim.updaters import Groups, Updater, map_tensors
@@ -36,7 +35,7 @@ from zeropp.plan.policy import Place, Policy
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged
 from zeropp.state.shards import ShardGroup
-from zeropp.state.store import reading_ahead
+from zeropp.state.store import Store, reading_ahead
 
 
 def group_indices(optimizer: Optimizer | None) -> Groups:
@@ -103,6 +102,7 @@ class Stepper:
         listed = (param for group in client.param_groups for param in group["params"])
         self._frozen = [param for param in listed if not param.requires_grad]
         self.updaters: dict[Optimizer, Updater] = {}
+        self._threads = _step_threads(policy.optimizer_place, self._mesh.world)
         self._make_updaters(parts)
         self._measured: tuple[list[int], Tensor] | None = None  # see `_own_squares`
         self._clipped: _Clipped | None = None
@@ -116,12 +116,21 @@ class Stepper:
         return {bucket: bucket.gradients for bucket in self._buckets if bucket.gradients}
 
     def _make_updaters(self, parts: Iterable[Optimizer]) -> None:
-        threads = _step_threads(self._policy.optimizer_place, self._mesh.world)
-        self.updaters |= {part: self._updater_for(part, threads) for part in parts}
-        each = {updater: self._buckets_of(part) for part, updater in self.updaters.items()}
-        self.updater = SideBySide(each) if len(each) > 1 else next(iter(each))
-        self.pieces = self.updater.pieces
-        self.editor = StateEditor(self.updater, list(self._sums))
+        self.updaters |= {part: self._updater_for(part, self._threads) for part in parts}
+        self.updater_of = {  # no bucket mixes the parameters of two optimizers
+            slot: updater
+            for part, updater in self.updaters.items()
+            for bucket in self._buckets_of(part)
+            for slot in bucket.slots
+        }
+        self.pieces = [piece for updater in self.updaters.values() for piece in updater.pieces]
+        self.editor = StateEditor(self.updater_of, self.pieces, list(self._sums))
+
+    def state_stores(self) -> list[Store]:
+        return [store for updater in self.updaters.values() for store in updater.stores()]
+
+    def master_stores(self) -> list[Store]:
+        return [store for updater in self.updaters.values() for store in updater.master_stores()]
 
     def _buckets_of(self, part: Optimizer) -> list[Bucket]:
         listed = {id(param) for group in part.param_groups for param in group["params"]}
@@ -178,7 +187,8 @@ class Stepper:
                 "its groups were rearranged, so the step would ignore it. Initialize while it is "
                 "trainable (you may freeze it straight afterwards), or initialize again."
             )
-        self.updater.check_usage()
+        for updater in self.updaters.values():
+            updater.check_usage()
 
     def _versions(self) -> list[int]:
         return [each.version for each in self._sums.values()]
@@ -206,7 +216,7 @@ class Stepper:
                 windows = reading_ahead((total.window(0, total.numel) for total in totals), 1)
                 values, numels = (each.read() for each in windows), [each.numel for each in totals]
                 if totals:
-                    add_squared_norm(values, own, numels=numels, threads=self.updater.threads)
+                    add_squared_norm(values, own, numels=numels, threads=self._threads)
             self._measured = self._versions(), squares
         return self._measured[1]
 
@@ -243,8 +253,8 @@ class Stepper:
         """
         sums, mesh, what = self._sums, self._mesh, Action.STEP()
         device = mesh.world.device
-        if (stale := self.updater.suspect_edits()) is not None:
-            suspicions = [*suspicions, stale]
+        stale = (updater.suspect_edits() for updater in self.updaters.values())
+        suspicions = [*suspicions, *(flag for flag in stale if flag is not None)]
         suspicious = torch.stack([torch.zeros((), dtype=torch.bool, device=device), *suspicions])
         suspicious = suspicious.any()
         # The hosts talk first, while the device still has backward to work on.
@@ -256,7 +266,8 @@ class Stepper:
         reports = mesh.all_gather_numbers(what, torch.cat([own, suspicious.to(own.dtype)[None]]))
         alarmed = any(flag for *_, flag in reports)
         look_into(alarmed)
-        self.updater.follow_edits(alarmed)
+        for updater in self.updaters.values():
+            updater.follow_edits(alarmed)
         if alarmed:
             active, edited, _ = self._share_flags(what, ScriptEdits())
         if any(Sums.TOTAL in g.state and active.isdisjoint(b.slots) for b, g in sums.items()):
@@ -298,14 +309,19 @@ class Stepper:
         scale = survey.clipping * self._factor
         for each in self._sums.values():
             each.factor = scale
-        sums = {bucket: each for bucket, each in self._sums.items() if Sums.TOTAL in each.state}
-        stepped = iter(()) if self.overflow else self.updater.update(sums, survey.active, scale)
+        stepped = iter(()) if self.overflow else self._run_updaters(survey.active, scale)
         if self.exchanger and survey.edited:
             log.warn_once(
                 "Weights were changed by hand, and local steps will send that change in a few "
                 "bits. After loading or setting weights, call engine.synchronize()."
             )
         return self.exchanger.follow_step(stepped) if self.exchanger else stepped
+
+    def _run_updaters(self, active: set[Slot], scale: float) -> Iterator[Bucket]:
+        sums = [(bucket, each) for bucket, each in self._sums.items() if Sums.TOTAL in each.state]
+        for updater in self.updaters.values():
+            own = {b: each for b, each in sums if self.updater_of[b.slots[0]] is updater}
+            yield from updater.update(own, active, scale)
 
     def finish(self, number: int) -> None:
         """After update `number`, applied or skipped: adjust the loss scale, and tell the codecs."""
@@ -327,7 +343,7 @@ class Stepper:
         """There are no more steps. The state stays, but leaves the device to the next engine."""
         if self.exchanger is not None:
             self._counterparts, self.exchanger = self.exchanger.counterparts, None
-        for store in () if self.has_ended else self.updater.stores():
+        for store in () if self.has_ended else self.state_stores():
             store.move_to_host()
         self.has_ended = True
 
@@ -336,10 +352,11 @@ class Stepper:
         if self._counterparts is None:
             return
         for piece in self.pieces:
-            own = self.updater.read_state(piece) if self.updater.has_state(piece) else {}
+            updater = self.updater_of[piece.slot]
+            own = updater.read_state(piece) if updater.has_state(piece) else {}
             own = map_tensors(lambda tensor: tensor.to("cpu", copy=True), own)
             what = Action.SHARE_STATE(piece.slot.name)
-            self.updater.write_state(piece, self._counterparts.from_first(what, own))
+            updater.write_state(piece, self._counterparts.from_first(what, own))
         self._counterparts = None
 
 

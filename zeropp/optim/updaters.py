@@ -66,22 +66,14 @@ class Updater(ABC):
 
     pieces: list[Piece]  # those whose state this rank has
     state_keys: tuple[str, ...] | None = None  # of element-wise state, if known before a step
-    threads: int | None = None  # for kernels on the host; None leaves it to torch
+    replicates = False  # whether every rank has all the state that is not element-wise
 
     def check_usage(self) -> None:  # noqa: B027
         """Raise if a step would ignore one of the optimizer's present settings."""
 
-    def keys_of(self, slot: Slot) -> tuple[str, ...] | None:
-        """The `state_keys` of one parameter."""
-        return self.state_keys
-
     def owner_of(self, slot: Slot) -> int | None:
         """The rank that has all of its state, unless that is laid out like the masters."""
         return None
-
-    def replicates(self, slot: Slot) -> bool:
-        """Whether every rank has all of its state that is not element-wise, piece or no piece."""
-        return False
 
     def has_state(self, piece: Piece) -> bool:
         """False until a step, a load or a script has given it some."""

@@ -56,10 +56,10 @@ class _Handle:
             return None
         self.stepper.take_script_state()
         self.piece = self.stepper.editor.piece_of(self.slot)
-        self._owner = self.stepper.updater.owner_of(self.slot)
+        self._owner = self.stepper.updater_of[self.slot].owner_of(self.slot)
         if not self.piece.length:  # an empty piece has an empty part of whatever state there is
             return self.bucket.values_of(self.piece).float()
-        value: Any = self.stepper.updater.read_state(self.piece).get(key)
+        value: Any = self.stepper.updater_of[self.slot].read_state(self.piece).get(key)
         return value if is_elementwise(value) and value.shape == (self.piece.length,) else None
 
     def join(self, local: Tensor | None) -> Tensor | None:
@@ -119,7 +119,7 @@ def _set_state(param: nn.Parameter, value: Tensor, key: str, whole: bool) -> Non
         raise UsageError(f"The optimizer has no element-wise state {key!r} for {handle.slot.name}.")
     values = handle.cut(value, whole)
     if handle.piece.length:
-        handle.stepper.updater.write_elements(handle.piece, key, 0, values)
+        handle.stepper.updater_of[handle.slot].write_elements(handle.piece, key, 0, values)
 
 
 def safe_get_full_fp32_param(param: nn.Parameter) -> Tensor | None:

@@ -92,7 +92,7 @@ class _Values:
     def __init__(
         self, view: "StateView", piece: Piece, label: Any, index: int | None, dtype: torch.dtype
     ) -> None:
-        self._updater: Updater = view.stepper.updater
+        self._updater: Updater = view.stepper.updater_of[piece.slot]
         self._runtime = weakref.ref(view.runtime)
         self._piece, self._label, self._index = piece, label, index
         self._nothing = torch.empty(0, dtype=dtype, device=view.device)
@@ -175,7 +175,7 @@ class StateView:
             piece.slot.name: self._describe(piece)
             for piece in self.stepper.pieces
             if piece.start == 0 and piece.slot.param in self._table.params
-            if self.stepper.updater.has_state(piece)
+            if self.stepper.updater_of[piece.slot].has_state(piece)
         }
         if self.stepper.shards.mesh.links:
             mesh = self.runtime.model.group
@@ -201,7 +201,7 @@ class StateView:
             return torch.empty_like(tensor, device="meta") if tensor.dim() else tensor.cpu()
 
         state = {}
-        for label, value in self.stepper.updater.outline_state(piece).items():
+        for label, value in self.stepper.updater_of[piece.slot].outline_state(piece).items():
             if not self._table.owns(label) or str(label).startswith(COUNTER):
                 continue
             key = self._table.key_of(label)
@@ -260,7 +260,7 @@ class StateView:
 
         if isinstance(description, _Elements):
             layout = shards.layout(str(unflattened(key)), slot, bucket.numel)
-            if self.stepper.updater.owner_of(slot) is not None:
+            if self.stepper.updater_of[slot].owner_of(slot) is not None:
                 layout = shards.layout_on(holder, name, slot.numel)
             shape = slot.shape if key == unflattened(key) else (slot.numel,)
             return sharded(layout, None, description.dtype, shape)
