@@ -13,6 +13,7 @@ from zeropp.checkpoint import sigterm
 from zeropp.checkpoint.commit import Plan, carry_out
 from zeropp.comm.collective import Collective
 from zeropp.comm.control import Control
+from zeropp.comm.deadline import within
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import World
 from zeropp.errors import RankError
@@ -69,23 +70,10 @@ def _control(world: World, timeout_seconds: float) -> Control:
 
 
 def _connect(world: World, timeout_seconds: float) -> None:
-    """Opens every socket that saves will use, while the script and the job's store are still there.
-
-    gloo and the store keep to their own, longer timeouts, so a daemon thread does the waiting.
-    """
-    outcome: Future[None] = Future()
-
-    def connect() -> None:
-        try:
-            _control(world, timeout_seconds).connect()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=connect, name="zeropp-connect", daemon=True)
-    thread.start()
-    thread.join(timeout_seconds)
-    if (cause := outcome.exception() if outcome.done() else TimeoutError()) is not None:
+    """Opens every socket that saves will use, while the script and the job's store are there."""
+    try:
+        within(timeout_seconds, lambda: _control(world, timeout_seconds).connect())
+    except Exception as cause:
         raise RankError(
             "A rank stopped answering while the ranks connected for an asynchronous save, and "
             "nothing was written. Either it died (see its log), or it is slow: then raise "
