@@ -1,7 +1,8 @@
 """Reads a `torch.save` file without importing or calling anything that it names.
 
-torch's own restricted loader maps whole files and stops at the first class it does not know. Here
-tensors stay on disk, and an object of a foreign class is only a description of one.
+Here tensors stay on disk, and an object of a foreign class is only a description of one. torch's
+restricted loader stops at the first class it does not know, and maps only local files. A subclass
+of `pickle.Unpickler` would crash on a deeply nested key, and allocate gigabytes for a few bytes.
 """
 
 import argparse

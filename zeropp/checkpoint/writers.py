@@ -11,6 +11,7 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeVar
 
 import torch
@@ -42,21 +43,6 @@ class WriteBehind(io.RawIOBase):
         super().close()
         while self._pending:
             self._pending.popleft().result()
-
-
-class _Forwards(io.RawIOBase):
-    """Cannot seek, so `zipfile` puts each record's size after it, as torch does."""
-
-    def __init__(self, file: BinaryIO | WriteBehind) -> None:
-        self._file, self._position = file, 0
-
-    def write(self, data: Any) -> int:
-        self._file.write(data)
-        self._position += len(data)
-        return len(data)
-
-    def tell(self) -> int:
-        return self._position
 
 
 def in_file_order(specs: Iterable[S]) -> list[S]:
@@ -131,7 +117,9 @@ def write_torch(file: BinaryIO | WriteBehind, state: Mapping[str, Any], contents
     """Names that share a `Spec` load as one tensor."""
     pickler = _Pickler(program := io.BytesIO())
     pickler.dump(dict(state))
-    with zipfile.ZipFile(stream := _Forwards(file), "w") as archive:
+    # Given no way to seek, `zipfile` puts each record's size after it, as torch does.
+    forwards: Any = SimpleNamespace(write=file.write, flush=lambda: None)
+    with zipfile.ZipFile(forwards, "w") as archive:
         archive.writestr("archive/data.pkl", program.getvalue())
         archive.writestr("archive/byteorder", "little")
         archive.writestr("archive/version", "3\n")
@@ -139,7 +127,7 @@ def write_torch(file: BinaryIO | WriteBehind, state: Mapping[str, Any], contents
             for spec, chunks in source:
                 info = zipfile.ZipInfo(f"archive/data/{pickler.records[spec]}")
                 # Padding aligns the data for memory mapping; the fixed headers take 54 bytes.
-                padding = -(stream.tell() + len(info.filename) + 54) % 64
+                padding = -(archive.start_dir + len(info.filename) + 54) % 64
                 info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
                 with archive.open(info, "w", force_zip64=True) as record:
                     for chunk in chunks():
