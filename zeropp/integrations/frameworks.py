@@ -1,4 +1,7 @@
-"""The code of TRL, ms-swift and LLaMA-Factory that counts on how DeepSpeed works inside."""
+"""Adapting the libraries that a script has imported, and importing none that it has not.
+
+The short adapters are here too, mostly for code that counts on how DeepSpeed works inside.
+"""
 
 import functools
 import importlib
@@ -7,22 +10,27 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from zeropp.engine import DeepSpeedEngine
+from zeropp.integrations import pretrained
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.keeper import EngineKeeper
 from zeropp.state.keepers import keeper_of
 
 
 def apply() -> None:
-    """To those that have been imported, as the one that is making an engine has."""
-    for name, adapt in _ADAPTERS.items():
-        if name in sys.modules:
-            adapt(sys.modules[name])
+    """Call it whenever a library may have been imported since, as before making an engine."""
+    for name in filter(sys.modules.get, _ADAPTERS):
+        _adapt_once(name)
 
 
 @functools.cache
+def _adapt_once(name: str) -> None:
+    _ADAPTERS[name](sys.modules[name])
+
+
 def _adapt_trl(utils: ModuleType) -> None:
     # TRL takes DeepSpeed's hooks off to generate from gathered weights. Ours can stay.
     models: Any = importlib.import_module("trl.models.utils")
@@ -36,7 +44,6 @@ def _gather_parameters_only(original: Any, *tensors: Tensor | None) -> Any:
     return original(*(tensor for tensor in tensors if hasattr(tensor, "ds_status")))
 
 
-@functools.cache
 def _adapt_swift(rollout: ModuleType) -> None:
     """For a rollout it moves each tensor's `.data` to the host, which frees none of our buffers."""
     mixin = rollout.RolloutTrainerMixin
@@ -58,7 +65,6 @@ def _ask_engine(move: Callable[[DeepSpeedEngine], None], original: Any, trainer:
         original(trainer)
 
 
-@functools.cache
 def _adapt_llama_factory(plugin: ModuleType) -> None:
     wrap(plugin.DeepSpeedEngine, "backward", _backward_and_step)
 
@@ -75,7 +81,16 @@ def _backward_and_step(original: Any, plugin: Any, loss: Tensor) -> None:
         optimizer.zero_grad()
 
 
+def _adapt_mmengine(logging: ModuleType) -> None:
+    """Its runner's checkpoints hold the history of each logged number."""
+    torch.serialization.add_safe_globals([logging.HistoryBuffer])  # two arrays and a length
+    logging.HistoryBuffer()  # registers the class's statistics: a resumed run may never make one
+
+
 _ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
+    "transformers.modeling_utils": pretrained.adapt_transformers,
+    "peft.peft_model": pretrained.adapt_peft,
+    "mmengine.logging": _adapt_mmengine,
     "trl.trainer.utils": _adapt_trl,
     "swift.rlhf_trainers.rollout_mixin": _adapt_swift,
     "llamafactory.v1.plugins.trainer_plugins.distributed.deepspeed": _adapt_llama_factory,

@@ -21,6 +21,7 @@ from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
 from zeropp.integrations import (
     accelerate_settings,
+    frameworks,
     mismatched,
     preparing,
     preparing_again,
@@ -67,7 +68,7 @@ def _apply_to_config_class(cls: type) -> None:
     if any(base.__module__.startswith("transformers.") for base in cls.__mro__):
         mismatched.apply()
         quantized.apply()
-        pretrained.apply()  # a model that was loaded sharded may be saved before any engine has it
+        frameworks.apply()  # a model that was loaded sharded may be saved before any engine has it
     if hasattr(cls, "trainer_config_finalize"):
         settings = importlib.import_module("zeropp.integrations.trainer_settings")
         wrap(cls, "trainer_config_process", settings.at_set_up)

@@ -4,7 +4,6 @@ Both are called on every rank, but only the rank that writes reads the tensors. 
 weight needs all ranks, so what will be saved is gathered first, into host memory.
 """
 
-import functools
 import importlib
 import sys
 from pathlib import Path
@@ -24,22 +23,15 @@ from zeropp.state.parameter import is_absent, is_released
 from zeropp.state.sharded import on_host
 
 
-def apply() -> None:
-    """To those of the two that have been imported, as the model's own has by now."""
-    for name in ("transformers.modeling_utils", "peft.peft_model"):
-        if name in sys.modules:
-            _apply_to(sys.modules[name])
+def adapt_transformers(modeling: Any) -> None:
+    wrap(modeling.PreTrainedModel, "save_pretrained", _gather_for_the_writer)
+    wrap(modeling.PreTrainedModel, "save_pretrained", _leave_to_the_rank_with_weights)
 
 
-@functools.cache
-def _apply_to(module: Any) -> None:
-    if module.__name__ == "peft.peft_model":
-        wrap(module.PeftModel, "save_pretrained", _leave_to_the_rank_with_weights)
-        wrap(module.PeftModel, "save_pretrained", _from_consolidated_weights)
-        wrap(module, "get_peft_model_state_dict", _with_values)
-    else:
-        wrap(module.PreTrainedModel, "save_pretrained", _gather_for_the_writer)
-        wrap(module.PreTrainedModel, "save_pretrained", _leave_to_the_rank_with_weights)
+def adapt_peft(module: Any) -> None:
+    wrap(module.PeftModel, "save_pretrained", _leave_to_the_rank_with_weights)
+    wrap(module.PeftModel, "save_pretrained", _from_consolidated_weights)
+    wrap(module, "get_peft_model_state_dict", _with_values)
 
 
 def _from_consolidated_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 import zeropp
 from zeropp.config import read_config
 from zeropp.errors import UsageError
-from zeropp.integrations import consolidated, frameworks, lightning, mmengine, pretrained
+from zeropp.integrations import consolidated, frameworks, lightning
 from zeropp.optim.lamb import Lamb
 
 OffloadDeviceEnum = enum.Enum(  # type: ignore[misc]
@@ -51,8 +51,8 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     given = {name for name, value in kwargs.items() if value is not None}
     if given == {"model", "config"} and not args:
         kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
-    for adapter in (pretrained, frameworks, lightning, mmengine):
-        adapter.apply()
+    frameworks.apply()
+    lightning.apply()
     engine, *others = zeropp.initialize(*args, **kwargs)
     DeepSpeedEngine.extend(engine)
     groups.mpu = engine.mpu
