@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp.engine import DeepSpeedEngine
-from zeropp.integrations import pretrained
+from zeropp.integrations import lightning, pretrained
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.keeper import EngineKeeper
 from zeropp.state.keepers import keeper_of
@@ -90,6 +90,10 @@ def _adapt_mmengine(logging: ModuleType) -> None:
 _ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "transformers.modeling_utils": pretrained.adapt_transformers,
     "peft.peft_model": pretrained.adapt_peft,
+    "lightning.pytorch.strategies.deepspeed": lightning.adapt_trainer,
+    "pytorch_lightning.strategies.deepspeed": lightning.adapt_trainer,
+    "lightning.fabric.strategies.deepspeed": lightning.adapt_fabric,
+    "lightning_fabric.strategies.deepspeed": lightning.adapt_fabric,
     "mmengine.logging": _adapt_mmengine,
     "trl.trainer.utils": _adapt_trl,
     "swift.rlhf_trainers.rollout_mixin": _adapt_swift,

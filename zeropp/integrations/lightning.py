@@ -1,6 +1,5 @@
 """Lightning's DeepSpeed strategies, made to train as their DDP strategies do."""
 
-import functools
 import sys
 from typing import Any
 
@@ -17,19 +16,9 @@ def optimizing_trainer(module: nn.Module) -> Any:
     return trainer if getattr(module, "automatic_optimization", False) else None
 
 
-def apply() -> None:
-    """To the strategies that have been imported, under either of their packages' names."""
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if f"{package}.strategies.deepspeed" in sys.modules:
-            _apply_to_trainer(package)
-    for package in ("lightning.fabric", "lightning_fabric"):
-        if f"{package}.strategies.deepspeed" in sys.modules:
-            _apply_to_fabric(package)
-
-
-@functools.cache
-def _apply_to_trainer(package: str) -> None:
-    module = sys.modules[f"{package}.strategies.deepspeed"]
+def adapt_trainer(module: Any) -> None:
+    """`module` is that of the strategy, under either of the package's names."""
+    package = module.__name__.removesuffix(".strategies.deepspeed")
     # Before an evaluation it would drop every hook of the model: the script's, and the engine's.
     wrap(module, "remove_module_hooks", lambda *_: None)
     strategy = module.DeepSpeedStrategy
@@ -42,9 +31,8 @@ def _apply_to_trainer(package: str) -> None:
     wrap(precision, "clip_gradients", _clip_for_trainer)
 
 
-@functools.cache
-def _apply_to_fabric(package: str) -> None:
-    strategy = sys.modules[f"{package}.strategies.deepspeed"].DeepSpeedStrategy
+def adapt_fabric(module: Any) -> None:
+    strategy = module.DeepSpeedStrategy
     wrap(strategy, "clip_gradients_norm", _clip_norm_for_fabric)
     wrap(strategy, "clip_gradients_value", _clip_value_for_fabric)
 

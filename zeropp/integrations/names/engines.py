@@ -43,7 +43,7 @@ class FusedLamb(Lamb):
 
 @functools.wraps(zeropp.init_distributed)
 def init_distributed(*args: Any, **kwargs: Any) -> None:
-    lightning.apply()  # its callbacks are set up between this call and `initialize`
+    frameworks.apply()  # Lightning's callbacks are set up between this call and `initialize`
     zeropp.init_distributed(*args, **kwargs)
 
 
@@ -52,7 +52,6 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     if given == {"model", "config"} and not args:
         kwargs["config"] = _for_reference_model(read_config(kwargs["config"]))
     frameworks.apply()
-    lightning.apply()
     engine, *others = zeropp.initialize(*args, **kwargs)
     DeepSpeedEngine.extend(engine)
     groups.mpu = engine.mpu
