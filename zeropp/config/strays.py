@@ -95,7 +95,18 @@ def _meaning(prefix: str, name: str, kinds: dict[str, Any], advice: str) -> _Mea
 def _misspelt(stray: Stray, closed: bool) -> _Meant | None:
     cutoff = _LOOSE if closed or stray.prefix.startswith(keys.ZERO) else _STRICT
     guess = nearest(stray.name, _names_in(stray.prefix, stray.kinds), cutoff)
+    guess = guess or _block_like(stray)
     return _meaning(stray.prefix, guess, stray.kinds, guess) if guess else None
+
+
+def _block_like(stray: Stray) -> str | None:
+    """The block that a stray one is by its contents, whatever it is called."""
+    if not (isinstance(stray.value, dict) and stray.value):
+        return None
+    if stray.prefix in ("optimizer.", "scheduler."):
+        return "params"
+    is_zeros = {"stage"} <= stray.value.keys() <= set(_names_in(keys.ZERO, kinds_of(Zero)))
+    return "zero_optimization" if is_zeros and not stray.prefix else None
 
 
 def _names_in(prefix: str, kinds: dict[str, Any]) -> list[str]:
