@@ -130,3 +130,37 @@ def test_any_order_of_calls_gives_ddps_results(pair, tmp_path, calls):
     for stage in (2, 3):
         found = pair.run(call_in_order, f"deepspeed_stage_{stage}", calls, tmp_path / str(stage))[0]
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+class Watched(Model):
+    def on_load_checkpoint(self, checkpoint):
+        """With no `state_dict()`, which would take the mean."""
+
+    def on_train_end(self):
+        self.own = weights(self)
+
+
+def fit_with_local_steps(stage, folder):
+    """This group's last weights in runs that are unbroken, saved and resumed, and the model's."""
+    ours = {"ranks_per_node": 1, "local_steps": {"every": 3, "bits": 8}}
+    config = {"zero_optimization": {"stage": stage}, "zeropp": ours}
+    saving = callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    found = []
+    with allowing_cpus():
+        for own, resume in (([], None), ([saving], None), ([], folder / "epoch=0.ckpt")):
+            strategy, model = L.pytorch.strategies.DeepSpeedStrategy(config=config), Watched()
+            trainer = make_trainer(strategy, 2, callbacks=own, enable_checkpointing=bool(own))
+            trainer.fit(model, loader(), ckpt_path=resume)
+            found.append(model.own)
+        found.append(weights(model))
+        trainer.test(model, loader(), verbose=False)
+    return found
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_checkpoints_keep_each_groups_weights_and_fit_ends_on_their_mean(pair, tmp_path, stage):
+    first, second = pair.run(fit_with_local_steps, stage, tmp_path)
+    assert not torch.equal(first[0], second[0])
+    for unbroken, saved, resumed, after in (first, second):
+        assert torch.equal(saved, unbroken) and torch.equal(resumed, unbroken)
+        torch.testing.assert_close(after, (first[0] + second[0]) / 2)

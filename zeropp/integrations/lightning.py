@@ -25,6 +25,7 @@ def adapt_trainer(module: Any) -> None:
     # The Trainer then steps, and calls the hooks around a step, only after the last micro-batch.
     strategy.handles_gradient_accumulation = False
     wrap(strategy, "teardown", _leave_on_device)
+    wrap(strategy, "on_train_end", _end_on_one_model)
     lightning_checkpoints.apply(package)
     lightning_settings.apply(strategy)
     precision = sys.modules[f"{package}.plugins.precision.deepspeed"].DeepSpeedPrecision
@@ -47,6 +48,12 @@ def _leave_on_device(original: Any, strategy: Any) -> None:
     finally:
         del spared["cpu"]
         strategy.optimizers = optimizers
+
+
+def _end_on_one_model(original: Any, strategy: Any) -> None:
+    """With local steps, each group has weights of its own."""
+    strategy.model._become_one_model()
+    original(strategy)
 
 
 def _clip_for_trainer(

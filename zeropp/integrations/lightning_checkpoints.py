@@ -17,6 +17,7 @@ from zeropp import log
 from zeropp.checkpoint import values
 from zeropp.errors import CheckpointError
 from zeropp.integrations.wrapping import wrap
+from zeropp.params.one_model import only_listing
 
 _HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
 _CHANGED = "zeropp_state_dict"  # every key of "state_dict", with None for the module's own value
@@ -35,7 +36,8 @@ def apply(package: str) -> None:
 
 
 def _hand_out(original: Any, strategy: Any) -> Any:
-    state_dict = original(strategy)
+    with only_listing():  # a save or a load must leave each group of local steps its own weights
+        state_dict = original(strategy)
     vars(strategy)[_HANDED_OUT] = dict(state_dict)
     return state_dict
 

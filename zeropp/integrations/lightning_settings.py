@@ -30,6 +30,7 @@ def _settle_batch_and_clipping(original: Any, strategy: Any) -> None:
         return
     trainer = strategy.lightning_module.trainer
     config = strategy.config = read_config(strategy.config)  # the script may use its dict again
+    config.setdefault("zero_allow_untested_optimizer", False)  # read to evaluate at stage 3
     micro = Statement("the data loader's batch_size", None)
     if precedence.stated(config, MICRO_BATCH).is_silent:
         micro = micro._replace(value=strategy._auto_select_batch_size())
