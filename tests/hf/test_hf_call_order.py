@@ -5,7 +5,7 @@ import torch
 from accelerate import Accelerator
 from hf_runs import arguments, config_for, logged, samples, start_afresh
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, PrinterCallback, Trainer
+from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainerCallback
 
 from zeropp.errors import UsageError
 from zeropp.integrations import ZeroppPlugin
@@ -39,6 +39,11 @@ def call_in_order(pretrained, folder, config, calls, own_optimizer=False):
             found.append(trainer.evaluate()["eval_loss"])
         elif call == "predict":
             found.append(trainer.predict(samples(4)).metrics["test_loss"])
+        elif call == "another":  # Trainer has the model for a while
+            vars(model).pop("_is_accelerate_prepared", None)
+            other = Trainer(model, arguments(folder, config, max_steps=1), **data)
+            other.remove_callback(PrinterCallback)
+            other.train()
         elif call == "free":
             trainer.accelerator.free_memory()
         else:
@@ -70,6 +75,31 @@ def ddp(pair, pretrained, tmp_path_factory):
 def test_trainers_calls_in_any_order(pair, pretrained, tmp_path, ddp, config):
     found = pair.run(call_in_order, pretrained, tmp_path, config, CALLS)[0]
     torch.testing.assert_close(found, ddp, rtol=1e-4, atol=1e-5)
+
+
+def test_a_trainer_goes_on_after_another_has_trained_its_model(pair, pretrained, tmp_path):
+    calls = "train another save another evaluate train"
+    expected, found = (
+        pair.run(call_in_order, pretrained, tmp_path, config, calls)[0]
+        for config in (None, config_for(3))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def set_the_batch_size_under_trainer(pretrained, folder):
+    class Doubling(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.deepspeed.set_train_batch_size(2 * trainer.deepspeed.train_batch_size())
+
+    args = arguments(folder, config_for(2), max_steps=2)
+    model = AutoModelForCausalLM.from_pretrained(pretrained)
+    trainer = Trainer(model, args, train_dataset=samples(16), callbacks=[Doubling()])
+    with pytest.raises(UsageError, match="Set gradient_accumulation_steps"):
+        trainer.train()
+
+
+def test_a_batch_size_that_trainer_cannot_follow_is_refused(pair, pretrained, tmp_path):
+    pair.run(set_the_batch_size_under_trainer, pretrained, tmp_path)
 
 
 def test_the_scripts_optimizer_and_scheduler_carry_on(pair, pretrained, tmp_path):

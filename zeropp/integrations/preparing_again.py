@@ -48,24 +48,22 @@ def _unwrapped(given: Any) -> Any:
     return given.scheduler if isinstance(given, AcceleratedScheduler) else given
 
 
-def _is_replaced(engine: Any) -> bool:
+def is_replaced(engine: Any) -> bool:
     return isinstance(engine, DeepSpeedEngine) and engine._runtime.phase is Phase.CLOSED
 
 
 def _follow_new_engines(accelerator: Any, earlier: list[Any]) -> None:
     """Each takes the place of the one that it replaced, by which `save_state` names its folder."""
     newest = {engine.module: engine for engine in engines_of(accelerator)}
-    models = (newest[each.module] if _is_replaced(each) else each for each in accelerator._models)
+    models = (newest[each.module] if is_replaced(each) else each for each in accelerator._models)
     accelerator._models = list(dict.fromkeys(models))
-    if (first := accelerator.deepspeed_engine_wrapped) and _is_replaced(first.engine):
+    if (first := accelerator.deepspeed_engine_wrapped) and is_replaced(first.engine):
         first.engine = newest.get(first.engine.module, first.engine)
 
     accelerator._optimizers = [
         each
         for each in accelerator._optimizers
-        if not (
-            isinstance(each, DeepSpeedOptimizerWrapper) and _is_replaced(each.optimizer._engine)
-        )
+        if not (isinstance(each, DeepSpeedOptimizerWrapper) and is_replaced(each.optimizer._engine))
     ]
     sharded = {e.optimizer.optimizer: e.optimizer for e in newest.values() if e.optimizer}
     for wrapper in earlier:  # the script or a scheduler may still hold it

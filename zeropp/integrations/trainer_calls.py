@@ -14,6 +14,7 @@ from unittest import mock
 from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 
 from zeropp.engine import DeepSpeedEngine
+from zeropp.integrations.preparing_again import is_replaced
 from zeropp.integrations.updates import engines_of
 from zeropp.integrations.wrapping import wrap
 from zeropp.state.parameter import is_released
@@ -84,9 +85,10 @@ def _carry_on(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _lacks_engine(trainer: Any) -> bool:
-    return bool(trainer.is_deepspeed_enabled) and not (
-        trainer.deepspeed is not None and engines_of(trainer.accelerator)
-    )
+    """Another Trainer of the same model may have replaced the one that it had."""
+    engine = trainer.deepspeed
+    has_one = engine is not None and engines_of(trainer.accelerator) and not is_replaced(engine)
+    return bool(trainer.is_deepspeed_enabled) and not has_one
 
 
 def _prepare_for_inference(trainer: Any) -> None:

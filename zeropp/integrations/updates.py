@@ -68,14 +68,12 @@ def _follow_engines(accelerator: Any) -> None:
     for engine in engines_of(accelerator):
         steps = engine._accumulation.micro_batches
         if _known_steps.get(engine, steps) != steps:
-            _known_steps[engine] = steps
             if is_trainers(accelerator):
-                log.warn_once(
-                    "set_train_batch_size does not reach Trainer, which counts the micro-batches "
-                    "itself. Set its gradient_accumulation_steps."
+                raise UsageError(
+                    "set_train_batch_size cannot reach Trainer, which counts its steps as train() "
+                    "begins. Set gradient_accumulation_steps in its arguments, before train()."
                 )
-            else:
-                accelerator.gradient_accumulation_steps = steps
+            accelerator.gradient_accumulation_steps = _known_steps[engine] = steps
 
 
 def _accumulate(original: Any, accelerator: Any, *models: Any) -> Any:
