@@ -14,7 +14,7 @@ from zeropp import checkpoint, log, torch_private
 from zeropp.checkpoint import sigterm
 from zeropp.config import Config
 from zeropp.data import build_loader
-from zeropp.errors import UsageError
+from zeropp.errors import RankError, UsageError
 from zeropp.getters import SettingGetters
 from zeropp.monitor.monitor import Monitor
 from zeropp.optim.stepper import Stepper
@@ -303,6 +303,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self, dtype: torch.dtype | None = None, exclude_frozen_parameters: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
         """The model's state dict as whole copies, one at a time. Every rank must iterate alike."""
+        self._become_one_model()
         return named_weights(self._runtime, dtype, exclude_frozen_parameters)
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
@@ -311,7 +312,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         return checkpoint.gather_state_dict(state, exclude_frozen=exclude_frozen_parameters)
 
     def _become_one_model(self) -> None:
-        self._keeper.one_model.ensure()
+        self._keeper.one_model.ensure_after_edits()
 
     def _training_state(self) -> "checkpoint.TrainingState":
         self.wait_for_save()
@@ -381,6 +382,9 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             return
         self._destroyed, self._stepper, self._trained_by = True, None, []
         self._monitor.close()
+        if self.optimizer is not None or not self._runtime.model.gradients:  # or it only shares
+            with contextlib.suppress(RankError):  # the other ranks may be dead by now
+                self._become_one_model()
         if self.optimizer is not None:
             self._keeper.stop_training()
         self.wait_for_save()

@@ -97,7 +97,7 @@ def initialize(
     if client is not None:
         sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
         for owner in dict.fromkeys(filter(None, map(owner_of, parts))):
-            owner.hand_over(sharded.group.shards)
+            owner.hand_over(sharded.group.shards, scaler)
         stepper = Stepper(
             client,
             parts,
@@ -108,10 +108,7 @@ def initialize(
             scaler,
             settings,
         )
-        if local := sharded.policy.local_steps:
-            exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.group)
-            stepper.exchanger = keeper.runtime.exchanger = exchanger
-        keeper.stepper = stepper
+        stepper.exchanger, keeper.stepper = keeper.runtime.exchanger, stepper
     scheduler = _scheduler(lr_scheduler, client, settings)
 
     engine = DeepSpeedEngine(keeper, stepper, scheduler, settings, raw, mpu)
@@ -254,7 +251,11 @@ def _shard(
         keeper.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(keeper, EngineKeeper):
             keeper.retire()
-    return make_keeper(Runtime(shard_module(model, trained, settings, connected, policy), settings))
+    sharded = shard_module(model, trained, settings, connected, policy)
+    runtime = Runtime(sharded, settings)
+    if local := policy.local_steps:  # also with nothing to train: edits can part a teacher's groups
+        runtime.exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.group)
+    return make_keeper(runtime)
 
 
 def _keeper_in_training(model: nn.Module, timeout_seconds: float | None) -> EngineKeeper | None:

@@ -217,3 +217,56 @@ def play(seeds, folder):
 @pytest.mark.parametrize("size", [2, 4])
 def test_drawn_scripts_match_a_plain_model_of_each_group(ranks, tmp_path, size):
     ranks.run(size, play, range(size // 4, CASES, 2), tmp_path)
+
+
+def apart(stage):
+    return oracle.config(stage, zeropp={"ranks_per_node": 1, "local_steps": {"every": NEVER}})
+
+
+def edit_frozen_weights_apart(stage, trains, end, folder):
+    def start():
+        model = oracle.build(Distilled, 0)
+        optimizer = oracle.sgd(model.student) if trains else None
+        return model, zeropp.initialize(None, model, optimizer, config=apart(stage))[0]
+
+    def seen():
+        with GatheredParameters(model.parameters()):
+            return values(model.named_parameters())
+
+    model, engine = start()
+    with GatheredParameters(model.teacher[0].bias):
+        model.teacher[0].bias.data.add_(1 + dist.get_rank())
+    own = seen()
+    engine.save_checkpoint(folder)
+    model, engine = start()
+    engine.load_checkpoint(folder)
+    assert_same(seen(), own)
+    if end == "iterator":
+        assert_same(values(engine.named_weights()), mean_of(own))
+    elif end == "destroy":
+        engine.destroy()
+    else:
+        zeropp.initialize(model=model, optimizer=oracle.sgd(model.student), config=oracle.config(3))
+    assert_same(seen(), mean_of(own))
+
+
+@pytest.mark.parametrize("end", ["iterator", "destroy", "replace"])
+@pytest.mark.parametrize(("stage", "trains"), [(0, False), (3, False), (2, True)])
+def test_edits_part_the_groups_of_an_engine_that_has_not_stepped(
+    ranks, tmp_path, stage, trains, end
+):
+    ranks.run(2, edit_frozen_weights_apart, stage, trains, end, tmp_path)
+
+
+def export_a_script_module():
+    model = oracle.build(Distilled, 0)
+    model.student = torch.jit.script(model.student)
+    engine = zeropp.initialize(None, model, oracle.sgd(model.student), config=apart(2))[0]
+    engine.backward(engine(oracle.draw(model, 0, dist.get_rank())))
+    engine.step()
+    mean = mean_of(values(model.student.named_parameters()))
+    assert_same(values(model.student.state_dict().items()), mean)
+
+
+def test_the_state_dict_of_a_script_module_is_the_mean(ranks):
+    ranks.run(2, export_a_script_module)

@@ -100,6 +100,21 @@ def test_an_end_rounds_no_master(ranks, stage, end):
     oracle.assert_same(found, unbroken, tolerance=0)
 
 
+def scales_across_engines():
+    def start(model, optimizer, power):
+        fp16 = {"enabled": True, "initial_scale_power": power, "hysteresis": 1}
+        return zeropp.initialize(None, model, optimizer, config=config(2, fp16=fp16))[0]
+
+    model = oracle.build(Stack, 0)
+    optimizer = adamw(model)
+    oracle.advance(start(model, optimizer, 30), range(3))  # which all overflow
+    return [start(model, optimizer, power).optimizer.loss_scale for power in (30, 8)]
+
+
+def test_the_next_engine_keeps_the_loss_scale_unless_its_config_differs(ranks):
+    assert ranks.run(2, scales_across_engines) == [[2**27, 2**8]] * 2
+
+
 def go_on_in_plain_torch(optimizer):
     engine = oracle.start(Stack, config(2), optimizer)
     oracle.advance(engine, range(2))

@@ -8,7 +8,7 @@ pass through memory a part at a time.
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,13 +39,25 @@ def exchanger_of(state: TrainingState) -> Exchanger | None:
     return state.runtime.exchanger
 
 
+def are_saved(state: TrainingState) -> bool:
+    """Collective. The groups of an engine that trains nothing differ only after an edit."""
+    exchanger = exchanger_of(state)
+    return bool(exchanger and _layout(state) and (state.stepper or exchanger.apart()))
+
+
+def _pieces(state: TrainingState) -> Sequence[Piece]:
+    return state.stepper.pieces if state.stepper else []
+
+
 def _layout(state: TrainingState) -> Any:
-    """None without local steps."""
-    stepper, model = state.stepper, state.model
-    if stepper is None or stepper.exchanger is None or model.policy.local_steps is None:
+    """None without local steps, or without the optimizer that takes them."""
+    exchanger, model = exchanger_of(state), state.model
+    if exchanger is None or model.policy.local_steps is None:
         return None
-    buckets = [(b.slots[0].name, b.numel) for b in stepper.exchanger.anchors]
-    pieces = [(piece.slot.name, piece.start, piece.length) for piece in stepper.pieces]
+    if exchanger.anchors and state.stepper is None:
+        return None
+    buckets = [(b.slots[0].name, b.numel) for b in exchanger.anchors]
+    pieces = [(piece.slot.name, piece.start, piece.length) for piece in _pieces(state)]
     ranks = model.mesh.size, model.group.shards
     return [
         ranks,
@@ -70,7 +82,7 @@ def own_state(
 ) -> tuple[dict[str, Any], dict[str, Vector]]:
     """This rank's record, and its vectors by their names. Collective."""
     exchanger = exchanger_of(state)
-    assert state.stepper is not None and exchanger is not None
+    assert exchanger is not None
 
     def read(store: Store, start: int, length: int) -> Tensor:
         return store.window(start, start + length).read()
@@ -87,8 +99,8 @@ def own_state(
             own_values = MemoryStore(bucket.values_of(piece))
             source = functools.partial(read, own_values)
             vectors[f"frozen/{slot.name}"] = Vector(own_values.dtype, piece.length, source)
-    updater_of, optimizer = state.stepper.updater_of, []
-    for index, piece in enumerate(state.stepper.pieces):
+    updater_of, optimizer = state.stepper.updater_of if state.stepper else {}, []
+    for index, piece in enumerate(_pieces(state)):
         own = updater_of[piece.slot].outline_state(piece)
         keys = [key for key, value in own.items() if _is_vector(key, value, piece)]
         optimizer.append((keys, {key: value for key, value in own.items() if key not in keys}))
@@ -96,7 +108,7 @@ def own_state(
             source = functools.partial(updater_of[piece.slot].read_elements, piece, key)
             vectors[f"optimizer/{index}/{key}"] = Vector(own[key].dtype, piece.length, source)
     record = {"layout": _layout(state), "run": run, "optimizer": optimizer, "frozen": frozen}
-    record["sharded"] = any(updater_of[piece.slot].replicates for piece in state.stepper.pieces)
+    record["sharded"] = any(updater_of[piece.slot].replicates for piece in _pieces(state))
     return record | {"exchanger": exchanger.state_dict()}, vectors
 
 
@@ -122,13 +134,13 @@ class SavedGroup:
     @staticmethod
     def read(checkpoint: Checkpoint, state: TrainingState) -> "SavedGroup | None":
         """Checks every byte, and changes nothing."""
-        rank, layout, stepper = state.model.mesh.rank, _layout(state), state.stepper
+        rank, layout, exchanger = state.model.mesh.rank, _layout(state), exchanger_of(state)
         with reading(checkpoint.folder):
             found = checkpoint.records.get(record_of(rank))
             if not (layout and found) or (record := found())["layout"] != layout:
                 return None
-            assert stepper is not None and stepper.exchanger is not None
-            stepper.exchanger.check_state_dict(record["exchanger"])
+            assert exchanger is not None
+            exchanger.check_state_dict(record["exchanger"])
             saved = within(checkpoint.local(rank), "group/")
 
             def vector(name: str, length: int) -> Stored:
@@ -137,7 +149,7 @@ class SavedGroup:
                 saved[name].verify(0, length)
                 return saved[name]
 
-            weights = {name: vector(name, each.numel) for name, each in _weights(stepper.exchanger)}
+            weights = {name: vector(name, each.numel) for name, each in _weights(exchanger)}
             frozen: dict[Bucket, dict[Piece, Stored]] = defaultdict(dict)
             for _, bucket, slot in state.model.homes.values():
                 if place := record.get("frozen", {}).get(slot.name):
@@ -146,7 +158,7 @@ class SavedGroup:
                         return None
                     frozen[bucket][piece] = vector(f"frozen/{slot.name}", piece.length)
             optimizer = {}
-            pairs = zip(stepper.pieces, record["optimizer"], strict=True)
+            pairs = zip(_pieces(state), record["optimizer"], strict=True)
             for index, (piece, (keys, rest)) in enumerate(pairs):
                 vectors = {key: vector(f"optimizer/{index}/{key}", piece.length) for key in keys}
                 optimizer[piece] = vectors, dict(rest)

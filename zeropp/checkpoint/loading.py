@@ -69,7 +69,7 @@ def load(
 
     if optimizer:
         _step_as_saved(state, open_it)
-    wants_group = exchanger and optimizer and not custom_load_fn
+    wants_group = exchanger and (optimizer or not exchanger.anchors) and not custom_load_fn
     if wants_group and not all(together(share, Action.VERIFY_GROUPS(), find_group)):
         group = None
 

@@ -102,7 +102,7 @@ def save(
         list(_common(inventory, unsharded, offers, keys)) if mesh.rank % sharers == 0 else []
     )
     shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
-    slices += _of_group(state, inventory) if state.stepper and groups.exchanger_of(state) else ()
+    slices += _of_group(state, inventory) if groups.are_saved(state) else ()
     description = {
         "world_size": mesh.size,
         "stage": state.config.zero_optimization.stage,

@@ -40,6 +40,11 @@ class LossScaler:
                 "Check the data and the learning rate, or train in bf16."
             )
 
+    def carry_on_from(self, earlier: "LossScaler") -> None:
+        """Or the steps that were skipped to find the scale would be skipped again."""
+        if earlier._settings == self._settings:
+            self.load_state_dict(earlier.state_dict())
+
     def state_dict(self) -> dict[str, Any]:
         if not self.dynamic:
             return {}

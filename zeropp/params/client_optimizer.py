@@ -16,6 +16,7 @@ from zeropp.errors import UsageError
 from zeropp.ops.optimizer import FusedOptimizer
 from zeropp.optim import nesting
 from zeropp.optim.nesting import StateTable
+from zeropp.optim.scaler import LossScaler
 from zeropp.optim.sharded_updater import ShardedUpdater
 from zeropp.optim.step_hooks import ENGINE_STEP, EngineStep, Guard
 from zeropp.optim.stepper import Stepper
@@ -224,12 +225,14 @@ class ClientOptimizer:
                 "without one. Pass the model and the optimizer to zeropp.initialize again."
             )
 
-    def hand_over(self, group_size: int) -> None:
+    def hand_over(self, group_size: int, scaler: LossScaler | None = None) -> None:
         """Before the state is read for an engine whose groups have so many ranks. Collective."""
         self.take_state()
         if group_size != self._runtime.model.group.shards:
             self.expire()
             self._stepper.follow_first_group()
+        elif scaler is not None:
+            scaler.carry_on_from(self._stepper.scaler)
 
     def give_back(self) -> None:
         """Leave the optimizer as torch would have it, with its state whole. Collective."""

@@ -61,6 +61,7 @@ class EngineKeeper:
 
     def retire(self) -> None:
         """Stop serving the module, whose parameters a new engine is taking over. Collective."""
+        self.one_model.ensure_after_edits()
         self.one_model.end()
         self.runtime.close()
         self._end_steps()

@@ -62,9 +62,10 @@ class OneModel:
 
         model = self._runtime.model
         for module in model.module.modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+            # A script module refuses hooks by its own method, but calls those that it has.
+            self._hooks.append(nn.Module.register_state_dict_pre_hook(module, before_export))
+            if not isinstance(module, torch.jit.ScriptModule):
                 self._hooks.append(keep_out_of_copies(module, first=before_export))
-                self._hooks.append(module.register_state_dict_pre_hook(before_export))
                 if any(module in modules for modules in model.entries.values()):
                     hook = module.register_forward_pre_hook(before_forward, prepend=True)
                     self._hooks.append(hook)
@@ -92,6 +93,15 @@ class OneModel:
     def ensure(self) -> None:
         if self._is_apart and not average_in_block(self):
             self.synchronize()
+
+    def ensure_after_edits(self) -> None:
+        """For calls that all ranks make anyway: edits part frozen weights even with no step."""
+        exchanger = self._runtime.exchanger
+        if exchanger is not None and exchanger.in_step and self._is_between_passes:
+            self._runtime.model.mesh.barrier(Action.AVERAGE())
+            self._runtime.settled()
+            exchanger.in_step = not exchanger.apart()
+        self.ensure()
 
     def owe(self) -> None:
         """Leave `ensure` to the next use of the weights, since a finalizer must not communicate."""
