@@ -21,7 +21,7 @@ from zeropp.optim.nesting import StateTable
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.owners import Span, assign_owners
 from zeropp.plan.policy import Policy
-from zeropp.plan.topology import owners
+from zeropp.plan.topology import own_range
 from zeropp.state.bucket import Bucket
 from zeropp.state.edits import Watch, any_changed
 from zeropp.state.gradients import Gradients
@@ -53,7 +53,7 @@ class OwnerUpdater(ClientUpdater):
         self._weights_offloaded = policy.weights_place.offloaded
         self._name = type(nest[0]).__name__
         self._turns: dict[int, list[_Traveller]] = defaultdict(list)
-        self._owners: dict[Slot, int] = {}  # by their ranks in the first group, if any are shared
+        self._owners: dict[Slot, int] = {}  # by the indices of their shards, if there are several
         super().__init__(nest, tables, self._assign(), threads)
         travellers = [each for turn in self._turns.values() for each in turn]
         self._copies: list[Store] = [MemoryStore(t.copy) for t in travellers if t.copy is not None]
@@ -68,13 +68,13 @@ class OwnerUpdater(ClientUpdater):
         homes = {slot: bucket for bucket in self._buckets for slot in bucket.slots if slot.numel}
         pieces = {piece.slot: piece for bucket in self._buckets for piece in bucket.pieces}
         spans = [Span(slot.offset, slot.numel, bucket.numel) for slot, bucket in homes.items()]
-        ranks = owners(hops)
+        own_shard = own_range(self._mesh.shards, hops).start
         for (slot, bucket), span, owner in zip(homes.items(), spans, assign_owners(spans, hops)):
             route = routes.plan_route(span, owner.shard, hops)
             piece, copy = pieces.get(slot, Piece(slot, 0, 0, 0)), None
             if hops:
-                self._owners[slot] = ranks[owner.shard]
-            if not hops or self._owners[slot] == self._mesh.rank % self._mesh.shards:
+                self._owners[slot] = owner.shard
+            if owner.shard == own_shard:
                 copy = self._allocate(slot.numel, torch.float32) if route.travels else None
                 whole = piece.of_shard(bucket.master.resident()) if copy is None else copy
                 masters[Piece(slot, 0, 0, slot.numel)] = whole.view(slot.shape)

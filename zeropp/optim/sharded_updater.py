@@ -34,6 +34,7 @@ from zeropp.optim.updaters import (
     ALREADY_FLAT,
     State,
     as_whole,
+    elementwise_key,
     from_whole,
     is_elementwise,
     map_tensors,
@@ -42,7 +43,7 @@ from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.sharded import ShardedTensor, from_piece, own_piece, unsharded
-from zeropp.state.shards import Cell, InMemory, ShardGroup
+from zeropp.state.shards import Cell, InMemory, Layout, ShardGroup
 from zeropp.state.store import MovableStore, Store
 
 # A sharded tensor inside a container is saved under a key of its own, and this takes its place.
@@ -192,7 +193,7 @@ class ShardedUpdater(ClientUpdater):
                         "would lose. Keep it in state[param], or save optimizer.state_dict()."
                     )
 
-    def cut_state(self, slot: Slot, bucket: Bucket, state: State) -> State:
+    def cut_state(self, slot: Slot, layout: Layout, state: State) -> State:
         if not slot.numel:
             return {}
         cut: State = {}
@@ -206,8 +207,9 @@ class ShardedUpdater(ClientUpdater):
     def _export(self, piece: Piece, key: Any, value: Any) -> State:
         """Collective only for a tensor that is sharded in another way, as a transposed one is."""
         layout = self._layouts[piece.slot]
-        if vector := self._as_vector(piece.slot, key, value):
-            return vector
+        in_place = not isinstance(value, ShardedTensor) or value.lies_as(layout)
+        if in_place and (name := elementwise_key(piece.slot, key, value)) is not None:
+            return {name: own_piece(value.detach(), layout)}
         inner: State = {}
 
         def set_apart(tensor: ShardedTensor) -> Any:
@@ -219,17 +221,6 @@ class ShardedUpdater(ClientUpdater):
         rest = torch_private.tree_map_only(ShardedTensor, set_apart, value)
         rest = map_tensors(unsharded, rest)
         return inner | {key: as_whole(rest) if layout.is_sharded else rest}
-
-    def _as_vector(self, slot: Slot, key: Any, value: Any) -> State:
-        """Nothing, unless the state has a value for each element of the parameter."""
-        layout = self._layouts[slot]
-        if not isinstance(value, Tensor) or torch_private.is_wrapper(value) or key == "step":
-            return {}
-        in_place = not isinstance(value, ShardedTensor) or value.lies_as(layout)
-        if not (in_place and value.shape in (slot.shape, (slot.numel,))):
-            return {}
-        name = key if value.shape == slot.shape else f"{key}{ALREADY_FLAT}"
-        return {name: own_piece(value.detach(), layout)}
 
     def _vector(self, piece: Piece, label: str) -> Tensor:
         """As in `read_state`, which may need other ranks for the rest of the state."""

@@ -8,19 +8,29 @@ from zeropp.optim.nesting import StateTable
 from zeropp.optim.updaters import State, Updater, is_elementwise, unflattened
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
+from zeropp.state.shards import Layout, ShardGroup
 
 
 class StateEditor:
     def __init__(
-        self, updater_of: dict[Slot, Updater], pieces: list[Piece], buckets: list[Bucket]
+        self,
+        updater_of: dict[Slot, Updater],
+        pieces: list[Piece],
+        buckets: list[Bucket],
+        shards: ShardGroup,
     ) -> None:
-        self._updater_of = updater_of
+        self._updater_of, self._shards = updater_of, shards
         self.homes = {slot.param: (slot, bucket) for bucket in buckets for slot in bucket.slots}
         self._pieces = {piece.slot.param: piece for piece in pieces}
 
     def piece_of(self, slot: Slot) -> Piece:
         """The part of a parameter whose state this rank has, which may be empty."""
         return self._pieces.get(slot.param, Piece(slot, 0, 0, 0))
+
+    def layout_of(self, key: str, slot: Slot) -> Layout:
+        """How the ranks share a parameter's element-wise state."""
+        _, bucket = self.homes[slot.param]
+        return self._shards.layout(key, slot, bucket.numel, self._updater_of[slot].owner_of(slot))
 
     def put(
         self,
@@ -36,9 +46,9 @@ class StateEditor:
         cut: dict[Any, State] = {}
         for param, state in entries.items():
             if state and param in self.homes:
-                slot, bucket = self.homes[param]
+                slot, _ = self.homes[param]
                 self._check_fits(slot, state)
-                own = self._updater_of[slot].cut_state(slot, bucket, state)
+                own = self._updater_of[slot].cut_state(slot, self.layout_of("state", slot), state)
                 cut[param] = {table.label(key): value for key, value in own.items()}
         for key, names in (removed or {}).items():
             self._remove(table, key, names)

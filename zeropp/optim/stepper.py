@@ -124,7 +124,7 @@ class Stepper:
             for slot in bucket.slots
         }
         self.pieces = [piece for updater in self.updaters.values() for piece in updater.pieces]
-        self.editor = StateEditor(self.updater_of, self.pieces, list(self._sums))
+        self.editor = StateEditor(self.updater_of, self.pieces, list(self._sums), self.shards)
 
     def state_stores(self) -> list[Store]:
         return [store for updater in self.updaters.values() for store in updater.stores()]

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from zeropp import torch_private
 from zeropp.plan.layout import Piece, Slot
-from zeropp.plan.owners import Span
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
-from zeropp.state.sharded import ShardedTensor, unsharded
+from zeropp.state.sharded import own_piece, unsharded
+from zeropp.state.shards import Layout
 from zeropp.state.store import Store
 
 State = dict[str, Any]  # under torch's names: a slice of each element-wise tensor, and scalars
@@ -57,6 +57,15 @@ def from_whole(value: Any) -> Any:
     return value[1] if is_marked and value[0] == _WHOLE else value
 
 
+def elementwise_key(slot: Slot, key: Any, value: Any) -> Any:
+    """The key in a `State` for torch's entry, or None unless it has a value for each element."""
+    is_tensor = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
+    # The count of steps would pass for element-wise state of a scalar.
+    if not is_tensor or key == "step" or value.shape not in (slot.shape, (slot.numel,)):
+        return None
+    return key if value.shape == slot.shape else f"{key}{ALREADY_FLAT}"
+
+
 def unflattened(key: Any) -> Any:
     return key.removesuffix(ALREADY_FLAT) if isinstance(key, str) else key
 
@@ -72,7 +81,7 @@ class Updater(ABC):
         """Raise if a step would ignore one of the optimizer's present settings."""
 
     def owner_of(self, slot: Slot) -> int | None:
-        """The rank that has all of its state, unless that is laid out like the masters."""
+        """The index of the shard whose rank has all of its state, unless that is cut too."""
         return None
 
     def has_state(self, piece: Piece) -> bool:
@@ -120,27 +129,21 @@ class Updater(ABC):
         values: Tensor = self.read_state(piece)[key][start : start + length]
         return values
 
-    def cut_state(self, slot: Slot, bucket: Bucket, state: State) -> State:
+    def cut_state(self, slot: Slot, layout: Layout, state: State) -> State:
         """This rank's `State`, from a parameter's entry in a torch optimizer. Collective.
 
         As torch's `load_state_dict` does, this casts to the dtype of what is stepped.
         """
-        piece, owned = bucket.piece_of(slot), self.owner_of(slot) is not None
-        if owned:
-            is_ours = any(each.slot is slot for each in self.pieces)
-            piece = Piece(slot, 0, 0, slot.numel * is_ours)
         cut: State = {}
         for key, value in state.items():
-            # The count of steps would pass for element-wise state of a scalar.
             is_tensor = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
-            if not is_tensor or key == "step" or value.shape not in (slot.shape, (slot.numel,)):
+            if (name := elementwise_key(slot, key, value)) is None:
                 value = map_tensors(unsharded, value)
             else:
-                key = key if value.shape == slot.shape else f"{key}{ALREADY_FLAT}"
-                value = _own_elements(value.detach(), piece, None if owned else bucket)
+                key, value = name, own_piece(value.detach(), layout)
             is_float = is_tensor and key != "step" and value.is_floating_point()
             cut[key] = value.float() if is_float else value
-        return cut if piece.length else {}
+        return cut if layout.own.stop else {}
 
     @abstractmethod
     def write_state(self, piece: Piece, state: State) -> None:
@@ -149,13 +152,3 @@ class Updater(ABC):
     @abstractmethod
     def write_elements(self, piece: Piece, key: str, start: int, values: Tensor) -> None:
         """Replace part of an element-wise state that `piece` already has."""
-
-
-def _own_elements(tensor: Tensor, piece: Piece, bucket: Bucket | None) -> Tensor:
-    """With a `bucket`, every rank's piece is that of its shard of it."""
-    if isinstance(tensor, ShardedTensor) and tensor.is_dense and bucket is not None:
-        layout, slot = tensor.cell.layout, piece.slot
-        same_cuts = layout.group.mesh.hops == bucket.sharding.hops
-        if same_cuts and layout.span == Span(slot.offset, slot.numel, bucket.numel):
-            return tensor.cell.values.read()
-    return piece.of_whole(unsharded(tensor))

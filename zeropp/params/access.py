@@ -31,7 +31,7 @@ class _Handle:
         self.stepper, self._home = keeper.stepper, self.model.homes[param]
         _, self.bucket, self.slot = self._home
         self.piece = self.bucket.piece_of(self.slot)
-        self._owner: int | None = None  # the rank whose piece is the whole, if one's is
+        self._layout = self.model.shards.layout("master", self.slot, self.bucket.numel)
 
     def weights(self) -> Tensor:
         self.settle_master()
@@ -56,7 +56,7 @@ class _Handle:
             return None
         self.stepper.take_script_state()
         self.piece = self.stepper.editor.piece_of(self.slot)
-        self._owner = self.stepper.updater_of[self.slot].owner_of(self.slot)
+        self._layout = self.stepper.editor.layout_of(key, self.slot)
         if not self.piece.length:  # an empty piece has an empty part of whatever state there is
             return self.bucket.values_of(self.piece).float()
         value: Any = self.stepper.updater_of[self.slot].read_state(self.piece).get(key)
@@ -64,17 +64,10 @@ class _Handle:
 
     def join(self, local: Tensor | None) -> Tensor | None:
         """The whole tensor of which each rank has a `local` piece, or None if any has none."""
-        mesh = self.model.group
-        if mesh.any(Action.READ(self.slot.name), local is None):
+        if self.model.group.any(Action.READ(self.slot.name), local is None):
             return None
         assert local is not None
-        if self._owner is not None:
-            whole = torch.empty(self.slot.shape, dtype=torch.float32, device=mesh.world.device)
-            self.piece.of_whole(whole).copy_(local)
-            mesh.broadcast(Action.READ(self.slot.name), whole, self._owner)
-            return whole
-        layout = self.model.shards.layout("master", self.slot, self.bucket.numel)
-        return layout.gather(local, torch.float32).view(self.slot.shape)
+        return self._layout.gather(local, torch.float32).view(self.slot.shape)
 
     def cut(self, value: Tensor, whole: bool) -> Tensor:
         """This rank's piece of `value`."""

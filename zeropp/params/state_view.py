@@ -251,7 +251,7 @@ class StateView:
 
     def _make(self, slot: Slot, holder: int, key: Any, description: Any) -> Any:
         shards, label = self.stepper.shards, self._table.label(key)
-        piece, bucket = self.stepper.editor.piece_of(slot), self.stepper.editor.homes[slot.param][1]
+        piece = self.stepper.editor.piece_of(slot)
         name = Action.TENSOR_OF(str(unflattened(key)), slot.name)
 
         def sharded(layout: Any, index: int | None, dtype: torch.dtype, shape: Any) -> Tensor:
@@ -259,9 +259,7 @@ class StateView:
             return ShardedTensor.of(Cell(layout, values, dtype, self.device, True), shape)
 
         if isinstance(description, _Elements):
-            layout = shards.layout(str(unflattened(key)), slot, bucket.numel)
-            if self.stepper.updater_of[slot].owner_of(slot) is not None:
-                layout = shards.layout_on(holder, name, slot.numel)
+            layout = self.stepper.editor.layout_of(str(unflattened(key)), slot)
             shape = slot.shape if key == unflattened(key) else (slot.numel,)
             return sharded(layout, None, description.dtype, shape)
         indices = itertools.count()

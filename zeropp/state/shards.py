@@ -28,11 +28,12 @@ class ShardGroup:
         self.stepping = False  # whether an optimizer's own code is running on sharded tensors
         self.unsharded = weakref.WeakSet[Cell]()
 
-    def layout(self, key: str, slot: Slot, bucket_numel: int) -> "Layout":
-        """Of a tensor that is cut as the slot's master is."""
-        return Layout(
-            Action.TENSOR_OF(key, slot.name), Span(slot.offset, slot.numel, bucket_numel), self
-        )
+    def layout(self, key: str, slot: Slot, bucket_numel: int, owner: int | None = None) -> "Layout":
+        """Of a tensor that is cut as the slot's master is, or else lies wholly on its `owner`."""
+        name = Action.TENSOR_OF(key, slot.name)
+        if owner is not None:
+            return self.layout_on(owner, name, slot.numel)
+        return Layout(name, Span(slot.offset, slot.numel, bucket_numel), self)
 
     def layout_on(self, index: int, name: Collective, numel: int) -> "Layout":
         """Of a tensor that lies wholly on the rank with the shard `index`."""
@@ -72,7 +73,9 @@ class Layout:
 
     def matches(self, other: "Layout") -> bool:
         """Whether every rank has the same elements of both, so all ranks answer alike."""
-        return self.span == other.span and self.group is other.group
+        ours, theirs = self.group.mesh, other.group.mesh  # an earlier engine's may cut alike
+        same_cuts = ours is theirs or (ours.grid, ours.hops) == (theirs.grid, theirs.hops)
+        return same_cuts and self.span == other.span
 
     def spread_out(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
         """A flat tensor on the device with this rank's `piece` in its place, and zeros."""
