@@ -52,6 +52,7 @@ class ClientUpdater(Updater):
         self,
         nest: list[Optimizer],
         tables: list[StateTable],
+        buckets: list[Bucket],
         masters: dict[Piece, Tensor],
         threads: int | None,
     ) -> None:
@@ -60,6 +61,10 @@ class ClientUpdater(Updater):
         self.pieces = list(masters)
         self.state_keys = _STATE_KEYS.get(type(nest[0]))
         self._masters = {piece.slot: master for piece, master in masters.items()}
+        self._gradient_pieces = {
+            bucket: [bucket.piece_of(slot) for slot in bucket.slots if slot in self._masters]
+            for bucket in buckets
+        }
         self._stand_ins = {
             slot: self._shaped(slot, master.detach()).requires_grad_()
             for slot, master in self._masters.items()
@@ -95,6 +100,19 @@ class ClientUpdater(Updater):
             for name, value in vars(optimizer).items()
             if type(value) in (int, float, bool) or (type(value) is Tensor and value.numel() == 1)
         }
+
+    def _own_gradients(
+        self, sums: dict[Bucket, Gradients], active: set[Slot], scale: float
+    ) -> tuple[dict[Slot, Tensor], float]:
+        """This rank's pieces of the sums for its masters, and what is left to multiply them by."""
+        in_place = all(each.total.dtype == torch.float32 for each in sums.values())
+        grads = {}
+        for bucket, gradients in sums.items():
+            if in_place:  # narrower sums would lose precision, so `_step` scales a copy
+                gradients.change_factor(1.0)
+            total, pieces = gradients.total.resident(), self._gradient_pieces[bucket]
+            grads |= {piece.slot: piece.of_shard(total) for piece in pieces if piece.slot in active}
+        return grads, 1.0 if in_place else scale
 
     def _step(self, grads: dict[Slot, Tensor], scale: float) -> None:
         """Step the masters once, by `scale` times the flat `grads`."""
@@ -267,7 +285,7 @@ class SliceUpdater(ClientUpdater):
         threads: int | None,
     ) -> None:
         masters = {p: p.of_shard(b.master.resident()) for b in buckets for p in b.pieces}
-        super().__init__(nest, tables, masters, threads)
+        super().__init__(nest, tables, buckets, masters, threads)
 
     def _seen_as(self, slot: Slot) -> Tensor:
         return self._stand_ins[slot]
@@ -275,21 +293,14 @@ class SliceUpdater(ClientUpdater):
     @contextlib.contextmanager
     def _disguised(self) -> Iterator[None]:
         """Scripts tag parameters for their own optimizers, as with `param.lr_scale = 0.1`."""
-        for param, stand_in in () if _is_torchs(self._nest[0]) else self._by_param.items():
+        for param, stand_in in () if is_torchs(self._nest[0]) else self._by_param.items():
             vars(stand_in).update(tags_of(param))
         yield
 
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
     ) -> Iterator[Bucket]:
-        totals, scale = unscaled_totals(sums, grad_scale)
-        grads = {
-            piece.slot: piece.of_shard(total)
-            for bucket, total in totals.items()
-            for piece in bucket.pieces
-            if piece.slot in active
-        }
-        self._step(grads, scale)
+        self._step(*self._own_gradients(sums, active, grad_scale))
         yield from map(self._finish, sums)
 
 
@@ -319,7 +330,7 @@ def _on_threads(threads: int | None) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def _is_torchs(optimizer: Optimizer) -> bool:
+def is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.")
 
 
@@ -327,26 +338,14 @@ def adopt(key: Any, value: Any, device: torch.device, owner: Optimizer) -> Any:
     """A copy of `value` in the form in which the optimizer would have made it."""
     if torch_private.is_wrapper(value):
         return map_tensors(lambda inner: inner.to(device, copy=True), value)
-    if key == "step" and _is_torchs(owner) and not is_elementwise(value):
+    if key == "step" and is_torchs(owner) and not is_elementwise(value):
         on_device = owner.defaults.get("fused") or owner.defaults.get("capturable")
         return torch.tensor(float(value), device=device if on_device else "cpu")
     if not isinstance(value, Tensor):
         return value
-    dtype = torch.float32 if value.is_floating_point() and _is_torchs(owner) else value.dtype
+    dtype = torch.float32 if value.is_floating_point() and is_torchs(owner) else value.dtype
     device = value.device if key == "step" and not value.dim() else device
     return value.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def unscaled_totals(
-    sums: dict[Bucket, Gradients], scale: float
-) -> tuple[dict[Bucket, Tensor], float]:
-    """The totals, and what is left to multiply them by: those in fp32 are scaled in place."""
-    in_place = all(each.total.dtype == torch.float32 for each in sums.values())
-    for each in sums.values() if in_place else ():
-        each.change_factor(1.0)
-    return {
-        bucket: each.total.resident() for bucket, each in sums.items()
-    }, 1.0 if in_place else scale
 
 
 @contextlib.contextmanager

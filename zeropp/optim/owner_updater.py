@@ -16,7 +16,7 @@ from zeropp.comm import routes
 from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.routes import Move, Route
-from zeropp.optim.client_updater import ClientUpdater, unscaled_totals
+from zeropp.optim.client_updater import ClientUpdater
 from zeropp.optim.nesting import StateTable
 from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.owners import Span, assign_owners
@@ -54,7 +54,7 @@ class OwnerUpdater(ClientUpdater):
         self._name = type(nest[0]).__name__
         self._turns: dict[int, list[_Traveller]] = defaultdict(list)
         self._owners: dict[Slot, int] = {}  # by the indices of their shards, if there are several
-        super().__init__(nest, tables, self._assign(), threads)
+        super().__init__(nest, tables, buckets, self._assign(), threads)
         travellers = [each for turn in self._turns.values() for each in turn]
         self._copies: list[Store] = [MemoryStore(t.copy) for t in travellers if t.copy is not None]
         self._shared = list({each.bucket: None for each in travellers if each.piece.length})
@@ -123,13 +123,7 @@ class OwnerUpdater(ClientUpdater):
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
     ) -> Iterator[Bucket]:
-        totals, scale = unscaled_totals(sums, grad_scale)
-        grads = {
-            piece.slot: piece.of_shard(total)
-            for bucket, total in totals.items()
-            for piece in bucket.pieces
-            if piece.slot in active and piece.slot in self._masters
-        }
+        grads, scale = self._own_gradients(sums, active, grad_scale)
         if self._mesh.links:
             grads |= self._collect_gradients(sums, active)
         self._watches = None  # in case the step fails

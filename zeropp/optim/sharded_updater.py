@@ -21,14 +21,7 @@ from torch.optim import Optimizer
 from zeropp import log, torch_private
 from zeropp.errors import CheckpointError, UsageError
 from zeropp.optim import nesting
-from zeropp.optim.client_updater import (
-    COUNTER,
-    SHARED,
-    ClientUpdater,
-    adopt,
-    swapped,
-    unscaled_totals,
-)
+from zeropp.optim.client_updater import COUNTER, SHARED, ClientUpdater, adopt, swapped
 from zeropp.optim.nesting import StateTable
 from zeropp.optim.updaters import (
     ALREADY_FLAT,
@@ -70,7 +63,7 @@ class ShardedUpdater(ClientUpdater):
         }
         if not shards.mesh.links:
             masters = {piece: master.view(piece.slot.shape) for piece, master in masters.items()}
-        super().__init__(nest, tables, masters, threads)
+        super().__init__(nest, tables, buckets, masters, threads)
         # One that stayed released would be lent its whole bucket, as it was before the step.
         self._empty = {
             slot: torch.empty(slot.shape, device=bucket.master.resident().device)
@@ -123,17 +116,12 @@ class ShardedUpdater(ClientUpdater):
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
     ) -> Iterator[Bucket]:
-        totals, scale = unscaled_totals(sums, grad_scale)
-        grads = {
-            slot: self._pieces[slot].of_shard(totals[bucket])
-            for slot, bucket in self._homes.items()
-            if bucket in totals and slot in active
-        }
+        grads, scale = self._own_gradients(sums, active, grad_scale)
         gathered, self._blanks = self._shards.bytes_gathered, {}
         try:
             self._step(grads, scale)
         finally:
-            self._keep_gradients_in_state(set(map(torch_private.storage_id, totals.values())))
+            self._keep_gradients_in_state(sums)
         self._shard_plain_state()
         if (gathered := self._shards.bytes_gathered - gathered) and not self._has_gathered:
             self._has_gathered = True
@@ -145,11 +133,12 @@ class ShardedUpdater(ClientUpdater):
         # An optimizer may also move a tensor that got no gradient, as Lookahead does.
         yield from map(self._finish, self._buckets)
 
-    def _keep_gradients_in_state(self, totals: set[int]) -> None:
+    def _keep_gradients_in_state(self, sums: dict[Bucket, Gradients]) -> None:
         """An optimizer may keep `param.grad` for the next step, whose sums would overwrite it."""
         cells, self._gradient_cells = self._gradient_cells, []
         for cell in filter(None, (reference() for reference in cells)):
             cell.leave_engine()
+        totals = {torch_private.storage_id(each.total.resident()) for each in sums.values()}
         for tensor in () if self._shards.mesh.links else self._state_tensors():
             if torch_private.has_storage(tensor) and torch_private.storage_id(tensor) in totals:
                 tensor.data = tensor.clone()

@@ -22,7 +22,7 @@ from torch import Tensor
 from zeropp import torch_private
 from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
-from zeropp.optim.client_updater import COUNTER, SHARED
+from zeropp.optim.client_updater import COUNTER, SHARED, is_torchs
 from zeropp.optim.nesting import StateTable
 from zeropp.optim.stepper import Stepper
 from zeropp.optim.updaters import (
@@ -211,9 +211,7 @@ class StateView:
                 state[key] = _Elements(value.dtype)
             else:
                 state[key] = map_tensors(outline, value)
-        if type(state.get("step")) is int and type(self._table.owner).__module__.startswith(
-            "torch."
-        ):
+        if type(state.get("step")) is int and is_torchs(self._table.owner):
             state["step"] = torch.tensor(float(state["step"]), device="cpu")
         is_part = piece.length < piece.slot.numel
         return -1 if is_part else self.stepper.shards.index, state
