@@ -97,8 +97,8 @@ KEEPS = {
 
 
 class Keeping(torch.optim.Optimizer):
-    def __init__(self, params, kind):
-        super().__init__(params, {"lr": 0.05, "kind": kind})
+    def __init__(self, params, kind, key):
+        super().__init__(params, {"lr": 0.05, "kind": kind, "key": key})
 
     @torch.no_grad()
     def step(self):
@@ -107,17 +107,17 @@ class Keeping(torch.optim.Optimizer):
             for param in group["params"]:
                 state = self.state[param]
                 if not state:
-                    state["kept"] = make(param.grad)
-                param -= group["lr"] * update(state["kept"], param.grad)
+                    state[group["key"]] = make(param.grad)
+                param -= group["lr"] * update(state[group["key"]], param.grad)
 
 
-def keeping(kind, stage, seed, steps="auto"):
+def keeping(kind, stage, seed, steps="auto", key="kept"):
     torch.manual_seed(seed)
     model = nn.Linear(129, 1, bias=False)  # on two ranks, the second has one element
     config = {"train_batch_size": 2, "zero_allow_untested_optimizer": True}
     config["zero_optimization"] = {"stage": stage}
     config["zeropp"] = {"optimizer_steps": steps}
-    return start(config, model=model, optimizer=Keeping(model.parameters(), kind))
+    return start(config, model=model, optimizer=Keeping(model.parameters(), kind, key))
 
 
 def advance(engine):
@@ -157,13 +157,13 @@ def test_optimizer_state_of_any_shape_resumes_or_says_why_not(ranks, tmp_path, k
     ranks.run(2, resumes_with, kind, tmp_path)
 
 
-def resumes_anywhere(kind, folder):
-    engine = keeping(kind, 2, seed=0)
+def resumes_anywhere(kind, folder, key="kept"):
+    engine = keeping(kind, 2, seed=0, key=key)
     advance(engine)
     engine.save_checkpoint(folder)
     expected = advance(engine)
     for stage in (3, 0):
-        resumed = keeping(kind, stage, seed=1)
+        resumed = keeping(kind, stage, seed=1, key=key)
         resumed.load_checkpoint(folder)
         torch.testing.assert_close(advance(resumed), expected, rtol=0, atol=1e-6)
 
@@ -171,6 +171,10 @@ def resumes_anywhere(kind, folder):
 @pytest.mark.parametrize("kind", ["counter", "norm", "pair", "history"])
 def test_such_state_resumes_at_any_stage_if_it_was_made_on_sharded_tensors(ranks, tmp_path, kind):
     ranks.run(2, resumes_anywhere, kind, tmp_path)
+
+
+def test_a_key_may_contain_the_prefix_of_shared_state(ranks, tmp_path):
+    ranks.run(2, resumes_anywhere, "history", tmp_path, "unshared.kept")
 
 
 def without_errors(folder):

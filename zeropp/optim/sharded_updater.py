@@ -213,13 +213,13 @@ class ShardedUpdater(ClientUpdater):
 
     def _vector(self, piece: Piece, label: str) -> Tensor:
         """As in `read_state`, which may need other ranks for the rest of the state."""
-        if label.startswith(COUNTER) or SHARED in label:  # saved as if it were the parameter's own
-            shared: Tensor = from_whole(self.read_state(piece)[label])
-            return shared
         table = next(
             each for each in self._tables if each.owns(label) and piece.slot.param in each.params
         )
         name = table.key_of(label)
+        if name.startswith((COUNTER, SHARED)):  # saved as if it were the parameter's own
+            shared: Tensor = from_whole(self.read_state(piece)[label])
+            return shared
         if (piece.slot, table.owner, name) in self._blanks:
             return self._blanks[piece.slot, table.owner, name]
         key = (
