@@ -63,6 +63,18 @@ def test_a_url_is_no_local_folder(ranks, tmp_path, start):
     ranks.run(1, round_trip, f"{start}{tmp_path}/run [1]/", tmp_path / "cwd")
 
 
+def follow_another_job(folder):
+    cached, plain = f"simplecache::memory://{folder}", f"memory://{folder}"
+    engine = start(CONFIG)
+    for turn, url in enumerate([plain, plain, f"{plain}//.//", f"{plain}/a/.."]):
+        engine.save_checkpoint(url, f"turn{turn}", {"turn": turn})
+        assert engine.load_checkpoint(cached)[1] == {"turn": turn}
+
+
+def test_a_cache_or_a_doubled_slash_gives_no_earlier_checkpoint(ranks, tmp_path):
+    ranks.run(1, follow_another_job, tmp_path)
+
+
 def refusals(cwd):
     engine = start(CONFIG)
     missing = {"class": "no_such_package.Files", "err": "Install no_such_package"}
@@ -72,6 +84,7 @@ def refusals(cwd):
         "absent://me:hunter2@bucket/run": "Install no_such_package",
         Path("memory://me:hunter2@bucket/run"): "Pass the URL as a string",
         "memory://me:hunter2@bucket/run": "a part of the folder's name",
+        "memory://": "names no folder",
         "memory://bucket/run?token=hunter2": "a part of the folder's name",
     }
     with pytest.MonkeyPatch.context() as patch:

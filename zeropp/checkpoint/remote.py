@@ -9,6 +9,7 @@ import errno
 import functools
 import io
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class _Root:
 
 def connect(url: str) -> "Remote | Path":
     import fsspec
+    from fsspec.implementations.cached import CachingFileSystem
     from fsspec.implementations.local import LocalFileSystem
 
     shown = urls.shown(url)
@@ -41,6 +43,8 @@ def connect(url: str) -> "Remote | Path":
             f"{shown} looks like a URL that has lost a slash, as it does in pathlib.Path. Pass the "
             "URL as a string. For a local folder of that name, give its absolute path."
         )
+    if url.endswith("://"):  # on S3 the tag would then name the bucket
+        raise CheckpointError(f"{shown} names no folder. Write it like s3://bucket/run.")
     for protocol in (link.partition("://")[0] for link in shown.split("::") if "://" in link):
         if protocol not in {*fsspec.available_protocols(), *fsspec.registry}:
             raise CheckpointError(
@@ -51,6 +55,8 @@ def connect(url: str) -> "Remote | Path":
         system, path = fsspec.core.url_to_fs(url)
     except Exception as error:  # fsspec's ImportError names the package to install
         raise CheckpointError(f"{shown} cannot be opened: {urls.describe(error, url)}.") from None
+    while isinstance(system, CachingFileSystem):  # it would keep giving an earlier `latest`
+        system = system.fs
     if isinstance(system, LocalFileSystem):
         return Path(path)
     query = ""
@@ -63,6 +69,8 @@ def connect(url: str) -> "Remote | Path":
             "folder's name. Give credentials as its library expects them, such as in "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in fsspec's configuration."
         )
+    elif path:  # stores differ on "a//b", and some write to "a/b" but then list nothing
+        path = posixpath.normpath(path)
     return Remote(_Root(url, system, path.rstrip("/"), query), PurePosixPath())
 
 
