@@ -93,7 +93,8 @@ def serve(folder):
 @pytest.fixture(scope="module")
 def s3_port(tmp_path_factory):
     if not shutil.which("weed") or not importlib.util.find_spec("s3fs"):
-        pytest.skip("needs s3fs, and SeaweedFS's program `weed`")
+        stop = pytest.fail if os.environ.get("ZEROPP_NEEDS_S3") else pytest.skip
+        stop("needs s3fs, and SeaweedFS's program `weed`")
     with serve(tmp_path_factory.mktemp("s3")) as port:
         yield port
 
