@@ -44,8 +44,9 @@ class Bucket:
 
     def upload(self, folder):
         system, root = fsspec.core.url_to_fs(self.connect())
-        paths = (path for path in folder.rglob("*") if path.is_file())
-        system.pipe({f"{root}/{path.relative_to(folder)}": path.read_bytes() for path in paths})
+        # One at a time: a server that has just started may fail uploads that come together.
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            system.pipe_file(f"{root}/{path.relative_to(folder)}", path.read_bytes())
 
 
 def _free_ports(count):
