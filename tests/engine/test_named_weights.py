@@ -211,4 +211,4 @@ def stream_in_own_dtypes(stage):
 def test_ranks_that_disagree_are_told(ranks, stage):
     for failure in ranks.attempt(2, stream_in_own_dtypes, stage):
         assert "RankError" in failure.kinds
-        assert "weights in torch.float16" in failure.message, failure.message
+        assert "dtype=torch.float16" in failure.message, failure.message
