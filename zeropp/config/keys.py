@@ -135,7 +135,7 @@ HINTS: dict[str, Hint] = {
     ),
     "bf16.auto_cast": Hint("only fp16 casts the inputs", Flag, ()),
     "checkpoint.checkpoint_serialization": Hint("there is one checkpoint writer"),
-    "data_parallel_size": Hint("all ranks are data parallel"),
+    "data_parallel_size": Hint("the ranks, or an mpu, decide it"),
     "optimizer.params.fp32_optimizer_states": Hint("bf16.bf16_optimizer_states decides", Flag),
     "timers": Hint("wall_clock_breakdown turns the timers on"),
     "activation_checkpointing": Hint("the model decides what is recomputed"),
@@ -203,7 +203,7 @@ REPORTS = {
     *_each(None, "steps_per_print wall_clock_breakdown dump_state tensorboard csv_monitor wandb")
 }
 
-_DATA_PARALLEL = "zeropp is data parallel only: remove it"
+_DATA_PARALLEL = "zeropp splits no model itself, though it takes an mpu: remove it"
 _KEEP_DEEPSPEED = "Remove it, or keep DeepSpeed for this run"
 
 UNSUPPORTED: dict[str, Unsupported] = {

@@ -10,7 +10,6 @@ import torch.utils.checkpoint
 from zeropp import log
 from zeropp.config import ConfigSource, read_config
 from zeropp.config.keys import is_off
-from zeropp.errors import UsageError
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
@@ -27,11 +26,13 @@ def configure(
     synchronize: bool | None = None,
     profile: bool | None = None,
 ) -> None:
-    """Without model parallelism there is nothing to partition, so only one setting matters."""
-    if mpu_ is not None:
-        raise UsageError("zeropp has no model parallelism: pass None for mpu_.")
+    """Only `checkpoint_in_cpu` has an effect. The others change no result."""
     config = {} if deepspeed_config is None else read_config(deepspeed_config)
     block = config.get("activation_checkpointing") or {}
+    if partition_activations is None:
+        partition_activations = block.get("partition_activations")
+    if mpu_ is not None and not is_off(partition_activations):
+        log.warn_once("Activations are not partitioned. cpu_checkpointing saves their memory.")
     if not is_off(block.get("profile") if profile is None else profile):
         log.warn_once("Recomputing is not profiled by itself. Use wall_clock_breakdown.")
     on_host = block.get("cpu_checkpointing") if checkpoint_in_cpu is None else checkpoint_in_cpu
