@@ -159,3 +159,13 @@ def test_what_is_written_runs(ranks, capsys, tmp_path):
     assert len(written) > CASES / 2
     for kind in ("stage 1", "hpZ", "LoCo", "local steps", "weights on the host", "weights on NVMe"):
         assert kind in advice
+
+
+@pytest.mark.slow
+def test_weights_on_nvme_run_beside_an_optimizer_with_no_kernel(ranks, capsys, tmp_path):
+    """Only a narrow range of hosts gets this advice, and the draws miss it."""
+    machine = "--ranks-per-node 2 --device-gb 6 --activations-gb 0 --host-gb 110 --optimizer SGD"
+    places = ["--nvme-path", str(tmp_path), "--write", str(tmp_path / "written.json")]
+    assert main(["estimate", "7B", *machine.split(), *places]) == 0
+    assert "Recommended: stage 3, optimizer on the host, weights on NVMe" in capsys.readouterr().out
+    ranks.run(2, train_as_advised, tmp_path, "SGD")
