@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeropp.integrations import clipping, lightning_checkpoints, lightning_settings
+from zeropp.integrations import clipping, framework_urls, lightning_checkpoints, lightning_settings
 from zeropp.integrations.wrapping import wrap
 
 
@@ -21,6 +21,7 @@ def adapt_trainer(module: Any) -> None:
     package = module.__name__.removesuffix(".strategies.deepspeed")
     # Before an evaluation it would drop every hook of the model: the script's, and the engine's.
     wrap(module, "remove_module_hooks", lambda *_: None)
+    wrap(module, "_validate_checkpoint_directory", framework_urls.validate_only_folders)
     strategy = module.DeepSpeedStrategy
     # The Trainer then steps, and calls the hooks around a step, only after the last micro-batch.
     strategy.handles_gradient_accumulation = False
@@ -33,6 +34,7 @@ def adapt_trainer(module: Any) -> None:
 
 
 def adapt_fabric(module: Any) -> None:
+    wrap(module, "_validate_checkpoint_directory", framework_urls.validate_only_folders)
     strategy = module.DeepSpeedStrategy
     wrap(strategy, "clip_gradients_norm", _clip_norm_for_fabric)
     wrap(strategy, "clip_gradients_value", _clip_value_for_fabric)

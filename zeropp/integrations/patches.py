@@ -21,6 +21,7 @@ from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
 from zeropp.integrations import (
     accelerate_settings,
+    framework_urls,
     frameworks,
     mismatched,
     preparing,
@@ -56,6 +57,7 @@ def apply() -> None:
     wrap(accelerate.DeepSpeedPlugin, "__post_init__", accelerate_settings.follow_plugin)
     wrap(accelerate.Accelerator, "__init__", accelerate_settings.note_set_up)
     wrap(accelerate.Accelerator, "get_state_dict", _gather_whatever_the_flag)
+    wrap(accelerate.Accelerator, "save_state", framework_urls.refuse_for_accelerate)
     preparing.apply()
     updates.apply()
     preparing_again.apply()
@@ -72,6 +74,7 @@ def _apply_to_config_class(cls: type) -> None:
     if hasattr(cls, "trainer_config_finalize"):
         settings = importlib.import_module("zeropp.integrations.trainer_settings")
         wrap(cls, "trainer_config_process", settings.at_set_up)
+        wrap(cls, "trainer_config_process", framework_urls.refuse_for_trainer)
         wrap(cls, "trainer_config_finalize", settings.before_training)
         trainer = importlib.import_module("transformers.trainer")
         wrap(trainer, "deepspeed_init", settings.keep_optimizers)
