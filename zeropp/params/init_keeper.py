@@ -62,9 +62,7 @@ def _keep(shard: Tensor, place: policy.Place) -> Store:
     return store
 
 
-class InitKeeper:
-    """A `keepers.Keeper`."""
-
+class InitKeeper(keepers.Keeper):
     def __init__(self, grid: Grid | None) -> None:
         """It shards along the rows of `grid`, or else over all ranks."""
         self.open_blocks, self._grid = 0, grid
@@ -85,7 +83,7 @@ class InitKeeper:
         return self.mesh
 
     @property
-    def mesh(self) -> Mesh:
+    def mesh(self) -> Mesh:  # type: ignore[override]
         # Blocks that end while a RankError passes must not wait again, for a new world.
         world = current_world(even_if_failed=True)
         if self._mesh is None or self._mesh.world is not world:
@@ -160,7 +158,7 @@ class InitKeeper:
     def read(self, param: nn.Parameter) -> Tensor:
         record = self._records[param]
         if record.shard is None or has_modifier():
-            return self.lend(param, []).detach().clone()
+            return super().read(param)
         return self._joined(param)
 
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:

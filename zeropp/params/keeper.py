@@ -24,8 +24,8 @@ from zeropp.training.packed_hooks import hook_packed_layers
 from zeropp.training.runtime import Runtime
 
 
-class EngineKeeper:
-    """A `keepers.Keeper` for stages 0 to 2, where parameters are always whole."""
+class EngineKeeper(keepers.Keeper):
+    """The keeper at stages 0 to 2, where parameters are always whole."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.mesh, self._homes = runtime, runtime.model.mesh, runtime.model.homes
@@ -80,14 +80,8 @@ class EngineKeeper:
     def in_use(self, param: nn.Parameter) -> bool:
         return True
 
-    def read(self, param: nn.Parameter) -> Tensor:
-        return param.detach().clone()
-
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         return param
-
-    def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
-        fill(self.lend(param, [param]))  # gathered all the same, to tell what changes
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         """They are whole already."""
@@ -132,7 +126,7 @@ class GatheringKeeper(EngineKeeper):
     def read(self, param: nn.Parameter) -> Tensor:
         self.one_model.catch_up()
         if self.runtime.schedule.running or has_modifier():
-            return self.lend(param, []).detach().clone()
+            return super().read(param)
         return self.runtime.read(self._homes[param])
 
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:

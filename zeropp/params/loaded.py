@@ -31,11 +31,9 @@ from zeropp.plan.topology import owners
 from zeropp.state import keepers, parameter
 from zeropp.training import packed_weights
 
-_kept_alive = WeakIdKeyDictionary()  # each keeper, by its parameters
 
-
-class LoadedKeeper:
-    """A `keepers.Keeper`. `load_again` gives the same model, unsharded."""
+class LoadedKeeper(keepers.Keeper):
+    """`load_again` gives the same model, unsharded."""
 
     def __init__(self, load_again: Callable[[], nn.Module]) -> None:
         self._load_again, self._job = load_again, Mesh.of_hosts(current_world())
@@ -60,8 +58,8 @@ class LoadedKeeper:
             yield
 
     def _admit(self, part: nn.Parameter, name: str) -> None:
-        self._names[part], self._slices[part], _kept_alive[part] = name, self._slice(part), self
-        keepers.set_keeper(part, self)
+        self._names[part], self._slices[part] = name, self._slice(part)
+        keepers.set_keeper(part, self, keep_alive=True)
         parameter.mark_sharded(part, part.shape)
         parameter.release(part, part.new_empty(0))
 
@@ -99,24 +97,12 @@ class LoadedKeeper:
         )
 
     @functools.cached_property
-    def mesh(self) -> Mesh:
+    def mesh(self) -> Mesh:  # type: ignore[override]
         return self._job.connect()
-
-    def in_use(self, param: nn.Parameter) -> bool:
-        return False
 
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         self.make_whole()
         return param
-
-    def read(self, param: nn.Parameter) -> Tensor:
-        return self.lend(param, []).detach().clone()
-
-    def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
-        fill(self.lend(param, []))
-
-    def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
-        self.make_whole()
 
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         if modifier_rank is not None:
@@ -139,7 +125,6 @@ class LoadedKeeper:
         rows = mesh.run(Action.GATHER_LOADED(self._names[param]), job).view(mesh.shards, -1)
         by_rank: Any = sorted(zip(owners(mesh.hops), rows, strict=True), key=lambda pair: pair[0])
         self._slices.pop(param, None)
-        del _kept_alive[param]
         whole = torch.cat([row for _, row in by_rank])[: shape.numel() * param.element_size()]
         return whole.view(param.dtype).view(shape)
 

@@ -1,8 +1,8 @@
 """Who has the shards of each parameter, and what a released parameter may ask of them."""
 
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,34 +11,43 @@ from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 
 
-class Keeper(Protocol):
-    """Whoever has the shards of a parameter: `Init` before `initialize`, an engine after."""
+class Keeper(ABC):
+    """Whoever has the shards of a parameter: `Init` before `initialize`, an engine after.
 
-    @property
-    def mesh(self) -> Mesh:
-        """The ranks among which it is sharded."""
+    The defaults suit a keeper that leaves a parameter whole once it has lent it.
+    """
+
+    mesh: Mesh  # the ranks among which it is sharded
 
     def in_use(self, param: nn.Parameter) -> bool:
         """Whether the model's own code may be running, whose kernels need real memory."""
+        return False
 
-    def read(self, param: nn.Parameter) -> Tensor:
-        """A copy of the values of a released `param`. Nothing else is gathered, or stays so."""
-
+    @abstractmethod
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         """The tensor to use for `param` in an operation on `operands`."""
 
+    def read(self, param: nn.Parameter) -> Tensor:
+        """A copy of the values of a released `param`. A keeper that can gathers nothing else."""
+        return self.lend(param, []).detach().clone()
+
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
         """Run `fill` on the values of `param`. It sets them all, so the old ones are not needed."""
+        fill(self.lend(param, [param]))
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         """Gather `params`, and keep them so until `unpin`."""
+        for param in params:
+            self.lend(param, [])
 
-    def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
+    def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:  # noqa: B027
         """Give every rank the edits made meanwhile, and release `params`."""
 
+    @abstractmethod
     def local_values(self, param: nn.Parameter) -> Tensor:
         """This rank's piece of `param`."""
 
+    @abstractmethod
     def hand_over(self, param: nn.Parameter) -> Tensor:
         """The whole of `param` at full precision, for the engine that keeps it from now on."""
 
@@ -46,8 +55,9 @@ class Keeper(Protocol):
 _keepers = WeakIdKeyDictionary()
 
 
-def set_keeper(param: nn.Parameter, keeper: Keeper) -> None:
-    _keepers[param] = weakref.ref(keeper)
+def set_keeper(param: nn.Parameter, keeper: Keeper, keep_alive: bool = False) -> None:
+    """With `keep_alive` it lasts as long as it keeps `param`, to which it must then not refer."""
+    _keepers[param] = (lambda: keeper) if keep_alive else weakref.ref(keeper)
 
 
 def drop_keeper(param: nn.Parameter) -> None:

@@ -12,7 +12,6 @@ import functools
 import itertools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import is_bitsandbytes
 from zeropp.state import uses
 from zeropp.state.awaited import Awaited
-from zeropp.state.keepers import drop_keeper, in_use, living_keeper, set_keeper
+from zeropp.state.keepers import Keeper, drop_keeper, in_use, living_keeper, set_keeper
 
 
 class ZeroParamStatus(enum.Enum):
@@ -350,20 +349,16 @@ def copy_from_host(
     if values.device != device:
         release(param, values.new_empty(0, device=device))
         del vars(param)["ds_status"]
-        keeper = _HostKeeper(values, mesh)
-        vars(param).update(ds_shape=values.shape, ds_memory=keeper)  # which keeps it alive
-        set_keeper(param, keeper)
+        vars(param)["ds_shape"] = values.shape
+        set_keeper(param, _HostKeeper(values, mesh), keep_alive=True)
     return param
 
 
-class _HostKeeper:
+class _HostKeeper(Keeper):
     """The `Keeper` of one parameter that `copy_from_host` made. It needs no other rank."""
 
     def __init__(self, values: Tensor, mesh: Mesh) -> None:
         self._values, self.mesh = values, mesh
-
-    def in_use(self, param: nn.Parameter) -> bool:
-        return False
 
     def read(self, param: nn.Parameter) -> Tensor:
         return self._values.clone()
@@ -374,15 +369,6 @@ class _HostKeeper:
             unmark(param)
             drop_keeper(param)
         return param
-
-    def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
-        fill(self.lend(param, []))
-
-    def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
-        self.lend(params[0], [])
-
-    def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
-        """Like any tensor that is not sharded, it is left alone."""
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         return self._values.view(-1)
