@@ -274,6 +274,19 @@ class Mesh:
             yield from self.links[depth].all_gather(wider, own, counted)
             own = wider
 
+    def join(
+        self, what: Collective, own: Tensor, dtype: torch.dtype | None = None, counted: bool = True
+    ) -> Tensor:
+        """Return every rank's flat `own` in a new tensor on the device, in the order of shards."""
+
+        def job() -> Tensor:
+            whole = own.new_empty(self.shards * len(own), dtype=dtype, device=self.world.device)
+            if len(own):
+                alone(self.all_gather(whole, own, counted))
+            return whole
+
+        return self.run(what, job)
+
     def all_gather_numbers(self, what: Collective, numbers: Tensor) -> list[list[float]]:
         """Every rank's few `numbers`, by rank. If they are on the GPU, the host waits just once."""
         assert self.shards == self.size, "the links must reach the same ranks as the hosts do"

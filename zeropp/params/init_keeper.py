@@ -24,8 +24,6 @@ from zeropp import torch_private
 from zeropp.comm import heap, timeouts
 from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
-from zeropp.comm.transfer import alone
-from zeropp.comm.weight_codecs import EXACT_WEIGHTS
 from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
 from zeropp.formats import Element
@@ -245,17 +243,10 @@ class InitKeeper(keepers.Keeper):
             record.on_device, record.shard = self._joined(param), None
 
     def _joined(self, param: nn.Parameter) -> Tensor:
-        record, mesh = self._records[param], self.mesh
-        shard, shape = record.shard.read(), full_shape(param)
-
-        def job() -> Tensor:
-            whole: Tensor = shard.new_empty(shard.numel() * mesh.shards, device=mesh.world.device)
-            if whole.numel():  # as bytes, since NCCL lacks some of the dtypes of packed weights
-                alone(EXACT_WEIGHTS.all_gather(mesh, shard.view(BYTES), whole.view(BYTES)))
-            return whole
-
-        whole = mesh.run(Action.GATHER_BUILT(record.name, tuple(shape)), job)
-        return whole[: shape.numel()].view(shape).data
+        record, shape = self._records[param], full_shape(param)
+        shard = record.shard.read().view(BYTES)  # NCCL lacks some of the dtypes of packed weights
+        whole = self.mesh.join(Action.GATHER_BUILT(record.name, tuple(shape)), shard)
+        return whole.view(record.shard.dtype)[: shape.numel()].view(shape).data
 
     def _show(self, param: nn.Parameter) -> None:
         """From `on_device` into the parameter, on this rank alone."""

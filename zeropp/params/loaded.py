@@ -21,7 +21,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zeropp import log
 from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
-from zeropp.comm.transfer import alone
 from zeropp.comm.world import current_world
 from zeropp.errors import UsageError
 from zeropp.plan import packed
@@ -116,13 +115,8 @@ class LoadedKeeper(keepers.Keeper):
     def hand_over(self, param: nn.Parameter) -> Tensor:
         """A rank that has it whole takes part too, since the others may not."""
         mesh, own, shape = self.mesh, self.local_values(param), full_shape(param)
-
-        def job() -> Tensor:
-            rows = own.new_empty(mesh.shards * len(own), device=mesh.world.device)
-            alone(mesh.all_gather(rows, own, counted=False))
-            return rows
-
-        rows = mesh.run(Action.GATHER_LOADED(self._names[param]), job).view(mesh.shards, -1)
+        what = Action.GATHER_LOADED(self._names[param])
+        rows = mesh.join(what, own, counted=False).view(mesh.shards, -1)
         by_rank: Any = sorted(zip(owners(mesh.hops), rows, strict=True), key=lambda pair: pair[0])
         self._slices.pop(param, None)
         whole = torch.cat([row for _, row in by_rank])[: shape.numel() * param.element_size()]

@@ -275,13 +275,7 @@ class Bucket:
 
     def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
         """Join every rank's `shard` of anything that is laid out like the weights. Collective."""
-
-        def job() -> Tensor:
-            whole = torch.empty(self.numel, dtype=dtype, device=self._mesh.world.device)
-            alone(EXACT_WEIGHTS.all_gather(self.sharding, shard, whole))
-            return whole
-
-        return self._mesh.run(Action.READ_BUCKET(self.name), job)
+        return self.sharding.join(Action.READ_BUCKET(self.name), shard, dtype)
 
     @contextlib.contextmanager
     def assigning(self) -> Iterator[Tensor]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from zeropp.comm import routes
 from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
-from zeropp.comm.transfer import alone
 from zeropp.plan.layout import Slot
 from zeropp.plan.owners import Span
 from zeropp.plan.topology import own_range
@@ -41,17 +40,9 @@ class ShardGroup:
 
     def all_gather(self, what: Collective, numbers: Tensor) -> Tensor:
         """A row with each shard's `numbers`, on the device. The host does not wait for it."""
-        mesh = self.mesh
-        own = numbers.to(mesh.world.device)
-        if not mesh.links:
-            return own[None]
-
-        def job() -> Tensor:
-            rows = own.new_empty(mesh.shards * len(own))
-            alone(mesh.all_gather(rows, own, counted=False))
-            return rows
-
-        return mesh.run(what, job).view(mesh.shards, -1)
+        own = numbers.to(self.mesh.world.device)
+        rows = self.mesh.join(what, own, counted=False) if self.mesh.links else own
+        return rows.view(self.mesh.shards, -1)
 
     def note_edit(self, name: Collective) -> None:
         self.edits += zlib.crc32(name.encode())
