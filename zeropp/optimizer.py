@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.errors import UsageError
-from zeropp.optim.step_hooks import call_step_hooks, step_hooks
+from zeropp.optim.step_hooks import EngineMethod, call_step_hooks, step_hooks
 from zeropp.optim.stepper import Stepper
 from zeropp.params.client_optimizer import ClientOptimizer, run_closure
 from zeropp.plan.layout import Piece, Slot
@@ -42,8 +42,9 @@ class ShardedOptimizer(Optimizer):
         self._client = ClientOptimizer(stepper, runtime, self._step_engine)
         self._loaded_masters: dict[_Key, Tensor] = {}  # that wait for the model's weights
         torch_private.add_hook_tables(self)
+        zero_grad = functools.partial(_also_clear, weakref.ref(self))
         for owner in (*stepper.nest, runtime.model.module):
-            vars(owner)["zero_grad"] = _AlsoClearing(owner, self)
+            vars(owner)["zero_grad"] = EngineMethod(owner, "zero_grad", zero_grad)
 
     @property
     def state(self) -> Any:
@@ -257,22 +258,12 @@ class _Master(NamedTuple):
         raise UsageError("Change a master through its parameter, or by safe_set_full_fp32_param.")
 
 
-class _AlsoClearing:
+def _also_clear(ours: weakref.ref[ShardedOptimizer], owner: Any, *args: Any, **kwargs: Any) -> None:
     """`zero_grad` of the client's model or optimizer, which must reach the engine's gradients."""
-
-    def __init__(self, owner: Any, optimizer: ShardedOptimizer) -> None:
-        self._owner: Any = weakref.ref(owner)
-        self._optimizer = weakref.ref(optimizer)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        owner, optimizer = self._owner(), self._optimizer()
-        plain = functools.partial(type(owner).zero_grad, owner, *args, **kwargs)
-        if optimizer is None or optimizer._client.has_ended or optimizer._client.is_stepping:
-            plain()
-        else:  # the engine may keep its gradients, but others' are cleared as usual
-            optimizer.zero_grad(args[0] if args else kwargs.get("set_to_none", True))
-            optimizer._runtime.grads.hidden(plain)
-
-    def __reduce__(self) -> Any:
-        """A copy of the owner belongs to no engine, and gets the plain method back."""
-        return functools.partial, (type(self._owner()).zero_grad, self._owner())
+    optimizer = ours()
+    plain = functools.partial(type(owner).zero_grad, owner, *args, **kwargs)
+    if optimizer is None or optimizer._client.has_ended or optimizer._client.is_stepping:
+        plain()
+    else:  # the engine may keep its gradients, but others' are cleared as usual
+        optimizer.zero_grad(args[0] if args else kwargs.get("set_to_none", True))
+        optimizer._runtime.grads.hidden(plain)

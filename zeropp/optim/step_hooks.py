@@ -21,25 +21,25 @@ class Guard:
         self._check(optimizer)
 
 
-class EngineStep:
-    """What `optimizer.step` is while an engine has the optimizer."""
+class EngineMethod:
+    """Takes the place of the method `name` while an engine has its `owner`, and calls `call`."""
 
-    _wrapped_by_lr_sched = True  # or a scheduler would put the class's method in its place
+    _wrapped_by_lr_sched = True  # or a scheduler would put the class's `step` in its place
 
-    def __init__(self, optimizer: Optimizer, call: Callable[..., Any]) -> None:
-        self.earlier = vars(optimizer).get("step")  # what the instance had, if anything
-        self._optimizer, self._call = weakref.ref(optimizer), call
+    def __init__(self, owner: object, name: str, call: Callable[..., Any]) -> None:
+        self.earlier = vars(owner).get(name)  # what the instance had, if anything
+        self._owner, self._name, self._call = weakref.ref(owner), name, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._optimizer(), *args, **kwargs)
+        return self._call(self._owner(), *args, **kwargs)
 
     def __reduce__(self) -> Any:
-        """A copy of the optimizer belongs to no engine, and gets the plain method back."""
-        optimizer: Any = self._optimizer()
-        return functools.partial, (type(optimizer).step, optimizer)
+        """A copy of the owner belongs to no engine, and gets the plain method back."""
+        owner = self._owner()
+        return functools.partial, (getattr(type(owner), self._name), owner)
 
 
-ENGINE_STEP = "_zeropp_step"  # the attribute that keeps it, as a script may wrap `step` again
+ENGINE_STEP = "_zeropp_step"  # keeps the engine's `step`, as a script may wrap `step` again
 
 
 def replaced_step(optimizer: Optimizer) -> Callable[..., Any] | None:

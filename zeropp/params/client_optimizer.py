@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from zeropp.errors import UsageError
 from zeropp.ops.optimizer import FusedOptimizer
@@ -18,11 +17,12 @@ from zeropp.optim import nesting
 from zeropp.optim.nesting import StateTable
 from zeropp.optim.scaler import LossScaler
 from zeropp.optim.sharded_updater import ShardedUpdater
-from zeropp.optim.step_hooks import ENGINE_STEP, EngineStep, Guard
+from zeropp.optim.step_hooks import ENGINE_STEP, EngineMethod, Guard
 from zeropp.optim.stepper import Stepper
 from zeropp.optim.updaters import map_tensors
 from zeropp.params.state_view import LazyDict, StateView
 from zeropp.state.sharded import unsharded
+from zeropp.training.hooks import Attribute, Hook
 from zeropp.training.runtime import Phase, Runtime
 
 _ATTACHMENT = "_zeropp_attachment"
@@ -51,22 +51,21 @@ class ClientOptimizer:
         )
 
     def _attach(self, optimizer: Optimizer) -> None:
-        hooks = [
+        hooks: list[Hook] = [
             optimizer.register_step_pre_hook(Guard(_refuse_direct_step)),
             optimizer.register_load_state_dict_pre_hook(_before_load),
             optimizer.register_load_state_dict_post_hook(_after_load),
         ]
         ours: dict[str, Any] = {
-            name: functools.partial(_change_mode, weakref.ref(optimizer), name)
+            name: EngineMethod(optimizer, name, functools.partial(_change_mode, name))
             for name in _MODES
             if callable(getattr(type(optimizer), name, None))
         }
         if optimizer is self._stepper.client or optimizer in self._stepper.parts:
-            ours["step"] = ours[ENGINE_STEP] = EngineStep(optimizer, _step)
+            ours["step"] = ours[ENGINE_STEP] = EngineMethod(optimizer, "step", _step)
             ours["_step_supports_amp_scaling"] = False  # so that GradScaler unscales by itself
-        attributes = vars(optimizer)
-        earlier = {name: attributes[name] for name in ours if name in attributes}
-        attributes.update(ours, **{_ATTACHMENT: _Attachment(self, hooks, list(ours), earlier)})
+        hooks += [Attribute(optimizer, name, value) for name, value in ours.items()]
+        vars(optimizer)[_ATTACHMENT] = _Attachment(self, hooks)
 
     @property
     def is_stepping(self) -> bool:
@@ -261,9 +260,7 @@ def _as_torch_keeps(optimizer: Optimizer, param: Any, state: Any) -> Any:
 @dataclasses.dataclass
 class _Attachment:
     owner: ClientOptimizer
-    hooks: list[RemovableHandle]
-    attributes: list[str]  # that we have put on the instance
-    earlier: dict[str, Any]  # those of the instance which they replace
+    hooks: list[Hook]
 
     def __reduce__(self) -> Any:
         """A copy of the optimizer belongs to no engine."""
@@ -284,9 +281,6 @@ def _detach(optimizer: Optimizer) -> None:
     if attachment := vars(optimizer).pop(_ATTACHMENT, None):
         for hook in attachment.hooks:
             hook.remove()
-        for name in attachment.attributes:
-            vars(optimizer).pop(name, None)
-        vars(optimizer).update(attachment.earlier)
 
 
 def run_closure(closure: Callable[[], Any] | None) -> Any:
@@ -307,8 +301,7 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     return loss
 
 
-def _change_mode(reference: Any, name: str) -> Any:
-    optimizer = reference()
+def _change_mode(name: str, optimizer: Optimizer) -> Any:
     owner = owner_of(optimizer)
     return owner.change_mode(optimizer, name) if owner else getattr(optimizer, name)()
 

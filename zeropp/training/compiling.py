@@ -191,18 +191,15 @@ class _CompiledForward:
     def __init__(self, region: nn.Module, kind: _Kind, samples: list[nn.Parameter]) -> None:
         self._attributes, self.kind = vars(region), kind
         self._samples = samples  # a parameter from each unit that the region has any in
-        self._was_overridden = "forward" in self._attributes
         self.__wrapped__: _Forward = region.forward  # transformers reads its signature
-        self._attributes["forward"] = self
+        self._override = hooks.Attribute(region, "forward", self)
         self._attributes[_BEFORE_SCRIPTING] = _BeforeScripting(region)
 
     def remove(self) -> None:
-        del self._attributes["forward"]
+        self._override.remove()
         # Stage 3 uses that name too, and takes it away when a new engine takes the model over.
         if isinstance(self._attributes.get(_BEFORE_SCRIPTING), _BeforeScripting):
             del self._attributes[_BEFORE_SCRIPTING]
-        if self._was_overridden:
-            self._attributes["forward"] = self.__wrapped__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as part of a larger graph

@@ -26,11 +26,11 @@ class Hook(Protocol):
     def remove(self) -> None: ...
 
 
-class _Attribute:
-    """A hook that torch looks for by name."""
+class Attribute:
+    """Sets an attribute of one instance, such as a hook that torch looks for by name."""
 
-    def __init__(self, module: nn.Module, name: str, value: object) -> None:
-        self._attributes, self._name = vars(module), name
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._attributes, self._name = vars(owner), name
         self._earlier = {name: self._attributes[name]} if name in self._attributes else {}
         self._attributes[name] = value
 
@@ -64,11 +64,11 @@ def ours(hook: Callable[..., None]) -> Callable[..., None]:
 
 
 def keep_out_of_copies(module: nn.Module, first: Callable[[], None] = lambda: None) -> Hook:
-    return _Attribute(module, "__getstate__", _StateOfCopy(module, first))
+    return Attribute(module, "__getstate__", _StateOfCopy(module, first))
 
 
 def keep_alive(module: nn.Module, keeper: object) -> Hook:
-    return _Attribute(module, "_zeropp_keeper", lambda: keeper)  # no copy looks inside a function
+    return Attribute(module, "_zeropp_keeper", lambda: keeper)  # no copy looks inside a function
 
 
 def hook_gradients(runtime: Runtime) -> list[Hook]:
@@ -140,7 +140,7 @@ def _hookable_entries(runtime: Runtime) -> Iterator[tuple[Unit, nn.Module]]:
 
 def _wrap_methods(module: nn.Module, around: scripted.Around) -> list[Hook]:
     methods = scripted.wrapped_methods(module, around)
-    return [_Attribute(module, name, method) for name, method in methods.items()]
+    return [Attribute(module, name, method) for name, method in methods.items()]
 
 
 def hook_units(runtime: Runtime) -> list[Hook]:
@@ -205,7 +205,7 @@ def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Hook]:
 
     return [
         keep_out_of_copies(module),
-        _Attribute(module, "__prepare_scriptable__", refusals.refuse_scripting),
+        Attribute(module, "__prepare_scriptable__", refusals.refuse_scripting),
         module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
         module.register_forward_hook(leave, always_call=True),
     ]

@@ -8,7 +8,7 @@ from torch import nn
 
 from zeropp import log, torch_private
 from zeropp.plan import packed
-from zeropp.training.hooks import Hook, keep_out_of_copies
+from zeropp.training.hooks import Attribute, Hook, keep_out_of_copies
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_contexts
 
@@ -34,7 +34,7 @@ def _hook_layer(runtime: Runtime, layer: nn.Module) -> Iterator[Hook]:
         yield layer.register_forward_pre_hook(_lend_bias)
         yield layer.register_forward_hook(_take_bias_back, prepend=True, always_call=True)
     if getattr(layer, _MAY_REPACK, False) and runtime.model.policy.device.type == "cpu":
-        yield _NoRepacking(layer)
+        yield _prevent_repacking(layer)
     if runtime.model.policy.resident:
         return
 
@@ -61,21 +61,15 @@ def _take_bias_back(layer: nn.Module, args: Any, output: Any) -> None:
         torch_private.registries(layer)[0]["bias"] = vars(layer).pop(_REAL_BIAS)
 
 
-class _NoRepacking:
+def _prevent_repacking(layer: nn.Module) -> Hook:
     """In evaluation on some CPUs, a 4-bit layer gives its weight and scales another shape.
 
     That rounds the scales to bf16 for good, so training would go on with another model, and its
     checkpoint would fit no freshly quantized one. At stage 3 the shapes are also the bucket's.
     """
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer = layer
-        setattr(layer, _MAY_REPACK, False)
-        log.warn_once(
-            "bitsandbytes' AVX-512 kernel for inference repacks 4-bit weights and rounds their "
-            "scales for good, so evaluation takes the slower path that training does. To use that "
-            "kernel, load the trained weights into a model that no engine has."
-        )
-
-    def remove(self) -> None:
-        setattr(self._layer, _MAY_REPACK, True)
+    log.warn_once(
+        "bitsandbytes' AVX-512 kernel for inference repacks 4-bit weights and rounds their "
+        "scales for good, so evaluation takes the slower path that training does. To use that "
+        "kernel, load the trained weights into a model that no engine has."
+    )
+    return Attribute(layer, _MAY_REPACK, False)
