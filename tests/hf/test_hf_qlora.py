@@ -168,7 +168,8 @@ def use_on_one_rank(base, output, config):
     return logits, logged(trainer)["loss"], log.text
 
 
-def test_one_rank_may_load_call_and_save_it_before_all_train(pair, llama, tmp_path):
+def test_one_rank_may_load_call_and_save_it_before_all_train(hf_ranks, pair, llama, tmp_path):
+    hf_ranks.stop()  # in new processes zeropp has yet to connect the ranks, which one alone cannot
     logits, losses, said = pair.run(use_on_one_rank, llama, tmp_path / "ours", config_for(3))[0]
     expected = pair.run(use_on_one_rank, llama, tmp_path / "ddp", None)[0]
     assert torch.equal(logits, expected[0])

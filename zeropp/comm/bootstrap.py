@@ -17,6 +17,7 @@ from zeropp.comm.discovery import discover, task_on_node
 from zeropp.comm.interfaces import choose_gloo_interface
 from zeropp.comm.roll_call import Roll, call_roll
 from zeropp.errors import RankError, UsageError
+from zeropp.plan.grid import Grid
 
 _GRACE_SECONDS = 2  # for torch's own timeout to come first, whose error counts the missing ranks
 
@@ -33,6 +34,11 @@ def is_first_rank() -> bool:
 
 def has_peers() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def grid_of_job() -> Grid:
+    """All ranks as one row. Unlike `current_world`, it needs no other rank to take part."""
+    return Grid.of_one_row(dist.get_rank(), dist.get_world_size())
 
 
 def uses_gpu() -> bool:

@@ -19,6 +19,7 @@ from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import log
+from zeropp.comm.bootstrap import grid_of_job
 from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
@@ -35,7 +36,7 @@ class LoadedKeeper(keepers.Keeper):
     """`load_again` gives the same model, unsharded."""
 
     def __init__(self, load_again: Callable[[], nn.Module]) -> None:
-        self._load_again, self._job = load_again, Mesh.of_hosts(current_world())
+        self._load_again, self._job = load_again, grid_of_job()
         self._names = WeakIdKeyDictionary()  # of the parts, as they were loaded
         self._slices = WeakIdKeyDictionary()  # of those that are released
         self._layers = weakref.WeakSet[nn.Module]()
@@ -97,7 +98,7 @@ class LoadedKeeper(keepers.Keeper):
 
     @functools.cached_property
     def mesh(self) -> Mesh:  # type: ignore[override]
-        return self._job.connect()
+        return Mesh.of_hosts(current_world()).connect()
 
     def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         self.make_whole()
