@@ -80,10 +80,6 @@ class ShardedOptimizer(Optimizer):
     def grad_norm(self) -> float | None:
         return self._stepper.grad_norm
 
-    @property
-    def state_tensors(self) -> list[Tensor]:
-        return [store.read() for store in self._stepper.state_stores()]
-
     def __getattr__(self, name: str) -> Any:
         """Methods of the script's own optimizer, such as a schedule-free one's `eval`."""
         if name.startswith("_") or name == "optimizer":

@@ -54,7 +54,8 @@ def park_between_steps(stage):
         norms += oracle.advance(engine, [step])
         with separate_host_memory():
             engine.offload_states()
-        assert not any(t.untyped_storage().nbytes() for t in engine.optimizer.state_tensors)
+        parked = [store.read() for store in engine._stepper.state_stores()]
+        assert not any(tensor.untyped_storage().nbytes() for tensor in parked)
         if step == 0:
             engine.reload_states()
     return norms, oracle.weights(engine)

@@ -368,7 +368,7 @@ def resume_a_column(folder):
         engine.step()
         engine.save_checkpoint(folder)
         engine.load_checkpoint(folder)
-    return engine.optimizer.state_tensors[0].tolist()
+    return engine._stepper.state_stores()[0].read().tolist()
 
 
 def test_a_vector_as_long_as_its_parameter_stays_a_vector(ranks, tmp_path):

@@ -1,11 +1,10 @@
 """One update: the gradient's norm, the choice to clip or to skip, and the updater's work."""
 
 import math
-import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ from zeropp.plan.grid import Placement
 from zeropp.plan.layout import Slot
 from zeropp.plan.policy import Place, Policy
 from zeropp.state.bucket import Bucket
-from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged
+from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged, unite
 from zeropp.state.shards import ShardGroup
 from zeropp.state.store import Store, reading_ahead
 
@@ -116,7 +115,7 @@ class Stepper:
         return {bucket: bucket.gradients for bucket in self._buckets if bucket.gradients}
 
     def _make_updaters(self, parts: Iterable[Optimizer]) -> None:
-        self.updaters |= {part: self._updater_for(part, self._threads) for part in parts}
+        self.updaters |= {part: self._updater_for(part) for part in parts}
         self.updater_of = {  # no bucket mixes the parameters of two optimizers
             slot: updater
             for part, updater in self.updaters.items()
@@ -140,8 +139,8 @@ class Stepper:
         nest = nesting.nested_optimizers(part)
         return [table for table in self.tables if table.owner in nest]
 
-    def _updater_for(self, part: Optimizer, threads: int | None) -> Updater:
-        buckets, stepping = self._buckets_of(part), self.parts[part]
+    def _updater_for(self, part: Optimizer) -> Updater:
+        buckets, stepping, threads = self._buckets_of(part), self.parts[part], self._threads
         if stepping is Stepping.FUSED and (rule := rule_for(part)):
             return FusedUpdater(part, rule, buckets, group_indices(part), threads)
         nest, tables = nesting.nested_optimizers(part), self.tables_of(part)
@@ -294,7 +293,7 @@ class Stepper:
             return active, set(), False
         slots = [slot for bucket in sums for slot in bucket.slots]
         own = flag_bits(slots, active), {at for at, b in enumerate(sums) if b.edited}, {edits}
-        bits, edited, all_edits = self._mesh.all_reduce_object(what, own, _unite)
+        bits, edited, all_edits = self._mesh.all_reduce_object(what, own, unite)
         _check_alike(all_edits)
         written = any(each.written for each in all_edits)
         return flagged(slots, bits), {b for at, b in enumerate(sums) if at in edited}, written
@@ -362,10 +361,6 @@ class Stepper:
 
 def _clipping(norm: float, limit: float) -> float:
     return min(limit / (norm + 1e-6), 1.0)
-
-
-def _unite(ours: Any, theirs: Any) -> Any:
-    return tuple(map(operator.or_, ours, theirs))
 
 
 def _check_alike(edits: set[ScriptEdits]) -> None:

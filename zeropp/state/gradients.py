@@ -6,9 +6,10 @@ ends in `total`, averaged over all ranks.
 """
 
 import enum
+import operator
 from collections.abc import Container, Iterable, Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -264,6 +265,11 @@ def flag_bits(slots: Iterable[Slot], chosen: Container[Slot]) -> int:
 
 def flagged(slots: Sequence[Slot], bits: int) -> set[Slot]:
     return set(compress(slots, bits.to_bytes(len(slots), "little")))
+
+
+def unite(ours: Any, theirs: Any) -> Any:
+    """Merge two ranks' tuples of sets and of `flag_bits`, place by place."""
+    return tuple(map(operator.or_, ours, theirs))
 
 
 class _Fresh:

@@ -25,6 +25,7 @@ from zeropp.errors import UsageError
 from zeropp.state import op_kinds, parameter
 from zeropp.state.op_kinds import Kind, Operator, Reduction, aten
 from zeropp.state.shards import Cell, InMemory, Layout, ShardGroup, in_batches
+from zeropp.torch_private import call_by_names
 
 _Arguments = dict[str, Any]  # of one call, by their names in the operator's schema
 
@@ -161,10 +162,6 @@ def _view_like(tensor: Tensor, flat: Tensor) -> Tensor:
     return flat.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _call(op: Any, given: _Arguments) -> Any:
-    return torch_private.call_by_names(op, given)
-
-
 def _tensors(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors(item)]
@@ -266,7 +263,7 @@ def _elementwise(op: Any, operator: Operator, given: _Arguments) -> Any:
     }
     if op.overloadpacket in op_kinds.COMPARISONS:  # of the values that the script sees
         pieces |= {n: pieces[n].to(v.dtype) for n, v in given.items() if isinstance(v, Tensor)}
-    result = _call(op, pieces)
+    result = call_by_names(op, pieces)
     row.write_back()
     if isinstance(result, tuple):
         return tuple(row.wrap(piece, given) for piece in result)
@@ -312,7 +309,7 @@ def _foreach_on_pieces(op: Any, given: _Arguments, lists: list[str], rows: list[
             pieces[name] = [row.piece(tensor) for row, tensor in zip(rows, value, strict=True)]
         elif isinstance(value, Tensor) and name != "scalars":  # one number for all places
             pieces[name] = unsharded(value).to(device)
-    results = _call(op, pieces)
+    results = call_by_names(op, pieces)
     if op is op_kinds.UNSCALE:
         given["found_inf"].copy_(pieces["found_inf"])
     for row in rows:
@@ -335,7 +332,9 @@ def _groups_of(tensors: Sequence[Tensor]) -> dict[ShardGroup, list[int]]:
 def _on_meta(op: Any, given: _Arguments) -> Any:
     tensor = given["self"] if "self" in given else given["input"]
     flat = torch.empty(tensor.cell.layout.span.numel, dtype=tensor.dtype, device="meta")
-    return _call(op, {n: _view_like(tensor, flat) if v is tensor else v for n, v in given.items()})
+    return call_by_names(
+        op, {n: _view_like(tensor, flat) if v is tensor else v for n, v in given.items()}
+    )
 
 
 def _view(op: Any, operator: Operator, given: _Arguments) -> Any:
@@ -347,7 +346,9 @@ def _view(op: Any, operator: Operator, given: _Arguments) -> Any:
         view.dtype != tensor.dtype or view.is_conj() or view.is_neg() for view in _tensors(views)
     ):
         # Elements that are read as others no longer line up with the pieces.
-        return _call(op, given | {operator.names[0]: _view_like(tensor, tensor.cell.unshard())})
+        return call_by_names(
+            op, given | {operator.names[0]: _view_like(tensor, tensor.cell.unshard())}
+        )
     return torch_private.tree_map_only(
         Tensor, lambda view: ShardedTensor.of(tensor.cell, view.shape, view), views
     )
@@ -389,7 +390,7 @@ def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:
     if how is None or not tensor.is_dense:
         return _gathered(op, operator, given)
     # torch checks the arguments, and gives the result's dtype and shape.
-    like = _call(
+    like = call_by_names(
         op, given | {"self": torch.ones([1] * tensor.dim(), dtype=tensor.dtype, device="cpu")}
     )
     number = _reduce([tensor], how, op.overloadpacket.__name__.removeprefix("linalg_vector_"))
@@ -433,7 +434,7 @@ def _gathered(op: Any, operator: Operator, given: _Arguments) -> Any:
         return view
 
     whole_given = torch_private.tree_map_only(ShardedTensor, plain, given)
-    result = _call(op, whole_given)
+    result = call_by_names(op, whole_given)
     if op.namespace == "c10d":
         torch_private.finish_collective(result)
     for cell in dict.fromkeys(written):
@@ -447,14 +448,14 @@ def _gathered(op: Any, operator: Operator, given: _Arguments) -> Any:
 def _composite(op: Any, operator: Operator, given: _Arguments) -> Any:
     if op is aten.dot.default:
         return (given["self"] * given["tensor"]).sum()
-    return torch_private.call_by_names(op, given, decompose=True)
+    return call_by_names(op, given, decompose=True)
 
 
 def _needs_no_values(op: Any, operator: Operator, given: _Arguments) -> Any:
     def blank(tensor: Tensor) -> Tensor:
         return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
-    return _call(op, torch_private.tree_map_only(ShardedTensor, blank, given))
+    return call_by_names(op, torch_private.tree_map_only(ShardedTensor, blank, given))
 
 
 def _random_like(op: Any, operator: Operator, given: _Arguments) -> Any:

@@ -52,9 +52,13 @@ def _floats(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    if type(value) is dict:
+        return {name: cast_floats(each, dtype) for name, each in value.items()}
+    if type(value) is nn.utils.rnn.PackedSequence:
+        return value.to(dtype)
     if type(value) in (list, tuple):
-        return type(value)([_cast(each, dtype) for each in value])
+        return type(value)([cast_floats(each, dtype) for each in value])
     if isinstance(value, Tensor) and value.dtype.is_floating_point and value.dtype != dtype:
         return value.to(dtype)
     return value
@@ -72,7 +76,7 @@ def _unify(
     if any(operand.dtype.itemsize == 1 for operand in operands):  # 8-bit floats mix on purpose
         return args, kwargs
     dtype = choose(operands) if kwargs.get("out") is None else _floats([kwargs["out"]])[0].dtype
-    return _cast(args, dtype), {name: _cast(value, dtype) for name, value in kwargs.items()}
+    return cast_floats(args, dtype), cast_floats(kwargs, dtype)
 
 
 def _of_target(operands: list[Tensor]) -> torch.dtype:
@@ -98,8 +102,8 @@ def _follow_statistics(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     written = [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
     dtype = _widest(_floats(written) or _floats([*args, *kwargs.values()]))
     kept = 1 if args and args[0].dtype.itemsize < dtype.itemsize else 0
-    cast_args = (*args[:kept], *_cast(args[kept:], dtype))
-    return cast_args, {name: _cast(value, dtype) for name, value in kwargs.items()}
+    cast_args = (*args[:kept], *cast_floats(args[kept:], dtype))
+    return cast_args, cast_floats(kwargs, dtype)
 
 
 _IN_PLACE = ["__setitem__", *(name + "_" for name in (_PRODUCTS + _OTHERS).split())]

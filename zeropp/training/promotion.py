@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from zeropp import torch_private
 from zeropp.errors import UsageError
-from zeropp.training.mixed_operands import RULES
+from zeropp.training.mixed_operands import RULES, cast_floats
 
 _MARK = "_zeropp_promotion"  # an attribute of a module, and a key in a node's metadata
 
@@ -88,7 +88,7 @@ def _promoted(kind: type[nn.Module], name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(kind, name))
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(module, nn.RNNBase):  # it compares dtypes in Python, before any operation
-            args, kwargs = _cast_floats((args, kwargs), next(module.parameters()).dtype)
+            args, kwargs = cast_floats((args, kwargs), next(module.parameters()).dtype)
         return _call(getattr(type(module), name), module, *args, **kwargs)
 
     method.__name__ = name
@@ -102,12 +102,6 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = function(*args, **kwargs)
     _hook_graph(output)
     return output
-
-
-def _cast_floats(values: Any, dtype: torch.dtype) -> Any:
-    return torch_private.tree_map_only(
-        Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, values
-    )
 
 
 class _Promotion(TorchFunctionMode):

@@ -44,14 +44,15 @@ class Publisher(ABC):
                 bucket.absorb_edits(changed)
 
     @property
-    @abstractmethod
     def overdue(self) -> bool:
         """Whether an error has left parameters with old weights that nothing will refresh."""
+        return False
 
     def catch_up(self, unit: Unit | None) -> None:  # noqa: B027
         """Below stage 3: the parameters of `unit`, or all, are about to be read."""
 
     def publish_rest(self) -> None:
+        self.catch_up(None)
         for bucket in self._model.buckets:
             if bucket.state is Weights.UNPUBLISHED:
                 publish([bucket])
@@ -152,10 +153,6 @@ class LatePublisher(ResidentPublisher):
             if unit is None or not set(unit.buckets).isdisjoint(batch.buckets):
                 batch.wait()
 
-    def publish_rest(self) -> None:
-        self.catch_up(None)
-        super().publish_rest()
-
     @property
     def overdue(self) -> bool:
         return not self._line and super().overdue
@@ -173,10 +170,6 @@ class GatheredPublisher(Publisher):
             self._begin(bucket)
             if not (bucket.publishes_to_peers or self._model.policy.overlaps_step):
                 publish([bucket])
-
-    @property
-    def overdue(self) -> bool:
-        return False
 
 
 def make_publisher(model: ShardedModel) -> Publisher:

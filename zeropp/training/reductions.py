@@ -11,10 +11,8 @@ One backward may run through the models of several engines, which share a lane. 
 rank's own, an engine sends the rest of its list before another starts on its collectives.
 """
 
-import operator
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -22,7 +20,7 @@ from zeropp.comm.collective import Action, Collective
 from zeropp.comm.lane import Ticket
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
-from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged, reduce
+from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged, reduce, unite
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
@@ -84,6 +82,7 @@ class Reductions:
     def __init__(self, model: ShardedModel, accumulation: Accumulation) -> None:
         self._mesh, self._policy, self._accumulation = model.group, model.policy, accumulation
         self._all = model.gradients  # ranks name them to each other by their index in this
+        self._slots = [slot for gradients in self._all for slot in gradients.slots]
         self._order = _Order(model)
         self._batcher: Batcher[Gradients] = Batcher(model)
         self._scale = 1.0
@@ -148,18 +147,12 @@ class Reductions:
         """The buckets that any rank has `left`. Ranks also learn which parameters any has used."""
         unused = any(len(each.fresh) < len(each.slots) for each in self._all)
         if self._mesh.any(what, bool(left) or unused):
-            own = [
-                (
-                    index in left,
-                    flag_bits(each.slots, each.fresh),
-                    flag_bits(each.slots, each.active),
-                )
-                for index, each in enumerate(self._all)
-            ]
-            united = self._mesh.all_reduce_object(what, own, _unite)
-            left = {index for index, (is_left, _, _) in enumerate(united) if is_left}
-            for each, (_, fresh, active) in zip(self._all, united, strict=True):
-                each.fresh, each.active = flagged(each.slots, fresh), flagged(each.slots, active)
+            kinds = (each.fresh for each in self._all), (each.active for each in self._all)
+            own = left, *(flag_bits(self._slots, set().union(*sets)) for sets in kinds)
+            left, *united = self._mesh.all_reduce_object(what, own, unite)
+            fresh, active = (flagged(self._slots, bits) for bits in united)
+            for each in self._all:
+                each.fresh, each.active = fresh & set(each.slots), active & set(each.slots)
         for each in self._all:
             each.agreed = True
         return left
@@ -189,7 +182,3 @@ class Reductions:
         proposal = observed if self._mesh.rank == 0 else []
         agreed = self._mesh.all_gather_object(Action.ORDER_REDUCTIONS(), proposal)[0]
         self._order.follow([self._all[index] for index in agreed])
-
-
-def _unite(ours: list[Any], theirs: list[Any]) -> list[Any]:
-    return [tuple(map(operator.or_, *pair)) for pair in zip(ours, theirs, strict=True)]

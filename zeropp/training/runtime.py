@@ -148,15 +148,7 @@ class Runtime:
         if not self._engine_runs_backward:
             self._ask_for_graph_end()
         if not self.schedule.has_reached(trace, index):
-            self._move_back(trace, index)
-
-    @torch_private.outside_transforms
-    def _move_back(self, trace: Trace, index: int) -> None:
-        self.schedule.retrace(trace, index)
-
-    @torch_private.outside_transforms
-    def borrow_weights(self, bucket: Bucket) -> Tensor:
-        return self.schedule.borrow_weights(bucket)
+            self.schedule.retrace(trace, index)
 
     def _begin_backward(self, scale: float, own: bool) -> None:
         self.restore_parked()

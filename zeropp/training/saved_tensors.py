@@ -224,7 +224,7 @@ class _Saver:
         if weight is None:
             whole = saved.bucket.whole
             if whole is None:
-                whole = self.runtime.borrow_weights(saved.bucket)
+                whole = self._schedule.borrow_weights(saved.bucket)
             if whole.dtype is not saved.dtype:
                 whole = whole.view(saved.dtype)
             weight = whole.as_strided(*saved.view)

@@ -26,7 +26,12 @@ from torch import Tensor, nn
 from zeropp import log
 from zeropp.comm.collective import Action, Collective
 from zeropp.state.bucket import Bucket
-from zeropp.torch_private import SavedTensorHooks, autograd_is_running, storage_id
+from zeropp.torch_private import (
+    SavedTensorHooks,
+    autograd_is_running,
+    outside_transforms,
+    storage_id,
+)
 from zeropp.training.prefetch import Direction, Path
 from zeropp.training.reductions import Reductions
 from zeropp.training.unit import Unit, UnitState
@@ -173,6 +178,7 @@ class Schedule:
         """Whether `retrace` would have nothing to do."""
         return trace is self._retracing and self._cursors.get(trace, index + 1) <= index
 
+    @outside_transforms
     def retrace(self, trace: Trace, index: int) -> None:
         """Autograd wants a tensor that was saved when only `index` of the calls had returned.
 
@@ -206,6 +212,7 @@ class Schedule:
                 self._borrowed = trace.calls[position][1:]
             self._move_to(trace.calls[position], Direction.BACKWARD, reduces=True)
 
+    @outside_transforms
     def borrow_weights(self, bucket: Bucket) -> Tensor:
         self.borrow(self._unit_of[bucket])
         assert bucket.whole is not None
