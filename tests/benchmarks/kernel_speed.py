@@ -21,6 +21,7 @@ from zeropp.ops.quant import Feedback, Received, accumulate, quantize
 from zeropp.ops.step import ADAMW, Codes, Segment, add_squared_norm, fused_step
 
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+FIRST = ADAMW.coefficients(ADAM, 1)
 
 
 def seconds(run):
@@ -85,13 +86,13 @@ def kernels(wide):
         norm = torch.zeros(1, dtype=torch.float64)
         yield f"squared norm, {label}", partial(add_squared_norm, x, norm), [x]
         state, copies = [torch.zeros(numel), torch.zeros(numel)], [out] * (label != "fp32")
-        step = partial(fused_step, ADAMW, [ADAM], [Segment(0, numel, 0, 1)], other, x, state)
+        step = partial(fused_step, ADAMW, [Segment(0, numel, FIRST)], other, x, state)
         moved = [x, *copies, *2 * [other, *state]]
         yield f"Adam, {label}", partial(step, copy=out if copies else None), moved
     codes = [torch.zeros(numel, dtype=torch.uint8) for _ in state]
     codes = [Codes(each, torch.zeros(numel // GROUP, dtype=torch.bfloat16)) for each in codes]
     weights, grad = other.bfloat16(), wide.bfloat16()
-    step = partial(fused_step, ADAMW, [ADAM], [Segment(0, numel, 0, 1, 0)], weights, grad, codes)
+    step = partial(fused_step, ADAMW, [Segment(0, numel, FIRST, 0)], weights, grad, codes)
     yield "Adam, 8-bit state, bf16 masters", step, [grad, *2 * [weights, *codes[0], *codes[1]]]
 
 

@@ -11,6 +11,7 @@ from zeropp.errors import UsageError
 from zeropp.ops.step import ADAGRAD, ADAMW, LION, SQUARES, Codes, Segment, fused_step, recode
 
 GROUPS = [{"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}]
+FIRST = LION.coefficients(GROUPS[0], 1)
 RULES = pytest.mark.parametrize("rule", [ADAMW, LION, ADAGRAD], ids=["Adam", "Lion", "Adagrad"])
 
 
@@ -107,8 +108,9 @@ def step_once(rule, device, seed, dtype, cuts=(0, 1000)):
     if dtype is torch.uint8:
         state = [encoded(*each) for each in zip(state, squares)]
     weights = weights.float() if seed is None else weights
-    segments = [Segment(a, b - a, 0, 5, seed and seed + a) for a, b in pairwise(cuts)]
-    fused_step(rule, GROUPS, segments, weights, grad, state)
+    fifth = rule.coefficients(GROUPS[0], 5)
+    segments = [Segment(a, b - a, fifth, seed and seed + a) for a, b in pairwise(cuts)]
+    fused_step(rule, segments, weights, grad, state)
     extra_bits = [0] * len(state)
     if dtype is torch.uint8:
         extra_bits = list(map(extra_bits_of, state))
@@ -145,8 +147,10 @@ def moves(rule, device, gradients, coded, groups=GROUPS):
     state = [blank(size, device) if coded else torch.zeros_like(weights) for _ in rule.state_keys]
     path = []
     for step, grad in enumerate(gradients.to(device), start=1):
-        segment = Segment(0, size, 0, step, 7919 * step if coded else None)
-        fused_step(rule, groups, [segment], weights, grad, state)
+        segment = Segment(
+            0, size, rule.coefficients(groups[0], step), 7919 * step if coded else None
+        )
+        fused_step(rule, [segment], weights, grad, state)
         path.append(weights.clone())
     path = torch.stack(path).cpu()
     return path[len(path) // 3] - path[-1], path.diff(dim=0).abs().amax(0), state
@@ -207,7 +211,8 @@ def test_updates_too_small_for_bf16_add_up(device, dtype):
     grad[::2] = 0
     state = [blank(1024, device) if dtype is torch.uint8 else torch.zeros_like(grad) for _ in "mv"]
     for step in range(1, 301):  # each moves a weight by an eighth of bf16's step
-        fused_step(ADAMW, GROUPS, [Segment(0, 1024, 0, step, 4099 * step)], weights, grad, state)
+        segment = Segment(0, 1024, ADAMW.coefficients(GROUPS[0], step), 4099 * step)
+        fused_step(ADAMW, [segment], weights, grad, state)
     weights = weights.float().cpu()
     assert (weights[::2] == 1.5).all() and weights[1::2].mean() == pytest.approx(1.2, abs=0.006)
 
@@ -215,12 +220,12 @@ def test_updates_too_small_for_bf16_add_up(device, dtype):
 @pytest.mark.parametrize(
     ("segment", "size", "message"),
     [
-        (Segment(0, 8, 0, 1), 256, "needs a seed"),
-        (Segment(8, 8, 0, 1, 0), 256, "not whole groups"),
-        (Segment(0, 8, 0, 1, 0), 128, "as many codes"),
+        (Segment(0, 8, FIRST), 256, "needs a seed"),
+        (Segment(8, 8, FIRST, 0), 256, "not whole groups"),
+        (Segment(0, 8, FIRST, 0), 128, "as many codes"),
     ],
 )
 def test_codes_that_do_not_fit_are_refused(device, segment, size, message):
     weights = torch.zeros(256, device=device)
     with pytest.raises(UsageError, match=message):
-        fused_step(LION, GROUPS, [segment], weights, weights.clone(), [blank(size, device)])
+        fused_step(LION, [segment], weights, weights.clone(), [blank(size, device)])

@@ -10,6 +10,7 @@ from zeropp.ops.quant import Feedback, Received, accumulate, quantize
 from zeropp.ops.step import ADAMW, LION, Segment, add_squared_norm, fused_step
 
 ADAM = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}
+FIRST = ADAMW.coefficients(ADAM, 1)
 
 
 def floats(*shape):
@@ -37,7 +38,7 @@ def good_arguments(function):
         encode: {"values": floats(128), "out": messages(80), "bits": 4, "base": floats(128)},
         decode: {"messages": messages(2, 80), "out": floats(256), "bits": 4},
         fingerprint: {"values": floats(256), "out": ints(0, 0)},
-        fused_step: {"rule": ADAMW, "groups": [ADAM], "segments": [Segment(0, 8, 0, 1)]}
+        fused_step: {"rule": ADAMW, "segments": [Segment(0, 8, FIRST)]}
         | {"master": floats(8), "grad": floats(8), "state": [floats(8), floats(8)]}
         | {"copy": floats(8)},
         add_squared_norm: {"values": floats(8), "total": torch.zeros(1, dtype=torch.float64)},
@@ -123,9 +124,7 @@ CASES = [
     (decode, lambda: {"out": floats(512)}, "take 144"),
     (decode, lambda: {"messages": messages(0, 80)}, "0 messages do not share"),
     (fingerprint, lambda: {"out": ints(0)}, "values has 2 groups"),
-    (fused_step, lambda: {"segments": [Segment(0, 4, 0, 1), Segment(4, 5, 0, 1)]}, "do not fit"),
-    (fused_step, lambda: {"segments": [Segment(0, 8, 1, 1)]}, "there are 1 groups"),
-    (fused_step, lambda: {"segments": [Segment(0, 8, 0, 0)]}, "steps count from 1"),
+    (fused_step, lambda: {"segments": [Segment(0, 4, FIRST), Segment(4, 5, FIRST)]}, "do not fit"),
     (fused_step, lambda: {"grad": floats(7)}, "gradient has 7 elements"),
     (fused_step, lambda: {"copy": floats(0)}, "copy has 0 elements"),
     (fused_step, lambda: {"state": [floats(8), floats(9)]}, "state has 9 elements"),

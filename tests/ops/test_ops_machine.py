@@ -130,5 +130,7 @@ def test_more_than_two_billion_elements(device):
     del message, error
     values[-size:], state = 2, torch.zeros_like(values)
     group = {"lr": 0.5, "eps": 1e-10, "weight_decay": 0}
-    fused_step(ADAGRAD, [group], [Segment(0, numel, 0, 1)], values, values, [state])
+    fused_step(
+        ADAGRAD, [Segment(0, numel, ADAGRAD.coefficients(group, 1))], values, values, [state]
+    )
     assert_ends_with(torch.full((size,), 1.5))

@@ -98,12 +98,10 @@ def test_fused_step_matches_torch_on_its_segments_alone(device, dtype, plain, op
             if (step + index) % 3:
                 counts[index] += 1
                 p.grad = grad[offset : offset + len(p)].float() / 64
-                segments.append(Segment(offset, len(p), int(index >= 2), counts[index]))
+                group = optimizer.param_groups[index >= 2]
+                segments.append(Segment(offset, len(p), rule.coefficients(group, counts[index])))
         optimizer.step()
-        groups = optimizer.param_groups
-        fused_step(
-            rule, groups, segments, master, grad.to(device), state, grad_scale=1 / 64, copy=low
-        )
+        fused_step(rule, segments, master, grad.to(device), state, grad_scale=1 / 64, copy=low)
     for p, offset in zip(params, offsets):
         expected[offset : offset + len(p)] = p.detach()
         for key, flat in zip(rule.state_keys, state):
@@ -132,7 +130,8 @@ def test_zero_tiny_and_non_finite_gradients_stay_in_their_elements(device, ours)
 def test_a_step_gives_the_same_bits_on_every_target_and_thread_count(device, threads):
     w, g, m, v = heavy_tailed(4 * 40001).view(4, -1)
     master, grad, *state = (tensor.to(device, copy=True) for tensor in (w, g, m, v.abs_()))
-    fused_step(ADAMW, [ADAM], [Segment(0, len(w), 0, 1)], master, grad, state, threads=threads)
+    segment = Segment(0, len(w), ADAMW.coefficients(ADAM, 1))
+    fused_step(ADAMW, [segment], master, grad, state, threads=threads)
     m = m + (g - m) * (1 - 0.8)
     v = v * 0.95 + g * (1 - 0.95) * g
     direction = m / (v.double().sqrt().float() * (1 - 0.95) ** -0.5 + 1e-5)

@@ -1,5 +1,6 @@
 """A torch optimizer whose step is one of the fused rules."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -57,12 +58,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         by_device: dict[torch.device, list[tuple[Tensor, Buffers]]] = defaultdict(list)
-        for index, group in enumerate(self.param_groups):
+        for group in self.param_groups:
+            at_step = functools.cache(functools.partial(self._rule.coefficients, group))
             for param in group["params"]:
-                if param.grad is not None:
-                    by_device[param.device].append((param, self._buffers(param, param.grad, index)))
+                if (grad := param.grad) is not None:
+                    by_device[param.device].append((param, self._buffers(param, grad, at_step)))
         for work in by_device.values():
-            step_buffers(self._rule, self.param_groups, [buffers for _, buffers in work])
+            step_buffers(self._rule, [buffers for _, buffers in work])
             for param, buffers in work:
                 self.state[param]["step"] += 1
                 if buffers.weights is not param and not hasattr(param, "piece_of"):
@@ -70,7 +72,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             torch.autograd.graph.increment_version([param for param, _ in work])
         return loss
 
-    def _buffers(self, param: Tensor, grad: Tensor, group: int) -> Buffers:
+    def _buffers(self, param: Tensor, grad: Tensor, at_step: Callable[[int], Any]) -> Buffers:
         if grad.layout != torch.strided:
             raise UsageError(f"{type(self).__name__} needs dense gradients. Drop `sparse=True`.")
         if not self.state[param]:
@@ -88,7 +90,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 grad.contiguous(),
                 [state[key] for key in keys],
             )
-        segment = Segment(0, weights.numel(), group, int(state["step"]) + 1)
+        segment = Segment(0, weights.numel(), at_step(int(state["step"]) + 1))
         return Buffers(weights, grad, moments, None, [segment])
 
     def _new_state(self, param: Tensor, step: int) -> dict[str, Any]:

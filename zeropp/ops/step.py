@@ -20,7 +20,7 @@ _MOST_PARTIAL_SUMS = 16384
 _LEAST_PER_PARTIAL_SUM = 1024
 
 
-class _Coefficients(NamedTuple):
+class Coefficients(NamedTuple):
     """The fields of Coefficients in csrc/adam/jobs.h."""
 
     step_size: float
@@ -33,11 +33,11 @@ class _Coefficients(NamedTuple):
     inverse_root_correction: float = 1.0
 
 
-def _adam(group: Group, step: int, decoupled: bool) -> _Coefficients:
+def _adam(group: Group, step: int, decoupled: bool) -> Coefficients:
     lr, decay = float(group["lr"]), group["weight_decay"]
     beta1, beta2 = map(float, group["betas"])
     corrected = group.get("bias_correction", True)
-    return _Coefficients(
+    return Coefficients(
         step_size=lr / (1 - beta1**step) if corrected else lr,
         l2=0.0 if decoupled else decay,
         keep=1 - lr * decay if decoupled else 1.0,
@@ -49,20 +49,20 @@ def _adam(group: Group, step: int, decoupled: bool) -> _Coefficients:
     )
 
 
-def _torch_adam(group: Group, step: int) -> _Coefficients:
+def _torch_adam(group: Group, step: int) -> Coefficients:
     return _adam(group, step, decoupled=group["decoupled_weight_decay"])
 
 
-def _lion(group: Group, step: int) -> _Coefficients:
+def _lion(group: Group, step: int) -> Coefficients:
     lr = float(group["lr"])
     beta1, beta2 = map(float, group["betas"])
     keep = 1 - lr * group["weight_decay"]
-    return _Coefficients(lr, keep=keep, one_minus_beta1=1 - beta1, one_minus_beta2=1 - beta2)
+    return Coefficients(lr, keep=keep, one_minus_beta1=1 - beta1, one_minus_beta2=1 - beta2)
 
 
-def _adagrad(group: Group, step: int) -> _Coefficients:
+def _adagrad(group: Group, step: int) -> Coefficients:
     lr = float(group["lr"]) / (1 + (step - 1) * group.get("lr_decay", 0.0))
-    return _Coefficients(lr, l2=group["weight_decay"], eps=group["eps"])
+    return Coefficients(lr, l2=group["weight_decay"], eps=group["eps"])
 
 
 class Rule(NamedTuple):
@@ -70,7 +70,7 @@ class Rule(NamedTuple):
 
     formula: int  # a Formula of csrc/adam/jobs.h
     state_keys: tuple[str, ...]
-    coefficients: Callable[[Group, int], _Coefficients]
+    coefficients: Callable[[Group, int], Coefficients]  # for a group's update, counted from 1
 
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -106,8 +106,7 @@ def rule_for(optimizer: torch.optim.Optimizer) -> Rule | None:
 class Segment(NamedTuple):
     offset: int
     length: int
-    group: int
-    step: int
+    coefficients: Coefficients
     seed: int | None = None  # with one, what is narrower than fp32 is rounded stochastically
 
 
@@ -138,34 +137,20 @@ class Buffers(NamedTuple):
 
 
 def step_buffers(
-    rule: Rule,
-    groups: Sequence[Group],
-    buffers: Sequence[Buffers],
-    grad_scale: float = 1.0,
-    threads: int | None = None,
+    rule: Rule, buffers: Sequence[Buffers], grad_scale: float = 1.0, threads: int | None = None
 ) -> None:
     """Steps any number of buffers on one device, with as few launches as they fit in."""
-    known: dict[tuple[int, int], _Coefficients] = {}
     tensors, ranges = [], []
     for index, (weights, grad, state, copy, segments) in enumerate(buffers):
         states = list(map(_export_state, state))
         tensors.append((export(weights), export(grad), states, export(copy)))
-        for offset, length, group, step, seed in segments:
-            if (group, step) not in known:
-                if step < 1 or not 0 <= group < len(groups):
-                    raise UsageError(
-                        f"A segment has step {step} and group {group}, but steps count from 1 "
-                        f"and there are {len(groups)} groups."
-                    )
-                known[group, step] = rule.coefficients(groups[group], step)
-            ranges.append((index, offset, length, known[group, step], seed))
+        ranges += [(index, *segment) for segment in segments]
     device = buffers[0].weights.device
     OP.call("step", device, rule.formula, tensors, ranges, grad_scale, threads=threads)
 
 
 def fused_step(
     rule: Rule,
-    groups: Sequence[Group],
     segments: Sequence[Segment],
     master: Tensor,
     grad: Tensor,
@@ -175,11 +160,8 @@ def fused_step(
     copy: Tensor | None = None,
     threads: int | None = None,
 ) -> None:
-    """Steps segments of a flat shard by grad_scale * grad, and writes the new weights to copy too.
-
-    A segment's `step` counts this update, from 1, and its `group` indexes the optimizer's groups.
-    """
-    step_buffers(rule, groups, [Buffers(master, grad, state, copy, segments)], grad_scale, threads)
+    """Steps segments of a flat shard by grad_scale * grad, and writes the new weights to copy."""
+    step_buffers(rule, [Buffers(master, grad, state, copy, segments)], grad_scale, threads)
 
 
 def add_squared_norm(

@@ -1,18 +1,19 @@
 """The updater that steps in one pass of our own kernel, wherever and however the state is kept."""
 
 import contextlib
+import functools
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp.errors import UsageError
-from zeropp.ops.step import Rule, Segment, fused_step, unsupported_options
+from zeropp.ops.step import Coefficients, Rule, Segment, fused_step, unsupported_options
 from zeropp.optim.moments import Moment
 from zeropp.optim.updaters import Groups, State, Updater
 from zeropp.plan.layout import Piece, Slot
@@ -20,6 +21,8 @@ from zeropp.state import file_store
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store, reading_ahead
+
+_Lookup = Callable[[int, int], Coefficients]  # by the index of a group, and the count of steps
 
 
 class _Work(NamedTuple):
@@ -64,11 +67,11 @@ class _Work(NamedTuple):
 
 
 def _within(segments: list[Segment], start: int, stop: int) -> Iterator[Segment]:
-    for offset, length, group, step, seed in segments:
+    for offset, length, coefficients, seed in segments:
         first, last = max(offset, start), min(offset + length, stop)
         if first < last:
             later_seed = None if seed is None else (seed + first - offset) % 2**32
-            yield Segment(first - start, last - first, group, step, later_seed)
+            yield Segment(first - start, last - first, coefficients, later_seed)
 
 
 class FusedUpdater(Updater):
@@ -104,10 +107,12 @@ class FusedUpdater(Updater):
     def update(
         self, sums: dict[Bucket, Gradients], active: set[Slot], grad_scale: float
     ) -> Iterator[Bucket]:
-        works = [self._plan(bucket, gradients, active) for bucket, gradients in sums.items()]
-        rule = self._with_present_rates(works)
+        # The settings are read now, as a scheduler may change them while a worker still steps.
+        groups, rule = self._client.param_groups, self._rule
+        coefficients = functools.cache(lambda group, step: rule.coefficients(groups[group], step))
+        works = [self._plan(bucket, each, active, coefficients) for bucket, each in sums.items()]
         if self._worker is None:
-            return self._step(works, rule, grad_scale)
+            return self._step(works, grad_scale)
         # See Note [An overlapped step].
         done: dict[Bucket, Future[None]] = {bucket: Future() for bucket in sums}
         try:
@@ -115,10 +120,12 @@ class FusedUpdater(Updater):
         except BaseException:  # such as Ctrl-C: nothing is stepped, so nothing may wait for that
             _report(iter(sums), done)
             raise
-        self._worker.submit(_report, self._step(lent, rule, grad_scale), done)
+        self._worker.submit(_report, self._step(lent, grad_scale), done)
         return iter(sums)
 
-    def _plan(self, bucket: Bucket, gradients: Gradients, active: set[Slot]) -> _Work:
+    def _plan(
+        self, bucket: Bucket, gradients: Gradients, active: set[Slot], coefficients: _Lookup
+    ) -> _Work:
         moments = list(self._state[bucket.slots[0]].values())
         narrow = {bucket.master.dtype, moments[0].values.dtype} != {torch.float32}
         segments = []
@@ -127,26 +134,18 @@ class FusedUpdater(Updater):
                 step = self._steps[slot] = self._steps.get(slot, 0) + 1
                 # A value's noise depends on no rank or stage, so runs repeat on any of them.
                 seed = (_seed(slot, step) + start) % 2**32 if narrow else None
-                segments.append(Segment(offset, length, self._groups[slot.param], step, seed))
+                own = coefficients(self._groups[slot.param], step)
+                segments.append(Segment(offset, length, own, seed))
         return _Work(bucket, bucket.master, gradients.total, moments, bucket.step_copy, segments)
 
-    def _with_present_rates(self, works: list[_Work]) -> Rule:
-        """The rule for groups that are given by their index. A scheduler no longer changes it."""
-        groups = self._client.param_groups
-        needed = {(each.group, each.step) for work in works for each in work.segments}
-        known = {(n, step): self._rule.coefficients(groups[n], step) for n, step in needed}
-        return self._rule._replace(coefficients=lambda group, step: known[group["index"], step])
-
-    def _step(self, works: list[_Work], rule: Rule, grad_scale: float) -> Iterator[Bucket]:
-        groups: list[Any] = [{"index": n} for n in range(len(self._client.param_groups))]
+    def _step(self, works: list[_Work], grad_scale: float) -> Iterator[Bucket]:
         disks = {store.disk for work in works for store in work.stores() if store.disk}
         ahead = max((disk.settings.buffer_count - 1 for disk in disks), default=0)
         windows = itertools.chain.from_iterable(work.windows() for work in works)
         for work in reading_ahead(windows, ahead):
             with contextlib.ExitStack() as stack:
                 fused_step(
-                    rule,
-                    groups,
+                    self._rule,
                     work.segments,
                     stack.enter_context(work.master.open(Access.UPDATE)),
                     work.grad.read(),
