@@ -106,7 +106,7 @@ class ClientUpdater(Updater):
     ) -> tuple[dict[Slot, Tensor], float]:
         """This rank's pieces of the sums for its masters, and what is left to multiply them by."""
         in_place = all(each.total.dtype == torch.float32 for each in sums.values())
-        grads = {}
+        grads: dict[Slot, Tensor] = {}
         for bucket, gradients in sums.items():
             if in_place:  # narrower sums would lose precision, so `_step` scales a copy
                 gradients.change_factor(1.0)

@@ -13,6 +13,7 @@ rank's own, an engine sends the rest of its list before another starts on its co
 
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -148,7 +149,7 @@ class Reductions:
         unused = any(len(each.fresh) < len(each.slots) for each in self._all)
         if self._mesh.any(what, bool(left) or unused):
             kinds = (each.fresh for each in self._all), (each.active for each in self._all)
-            own = left, *(flag_bits(self._slots, set().union(*sets)) for sets in kinds)
+            own: Any = left, *(flag_bits(self._slots, set().union(*sets)) for sets in kinds)
             left, *united = self._mesh.all_reduce_object(what, own, unite)
             fresh, active = (flagged(self._slots, bits) for bits in united)
             for each in self._all:
