@@ -19,7 +19,7 @@ from zeropp.getters import SettingGetters
 from zeropp.monitor.monitor import Monitor
 from zeropp.optim.stepper import Stepper
 from zeropp.optimizer import ShardedOptimizer
-from zeropp.params.keeper import EngineKeeper
+from zeropp.params.engine_manager import EngineManager
 from zeropp.params.streaming import named_weights
 from zeropp.training.accumulation import Accumulation
 from zeropp.training.compiling import compile_regions, keep_compiled
@@ -35,7 +35,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def __init__(
         self,
-        keeper: EngineKeeper,
+        manager: EngineManager,
         stepper: Stepper | None,
         lr_scheduler: Any,
         settings: Config,
@@ -43,12 +43,12 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         mpu: Any = None,
     ) -> None:
         super().__init__()
-        runtime, world = keeper.runtime, keeper.mesh.world
-        self._keeper, self._runtime, self._stepper = keeper, runtime, stepper
+        runtime, world = manager.runtime, manager.mesh.world
+        self._manager, self._runtime, self._stepper = manager, runtime, stepper
         self.module, self.lr_scheduler = runtime.model.module, lr_scheduler
         self.config, self._settings, self.training = config, settings, self.module.training
         self.device, self.local_rank = world.device, world.local_rank
-        self._grid, self.mpu = keeper.mesh.grid, mpu
+        self._grid, self.mpu = manager.mesh.grid, mpu
         self.global_rank, self.world_size = self._grid.rank, self._grid.size
         self.training_dataloader: DataLoader[Any] | None = None
         self._micro_batch = settings.train_micro_batch_size_per_gpu
@@ -60,12 +60,12 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._pending_save: checkpoint.PendingSave | None = None
         self.optimizer = ShardedOptimizer(self._twin(), runtime, stepper) if stepper else None
         # An engine for inference keeps the one whose runtime it shares, but not as a child module.
-        self._trained_by: list[Any] = [] if stepper else [*filter(None, [keeper.trainer()])]
+        self._trained_by: list[Any] = [] if stepper else [*filter(None, [manager.trainer()])]
         if self.optimizer is None:
-            keeper.one_model.ensure()
+            manager.one_model.ensure()
         else:
-            keeper.trainer = weakref.ref(self.optimizer._engine)
-            keeper.one_model.watch(self)
+            manager.trainer = weakref.ref(self.optimizer._engine)
+            manager.one_model.watch(self)
         keep_compiled(runtime.model)
 
     def _twin(self) -> "DeepSpeedEngine":
@@ -208,7 +208,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     def synchronize(self) -> None:
         """With local steps, make all groups' weights their exact mean. Every rank must call it."""
-        self._keeper.one_model.synchronize()
+        self._manager.one_model.synchronize()
 
     def _require_stepper(self, call: str) -> Stepper:
         if self._destroyed or self._runtime.phase is Phase.CLOSED:
@@ -312,13 +312,13 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         return checkpoint.gather_state_dict(state, exclude_frozen=exclude_frozen_parameters)
 
     def _become_one_model(self) -> None:
-        self._keeper.one_model.ensure_after_edits()
+        self._manager.one_model.ensure_after_edits()
 
     def _training_state(self) -> "checkpoint.TrainingState":
         self.wait_for_save()
         if self.optimizer is not None:
             self.optimizer.take_edits()
-        stepper = self._keeper.stepper if self.optimizer else None  # also after `destroy`
+        stepper = self._manager.stepper if self.optimizer else None  # also after `destroy`
         return checkpoint.TrainingState(
             self._runtime, stepper, self.lr_scheduler, self._progress, self._settings
         )
@@ -386,7 +386,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             with contextlib.suppress(RankError):  # the other ranks may be dead by now
                 self._become_one_model()
         if self.optimizer is not None:
-            self._keeper.stop_training()
+            self._manager.stop_training()
         self.wait_for_save()
 
     # Batches and the last step

@@ -7,7 +7,7 @@ from zeropp.errors import UsageError
 if TYPE_CHECKING:
     import torch
 
-GROUP = 128  # the values that share a scale
+QUANT_GROUP = 128  # the values that share a scale
 
 
 class Element(NamedTuple):
@@ -36,7 +36,9 @@ def message_bytes(numel: int, bits: int) -> int:
     """The size of one message: codes, then a 16-bit scale for each group, padded to 16 bytes."""
     if bits not in (8, 4, 3, 2, 1):  # the last is only for local steps
         raise UsageError(f"bits is {bits}. Use 8, 4, 3 or 2.")
-    if numel < 0 or numel % GROUP:
-        raise UsageError(f"A message holds whole groups of {GROUP} values, not {numel} values.")
-    used = numel // 8 * bits + numel // GROUP * 2
+    if numel < 0 or numel % QUANT_GROUP:
+        raise UsageError(
+            f"A message holds whole groups of {QUANT_GROUP} values, not {numel} values."
+        )
+    used = numel // 8 * bits + numel // QUANT_GROUP * 2
     return used + -used % 16

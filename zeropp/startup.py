@@ -27,11 +27,11 @@ from zeropp.optim.stepper import Stepper, group_indices
 from zeropp.optim.stepping import choose_stepping
 from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.client_optimizer import owner_of
-from zeropp.params.keeper import EngineKeeper, make_keeper
+from zeropp.params.engine_manager import EngineManager, make_manager
 from zeropp.plan.grid import Grid
 from zeropp.plan.packed import is_plain, with_parts
 from zeropp.state import awaited
-from zeropp.state.keepers import Keeper, drop_keeper, keeper_of
+from zeropp.state.managers import Manager, drop_manager, manager_of
 from zeropp.training import adoption
 from zeropp.training.builder import planned_buffers, shard_module
 from zeropp.training.preflight import check_disks, load_kernels
@@ -86,18 +86,18 @@ def initialize(
         _drop_empty_groups(part, lr_scheduler)
     groups = group_indices(client)
     adoption.check_same(row, "model", adoption.describe_model(model, groups))
-    earlier = _earlier_keepers(model, row)
+    earlier = _earlier_managers(model, row)
     adoption.check_model(model, set(groups))
     parts = choose_stepping(client, settings, hosts) if client else {}
     trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
     states = max((len(rule.state_keys) for rule in map(rule_for, parts) if rule), default=0)
-    keeper = None if client else _keeper_in_training(model, timeout_seconds)
-    keeper = keeper or _shard(model, earlier, trainers, states, settings, hosts, grid)
+    manager = None if client else _manager_in_training(model, timeout_seconds)
+    manager = manager or _shard(model, earlier, trainers, states, settings, hosts, grid)
     stepper = None
     if client is not None:
-        sharded, scaler = keeper.runtime.model, keeper.runtime.scaler
+        sharded, scaler = manager.runtime.model, manager.runtime.scaler
         for owner in dict.fromkeys(filter(None, map(owner_of, parts))):
-            owner.hand_over(sharded.group.shards, scaler)
+            owner.hand_over(sharded.step_mesh.shards, scaler)
         stepper = Stepper(
             client,
             parts,
@@ -108,10 +108,10 @@ def initialize(
             scaler,
             settings,
         )
-        stepper.exchanger, keeper.stepper = keeper.runtime.exchanger, stepper
+        stepper.exchanger, manager.stepper = manager.runtime.exchanger, stepper
     scheduler = _scheduler(lr_scheduler, client, settings)
 
-    engine = DeepSpeedEngine(keeper, stepper, scheduler, settings, raw, mpu)
+    engine = DeepSpeedEngine(manager, stepper, scheduler, settings, raw, mpu)
     if settings.compile.enabled:
         engine.compile(settings.compile.backend, settings.compile.kwargs)
     if settings.dump_state:
@@ -209,34 +209,34 @@ def _is_built(scheduler: Any) -> bool:
     return hasattr(scheduler, "step") and not isinstance(scheduler, type)
 
 
-def _earlier_keepers(model: nn.Module, hosts: Mesh) -> list[Keeper]:
+def _earlier_managers(model: nn.Module, hosts: Mesh) -> list[Manager]:
     """Holding them keeps them alive until they have handed their values over. Collective."""
     params: list[Any] = with_parts([*model.parameters()])
-    keepers = list(map(keeper_of, params))
+    managers = list(map(manager_of, params))
     awaited.wait_for(params)
     # Below stage 3 a dropped engine lasts until a garbage collection, which is each rank's own.
-    lost = {index for index, keeper in enumerate(keepers) if keeper is None}
+    lost = {index for index, manager in enumerate(managers) if manager is None}
     what = Action.FIND_ENGINES()
-    if hosts.any(what, len(lost) < len(keepers)):
+    if hosts.any(what, len(lost) < len(managers)):
         for index in hosts.all_reduce_object(what, lost, set.union) - lost:
-            if isinstance(keeper := keepers[index], EngineKeeper):
-                keeper.stop_training()
-                drop_keeper(params[index])
-    return list(dict.fromkeys(filter(None, map(keeper_of, params))))
+            if isinstance(manager := managers[index], EngineManager):
+                manager.stop_training()
+                drop_manager(params[index])
+    return list(dict.fromkeys(filter(None, map(manager_of, params))))
 
 
 def _shard(
     model: nn.Module,
-    earlier: list[Keeper],
+    earlier: list[Manager],
     trained: dict[nn.Parameter, int],
     states: int,
     settings: Config,
     hosts: Mesh,
     grid: Grid,
-) -> EngineKeeper:
+) -> EngineManager:
     # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
     torch_private.self_check()
-    if any(keeper.mesh.grid.row != grid.row for keeper in earlier):
+    if any(manager.mesh.grid.row != grid.row for manager in earlier):
         raise UsageError(
             "This model was sharded over other ranks than the data-parallel group that it has "
             "now. Give the same mpu to zero.Init and to every zeropp.initialize."
@@ -247,32 +247,32 @@ def _shard(
         buffers = planned_buffers(model, trained, states, settings, policy)
         check_disks(hosts, buffers, takes_over=bool(earlier))
 
-    for keeper in earlier:
-        keeper.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
-        if isinstance(keeper, EngineKeeper):
-            keeper.retire()
+    for manager in earlier:
+        manager.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
+        if isinstance(manager, EngineManager):
+            manager.retire()
     sharded = shard_module(model, trained, settings, connected, policy)
     runtime = Runtime(sharded, settings)
     if local := policy.local_steps:  # also with nothing to train: edits can part a teacher's groups
-        runtime.exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.group)
-    return make_keeper(runtime)
+        runtime.exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.step_mesh)
+    return make_manager(runtime)
 
 
-def _keeper_in_training(model: nn.Module, timeout_seconds: float | None) -> EngineKeeper | None:
+def _manager_in_training(model: nn.Module, timeout_seconds: float | None) -> EngineManager | None:
     """A second engine for inference shares the first one's shards, which may still be training."""
-    keepers = {keeper_of(param) for param in model.parameters() if is_plain(param)}
-    keeper = keepers.pop() if len(keepers) == 1 else None
-    if not isinstance(keeper, EngineKeeper):
+    managers = {manager_of(param) for param in model.parameters() if is_plain(param)}
+    manager = managers.pop() if len(managers) == 1 else None
+    if not isinstance(manager, EngineManager):
         return None
-    if keeper.runtime.model.module is not model or not keeper.runtime.model.gradients:
+    if manager.runtime.model.module is not model or not manager.runtime.model.gradients:
         return None
     log.info("This model is being trained by another engine, whose sharding stays in effect.")
-    if timeout_seconds not in (None, shared := keeper.mesh.control.timeout_seconds):
+    if timeout_seconds not in (None, shared := manager.mesh.control.timeout_seconds):
         log.warn(
             f"zeropp.timeout_seconds is {timeout_seconds:g}, but engines that share a model share "
             f"the training engine's, which is {shared:g}. Change it with set_timeout on that one."
         )
-    return keeper
+    return manager
 
 
 def _scheduler(given: Any, optimizer: Optimizer | None, settings: Config) -> Any:

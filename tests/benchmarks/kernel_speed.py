@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from zeropp.formats import GROUP, message_bytes
+from zeropp.formats import QUANT_GROUP, message_bytes
 from zeropp.ops import instruction_set
 from zeropp.ops.adam import DeepSpeedCPUAdam
 from zeropp.ops.partition import decode, encode, fingerprint, pack
@@ -81,7 +81,7 @@ def kernels(wide):
         parts = x.chunk(16)
         offsets = [index * len(parts[0]) for index in range(16)]
         yield f"pack, {label}", partial(pack, parts, offsets, out), [x, out]
-        hashes = torch.empty(numel // GROUP, dtype=torch.int32)
+        hashes = torch.empty(numel // QUANT_GROUP, dtype=torch.int32)
         yield f"fingerprint, {label}", partial(fingerprint, x, hashes), [x, hashes]
         norm = torch.zeros(1, dtype=torch.float64)
         yield f"squared norm, {label}", partial(add_squared_norm, x, norm), [x]
@@ -90,7 +90,7 @@ def kernels(wide):
         moved = [x, *copies, *2 * [other, *state]]
         yield f"Adam, {label}", partial(step, copy=out if copies else None), moved
     codes = [torch.zeros(numel, dtype=torch.uint8) for _ in state]
-    codes = [Codes(each, torch.zeros(numel // GROUP, dtype=torch.bfloat16)) for each in codes]
+    codes = [Codes(each, torch.zeros(numel // QUANT_GROUP, dtype=torch.bfloat16)) for each in codes]
     weights, grad = other.bfloat16(), wide.bfloat16()
     step = partial(fused_step, ADAMW, [Segment(0, numel, FIRST, 0)], weights, grad, codes)
     yield "Adam, 8-bit state, bf16 masters", step, [grad, *2 * [weights, *codes[0], *codes[1]]]
@@ -104,7 +104,7 @@ def eager_loco(gradient, codes, scales, beta):
         return (x / scale).round_(), scale
 
     error = codes * scales
-    x = gradient.view(-1, GROUP) + error
+    x = gradient.view(-1, QUANT_GROUP) + error
     sent, scale = rounded(x, 7)
     nibbles = sent.to(torch.int8)
     message = nibbles[:, ::2] & 15 | nibbles[:, 1::2] << 4
@@ -122,7 +122,10 @@ def against_torch(wide):
     yield "Adam against AdamW(fused=True)", theirs.step, ours.step
 
     numel, order = len(wide), torch.zeros(1, dtype=torch.int32)
-    state = torch.zeros(numel // GROUP, GROUP, dtype=torch.int8), torch.zeros(numel // GROUP, 1)
+    state = (
+        torch.zeros(numel // QUANT_GROUP, QUANT_GROUP, dtype=torch.int8),
+        torch.zeros(numel // QUANT_GROUP, 1),
+    )
     feedback = Feedback(blank_messages(numel, 8), 0.8)
     loco = partial(quantize, wide, blank_messages(numel, 4), 4, 1, order, feedback=feedback)
     yield "4-bit LoCo against eager torch", partial(eager_loco, wide, *state, 0.8), loco

@@ -129,7 +129,7 @@ def order_of_gathers(flat):
 
 
 def timeout(flat):
-    return start(flat)._keeper.mesh.control.timeout_seconds
+    return start(flat)._manager.mesh.control.timeout_seconds
 
 
 def told_to_frameworks(flat):

@@ -62,7 +62,7 @@ def test_initialize_makes_every_communicator(ranks, zero):
 
 def timeouts_of_nccl_during_steps():
     engines = [oracle.start(Stack, config(2, zeropp={"timeout_seconds": s})) for s in (5000, 70)]
-    group = engines[0]._keeper.mesh.links[0]._group
+    group = engines[0]._manager.mesh.links[0]._group
     seen = []
 
     def step(engine):

@@ -184,7 +184,7 @@ def train_without_waits(of_compute):
         compute = Impatient.of(torch.cuda.current_stream())
         patch = mock.patch.object(torch_private, "current_stream", lambda _: compute)
     else:
-        streams = engine._keeper.mesh.world.lane._streams
+        streams = engine._manager.mesh.world.queue._streams
         patch = mock.patch.dict(streams, {key: Impatient.of(each) for key, each in streams.items()})
     with patch:
         oracle.advance(engine, range(2))

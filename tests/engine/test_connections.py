@@ -107,7 +107,7 @@ def timeouts_in_effect(rendezvous, seconds):
         init_method=f"file://{rendezvous}", rank=rank, world_size=2, timeout=timeout
     )
     engines = [oracle.start(Stack, config(1, zeropp=own)) for own in ({}, {"timeout_seconds": 90})]
-    return [engine._keeper.mesh.control.timeout_seconds for engine in engines]
+    return [engine._manager.mesh.control.timeout_seconds for engine in engines]
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, 600), (1800, 1800), (7200, 7200)])

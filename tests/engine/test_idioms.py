@@ -411,7 +411,7 @@ def test_what_would_differ_from_pytorch_raises(ranks, stage):
 def count_messages(depth):
     engine = oracle.start(partial(Stack, depth), config(3))
     engine.backward(engine(oracle.draw(engine.module, 0, 0)))
-    presence, before = engine._keeper.mesh.world._presence, engine.stats()["bytes_inside_node"]
+    presence, before = engine._manager.mesh.world._presence, engine.stats()["bytes_inside_node"]
     start = presence.agreements
     nn.utils.clip_grad_norm_(engine.module.parameters(), 0.01)
     for param in engine.module.parameters():

@@ -11,7 +11,7 @@ from user_models import Routed, Tied
 from zeropp.comm.pool import Pool
 from zeropp.config import load_config
 from zeropp.errors import ConfigError
-from zeropp.formats import GROUP
+from zeropp.formats import QUANT_GROUP
 from zeropp.plan.bucket import plan_layout
 from zeropp.plan.layout import Slot, cut_pieces
 from zeropp.plan.topology import own_range, plan_hops
@@ -25,13 +25,13 @@ quick = settings(max_examples=60, derandomize=True, deadline=None)
 def test_the_ranks_pieces_tile_every_tensor_once(sizes, nodes, per_node):
     size = nodes * per_node
     layout = plan_layout(sizes, size)
-    assert all(offset % GROUP == 0 for offset in layout.offsets)
+    assert all(offset % QUANT_GROUP == 0 for offset in layout.offsets)
     slots = [Slot(str(i), None, torch.Size([n]), layout.offsets[i]) for i, n in enumerate(sizes)]
     covered = {slot: torch.zeros(slot.numel) for slot in slots}
     for rank in range(size):
         shard = own_range(layout.numel, plan_hops(rank, size, per_node))
         node, local = divmod(rank, per_node)
-        assert len(shard) % GROUP == 0 and shard.start == (local * nodes + node) * len(shard)
+        assert len(shard) % QUANT_GROUP == 0 and shard.start == (local * nodes + node) * len(shard)
         for piece in cut_pieces(slots, shard):
             assert shard.start + piece.offset == piece.slot.offset + piece.start
             piece.of_whole(covered[piece.slot]).add_(1)

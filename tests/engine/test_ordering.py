@@ -1,6 +1,6 @@
-"""The engine's waits, against a lane that runs each job as late as the waits allow.
+"""The engine's waits, against a queue that runs each job as late as the waits allow.
 
-A side stream gives no promise beyond its events. Nor does this lane, and it fills every buffer
+A side stream gives no promise beyond its events. Nor does this queue, and it fills every buffer
 that the pool takes back with NaN. Each wait is then removed in turn, and that must change the
 numbers or let gradients pile up. A crash proves nothing, so it fails the test.
 """
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 import zeropp
 from zeropp import torch_private
 from zeropp.checkpoint.local_state import local_state, restore_replicas
-from zeropp.comm import lane as lanes
+from zeropp.comm import job_queue
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
 from zeropp.state.bucket import Weights
@@ -33,37 +33,37 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="real streams 
 
 SOURCE = Path(zeropp.__file__).parent
 # `Mesh.wait` and `Mesh.drain` only pass a wait on. It belongs to whoever calls them.
-RELAYS = {"lane.drain", "mesh.wait", "mesh.drain"}
+RELAYS = {"job_queue.drain", "mesh.wait", "mesh.drain"}
 
 
 def site_of(frame):
     return f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"
 
 
-class HostileLane(lanes.Lane):
+class HostileQueue(job_queue.JobQueue):
     """A wait at the site `ignored` still returns the job's result, as a stream's ticket does.
 
-    To have that result the lane must run the job. So it fills the tensors in it with NaN, and
+    To have that result the queue must run the job. So it fills the tensors in it with NaN, and
     puts their values back only at the next wait that is not ignored.
     """
 
     def __init__(self, pool, ignored):
         super().__init__()
         self.pool, self.ignored = pool, ignored
-        self.queue, self.unready = deque(), []
+        self.jobs, self.unready = deque(), []
         self.most_reductions = 0
         self.sites = set()
 
     def submit(self, job, aside=False):
         result = []
-        self.queue.append((job, result, self.called_by(reduce)))
-        reductions = sum(is_reduction for _, _, is_reduction in self.queue)
+        self.jobs.append((job, result, self.called_by(reduce)))
+        reductions = sum(is_reduction for _, _, is_reduction in self.jobs)
         self.most_reductions = max(self.most_reductions, reductions)
 
         def ticket():
             while not result:
                 self.poison()
-                earlier, its_result, _ = self.queue.popleft()
+                earlier, its_result, _ = self.jobs.popleft()
                 its_result.append(self._execute(earlier))
                 del earlier
             self.poison()
@@ -105,7 +105,7 @@ class HostileLane(lanes.Lane):
 
 
 def waits_in_the_source():
-    """Every function that waits on the lane, and whether it uses the job's result."""
+    """Every function that waits on the queue, and whether it uses the job's result."""
     found = {}
     for path in SOURCE.rglob("*.py"):
         for function in ast.walk(ast.parse(path.read_text())):
@@ -121,8 +121,8 @@ def is_wait(node, path):
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute):
         return False
     owner = ast.unparse(node.func.value)
-    on_the_lane = owner.endswith(("mesh", "lane")) or (owner, path.stem) == ("self", "mesh")
-    return on_the_lane and node.func.attr in (Mesh.wait.__name__, Mesh.drain.__name__)
+    on_the_queue = owner.endswith(("mesh", "queue")) or (owner, path.stem) == ("self", "mesh")
+    return on_the_queue and node.func.attr in (Mesh.wait.__name__, Mesh.drain.__name__)
 
 
 WAITS = waits_in_the_source()
@@ -162,7 +162,7 @@ def drop_a_stray_gradient(engine, backward, batch):
 
 
 def exercise(engine):
-    """Everything that waits on the lane, each followed by something that shows a missed wait."""
+    """Everything that waits on the queue, each followed by something that shows a missed wait."""
     model, runtime, seen = engine.module, engine._runtime, []
 
     def look_at_working_weights():
@@ -221,14 +221,14 @@ MOST_REDUCTIONS = 3  # two in flight, and the one that has just been queued
 def run(settings, hostile, ignored=None):
     """What was seen, the most reductions ever queued, and the sites that waited."""
     world = current_world()
-    lane = HostileLane(world.pool, ignored) if hostile else world.lane
-    with mock.patch.object(world, "lane", lane), separate_host_memory():
+    queue = HostileQueue(world.pool, ignored) if hostile else world.queue
+    with mock.patch.object(world, "queue", queue), separate_host_memory():
         with torch.no_grad(), zeropp.zero.Init():
             model = oracle.build(partial(Stack, depth=5, recompute="plain"), world.rank)
         optimizer = None if "optimizer" in settings else oracle.adamw(model)
         engine = zeropp.initialize(model=model, optimizer=optimizer, config=settings)[0]
         seen = exercise(engine)
-    return (seen, lane.most_reductions, lane.sites) if hostile else seen
+    return (seen, queue.most_reductions, queue.sites) if hostile else seen
 
 
 @pytest.fixture(scope="module")
@@ -267,7 +267,7 @@ def test_removing_a_wait_changes_the_result(ranks, references, with_every_wait, 
         if site not in waited:
             continue
         seen, most_reductions, _ = ranks.run(2, run, settings, True, site)[0]
-        ranks.stop()  # jobs may be left in the lane
+        ranks.stop()  # jobs may be left in the queue
         same = len(seen) == len(expected) and all(map(torch.equal, seen, expected))
         if most_reductions > MOST_REDUCTIONS or not same:
             return
@@ -298,17 +298,17 @@ class FakeStream:
         pass
 
 
-def test_the_stream_lane_orders_by_events_and_keeps_inputs_alive(monkeypatch):
+def test_the_stream_queue_orders_by_events_and_keeps_inputs_alive(monkeypatch):
     calls = []
     monkeypatch.setattr(torch, "Stream", lambda device, priority: FakeStream("side", calls))
     monkeypatch.setattr(torch_private, "current_stream", lambda _: FakeStream("compute", calls))
-    lane = lanes.StreamLane(torch.device("cuda"))
+    queue = job_queue.StreamQueue(torch.device("cuda"))
     gradient = torch.ones(3)
-    ticket = lane.submit(partial(torch.sum, gradient[:2]))
+    ticket = queue.submit(partial(torch.sum, gradient[:2]))
     assert calls == ["side waits for compute", "on side", "side records"]
     assert holders(gradient) == 2
-    assert lane.wait(ticket) == 2 and calls[3:] == ["compute waits for the event"]
-    lane.drain(host=True)
+    assert queue.wait(ticket) == 2 and calls[3:] == ["compute waits for the event"]
+    queue.drain(host=True)
     assert calls[-1] == "host waits for side"
-    lane.fence()
+    queue.fence()
     assert calls[-1] == "compute waits for side"

@@ -30,7 +30,7 @@ def most_held_in_backward(block, stage, penalty):
     grads, counts = [], []
 
     def count(grad):
-        current_world().lane.drain(host=True)  # reductions that have started do not count
+        current_world().queue.drain(host=True)  # reductions that have started do not count
         gathered = stage == 3 and sum(w.ds_status.name == "AVAILABLE" for w in weights)
         counts.append((sum(not each.expired() for each in grads), gathered))
         grads.append(StorageWeakRef(grad.untyped_storage()))
@@ -80,7 +80,7 @@ def values_hashed_and_bytes_sent(depth, stage, call):
     engine = oracle.start(partial(Stack, depth), config(stage, bf16={"enabled": True}))
     oracle.advance(engine, range(1))
     engine.backward(engine(oracle.draw(engine.module, 1, 0)))
-    mesh = zeropp.state.keepers.keeper_of(engine.module.head.weight).mesh
+    mesh = zeropp.state.managers.manager_of(engine.module.head.weight).mesh
     before = mesh.bytes_sent(across_nodes=False)
     with mock.patch.object(partition, "fingerprint", wraps=partition.fingerprint) as hashing:
         CALLS[call](engine.module.blocks[1].up.weight)

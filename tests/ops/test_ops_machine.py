@@ -14,7 +14,7 @@ from ops_reference import assert_same, heavy_tailed
 from ops_targets import INSTRUCTION_SETS
 
 from zeropp.errors import UsageError
-from zeropp.formats import GROUP, message_bytes
+from zeropp.formats import QUANT_GROUP, message_bytes
 from zeropp.op_builder import CPUAdamBuilder, LocoQuantBuilder, PartitionGatherBuilder
 from zeropp.ops import instruction_set
 from zeropp.ops.partition import decode, encode, fingerprint, pack
@@ -75,7 +75,11 @@ def test_other_threads_run_during_a_kernel():
 
 @needs_gpu
 def test_cuda_kernels_queue_on_the_current_stream():
-    values, out, stream = torch.zeros(GROUP).cuda(), torch.zeros(GROUP).cuda(), torch.cuda.Stream()
+    values, out, stream = (
+        torch.zeros(QUANT_GROUP).cuda(),
+        torch.zeros(QUANT_GROUP).cuda(),
+        torch.cuda.Stream(),
+    )
     accumulate(values, out)
     values.fill_(0)  # loading a kernel for the first time waits for the device
     torch.cuda.synchronize()
@@ -89,7 +93,7 @@ def test_cuda_kernels_queue_on_the_current_stream():
 
 @needs_gpu
 def test_cpu_and_cuda_tensors_do_not_mix():
-    on_cpu, on_gpu = torch.zeros(GROUP), torch.zeros(GROUP).cuda()
+    on_cpu, on_gpu = torch.zeros(QUANT_GROUP), torch.zeros(QUANT_GROUP).cuda()
     for values, out in ((on_cpu, on_gpu), (on_gpu, on_cpu)):
         with pytest.raises(UsageError, match="not on the device"):
             accumulate(values, out)
@@ -97,7 +101,7 @@ def test_cpu_and_cuda_tensors_do_not_mix():
 
 @pytest.mark.skipif(not os.environ.get("ZEROPP_TEST_LARGE"), reason="set ZEROPP_TEST_LARGE; 11 GB")
 def test_more_than_two_billion_elements(device):
-    tail, numel = heavy_tailed(3 * GROUP).bfloat16(), 2**31 + 3 * GROUP
+    tail, numel = heavy_tailed(3 * QUANT_GROUP).bfloat16(), 2**31 + 3 * QUANT_GROUP
     size, order = len(tail), torch.zeros(1, dtype=torch.int32, device=device)
     values = torch.empty(numel, dtype=torch.bfloat16, device=device)
 
@@ -110,7 +114,7 @@ def test_more_than_two_billion_elements(device):
     total = torch.zeros(1, dtype=torch.float64, device=device)
     add_squared_norm(values, total)
     assert total.item() == pytest.approx(tail.double().square().sum().item())
-    hashes = torch.empty(numel // GROUP, dtype=torch.int32, device=device)
+    hashes = torch.empty(numel // QUANT_GROUP, dtype=torch.int32, device=device)
     fingerprint(values, hashes)
     assert hashes[-3:].all() and not hashes[:-3].any()
 

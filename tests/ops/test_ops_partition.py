@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ops_reference import BITS, DTYPES, assert_same, awkward, heavy_tailed, misaligned
 from ops_targets import seeded, statistical
 
-from zeropp.formats import GROUP, message_bytes
+from zeropp.formats import QUANT_GROUP, message_bytes
 from zeropp.ops.partition import decode, encode, fingerprint, pack, reassemble
 
 dtypes = st.sampled_from(DTYPES)
@@ -15,7 +15,7 @@ gaps_and_sizes = st.lists(st.tuples(sizes, sizes), max_size=6)
 
 
 def awkward_values(numel, dtype, seed):
-    return awkward(numel // GROUP + 1, dtype, seed)[:numel]
+    return awkward(numel // QUANT_GROUP + 1, dtype, seed)[:numel]
 
 
 def lay_out(layout, dtype, seed):
@@ -28,7 +28,7 @@ def lay_out(layout, dtype, seed):
 
 
 def hashes(values, device):
-    out = torch.empty(-(-len(values) // GROUP), dtype=torch.int32, device=device)
+    out = torch.empty(-(-len(values) // QUANT_GROUP), dtype=torch.int32, device=device)
     fingerprint(values.to(device), out)
     return out.cpu()
 
@@ -101,7 +101,7 @@ def test_decode(device, bits, dtype, groups, count, add, seed):
     old = awkward(groups * count, dtype, seed + 9)
     out = misaligned(old, device, seed % 3)
     decode(torch.stack(rows).to(device), out, bits, add=add)
-    decoded = torch.cat([reference.decode(row, groups * GROUP, bits) for row in rows])
+    decoded = torch.cat([reference.decode(row, groups * QUANT_GROUP, bits) for row in rows])
     assert_same(out, (decoded + old if add else decoded).to(dtype))
 
 
@@ -110,7 +110,7 @@ def test_decode(device, bits, dtype, groups, count, add, seed):
 @statistical
 @pytest.mark.slow
 def test_a_bf16_replica_follows_its_master_as_closely_as_rounding_does(device, bits, persistence):
-    master = (heavy_tailed(16 * GROUP) * 0.02).to(device)
+    master = (heavy_tailed(16 * QUANT_GROUP) * 0.02).to(device)
     replica, direction = master.bfloat16(), torch.zeros_like(master)
     message = torch.empty(message_bytes(len(master), bits), dtype=torch.uint8, device=device)
     for noise in heavy_tailed(1000 * len(master), seed=1).to(device).reshape(1000, -1):
@@ -122,17 +122,17 @@ def test_a_bf16_replica_follows_its_master_as_closely_as_rounding_does(device, b
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_fingerprint_is_the_same_on_every_target(device, dtype):
-    values = heavy_tailed(5 * GROUP + 3).to(dtype)
-    words = torch.nn.functional.pad(values.float(), (0, GROUP - 3)).numpy().view("uint32")
-    keys = ((2 * torch.arange(GROUP) + 1) * 0x9E3779B1).numpy().astype("uint32")
-    mixed = (words ^ words >> 16).reshape(-1, GROUP) * keys
+    values = heavy_tailed(5 * QUANT_GROUP + 3).to(dtype)
+    words = torch.nn.functional.pad(values.float(), (0, QUANT_GROUP - 3)).numpy().view("uint32")
+    keys = ((2 * torch.arange(QUANT_GROUP) + 1) * 0x9E3779B1).numpy().astype("uint32")
+    mixed = (words ^ words >> 16).reshape(-1, QUANT_GROUP) * keys
     expected = (mixed ^ mixed >> 15).sum(1, dtype="uint32").view("int32")
     assert_same(hashes(values, device), torch.from_numpy(expected))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_fingerprint_notices_the_edits_that_people_make(device, dtype):
-    groups = heavy_tailed(GROUP * GROUP).to(dtype).reshape(GROUP, GROUP)
+    groups = heavy_tailed(QUANT_GROUP * QUANT_GROUP).to(dtype).reshape(QUANT_GROUP, QUANT_GROUP)
     one_ulp, swapped = groups.clone(), groups.clone()
     one_ulp.diagonal().copy_(groups.diagonal().nextafter(groups.diagonal() * 2))
     swapped[:, [3, 11]] = groups[:, [11, 3]]

@@ -58,7 +58,7 @@ def _layout(state: TrainingState) -> Any:
         return None
     buckets = [(b.slots[0].name, b.numel) for b in exchanger.anchors]
     pieces = [(piece.slot.name, piece.start, piece.length) for piece in _pieces(state)]
-    ranks = model.mesh.size, model.group.shards
+    ranks = model.mesh.size, model.step_mesh.shards
     return [
         ranks,
         model.policy.sharding.shard_depth,

@@ -194,7 +194,7 @@ def _optimizer_states(
     state: TrainingState, inventory: Inventory
 ) -> Iterator[tuple[Piece, str, State]]:
     # With local steps the groups' optimizers differ, and must not be mixed: the first one counts.
-    if (stepper := state.stepper) and state.model.mesh.rank < state.model.group.shards:
+    if (stepper := state.stepper) and state.model.mesh.rank < state.model.step_mesh.shards:
         for piece in stepper.pieces:
             if name := inventory.sharded.get(piece.slot):
                 # This may need the ranks that have no piece.

@@ -24,8 +24,8 @@ import torch.distributed as dist
 
 from zeropp.comm.control import Control
 from zeropp.comm.history import Call, History
+from zeropp.comm.job_queue import StreamQueue
 from zeropp.comm.job_store import JobStore
-from zeropp.comm.lane import StreamLane
 from zeropp.errors import RankError
 from zeropp.plan.grid import Ranks
 
@@ -36,12 +36,12 @@ PartialJob = Callable[[Parts], Any]
 
 
 class Agreement:
-    """Ranks agree on every call. A lane that has its own thread can afford that."""
+    """Ranks agree on every call. A queue that has its own thread can afford that."""
 
     def carry_out(
         self, control: Control, call: Call, inside_node: bool, wanted: Parts, job: PartialJob
     ) -> Any:
-        """Inside a lane job. If no rank wants any part of `job`, it is skipped."""
+        """Inside a queued job. If no rank wants any part of `job`, it is skipped."""
         wanted = control.agree(call.what, wanted, control.ranks(inside_node))
         return job(wanted) if wanted else None
 
@@ -62,8 +62,8 @@ class Agreement:
 class LearntAgreement(Agreement):
     """See Note [Agree once]."""
 
-    def __init__(self, lane: StreamLane, store: JobStore) -> None:
-        self._lane, self._store = lane, store
+    def __init__(self, queue: StreamQueue, store: JobStore) -> None:
+        self._queue, self._store = queue, store
         self._everyone = History(range(dist.get_world_size()))
         self._nodes: list[History] = []  # smallest first; engines may be told different sizes
         self._talking = threading.RLock()  # held by whichever thread speaks for this rank
@@ -96,8 +96,8 @@ class LearntAgreement(Agreement):
         if len(ranks) == 1:
             return job(wanted) if wanted else None
         with self._talking:
-            if self._lane.failure:
-                raise self._lane.failure
+            if self._queue.failure:
+                raise self._queue.failure
             self._latest, self._calls = (control, call, inside_node), self._calls + 1
             wanted = self._check(control, call, ranks, wanted)
             # Such a job may use the host connections, so hold the lock that keeps the watchdog off.
@@ -110,7 +110,7 @@ class LearntAgreement(Agreement):
             return job(wanted) if wanted else None
         except dist.DistBackendError as error:
             with self._talking:  # the watchdog may be the cause, and then knows the real one
-                raise self._lane.failure or self._silence() from error
+                raise self._queue.failure or self._silence() from error
 
     def _check(self, control: Control, call: Call, ranks: Ranks, wanted: Parts) -> Parts:
         own = self._everyone
@@ -153,11 +153,11 @@ class LearntAgreement(Agreement):
             self._has_posted = True
         elif not self._is_finished and self._talking.acquire(blocking=False):
             try:
-                self._is_finished = not self._lane.is_busy()
+                self._is_finished = not self._queue.is_busy()
                 if not self._is_finished and self._watched == self._calls:
                     self._look_for_trouble()
             except RankError as error:
-                self._lane.fail(error)  # under the lock, so that `_launch` finds the real cause
+                self._queue.fail(error)  # under the lock, so that `_launch` finds the real cause
                 raise
             finally:
                 self._talking.release()

@@ -1,6 +1,6 @@
 """Messages between the ranks that hold the same shard in each group. See Note [Local steps].
 
-They go from host to host, beside the lane and under a tag of their own, so that a slow link holds
+They go from host to host, beside the queue and under a tag of their own, so that a slow link holds
 up no collective of the group's.
 """
 

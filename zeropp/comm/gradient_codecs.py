@@ -1,7 +1,7 @@
 """How gradients cross one hop: exactly, quantized, or quantized with LoCo's error feedback.
 
 A codec takes this rank's terms of a sum, sends each peer the chunk that the peer is to add up,
-and returns the terms of its own chunk. Only lane jobs call `cross`.
+and returns the terms of its own chunk. Only queued jobs call `cross`.
 """
 
 from abc import ABC, abstractmethod

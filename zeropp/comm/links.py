@@ -1,4 +1,4 @@
-"""Moving bytes over one hop. Only lane jobs call a link: see Note [Transfers]."""
+"""Moving bytes over one hop. Only queued jobs call a link: see Note [Transfers]."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

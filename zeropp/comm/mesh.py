@@ -1,4 +1,4 @@
-"""The ranks as one engine sees them: a chain of links, a lane to run on, and a timeout.
+"""The ranks as one engine sees them: a chain of links, a queue to run on, and a timeout.
 
 Every collective is a job given to `submit`, so this file alone decides how ranks agree on it.
 """
@@ -19,7 +19,7 @@ from zeropp.comm.agreement import ALL_PARTS, PartialJob
 from zeropp.comm.collective import Action, Collective
 from zeropp.comm.control import Control
 from zeropp.comm.history import Call
-from zeropp.comm.lane import Job, Ticket
+from zeropp.comm.job_queue import Job, Ticket
 from zeropp.comm.links import Link
 from zeropp.comm.transfer import Transfer, alone
 from zeropp.comm.world import World
@@ -42,7 +42,7 @@ class Mesh:
     links: tuple[Link, ...] = ()  # innermost first: see Note [Hops]
     inside_node: bool = False  # whether other nodes have no part in its collectives
     flat: Link | None = None  # stands for all of `links` where values cross them unchanged
-    aside: bool = False  # whether its jobs take the lane's second track
+    aside: bool = False  # whether its jobs take the queue's second track
     gradient_links: tuple[Link, ...] | None = None  # see `with_gradients_aside`
 
     @staticmethod
@@ -172,7 +172,7 @@ class Mesh:
         links = {link for mesh in meshes for link in (*mesh.links, *(mesh.gradient_links or ()))}
         return sum(link.bytes_sent for link in links if link.hop.crosses_nodes == across_nodes)
 
-    # Jobs: see Note [Lane], Note [Agree first] and Note [Agree once]
+    # Jobs: see Note [The job queue], Note [Agree first] and Note [Agree once]
 
     def submit(self, what: Collective, job: Job, *, routine: bool = False) -> Ticket:
         """Queue a collective `job`. It runs only once all ranks are known to be about to.
@@ -201,29 +201,29 @@ class Mesh:
     def _submit(
         self, what: Collective, routine: bool, wanted: Callable[[], int], job: PartialJob
     ) -> Ticket:
-        lane, agreement, control = self.world.lane, self.world.agreement, self.control
+        queue, agreement, control = self.world.queue, self.world.agreement, self.control
 
         def agree_and_run() -> Any:
             # A job that failed on some ranks only has left them out of step, and this shows it.
-            failures = lane.failed_jobs
+            failures = queue.failed_jobs
             call = Call(
                 Action.AFTER_FAILURES(what, failures) if failures else what, control.number, routine
             )
             return agreement.carry_out(control, call, self.inside_node, wanted(), job)
 
-        return lane.submit(agree_and_run, self.aside)
+        return queue.submit(agree_and_run, self.aside)
 
     def submit_local(self, job: Job) -> Ticket:
         """Queue a job that involves no other rank."""
-        return self.world.lane.submit(job, self.aside)
+        return self.world.queue.submit(job, self.aside)
 
     def wait(self, ticket: Ticket) -> Any:
         """The job's result. Compute that is queued from now on runs after the job."""
-        return self.world.lane.wait(ticket)
+        return self.world.queue.wait(ticket)
 
     def drain(self, *, host: bool = False) -> None:
         """Order compute, and with `host` this thread too, after every job so far."""
-        self.world.lane.drain(host=host)
+        self.world.queue.drain(host=host)
 
     def run(self, what: Collective, job: Callable[[], Value]) -> Value:
         result: Value = self.wait(self.submit(what, job))
@@ -237,7 +237,7 @@ class Mesh:
     def confirm_guesses(self, what: Collective) -> None:
         """Wait until the others are known to have made the calls that this rank went ahead with."""
         guessed = self.world.agreement.take_guessed()
-        if guessed and not self.world.lane.failure:  # which is raised where it is found
+        if guessed and not self.world.queue.failure:  # which is raised where it is found
             inside_node = len(guessed) < self.size
             Mesh(self.world, self.grid, self.control, inside_node=inside_node).barrier(what)
 
@@ -299,8 +299,8 @@ class Mesh:
             return rows
 
         rows = self.wait(self.submit(what, job, routine=True)).view(self.shards, -1).tolist()
-        if self.world.lane.failure:  # an aborted collective leaves anything in its output
-            raise self.world.lane.failure
+        if self.world.queue.failure:  # an aborted collective leaves anything in its output
+            raise self.world.queue.failure
         return [row for _, row in sorted(zip(owners(self.hops), rows, strict=True))]
 
     def broadcast(self, what: Collective, tensor: Tensor, source: int = 0) -> None:

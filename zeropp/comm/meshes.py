@@ -18,11 +18,11 @@ _FLAT_FROM_NODES = 8
 
 
 class Meshes(NamedTuple):
-    """See Note [The grid]. Only `row` and `group` have links, and so can move tensors."""
+    """See Note [The grid]. Only `row` and `step` have links, and so can move tensors."""
 
     job: Mesh  # all ranks
     row: Mesh  # those that hold the same parameters
-    group: Mesh  # those of the row that step together: all, but for Note [Local steps]
+    step: Mesh  # those of the row that step together: all, but for Note [Local steps]
     column: Mesh  # one rank of each row
 
 

@@ -40,7 +40,7 @@ class NcclGroup:
 
     @staticmethod
     def of_hop(hop: Hop, grid: Grid, timeout_seconds: float) -> "NcclGroup":
-        # A group of our own, even for a hop of all ranks, keeps the lane's order of collectives
+        # A group of our own, even for a hop of all ranks, keeps the queue's order of collectives
         # apart from the user's. torch wants every rank to list the groups of all the others too.
         stride, reach = hop.ranks.step, hop.ranks.step * hop.size
         firsts = [place for place in range(grid.data_size) if place % reach < stride]

@@ -21,7 +21,7 @@ class Pool:
         self._lock = threading.Lock()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """Inside a lane job, which is never in inference mode."""
+        """Inside a queued job, which is never in inference mode."""
         if not self._on_host:  # the caching allocator is a pool already
             return torch.empty(numel, dtype=dtype, device=self.device)
         size = numel * dtype.itemsize

@@ -2,7 +2,7 @@
 
 Note [Transfers]
 Code that sends is a `Transfer`: a generator that yields each `Exchange` that it needs, and is
-resumed when that is under way on the lane. `together` runs several in step, and gives a link all of
+resumed when that is under way on the queue. `together` runs several in step, and gives a link all of
 a round's exchanges at once. So LoRA's tiny buckets pay one latency between them, while each keeps
 its own layout, codec and errors.
 """

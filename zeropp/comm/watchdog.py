@@ -29,8 +29,8 @@ from zeropp import log, torch_private
 from zeropp.comm.agreement import Agreement
 from zeropp.comm.collective import Action
 from zeropp.comm.control import Control, Presence
+from zeropp.comm.job_queue import JobQueue
 from zeropp.comm.job_store import JobStore
-from zeropp.comm.lane import Lane
 from zeropp.errors import RankError
 from zeropp.plan.grid import Ranks
 
@@ -53,12 +53,12 @@ class Watchdog:
         store: JobStore,
         agreement: Agreement,
         presence: Presence,
-        lane: Lane,
+        queue: JobQueue,
         device: torch.device,
         control: Callable[[int, float], Control],
     ) -> None:
         self._store, self._agreement, self._presence = store, agreement, presence
-        self._lane, self._make_control = lane, control
+        self._queue, self._make_control = queue, control
         self._group, self._rank = dist.group.WORLD, dist.get_rank()
         self._script = threading.get_ident()
         self._seen: object = None  # how things stood at the last look
@@ -79,7 +79,7 @@ class Watchdog:
         if device.type == "cuda":  # or this thread's calls would take memory on the first card
             torch.cuda.set_device(device)
         for look in itertools.count():
-            if self._closed.wait(_LOOK_SECONDS) or self._lane.failure:
+            if self._closed.wait(_LOOK_SECONDS) or self._queue.failure:
                 return
             try:
                 self._agreement.check_guesses()
@@ -87,7 +87,7 @@ class Watchdog:
                     self._check_passed_calls(look)
             except RankError as error:
                 log.logger.error(str(error))  # the script is in no call that could raise it
-                self._lane.fail(error)
+                self._queue.fail(error)
             except RuntimeError:  # some backends count no collectives
                 continue
 
@@ -100,7 +100,7 @@ class Watchdog:
         elif ranks := presence.waiting_for:
             claim = _Claim(self._collectives(), latest.ranks_per_node, [self._rank, look])
             self._store.set(_key(ranks), json.dumps(claim))
-        elif stuck and not self._lane.has_jobs():
+        elif stuck and not self._queue.has_jobs():
             for ranks in presence.met | {latest.ranks(inside_node=True)}:
                 self._answer(ranks, stuck, latest.timeout_seconds)
 

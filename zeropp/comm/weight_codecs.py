@@ -1,7 +1,7 @@
 """How weights are all-gathered: exactly, quantized, or as quantized changes to a replica.
 
 Weights are encoded once, by their owner, and the message crosses every hop as it is. The owner
-decodes its own message like everyone else, so all ranks end with the same bits. Only lane jobs
+decodes its own message like everyone else, so all ranks end with the same bits. Only queued jobs
 call `all_gather`.
 """
 

@@ -1,4 +1,4 @@
-"""What all engines of a process share: the device, the lane and the connections to other ranks.
+"""What all engines of a process share: the device, the queue and the connections to other ranks.
 
 These are resources, not settings. Whatever an engine's config decides is in its own `Mesh`.
 """
@@ -18,8 +18,8 @@ from zeropp.comm import nccl, timeouts
 from zeropp.comm.agreement import Agreement, LearntAgreement
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
 from zeropp.comm.control import Control, Presence, new_host_group
+from zeropp.comm.job_queue import StreamQueue, make_queue
 from zeropp.comm.job_store import JobStore
-from zeropp.comm.lane import StreamLane, make_lane
 from zeropp.comm.links import HostLink, Link
 from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
@@ -38,7 +38,7 @@ class LossScaling(NamedTuple):
 
 
 class World:
-    """One lane serves every engine, so each group sees its collectives in one order."""
+    """One queue serves every engine, so each group sees its collectives in one order."""
 
     def __init__(self, timeout_seconds: float) -> None:
         self.default_group = dist.group.WORLD
@@ -60,21 +60,21 @@ class World:
         first = self.rank - self.rank % self.ranks_per_node
         node = range(first, first + self.ranks_per_node)
         self.shared_memory = connect_host(self.rank, node, control.all_gather_object)
-        self.lane, self.agreement = make_lane(self.device), Agreement()
+        self.queue, self.agreement = make_queue(self.device), Agreement()
         self._presence, self._watchdog = Presence(), None
         if self.size == 1:
             return
         store = JobStore(torch_private.default_store(), f"zeropp/{self.host_group.group_name}")
         if self.uses_nccl:
-            assert isinstance(self.lane, StreamLane)
-            self.lane.on_failure = lambda: nccl.abort(self._nccl_groups.values(), self.device)
-            self.agreement = LearntAgreement(self.lane, store)
+            assert isinstance(self.queue, StreamQueue)
+            self.queue.on_failure = lambda: nccl.abort(self._nccl_groups.values(), self.device)
+            self.agreement = LearntAgreement(self.queue, store)
         self._watchdog = Watchdog(
-            store, self.agreement, self._presence, self.lane, self.device, self.control
+            store, self.agreement, self._presence, self.queue, self.device, self.control
         )
 
     def control(self, ranks_per_node: int, timeout_seconds: float, number: int = 0) -> Control:
-        """A channel for jobs on the lane."""
+        """A channel for jobs on the queue."""
         shared = self.shared_memory, self._presence
         return Control(self.host_group, ranks_per_node, timeout_seconds, number, *shared)
 
@@ -86,7 +86,7 @@ class World:
     def link(self, hop: Hop, grid: Grid, control: Control, aside: bool = False) -> Link:
         """The link that suits this job's backend. Collective.
 
-        One for the lane's track `aside` has its own communicator, as NCCL runs each one in order.
+        One for the queue's track `aside` has its own communicator, as NCCL runs each one in order.
         """
         if not self.uses_nccl:
             return HostLink(hop, grid.row, control, self.pool)
@@ -104,9 +104,9 @@ class World:
 
     def abandon(self, why: str, advice: str) -> RankError:
         """From any thread: this rank cannot go on, and so none can. Returns the error to raise."""
-        if (error := self.lane.failure) is None:
+        if (error := self.queue.failure) is None:
             error = RankError(f"Rank {self.rank} has stopped, as {why}. {advice}.")
-            self.lane.fail(error)
+            self.queue.fail(error)
             if self.size > 1:
                 self.control(self.size, timeouts.default_seconds()).hang_up(why)
         return error
@@ -114,7 +114,7 @@ class World:
     def close(self) -> None:
         if self._watchdog:
             self._watchdog.close()
-        self.lane.close()
+        self.queue.close()
         if self.shared_memory:
             self.shared_memory.close()
 
@@ -135,13 +135,13 @@ _world: World | None = None
 
 
 def current_world(timeout_seconds: float | None = None, *, even_if_failed: bool = False) -> World:
-    """The process's world; a new one after its process group was replaced or its lane failed.
+    """The process's world; a new one after its process group was replaced or its queue failed.
 
     Making one is collective, and waits for the other ranks for `timeout_seconds`.
     """
     global _world  # noqa: PLW0603
     if _world is not None:
-        usable = even_if_failed or not _world.lane.failure
+        usable = even_if_failed or not _world.queue.failure
         if usable and _world.default_group is dist.group.WORLD:
             return _world
         _world.close()

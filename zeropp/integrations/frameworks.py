@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from zeropp.engine import DeepSpeedEngine
 from zeropp.integrations import lightning, pretrained
 from zeropp.integrations.wrapping import wrap
-from zeropp.params.keeper import EngineKeeper
-from zeropp.state.keepers import keeper_of
+from zeropp.params.engine_manager import EngineManager
+from zeropp.state.managers import manager_of
 
 
 def apply() -> None:
@@ -54,7 +54,7 @@ def _adapt_swift(rollout: ModuleType) -> None:
 
 def _offload_unless_sharded(original: Any, trainer: Any, model: nn.Module) -> Any:
     """Returns whether anything has moved."""
-    sharded = any(isinstance(keeper_of(param), EngineKeeper) for param in model.parameters())
+    sharded = any(isinstance(manager_of(param), EngineManager) for param in model.parameters())
     return False if sharded else original(trainer, model)
 
 

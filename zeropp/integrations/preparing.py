@@ -18,8 +18,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from zeropp.errors import UsageError
 from zeropp.integrations import accelerate_settings, updates
 from zeropp.integrations.wrapping import wrap
-from zeropp.params.keeper import EngineKeeper
-from zeropp.state.keepers import keeper_of
+from zeropp.params.engine_manager import EngineManager
+from zeropp.state.managers import manager_of
 
 
 def apply() -> None:
@@ -99,7 +99,7 @@ def _check_other_optimizers(accelerator: Any) -> None:
     for optimizer in accelerator._optimizers:
         if isinstance(optimizer, DeepSpeedOptimizerWrapper):
             continue
-        if any(isinstance(keeper_of(param), EngineKeeper) for param in _parameters_of(optimizer)):
+        if any(isinstance(manager_of(param), EngineManager) for param in _parameters_of(optimizer)):
             raise UsageError(
                 "A model and its optimizer were prepared apart, and are sharded only together. "
                 "Pass both to one call of accelerator.prepare."

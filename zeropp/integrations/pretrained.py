@@ -18,7 +18,7 @@ from zeropp.errors import UsageError
 from zeropp.integrations import consolidated
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.loaded import make_whole
-from zeropp.state.keepers import keeper_of
+from zeropp.state.managers import manager_of
 from zeropp.state.parameter import is_absent, is_released
 from zeropp.state.sharded import on_host
 
@@ -139,6 +139,6 @@ def _gather_adapters(model: nn.Module, *adapters: dict[str, Any]) -> dict[nn.Par
     sources = {value.source for each in adapters for value in each.values() if is_absent(value)}
     released = list(filter(is_released, model.parameters()))
     wanted = {at for at, param in enumerate(released) if param in sources}
-    if wanted and (keeper := keeper_of(released[min(wanted)])):
-        wanted = keeper.mesh.all_reduce_object(Action.GATHER_ADAPTER(), wanted, set.union)
+    if wanted and (manager := manager_of(released[min(wanted)])):
+        wanted = manager.mesh.all_reduce_object(Action.GATHER_ADAPTER(), wanted, set.union)
     return {released[at]: on_host(released[at]) for at in sorted(wanted)}

@@ -19,7 +19,7 @@ from torch import nn
 
 from zeropp.comm.bootstrap import has_peers
 from zeropp.integrations.wrapping import wrap
-from zeropp.params.loaded import LoadedKeeper
+from zeropp.params.loaded import LoadedManager
 from zeropp.state.parameter import is_released
 from zeropp.training.packed_weights import say_whole
 
@@ -60,7 +60,7 @@ def _load(modeling: Any, original: Any, model: nn.Module, *args: Any, **kwargs: 
     with contextlib.ExitStack() as stack:
         if not (why := _why_whole(settings)):
             stack.enter_context(_one_weight_at_a_time(modeling))
-            stack.enter_context(LoadedKeeper(again).taking_from(model))
+            stack.enter_context(LoadedManager(again).taking_from(model))
         loaded = original(model, *args, **kwargs)
     size = sum(p.nbytes for p in model.parameters() if not (is_released(p) or p.is_meta))
     say_whole(size, f"on every rank until initialize ({why or 'they are not quantized'})")

@@ -43,7 +43,7 @@ class Monitor:
     def __init__(self, model: ShardedModel, stepper: Stepper | None, config: Config) -> None:
         self._model, self._stepper, self._config = model, stepper, config
         self._world = model.mesh.world
-        self._waited_before = self._world.lane.wait_seconds
+        self._waited_before = self._world.queue.wait_seconds
         self._writers = open_writers(config, model.meshes.job) if stepper else []
         self._watching = bool(stepper and (self._writers or config.wall_clock_breakdown))
         # Since the last update. Events and losses are read only then, to keep a GPU busy.
@@ -118,11 +118,11 @@ class Monitor:
         return {**self._counters(), **(nvme if disks else {}), "memory": self._memory()}
 
     def _counters(self) -> dict[str, float]:
-        mesh, group = self._model.mesh, self._model.group
+        mesh, group = self._model.mesh, self._model.step_mesh
         return {
             "bytes_inside_node": mesh.bytes_sent(False, group),
             "bytes_across_nodes": mesh.bytes_sent(True, group),
-            "wait_seconds": self._world.lane.wait_seconds - self._waited_before,
+            "wait_seconds": self._world.queue.wait_seconds - self._waited_before,
         }
 
     def _stores(self) -> dict[str, list[Store]]:

@@ -44,10 +44,12 @@ class _Work(NamedTuple):
         for store in self.stores():
             store.prefetch()
 
-    def lend(self, until: Future[None]) -> "_Work":
-        master, copy = self.bucket.lend_masters(until)
-        moments = [moment.map(lambda store: store.lend(until)) for moment in self.moments]
-        return _Work(self.bucket, master, self.grad.lend(until), moments, copy, self.segments)
+    def give_to_step(self, until: Future[None]) -> "_Work":
+        master, copy = self.bucket.give_masters_to_step(until)
+        moments = [moment.map(lambda store: store.give_to_step(until)) for moment in self.moments]
+        return _Work(
+            self.bucket, master, self.grad.give_to_step(until), moments, copy, self.segments
+        )
 
     def windows(self) -> Iterator["_Work"]:
         if not any(store.disk for store in self.stores()):
@@ -116,7 +118,7 @@ class FusedUpdater(Updater):
         # See Note [An overlapped step].
         done: dict[Bucket, Future[None]] = {bucket: Future() for bucket in sums}
         try:
-            lent = [work.lend(done[work.bucket]) for work in works]
+            lent = [work.give_to_step(done[work.bucket]) for work in works]
         except BaseException:  # such as Ctrl-C: nothing is stepped, so nothing may wait for that
             _report(iter(sums), done)
             raise

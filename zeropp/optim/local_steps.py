@@ -121,7 +121,7 @@ class Exchanger:
         try:
             return messages.result()
         except RankError as error:
-            self._job.world.lane.fail(error)
+            self._job.world.queue.fail(error)
             raise
 
     # Between steps, on every rank of the job, with the runtime settled

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zeropp.formats import GROUP
+from zeropp.formats import QUANT_GROUP
 from zeropp.ops.step import SQUARES, Codes, recode
 from zeropp.plan.bucket import TrainingPlan
 from zeropp.state import file_store
@@ -34,7 +34,7 @@ class Moment(NamedTuple):
 
     def window(self, start: int, stop: int) -> "Moment":
         """Both ends are those of groups."""
-        scales = self.scales and self.scales.window(start // GROUP, stop // GROUP)
+        scales = self.scales and self.scales.window(start // QUANT_GROUP, stop // QUANT_GROUP)
         return Moment(self.values.window(start, stop), scales, self.squares)
 
     def open(self, stack: contextlib.ExitStack, access: Access) -> Tensor | Codes:
@@ -56,7 +56,10 @@ class Moment(NamedTuple):
                 recode(floats, stored, squares=self.squares, encodes=True)
 
     def _groups_around(self, start: int, length: int) -> tuple["Moment", slice]:
-        first, stop = start // GROUP * GROUP, -(-(start + length) // GROUP) * GROUP
+        first, stop = (
+            start // QUANT_GROUP * QUANT_GROUP,
+            -(-(start + length) // QUANT_GROUP) * QUANT_GROUP,
+        )
         return self.window(first, stop), slice(start - first, start - first + length)
 
     def _decoded(self, stored: Tensor | Codes) -> Tensor:

@@ -171,7 +171,7 @@ class OwnerUpdater(ClientUpdater):
         move: Callable[[_Traveller], Move | None],
         routine: bool,
     ) -> None:
-        # Outside the job: memory that the lane's stream allocates is of no use to activations.
+        # Outside the job: memory that the queue's stream allocates is of no use to activations.
         turns = [list(filter(None, map(move, self._turns[turn]))) for turn in sorted(self._turns)]
 
         def job() -> None:

@@ -80,7 +80,7 @@ class Stepper:
     ) -> None:
         """Collective. `parts` are the optimizers in `client`, which is usually the only one."""
         self.client, self.parts, self.scaler = client, parts, scaler
-        self._mesh, self._column = meshes.group, meshes.column
+        self._mesh, self._column = meshes.step, meshes.column
         self._policy, self._config = policy, config
         self._buckets, self.shards = buckets, shards
         self.exchanger: Exchanger | None = None  # see Note [Local steps]

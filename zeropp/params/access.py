@@ -14,21 +14,21 @@ from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.optim.updaters import is_elementwise
 from zeropp.params.client_optimizer import owner_of
-from zeropp.params.keeper import EngineKeeper
+from zeropp.params.engine_manager import EngineManager
 from zeropp.plan.packed import is_plain
-from zeropp.state.keepers import keeper_of
+from zeropp.state.managers import manager_of
 from zeropp.state.sharded import unsharded
 
 
 class _Handle:
     """One parameter of an engine, with nothing in flight."""
 
-    def __init__(self, param: nn.Parameter, keeper: EngineKeeper, collective: bool) -> None:
-        self._runtime = keeper.runtime
+    def __init__(self, param: nn.Parameter, manager: EngineManager, collective: bool) -> None:
+        self._runtime = manager.runtime
         if collective:
-            keeper.one_model.catch_up()
-        self.model = keeper.runtime.settled(collective=collective, masters=[])
-        self.stepper, self._home = keeper.stepper, self.model.homes[param]
+            manager.one_model.catch_up()
+        self.model = manager.runtime.settled(collective=collective, masters=[])
+        self.stepper, self._home = manager.stepper, self.model.homes[param]
         _, self.bucket, self.slot = self._home
         self.piece = self.bucket.piece_of(self.slot)
         self._layout = self.model.shards.layout("master", self.slot, self.bucket.numel)
@@ -64,7 +64,7 @@ class _Handle:
 
     def join(self, local: Tensor | None) -> Tensor | None:
         """The whole tensor of which each rank has a `local` piece, or None if any has none."""
-        if self.model.group.any(Action.READ(self.slot.name), local is None):
+        if self.model.step_mesh.any(Action.READ(self.slot.name), local is None):
             return None
         assert local is not None
         return self._layout.gather(local, torch.float32).view(self.slot.shape)
@@ -81,21 +81,21 @@ class _Handle:
 def _get(
     param: nn.Parameter, whole: bool, select: Callable[[_Handle], Tensor | None]
 ) -> Tensor | None:
-    keeper = keeper_of(param)
-    if not isinstance(keeper, EngineKeeper) or not is_plain(param):
+    manager = manager_of(param)
+    if not isinstance(manager, EngineManager) or not is_plain(param):
         return None
-    handle = _Handle(param, keeper, collective=whole)
+    handle = _Handle(param, manager, collective=whole)
     local = select(handle)
     return handle.join(local) if whole else local
 
 
 def _handle(param: nn.Parameter, collective: bool) -> _Handle:
-    keeper = keeper_of(param)
+    manager = manager_of(param)
     if not is_plain(param):
         raise UsageError("A packed weight has no fp32 values. Edit it under GatheredParameters.")
-    if not isinstance(keeper, EngineKeeper):
+    if not isinstance(manager, EngineManager):
         raise UsageError("This parameter belongs to no engine. Call zeropp.initialize first.")
-    return _Handle(param, keeper, collective)
+    return _Handle(param, manager, collective)
 
 
 def _set_weights(param: nn.Parameter, value: Tensor, whole: bool) -> None:

@@ -227,7 +227,7 @@ class ClientOptimizer:
     def hand_over(self, group_size: int, scaler: LossScaler | None = None) -> None:
         """Before the state is read for an engine whose groups have so many ranks. Collective."""
         self.take_state()
-        if group_size != self._runtime.model.group.shards:
+        if group_size != self._runtime.model.step_mesh.shards:
             self.expire()
             self._stepper.follow_first_group()
         elif scaler is not None:

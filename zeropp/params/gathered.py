@@ -9,7 +9,7 @@ from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
 from zeropp.plan.packed import with_parts
-from zeropp.state.keepers import Keeper, keeper_of
+from zeropp.state.managers import Manager, manager_of
 from zeropp.state.parameter import params_by_id
 
 _open: list["GatheredParameters"] = []  # the `with` blocks that this code is inside
@@ -32,10 +32,10 @@ class GatheredParameters:
     ) -> None:
         given = [params] if isinstance(params, Tensor) or params is None else list(params)
         tensors = [param for param in given if enabled and param is not None]
-        kept = filter(keeper_of, with_parts(tensors))
+        kept = filter(manager_of, with_parts(tensors))
         self._params: list[Any] = sorted({id(param): param for param in kept}.values(), key=_id_of)
         self._modifier_rank = modifier_rank
-        self._pinned: dict[Keeper, list[nn.Parameter]] = {}
+        self._pinned: dict[Manager, list[nn.Parameter]] = {}
 
     def __enter__(self) -> None:
         if not self._params:
@@ -59,29 +59,29 @@ class GatheredParameters:
 
     def _unpin(self) -> list[nn.Parameter]:
         pinned, self._pinned = self._pinned, {}
-        for keeper, params in pinned.items():
-            keeper.unpin(params, self._modifier_rank)
+        for manager, params in pinned.items():
+            manager.unpin(params, self._modifier_rank)
         return [param for params in pinned.values() for param in params]
 
     def _groups_apart(self) -> list[Any]:
         """The `OneModel` of each engine here whose groups of local steps differ."""
-        models = (getattr(keeper, "one_model", None) for keeper in self._pinned)
+        models = (getattr(manager, "one_model", None) for manager in self._pinned)
         return [model for model in models if model and model.can_average]
 
     @property
     def _mesh(self) -> Mesh:
-        keeper = keeper_of(self._params[0])
-        assert keeper is not None
-        return keeper.mesh
+        manager = manager_of(self._params[0])
+        assert manager is not None
+        return manager.mesh
 
     def _pin(self, params: list[nn.Parameter]) -> None:
         groups: dict[Any, list[nn.Parameter]] = {}
         # A list that was built from a set has a different order on each rank. Ids are the same.
         for param in sorted(params, key=_id_of):
-            groups.setdefault(keeper_of(param), []).append(param)
-        for keeper, group in groups.items():
-            keeper.pin(group, self._modifier_rank)
-            self._pinned.setdefault(keeper, []).extend(group)
+            groups.setdefault(manager_of(param), []).append(param)
+        for manager, group in groups.items():
+            manager.pin(group, self._modifier_rank)
+            self._pinned.setdefault(manager, []).extend(group)
 
     def _serve(self, requests: set[int | str]) -> bool:
         """Do what any rank asks for, or return False if none asks for anything."""

@@ -15,17 +15,17 @@ from zeropp.comm.mesh import Mesh
 from zeropp.comm.meshes import find_grid
 from zeropp.comm.world import current_world
 from zeropp.config import load_config, read_config
-from zeropp.params.init_keeper import InitKeeper
+from zeropp.params.init_manager import InitManager
 from zeropp.plan import packed
 from zeropp.plan.grid import Grid
 from zeropp.plan.policy import offload_place
 from zeropp.plan.precision import Precision, cast_of
-from zeropp.state import keepers
+from zeropp.state import managers
 from zeropp.training import packed_weights, scripted
 from zeropp.training.adoption import cast_buffers
 
-# A model may be built in one block and resized in another, so those of a grid share one keeper.
-_keepers: dict[Grid | None, InitKeeper] = {}
+# A model may be built in one block and resized in another, so those of a grid share one manager.
+_managers: dict[Grid | None, InitManager] = {}
 
 
 class Init(contextlib.ContextDecorator):
@@ -72,12 +72,12 @@ class Init(contextlib.ContextDecorator):
 
     def __enter__(self) -> "Init":
         if self._enabled:
-            self._keeper = self._find_keeper()
-            device = self._keeper.connect(self._settings).world.device
+            self._manager = self._find_manager()
+            device = self._manager.connect(self._settings).world.device
             offload = self._placing.zero_optimization.offload_param
             self._place = offload_place(device, offload, self._placing.aio)
-            self._keeper.open_blocks += 1
-            if self._keeper.open_blocks == 1:
+            self._manager.open_blocks += 1
+            if self._manager.open_blocks == 1:
                 self._hooks = [
                     module_hooks.register_module_parameter_registration_hook(self._on_parameter),
                     module_hooks.register_module_module_registration_hook(self._on_module),
@@ -85,26 +85,26 @@ class Init(contextlib.ContextDecorator):
                 ]
         return self
 
-    def _find_keeper(self) -> InitKeeper:
+    def _find_manager(self) -> InitManager:
         """Collective. A block inside another, as libraries open them, joins that one."""
         init_distributed(config=self._settings)
         seconds = timeouts.configured(self._settings)
         job = Mesh.of_hosts(current_world(seconds), seconds)
         grid = find_grid(job, *self._groups) if self._groups != (None, None) else None
-        if outer := next((each for each in _keepers.values() if each.open_blocks), None):
+        if outer := next((each for each in _managers.values() if each.open_blocks), None):
             return outer
-        return _keepers.setdefault(grid, InitKeeper(grid))
+        return _managers.setdefault(grid, InitManager(grid))
 
     def __exit__(self, error_type: object, *details: object) -> None:
         if not self._enabled:
             return
-        self._keeper.open_blocks -= 1
-        if self._keeper.open_blocks:
+        self._manager.open_blocks -= 1
+        if self._manager.open_blocks:
             return
         for hook in self._hooks:
             hook.remove()
         if error_type is None:
-            self._keeper.shard_all()
+            self._manager.shard_all()
             self._cast()
 
     def _cast(self) -> None:
@@ -114,7 +114,7 @@ class Init(contextlib.ContextDecorator):
             p
             for m in modules
             for p in m.parameters(recurse=False)
-            if keepers.keeper_of(p) is self._keeper and packed.is_plain(p)
+            if managers.manager_of(p) is self._manager and packed.is_plain(p)
         }
         buffers = {buffer for module in modules for buffer in module.buffers(recurse=False)}
         cast = cast_of(params, self._dtype)
@@ -127,24 +127,24 @@ class Init(contextlib.ContextDecorator):
             cast_buffers(root, (b for b in root.buffers() if b in buffers), precision, cast)
             dtypes |= {p: torch.float32 for p in root.parameters() if precision.keeps(p)}
         for param in params:
-            self._keeper.cast(param, dtypes[param] or param.dtype)
+            self._manager.cast(param, dtypes[param] or param.dtype)
 
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         self._modules.add(module)
-        if param is None or keepers.keeper_of(param) is not None:
+        if param is None or managers.manager_of(param) is not None:
             return
         if param.is_meta or nn.parameter.is_lazy(param):
             return
         plain = packed.is_plain(param)
         for tensor in [param] if plain else packed_weights.ready_for_release(param, module):
-            self._keeper.admit(tensor, f"{type(module).__name__}.{name}", module, self._place)
+            self._manager.admit(tensor, f"{type(module).__name__}.{name}", module, self._place)
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """Catch the modules that were copied or built earlier, which register nothing."""
         self._modules.add(parent)
         if child is not None:
             scripted.restore_parameters(child)
-            scripted.gather_until_adopted(child, self._keeper)
+            scripted.gather_until_adopted(child, self._manager)
         for module in child.modules() if child is not None else ():
             self._modules.add(module)
             for param_name, param in module.named_parameters(recurse=False):
@@ -154,8 +154,8 @@ class Init(contextlib.ContextDecorator):
 def _gather_for_trace(module: nn.Module, args: Any) -> None:
     """`torch.jit.trace` records twice, and refuses a module that gathered in only one of them."""
     for param in module.parameters() if torch.jit.is_tracing() else ():
-        if isinstance(keeper := keepers.keeper_of(param), InitKeeper):
-            keeper.lend(param, [])
+        if isinstance(manager := managers.manager_of(param), InitManager):
+            manager.summon(param, [])
 
 
 def _dtype_of(settings: dict[str, Any]) -> torch.dtype | None:

@@ -1,4 +1,4 @@
-"""The keeper of packed weights between a loader and `initialize`.
+"""The manager of packed weights between a loader and `initialize`.
 
 Note [Loaded alone]
 Scripts load a quantized model as they would without sharding: one rank after another, or on rank 0
@@ -28,11 +28,11 @@ from zeropp.plan import packed
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import BYTES
 from zeropp.plan.topology import owners
-from zeropp.state import keepers, parameter
+from zeropp.state import managers, parameter
 from zeropp.training import packed_weights
 
 
-class LoadedKeeper(keepers.Keeper):
+class LoadedManager(managers.Manager):
     """`load_again` gives the same model, unsharded."""
 
     def __init__(self, load_again: Callable[[], nn.Module]) -> None:
@@ -59,7 +59,7 @@ class LoadedKeeper(keepers.Keeper):
 
     def _admit(self, part: nn.Parameter, name: str) -> None:
         self._names[part], self._slices[part] = name, self._slice(part)
-        keepers.set_keeper(part, self, keep_alive=True)
+        managers.set_manager(part, self, keep_alive=True)
         parameter.mark_sharded(part, part.shape)
         parameter.release(part, part.new_empty(0))
 
@@ -72,7 +72,7 @@ class LoadedKeeper(keepers.Keeper):
 
     def make_whole(self) -> None:
         """Involves no other rank."""
-        ours = [part for part in self._slices if keepers.keeper_of(part) is self]
+        ours = [part for part in self._slices if managers.manager_of(part) is self]
         if not ours:
             return
         with torch.random.fork_rng([]), torch.inference_mode(False):
@@ -100,7 +100,7 @@ class LoadedKeeper(keepers.Keeper):
     def mesh(self) -> Mesh:  # type: ignore[override]
         return Mesh.of_hosts(current_world()).connect()
 
-    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+    def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         self.make_whole()
         return param
 
@@ -126,6 +126,6 @@ class LoadedKeeper(keepers.Keeper):
 
 def make_whole(model: nn.Module) -> None:
     """Those of its weights that a loader has left sharded, and that no engine has taken."""
-    for keeper in {keepers.keeper_of(param) for param in model.parameters()}:
-        if isinstance(keeper, LoadedKeeper):
-            keeper.make_whole()
+    for manager in {managers.manager_of(param) for param in model.parameters()}:
+        if isinstance(manager, LoadedManager):
+            manager.make_whole()

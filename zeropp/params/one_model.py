@@ -37,9 +37,9 @@ def only_listing() -> Iterator[None]:
 class OneModel:
     """Without local steps, its methods do nothing. All but `owe` are collective."""
 
-    def __init__(self, runtime: Runtime, keeper: object) -> None:
-        """The hooks keep `keeper` alive: a script may drop all but the model, or a part of it."""
-        self._runtime, self._keeper = runtime, keeper
+    def __init__(self, runtime: Runtime, manager: object) -> None:
+        """The hooks keep `manager` alive: a script may drop all but the model, or a part of it."""
+        self._runtime, self._manager = runtime, manager
         self._is_owed = False
         self._engine: weakref.ref[nn.Module] | None = None
         self._hooks: list[Hook] = []

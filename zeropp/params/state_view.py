@@ -178,7 +178,7 @@ class StateView:
             if self.stepper.updater_of[piece.slot].has_state(piece)
         }
         if self.stepper.shards.mesh.links:
-            mesh = self.runtime.model.group
+            mesh = self.runtime.model.step_mesh
             described = mesh.all_reduce_object(Action.READ_STATE(), described, operator.or_)
         homes = self.stepper.editor.homes
         shared: State = {}

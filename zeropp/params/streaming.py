@@ -75,7 +75,7 @@ def _stream(
                     yield name, tensor
                 del tensor
     finally:  # if the caller has stopped early, a batch is still being written
-        model.mesh.world.lane.fence()
+        model.mesh.world.queue.fence()
 
 
 def _list_entries(

@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from zeropp.formats import BF16, BYTE, FP32, GROUP, Element, message_bytes
+from zeropp.formats import BF16, BYTE, FP32, QUANT_GROUP, Element, message_bytes
 from zeropp.plan.grid import Placement
 from zeropp.plan.policy import EXACT, Encoding, Place, Policy
 from zeropp.plan.topology import fan_out
@@ -55,8 +55,10 @@ def plan_layout(sizes: Sequence[int], world_size: int) -> Layout:
     Then any number of ranks divides the buffer, no group's scale is shared by two tensors, and
     an all-gather of the shards yields the buffer with no copying afterwards.
     """
-    *offsets, end = itertools.accumulate((_round_up(size, GROUP) for size in sizes), initial=0)
-    return Layout(offsets, _round_up(max(end, 1), GROUP * world_size))
+    *offsets, end = itertools.accumulate(
+        (_round_up(size, QUANT_GROUP) for size in sizes), initial=0
+    )
+    return Layout(offsets, _round_up(max(end, 1), QUANT_GROUP * world_size))
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -217,7 +219,7 @@ def _plan_training(numel: int, element: Element, policy: Policy) -> TrainingPlan
         master=master,
         step_copy=step_copy,
         optimizer_state=Buffer(shard, policy.state_element, pageable),
-        state_scales=Buffer(shard // GROUP, BF16, pageable) if coded else None,
+        state_scales=Buffer(shard // QUANT_GROUP, BF16, pageable) if coded else None,
         anchor=Buffer(shard, FP32, pageable) if policy.local_steps else None,
         total=Buffer(shard, policy.accumulation_element, place),
         partial=partial,

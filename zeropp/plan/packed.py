@@ -108,7 +108,7 @@ def whole_bytes(params: Iterable[Tensor], resident: bool) -> int:
 
 
 def with_parts(params: Collection[Tensor]) -> list[Any]:
-    """Every tensor that may have a keeper on behalf of `params`."""
+    """Every tensor that may have a manager on behalf of `params`."""
     return list(dict.fromkeys([*params, *(part.tensor for p in params for part in parts(p))]))
 
 

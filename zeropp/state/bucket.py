@@ -3,7 +3,7 @@
 Note [Three copies], in `plan/bucket.py`, names the copies. Their values change in three ways
 only: by a step, by `assigning`, or by an edit (Note [Edits], in `edits.py`).
 
-A method whose name ends in `_now` runs inside a job on the lane, as a `Transfer` if it sends.
+A method whose name ends in `_now` runs inside a job on the queue, as a `Transfer` if it sends.
 The others queue a job.
 """
 
@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from zeropp.comm.collective import Action
-from zeropp.comm.lane import Ticket
+from zeropp.comm.job_queue import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
-from zeropp.formats import GROUP
+from zeropp.formats import QUANT_GROUP
 from zeropp.plan.bucket import Alias, BucketPlan, Buffer
 from zeropp.plan.layout import Piece, Slot, cut_pieces
 from zeropp.plan.policy import EXACT
@@ -133,11 +133,13 @@ class Bucket:
         part = range(piece.offset, piece.offset + piece.length * piece.slot.width)
         return piece._replace(offset=0).of_shard(self.shard(part))
 
-    def lend_masters(self, until: Future[None]) -> tuple[Store, Store | None]:
+    def give_masters_to_step(self, until: Future[None]) -> tuple[Store, Store | None]:
         """The master and the step's copy: see Note [An overlapped step]."""
         if self._working_shard in (self.master, self.step_copy):
-            self.working.lend(until)
-        return self.master.lend(until), self.step_copy and self.step_copy.lend(until)
+            self.working.give_to_step(until)
+        return self.master.give_to_step(until), self.step_copy and self.step_copy.give_to_step(
+            until
+        )
 
     def piece_of(self, slot: Slot) -> Piece:
         """This rank's part of a parameter, which may be empty."""
@@ -266,12 +268,12 @@ class Bucket:
         return self.unshard(self.edited_shard(), self.dtype)
 
     def edited_shard(self, part: range | None = None) -> Tensor:
-        """With the lane idle: whole groups of the `shard`, with the edits it has yet to take in."""
+        """With the queue idle: whole groups of the `shard`, with the edits it has yet to take in."""
         shard = self.shard(part)
         if (changed := self.find_edits(part)) is None or not changed.any():
             return shard
-        edits = _read(self._working_shard, part).view(-1, GROUP)
-        return torch.where(changed[:, None], edits, shard.to(edits).view(-1, GROUP)).view(-1)
+        edits = _read(self._working_shard, part).view(-1, QUANT_GROUP)
+        return torch.where(changed[:, None], edits, shard.to(edits).view(-1, QUANT_GROUP)).view(-1)
 
     def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
         """Join every rank's `shard` of anything that is laid out like the weights. Collective."""
@@ -300,14 +302,14 @@ class Bucket:
         own = own_range(self.numel, self.gathering.hops)
         first, last = max(own.start - start, 0), min(own.stop - start, len(values))
         if first < last:
-            rows = changed[first // GROUP : last // GROUP]
+            rows = changed[first // QUANT_GROUP : last // QUANT_GROUP]
             self._write_groups(start + first - own.start, values[first:last], rows)
 
     def _write_groups(self, start: int, values: Tensor, changed: Tensor) -> None:
         """Into the working weights, from their element `start` on."""
-        edits = values.view(-1, GROUP)[changed]
+        edits = values.view(-1, QUANT_GROUP)[changed]
         with self.working.window(start, start + len(values)).open(Access.UPDATE) as working:
-            working.view(-1, GROUP)[changed.to(working.device)] = edits.to(working.device)
+            working.view(-1, QUANT_GROUP)[changed.to(working.device)] = edits.to(working.device)
 
     @property
     def watched(self) -> tuple[Watch, Tensor] | None:
@@ -324,8 +326,8 @@ class Bucket:
     def absorb_edits(self, changed: Tensor) -> None:
         # Masters keep their extra precision wherever they still round to the working value.
         with self._open_shard() as shard:
-            old = shard.view(-1, GROUP)
-            new = self._working_shard.read().to(old.device).view(-1, GROUP)
+            old = shard.view(-1, QUANT_GROUP)
+            new = self._working_shard.read().to(old.device).view(-1, QUANT_GROUP)
             edited = changed.to(old.device)[:, None] & (old.to(self.dtype) != new)
             old.copy_(torch.where(edited, new, old))
         self.edited = True

@@ -11,7 +11,7 @@ from torch import Tensor
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS
-from zeropp.formats import GROUP
+from zeropp.formats import QUANT_GROUP
 from zeropp.ops import partition
 from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.layout import Slot
@@ -82,11 +82,11 @@ class QuantizedBucket(Bucket):
             decoded = self._decode(old)
             decoded[start : start + len(values)].copy_(values)
             new = self._encode(decoded).view_as(old)
-            flags = torch.zeros(len(decoded) // GROUP, dtype=torch.bool, device=old.device)
-            flags[start // GROUP :][: len(changed)].copy_(changed)
+            flags = torch.zeros(len(decoded) // QUANT_GROUP, dtype=torch.bool, device=old.device)
+            flags[start // QUANT_GROUP :][: len(changed)].copy_(changed)
             flags = flags.view(len(old), -1)
             # A message is the codes of each group, and then two bytes of scale for each.
-            widths = GROUP // 8 * self._bits, 2
+            widths = QUANT_GROUP // 8 * self._bits, 2
             mask = torch.cat([flags.repeat_interleave(width, dim=1) for width in widths], dim=1)
             used = old[:, : mask.shape[1]]
             used.copy_(torch.where(mask, new[:, : mask.shape[1]], used))
@@ -137,7 +137,7 @@ class DiskBucket(Bucket):
         if not (self._has_edits and self.has_own_master):
             return None
         numel = self.master.numel if part is None else len(part)
-        return torch.ones(numel // GROUP, dtype=torch.bool, device="cpu")
+        return torch.ones(numel // QUANT_GROUP, dtype=torch.bool, device="cpu")
 
     def _collect_write_backs(self, wait: bool) -> None:
         while self._write_backs and (wait or self._write_backs[0].done()):

@@ -64,7 +64,9 @@ class Disk:
         self._holes: dict[int, list[int]] = defaultdict(list)  # their offsets, by size
         self._writes: deque[_Write] = deque()
         self._lock = threading.RLock()
-        self._courier = ThreadPoolExecutor(1, "zeropp-disk")  # it waits for the GPU in our place
+        self._late_writer = ThreadPoolExecutor(
+            1, "zeropp-disk"
+        )  # it waits for the GPU in our place
         self.bytes_moved = 0
 
     def allocate(self, size: int) -> Extent:
@@ -113,7 +115,9 @@ class Disk:
             request: Future[Any] = Future()
             request.set_result(self._submit(offset, pages, writes=True))
         else:
-            request = self._courier.submit(lambda: self._submit(offset, pages) if when() else None)
+            request = self._late_writer.submit(
+                lambda: self._submit(offset, pages) if when() else None
+            )
         with self._lock:
             self._writes.append(_Write(extent, span, request))
             excess = sum(len(write.span) for write in self._writes)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zeropp.errors import UsageError
-from zeropp.formats import GROUP
+from zeropp.formats import QUANT_GROUP
 from zeropp.ops import partition
 from zeropp.plan.layout import Slot
 from zeropp.state.parameter import check_replacement
@@ -32,7 +32,7 @@ class Watch:
 
     def changed_groups(self, values: Tensor, start: int = 0) -> Tensor:
         """`values` may be some whole groups of the buffer, from the element `start` on."""
-        hashes = self._hashes[start // GROUP : (start + values.numel()) // GROUP]
+        hashes = self._hashes[start // QUANT_GROUP : (start + values.numel()) // QUANT_GROUP]
         return hash_groups(values) != hashes.to(values.device)
 
     def differs_from(self, other: "Watch") -> Tensor:
@@ -118,6 +118,6 @@ def reclaimed(slots: Sequence[Slot], whole: Tensor) -> Tensor:
 def hash_groups(values: Tensor) -> Tensor:
     if not values.is_floating_point():  # the kernel takes floats, and bf16 holds any byte exactly
         values = values.bfloat16()
-    hashes = torch.empty(values.numel() // GROUP, dtype=torch.int32, device=values.device)
+    hashes = torch.empty(values.numel() // QUANT_GROUP, dtype=torch.int32, device=values.device)
     partition.fingerprint(values, hashes)
     return hashes

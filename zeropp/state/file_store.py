@@ -68,7 +68,7 @@ class FileStore(Store):
                 staged.copy_(part)
 
     def read_into(self, out: Tensor) -> None:
-        """Inside a lane job. Copies to the device are queued."""
+        """Inside a queued job. Copies to the device are queued."""
         windows = reading_ahead(self._windows(), 4 * self.disk.settings.buffer_count)
         for window, part in zip(windows, out.split(WINDOW)):
             part.copy_(window.read(), non_blocking=True)
@@ -78,7 +78,7 @@ class FileStore(Store):
             yield self.window(start, min(start + WINDOW, self.numel))
 
     def write_if(self, changed: Tensor, values: Tensor) -> Future[Any] | None:
-        """Inside a lane job. Unless it or its result is None, it wrote. The host does not wait."""
+        """Inside a queued job. Unless it or its result is None, it wrote. The host does not wait."""
         if changed.is_cpu and not changed:
             return None
         pages = self._stage(Access.WRITE)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from zeropp import torch_private
 from zeropp.comm.collective import Action
 from zeropp.comm.gradient_codecs import Terms, headroom
-from zeropp.comm.lane import Ticket
+from zeropp.comm.job_queue import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.reducer import Reducer
 from zeropp.comm.transfer import Transfer, together
@@ -42,7 +42,7 @@ class _Mark(NamedTuple):
     state: Sums
     active: set[Slot]
     agreed: bool
-    copies: dict[Store, Store]  # filled and read by lane jobs
+    copies: dict[Store, Store]  # filled and read by queued jobs
 
 
 class Gradients:
@@ -62,7 +62,7 @@ class Gradients:
         self.version = 0  # counts changes to the sums
         self.partial: Store | None = None
         self.total = file_store.zeros(plan.training.total)
-        self.state = Sums.EMPTY  # lane jobs change it, so read it only after waiting for them
+        self.state = Sums.EMPTY  # queued jobs change it, so read it only after waiting for them
         self._mark: _Mark | None = None
 
     def add(self, slot: Slot, grad: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 Note [Released parameters]
 A released parameter holds no memory, and changes class. That class answers for its true shape, and
-asks the parameter's keeper for the values when an operation needs them. Libraries know it by
+asks the parameter's manager for the values when an operation needs them. Libraries know it by
 DeepSpeed's `ds_*` attributes. While gathered it is a plain parameter and costs nothing.
 """
 
@@ -24,7 +24,7 @@ from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import is_bitsandbytes
 from zeropp.state import uses
 from zeropp.state.awaited import Awaited
-from zeropp.state.keepers import Keeper, drop_keeper, in_use, living_keeper, set_keeper
+from zeropp.state.managers import Manager, drop_manager, in_use, living_manager, set_manager
 
 
 class ZeroParamStatus(enum.Enum):
@@ -206,7 +206,7 @@ def _address(tensor: Any) -> int:
 def read(tensor: Any) -> Tensor:
     """A copy of the values of an absent tensor, on the device or the host. Collective."""
     source = tensor.source
-    return living_keeper(source).read(source) if is_released(source) else source.detach().clone()
+    return living_manager(source).read(source) if is_released(source) else source.detach().clone()
 
 
 def _edges(inputs: Any) -> Any:
@@ -243,11 +243,11 @@ class _Released(_Absent):
 
     @property
     def ds_tensor(self) -> Tensor:
-        return living_keeper(self.source).local_values(self.source)
+        return living_manager(self.source).local_values(self.source)
 
     def partition_numel(self) -> int:
         """A rank's share on average. The pieces themselves differ in size."""
-        return -(-full_shape(self.source).numel() // living_keeper(self.source).mesh.size)
+        return -(-full_shape(self.source).numel() // living_manager(self.source).mesh.size)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
@@ -334,8 +334,8 @@ def _released_class(plain: type[nn.Parameter]) -> type[nn.Parameter]:
 def _copy_of(param: nn.Parameter, requires_grad: bool) -> nn.Parameter:
     if not is_released(param) or in_use(param):
         return nn.Parameter(param.detach().clone(), requires_grad)
-    keeper = living_keeper(param)
-    return copy_from_host(keeper.read(param).cpu(), param.device, keeper.mesh, requires_grad)
+    manager = living_manager(param)
+    return copy_from_host(manager.read(param).cpu(), param.device, manager.mesh, requires_grad)
 
 
 def copy_from_host(
@@ -350,12 +350,12 @@ def copy_from_host(
         release(param, values.new_empty(0, device=device))
         del vars(param)["ds_status"]
         vars(param)["ds_shape"] = values.shape
-        set_keeper(param, _HostKeeper(values, mesh), keep_alive=True)
+        set_manager(param, _HostManager(values, mesh), keep_alive=True)
     return param
 
 
-class _HostKeeper(Keeper):
-    """The `Keeper` of one parameter that `copy_from_host` made. It needs no other rank."""
+class _HostManager(Manager):
+    """The `Manager` of one parameter that `copy_from_host` made. It needs no other rank."""
 
     def __init__(self, values: Tensor, mesh: Mesh) -> None:
         self._values, self.mesh = values, mesh
@@ -363,11 +363,11 @@ class _HostKeeper(Keeper):
     def read(self, param: nn.Parameter) -> Tensor:
         return self._values.clone()
 
-    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+    def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         if is_released(param):
             bind(param, self._values.to(param.device))
             unmark(param)
-            drop_keeper(param)
+            drop_manager(param)
         return param
 
     def local_values(self, param: nn.Parameter) -> Tensor:
@@ -379,7 +379,7 @@ class _HostKeeper(Keeper):
 
 def _values_of(absent: _Absent, operands: list[Tensor]) -> Tensor:
     source = absent.source
-    values = living_keeper(source).lend(source, operands) if is_released(source) else source
+    values = living_manager(source).summon(source, operands) if is_released(source) else source
     return values.data if isinstance(absent, _Detached) else values
 
 
@@ -405,7 +405,7 @@ def _overwrite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch_private.plain_tensor_behaviour():
             func(*args, **kwargs)
 
-    living_keeper(target).overwrite(target, fill)
+    living_manager(target).overwrite(target, fill)
     return target
 
 

@@ -114,7 +114,7 @@ class ShardedTensor(Tensor):
         return on_host(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        group = self.cell.layout.group
+        group = self.cell.layout.shard_group
         if group.stepping:
             return self.detach().clone()
         return parameter.copy_from_host(on_host(self), self.device, group.mesh, False).detach()
@@ -282,7 +282,8 @@ def _foreach(op: Any, operator: Operator, given: _Arguments) -> Any:
     ]
     results: list[Any] = []
     sizes = [
-        row.lead.numel() // row.lead.cell.layout.group.mesh.shards if row else 0 for row in rows
+        row.lead.numel() // row.lead.cell.layout.shard_group.mesh.shards if row else 0
+        for row in rows
     ]
     for batch in in_batches(sizes) if all(rows) else [range(at, at + 1) for at in range(len(rows))]:
         part = given | {name: items[batch.start : batch.stop] for name, items in lists.items()}
@@ -322,7 +323,7 @@ def _groups_of(tensors: Sequence[Tensor]) -> dict[ShardGroup, list[int]]:
     groups: dict[ShardGroup, list[int]] = {}
     for at, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and tensor.is_dense:
-            groups.setdefault(tensor.cell.layout.group, []).append(at)
+            groups.setdefault(tensor.cell.layout.shard_group, []).append(at)
     return groups
 
 
@@ -378,11 +379,11 @@ def _reduce(tensors: list[ShardedTensor], how: Reduction, what: str) -> Tensor:
         piece = tensor.cell.values.read()
         own.append(how.of_piece(piece) if piece.numel() else None)
     found = [number for number in own if number is not None]
-    device = found[0].device if found else layout.group.mesh.world.device
+    device = found[0].device if found else layout.shard_group.mesh.world.device
     nothing = torch.full((), how.of_empty_piece, dtype=torch.float64, device=device)
     numbers = torch.stack([nothing if number is None else number for number in own]).double()
     subject = Action.AND_MORE(layout.name, len(tensors) - 1) if tensors[1:] else layout.name
-    return how.of_ranks(layout.group.all_gather(Action.SUMMARIZE(what, subject), numbers))
+    return how.of_ranks(layout.shard_group.all_gather(Action.SUMMARIZE(what, subject), numbers))
 
 
 def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:

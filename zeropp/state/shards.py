@@ -57,30 +57,35 @@ class Layout:
     """Which elements of one tensor, in row-major order, this rank has. There may be none."""
 
     def __init__(self, name: Collective, span: Span, group: ShardGroup) -> None:
-        self.name, self.span, self.group = name, span, group
+        self.name, self.span, self.shard_group = name, span, group
         own = span.within(group.index, group.mesh.shards)
         self.own = slice(own.start, own.stop) if own else slice(0, 0)
         self.is_sharded = bool(group.mesh.links)
 
     def matches(self, other: "Layout") -> bool:
         """Whether every rank has the same elements of both, so all ranks answer alike."""
-        ours, theirs = self.group.mesh, other.group.mesh  # an earlier engine's may cut alike
+        ours, theirs = (
+            self.shard_group.mesh,
+            other.shard_group.mesh,
+        )  # an earlier engine's may cut alike
         same_cuts = ours is theirs or (ours.grid, ours.hops) == (theirs.grid, theirs.hops)
         return same_cuts and self.span == other.span
 
     def spread_out(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
         """A flat tensor on the device with this rank's `piece` in its place, and zeros."""
-        with torch.inference_mode(False):  # a lane job, which is outside that mode, fills it
-            whole = torch.zeros(self.span.numel, dtype=dtype, device=self.group.mesh.world.device)
+        with torch.inference_mode(False):  # a queued job, which is outside that mode, fills it
+            whole = torch.zeros(
+                self.span.numel, dtype=dtype, device=self.shard_group.mesh.world.device
+            )
         whole[self.own].copy_(piece)
         return whole
 
     def gather(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
         """A flat tensor on the device with every rank's `piece`. Collective."""
-        mesh, whole = self.group.mesh, self.spread_out(piece, dtype)
+        mesh, whole = self.shard_group.mesh, self.spread_out(piece, dtype)
         if self.is_sharded:
             mesh.run(Action.READ(self.name), lambda: routes.to_everyone(mesh, [(self.span, whole)]))
-            self.group.bytes_gathered += whole.nbytes
+            self.shard_group.bytes_gathered += whole.nbytes
         return whole
 
 
@@ -123,8 +128,8 @@ class Cell:
 
     def write(self, piece: Tensor) -> None:
         self.values.write(piece)
-        if self.in_engine and not self.layout.group.stepping:
-            self.layout.group.note_edit(self.layout.name)
+        if self.in_engine and not self.layout.shard_group.stepping:
+            self.layout.shard_group.note_edit(self.layout.name)
 
     def gather(self, own_only: bool = False) -> Tensor:
         """All the elements, flat. With `own_only` the other ranks' are zeros, and none is sent."""
@@ -147,12 +152,12 @@ class Cell:
     def unshard(self) -> Tensor:
         """Keep the tensor whole until `reshard`, for code that works on its memory. Collective."""
         self.whole = self.gather()
-        self.layout.group.unsharded.add(self)
+        self.layout.shard_group.unsharded.add(self)
         return self.whole
 
     def reshard(self) -> None:
         whole, self.whole = self.whole, None
-        self.layout.group.unsharded.discard(self)
+        self.layout.shard_group.unsharded.discard(self)
         if whole is not None and not torch.equal(piece := self._merged(whole), self.values.read()):
             self.values.write(piece)
 

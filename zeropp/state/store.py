@@ -1,7 +1,7 @@
 """A lasting buffer, and the one place that knows where it is and how to reach it.
 
 Note [An overlapped step]
-An offloaded step may run on a worker thread, beneath the next forward. It takes `lend`'s twins of
+An offloaded step may run on a worker thread, beneath the next forward. It takes `give_to_step`'s twins of
 the stores that it needs, and every use of the originals then waits until their bucket is done. So
 nothing else has to know whether a step is still running.
 """
@@ -19,7 +19,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from zeropp.comm.lane import refuse_forked_child
+from zeropp.comm.job_queue import refuse_forked_child
 from zeropp.comm.pool import Pool
 from zeropp.formats import BYTE
 from zeropp.plan import policy
@@ -51,7 +51,7 @@ class Store(ABC):
         self._step: Future[None] | None = None
         self._process = os.getpid()
 
-    def lend(self, until: Future[None]) -> "Store":
+    def give_to_step(self, until: Future[None]) -> "Store":
         """See Note [An overlapped step]."""
         self._wait_for_step()
         twin, self._step = copy.copy(self), until
@@ -104,15 +104,15 @@ class Store(ABC):
     def open_on_device(
         self, access: Access, pool: Pool
     ) -> contextlib.AbstractContextManager[Tensor]:
-        """Inside a lane job: the values on the pool's device. Copies are queued, not waited for."""
+        """Inside a queued job: the values on the pool's device. Copies are queued, not waited for."""
 
     @abstractmethod
     def copy_from(self, source: "Store", pool: Pool) -> None:
-        """Inside a lane job, after all earlier jobs."""
+        """Inside a queued job, after all earlier jobs."""
 
     @abstractmethod
     def zero(self, start: int, stop: int, device: torch.device) -> None:
-        """Inside a lane job: zero what lies of this range in the buffer, after all earlier jobs."""
+        """Inside a queued job: zero what lies of this range in the buffer, after all earlier jobs."""
 
     def park(self, page_locked: bool) -> None:  # noqa: B027
         """Leave the device until `restore`, to make room for something such as generation."""

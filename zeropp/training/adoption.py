@@ -17,7 +17,7 @@ from zeropp.errors import RankError, UsageError
 from zeropp.plan.layout import Slot, full_shape, is_distributed
 from zeropp.plan.packed import BYTES, is_plain
 from zeropp.plan.precision import Precision, matching
-from zeropp.state.keepers import keeper_of
+from zeropp.state.managers import manager_of
 from zeropp.state.parameter import is_released
 from zeropp.training import promotion
 
@@ -132,13 +132,13 @@ def replicate(name: str, tensor: Tensor, mesh: Mesh) -> None:
 def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:
     """Rank 0's values in the flat layout, at the precision that they came in."""
     dtypes = {slot.param.dtype for slot in slots}
-    precise = len(dtypes) > 1 or any(keeper_of(slot.param) for slot in slots)
+    precise = len(dtypes) > 1 or any(manager_of(slot.param) for slot in slots)
     dtype = BYTES if slots[0].dtype else torch.float32 if precise else dtypes.pop()
     whole = torch.zeros(numel, dtype=dtype, device=mesh.world.device)
     for slot in slots:
-        keeper = keeper_of(slot.param)
-        if keeper is not None:  # every rank must take part in this
-            slot.view(whole).copy_(keeper.hand_over(slot.param))
+        manager = manager_of(slot.param)
+        if manager is not None:  # every rank must take part in this
+            slot.view(whole).copy_(manager.hand_over(slot.param))
         elif mesh.rank == 0:  # the others' values would cross the bus for nothing
             slot.view(whole).copy_(slot.param.data)
     mesh.broadcast(Action.SHARE_INITIAL(name), whole)

@@ -41,7 +41,7 @@ def shard_module(
 
     `trained` gives each trained parameter the number of its optimizer.
     """
-    mesh, group = meshes.row, meshes.group
+    mesh, group = meshes.row, meshes.step
     for key, why in idle_settings(config, policy).items():
         log.warn_once(f"{key} has no effect: {why}.")
     precision = Precision(module, config.dtype, config.data_types)

@@ -24,7 +24,7 @@ from torch import nn
 from zeropp import log, torch_private
 from zeropp.plan.layout import full_shape
 from zeropp.plan.units import has_forward
-from zeropp.state.keepers import keeper_of
+from zeropp.state.managers import manager_of
 from zeropp.state.parameter import is_released
 from zeropp.training import hooks, packed_hooks
 from zeropp.training.model import ShardedModel
@@ -216,10 +216,10 @@ class _CompiledForward:
     def _gather(self) -> bool:
         """Borrow what no hook has gathered, such as a tied weight, since a graph cannot."""
         for param in filter(is_released, self._samples):
-            keeper = keeper_of(param)
-            if keeper is None or not keeper.in_use(param):
+            manager = manager_of(param)
+            if manager is None or not manager.in_use(param):
                 return False
-            keeper.lend(param, [])
+            manager.summon(param, [])
         return True
 
     def __getattr__(self, name: str) -> Any:

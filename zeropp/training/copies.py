@@ -14,7 +14,7 @@ from torch import Tensor
 from zeropp.comm import routes
 from zeropp.comm.collective import Action, Collective
 from zeropp.errors import ZeroppError
-from zeropp.formats import GROUP
+from zeropp.formats import QUANT_GROUP
 from zeropp.plan.layout import Slot
 from zeropp.plan.owners import Span
 from zeropp.torch_private import without_autograd
@@ -35,7 +35,7 @@ class Copies:
         dtype: torch.dtype | None = None,
         what: Collective | None = None,
     ) -> None:
-        self._mesh, self._what = model.group, what or _describe(homes)
+        self._mesh, self._what = model.step_mesh, what or _describe(homes)
         stores = (store for _, bucket, _ in homes for store in (bucket.master, bucket.working))
         self._mesh.drain(host=any(store.offloaded for store in stores))
         flats = [without_autograd(functools.partial(_with_own_piece, h, dtype)) for h in homes]
@@ -61,7 +61,7 @@ def length_of(slot: Slot) -> int:
 
 
 def padded(length: int) -> int:
-    return -(-length // GROUP) * GROUP
+    return -(-length // QUANT_GROUP) * QUANT_GROUP
 
 
 def shaped(slot: Slot, flat: Tensor) -> Tensor:

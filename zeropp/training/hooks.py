@@ -67,8 +67,8 @@ def keep_out_of_copies(module: nn.Module, first: Callable[[], None] = lambda: No
     return Attribute(module, "__getstate__", _StateOfCopy(module, first))
 
 
-def keep_alive(module: nn.Module, keeper: object) -> Hook:
-    return Attribute(module, "_zeropp_keeper", lambda: keeper)  # no copy looks inside a function
+def keep_alive(module: nn.Module, manager: object) -> Hook:
+    return Attribute(module, "_zeropp_manager", lambda: manager)  # no copy looks inside a function
 
 
 def hook_gradients(runtime: Runtime) -> list[Hook]:
@@ -166,7 +166,7 @@ def _calling(
         _enter(runtime, module, unit, inputs)
         for home in tied:
             if is_released(home.slot.param):
-                runtime.lend(home)
+                runtime.summon(home)
         yield
     finally:
         runtime.leave_module(module)

@@ -39,8 +39,8 @@ class ShardedModel:
         gradient_nodes: dict[Slot, Node],
     ) -> None:
         self.module, self.meshes, self.policy = module, meshes, policy
-        self.mesh, self.group = meshes.row, meshes.group
-        self.shards = ShardGroup(self.group.split(policy.sharding.shard_depth)[0])
+        self.mesh, self.step_mesh = meshes.row, meshes.step
+        self.shards = ShardGroup(self.step_mesh.split(policy.sharding.shard_depth)[0])
         self.entries = entries  # for each unit, the modules whose call needs its weights
         self.gradient_nodes = gradient_nodes  # where autograd delivers each parameter's gradient
         self.units = list(entries)
@@ -59,7 +59,7 @@ class ShardedModel:
         tables = (table for each in module.modules() for table in torch_private.registries(each))
         self._tables = [table.values() for table in tables]
         self._members = list(itertools.chain.from_iterable(self._tables))
-        weakref.finalize(self, self.mesh.world.lane.fence).atexit = False
+        weakref.finalize(self, self.mesh.world.queue.fence).atexit = False
 
     @property
     def gradients(self) -> list[Gradients]:

@@ -10,7 +10,7 @@ from torch import nn
 from zeropp import log, torch_private
 from zeropp.comm.mesh import Mesh
 from zeropp.plan import packed
-from zeropp.state import keepers, parameter
+from zeropp.state import managers, parameter
 from zeropp.training.adoption import replicate
 
 _FEW_BUFFER_BYTES = 2**20  # most models have some small buffers, which are not worth a message
@@ -65,7 +65,7 @@ def ready_for_release(param: nn.Parameter, owner: nn.Module) -> dict[Any, str]:
     drop_aliases(param, owner)
     make_parameters(param)
     parts = (part for part in packed.parts(param) if not part.why_whole)
-    return {part.tensor: part.suffix for part in parts if not keepers.keeper_of(part.tensor)}
+    return {part.tensor: part.suffix for part in parts if not managers.manager_of(part.tensor)}
 
 
 def drop_aliases(param: Any, owner: nn.Module) -> None:
@@ -109,10 +109,10 @@ def make_parameters(param: nn.Parameter) -> None:
 
 def make_whole(part: Any) -> None:
     """Take it back from `Init`, a loader, or an earlier engine at stage 3."""
-    if keeper := keepers.keeper_of(part):
-        parameter.bind(part, keeper.hand_over(part).clone())
+    if manager := managers.manager_of(part):
+        parameter.bind(part, manager.hand_over(part).clone())
         parameter.unmark(part)
-        keepers.drop_keeper(part)
+        managers.drop_manager(part)
 
 
 def say_whole(size: int, rest: str) -> None:

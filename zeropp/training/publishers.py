@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zeropp import log
 from zeropp.comm.collective import Action
-from zeropp.comm.lane import Ticket
+from zeropp.comm.job_queue import Ticket
 from zeropp.optim.stepper import Survey
 from zeropp.state import awaited
 from zeropp.state.bucket import Bucket, Weights, publish
@@ -37,7 +37,7 @@ class Publisher(ABC):
         return any_changed(list(filter(None, watched)))
 
     def absorb_edits(self, buckets: list[Bucket]) -> None:
-        """With the lane idle: carry edits of the working weights back to the masters."""
+        """With the queue idle: carry edits of the working weights back to the masters."""
         found = {b: changed for b in buckets if (changed := b.find_edits()) is not None}
         for bucket, changed in zip(found, unless_empty(list(found.values())), strict=True):
             if changed is not None:
@@ -127,7 +127,7 @@ class LatePublisher(ResidentPublisher):
         self._line: deque[_Batch] = deque()
 
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
-        mesh, batcher = self._model.group, Batcher[Bucket](self._model)
+        mesh, batcher = self._model.step_mesh, Batcher[Bucket](self._model)
         # Nothing tells us when a view is used, so the weights must be there before it can be.
         aliased = any(bucket.has_aliases for bucket in self._model.buckets if bucket.trainable)
         aliased = mesh.any(Action.OVERLAP(), aliased)
@@ -135,7 +135,7 @@ class LatePublisher(ResidentPublisher):
         for buckets in batcher.all(map(self._begin, stepped)):
             batch = _Batch(buckets, survey.edited, self._line)
             # A job waits for the step. Where that holds up no compute, it is queued at once.
-            if buckets[0].publishes_to_peers and mesh.world.lane.has_own_thread:
+            if buckets[0].publishes_to_peers and mesh.world.queue.has_own_thread:
                 batch.send()
         if aliased:
             log.warn_once(

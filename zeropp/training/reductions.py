@@ -7,7 +7,7 @@ stage 3 the schedule calls `reduce` at points that all ranks pass. Either may co
 a gradient. It then waits for the last round of the backward, which the ranks agree on together.
 So a wrong guess costs time, never correctness.
 
-One backward may run through the models of several engines, which share a lane. As the timing is a
+One backward may run through the models of several engines, which share a queue. As the timing is a
 rank's own, an engine sends the rest of its list before another starts on its collectives.
 """
 
@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor
 
 from zeropp.comm.collective import Action, Collective
-from zeropp.comm.lane import Ticket
+from zeropp.comm.job_queue import Ticket
 from zeropp.plan.layout import Slot
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients, Sums, flag_bits, flagged, reduce, unite
@@ -81,7 +81,7 @@ class _Order:
 
 class Reductions:
     def __init__(self, model: ShardedModel, accumulation: Accumulation) -> None:
-        self._mesh, self._policy, self._accumulation = model.group, model.policy, accumulation
+        self._mesh, self._policy, self._accumulation = model.step_mesh, model.policy, accumulation
         self._all = model.gradients  # ranks name them to each other by their index in this
         self._slots = [slot for gradients in self._all for slot in gradients.slots]
         self._order = _Order(model)

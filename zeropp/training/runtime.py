@@ -31,8 +31,8 @@ from zeropp.state.bucket import Bucket
 from zeropp.state.edits import CastWatch
 from zeropp.state.store import Store
 from zeropp.training.accumulation import Accumulation
+from zeropp.training.full_params import FullParams
 from zeropp.training.grad_views import GradViews
-from zeropp.training.loans import Loans
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.publishers import make_publisher
 from zeropp.training.reductions import Reductions
@@ -55,7 +55,7 @@ class Runtime:
         self._reductions = Reductions(model, self.accumulation)
         prefetch_budget = config.zero_optimization.prefetch_bucket_size
         self.schedule = Schedule(model.units, self._reductions, prefetch_budget)
-        self._loans = Loans(model)
+        self._full_params = FullParams(model)
         self._publisher = make_publisher(model)
         self._parked: list[Store] = []
         self.casts = CastWatch()
@@ -80,7 +80,7 @@ class Runtime:
         self.restore_parked()
         if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
-        self._loans.take_back()
+        self._full_params.take_back()
         self.model.mesh.world.agreement.take_guessed()  # not this forward's to confirm
 
     @torch_private.outside_transforms
@@ -94,7 +94,7 @@ class Runtime:
                 if ends_forward:
                     self.phase = Phase.IDLE
             if ends_forward:
-                self.model.group.confirm_guesses(Action.FINISH_FORWARD())
+                self.model.step_mesh.confirm_guesses(Action.FINISH_FORWARD())
 
     @torch_private.outside_transforms
     def await_weights(self, unit: Unit | None = None) -> None:
@@ -299,7 +299,7 @@ class Runtime:
         self.phase = Phase.STEP
         try:
             self._wind_up()
-            if self._loans.any_out:
+            if self._full_params.any_out:
                 self.settled()
             self.model.mesh.drain()
             self._publisher.reclaim(self.model.buckets)
@@ -328,14 +328,14 @@ class Runtime:
         stepper.finish(number)
 
     def _look_into(self, suspicious: bool) -> None:
-        """With the lane idle. Weights on the host were not looked at with the others."""
+        """With the queue idle. Weights on the host were not looked at with the others."""
         self.casts.check(known_clear=not suspicious)
         self.casts.end_step()
         buckets = self.model.buckets
         self._publisher.absorb_edits([b for b in buckets if suspicious or b.working.offloaded])
 
     def _check_usage(self, stepper: Stepper) -> None:
-        if pinned := next(iter(self._loans.pins), None):
+        if pinned := next(iter(self._full_params.pins), None):
             raise UsageError(
                 f"The parameters of {pinned.name} are inside GatheredParameters, where an update "
                 "would not reach them. Leave the `with` block first."
@@ -365,8 +365,8 @@ class Runtime:
             self._wind_up()
         self.model.mesh.drain(host=True)
         if collective:
-            self._loans.take_back()
-        self._loans.write_back()
+            self._full_params.take_back()
+        self._full_params.write_back()
         masters = self.model.buckets if masters is None else masters
         self._publisher.reclaim(masters)
         self._publisher.absorb_edits(masters)
@@ -386,23 +386,23 @@ class Runtime:
         assert self.exchanger is not None
         self.settled()
         changed = self.exchanger.synchronize()
-        self._loans.refresh_pinned(changed)
+        self._full_params.refresh_pinned(changed)
         # Autograd must refuse a graph that has saved the weights from before.
         torch.autograd.graph.increment_version([s.param for b in changed for s in b.slots])
 
     @torch_private.outside_transforms
-    def lend(self, home: Home) -> Tensor:
+    def summon(self, home: Home) -> Tensor:
         """The tensor for an operation to use in place of a released parameter."""
         if self.schedule.running:
             self.schedule.borrow(home.unit)
             return home.slot.param
         self._set_aside(home.unit)
-        return self._loans.lend(home)
+        return self._full_params.summon(home)
 
     def read(self, home: Home) -> Tensor:
         """Outside forward and backward: a copy of one released parameter. Collective."""
         self._set_aside(home.unit)
-        return self._loans.read(home)
+        return self._full_params.read(home)
 
     def pin(self, homes: list[Home]) -> None:
         running = self.schedule.running
@@ -412,13 +412,13 @@ class Runtime:
             else:
                 self._set_aside(unit)
         if not running:
-            self._loans.pin(homes)
+            self._full_params.pin(homes)
 
     def unpin(self, homes: list[Home], modifier_rank: int | None) -> None:
         """End a `pin` that was made outside forward and backward."""
         for unit in dict.fromkeys(home.unit for home in homes):
             self._set_aside(unit)
-        self._loans.unpin(homes, modifier_rank)
+        self._full_params.unpin(homes, modifier_rank)
 
     def _set_aside(self, unit: Unit) -> None:
         """The user is about to get the unit's weights, and a prefetched copy would miss edits."""
@@ -444,7 +444,7 @@ class Runtime:
         self._sums_settled = True  # for a gradient that the script holds
         self._clear_gradients()
         self.accumulation.restart()
-        self.model.mesh.world.lane.fence()
+        self.model.mesh.world.queue.fence()
         for bucket in self.model.buckets:
             bucket.gradients = None
         self.grads = GradViews(self.model, self._settle_gradients, scales_loss=False)

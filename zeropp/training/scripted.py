@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from zeropp import torch_private
-from zeropp.state.keepers import Keeper, keeper_of
+from zeropp.state.managers import Manager, manager_of
 
 Around = Callable[[list[Any]], contextlib.AbstractContextManager[None]]  # given a call's inputs
 _COPYING = "save", "save_to_buffer", "__deepcopy__"
@@ -42,14 +42,14 @@ def wrapped_methods(module: nn.Module, around_calls: Around) -> dict[str, "_Meth
     return {name: _Method(getattr(module, name), around) for name, around in arounds.items()}
 
 
-def gather_until_adopted(model: nn.Module, keeper: Keeper) -> None:
-    """For `zero.Init`: wrap the methods, to gather the weights that `keeper` still has."""
+def gather_until_adopted(model: nn.Module, manager: Manager) -> None:
+    """For `zero.Init`: wrap the methods, to gather the weights that `manager` still has."""
 
     @contextlib.contextmanager
     def around(module: nn.Module, inputs: list[Any]) -> Iterator[None]:
-        params: list[Any] = [param for param in module.parameters() if keeper_of(param) is keeper]
+        params: list[Any] = [param for param in module.parameters() if manager_of(param) is manager]
         for param in params:
-            keeper.lend(param, params)
+            manager.summon(param, params)
         yield
 
     for module in script_modules(model):
@@ -61,12 +61,12 @@ def gather_until_adopted(model: nn.Module, keeper: Keeper) -> None:
 
 @contextlib.contextmanager
 def _gathered(module: nn.Module, inputs: list[Any]) -> Iterator[None]:
-    params = list(filter(keeper_of, module.parameters()))
-    keeper = keeper_of(params[0]) if params else None
+    params = list(filter(manager_of, module.parameters()))
+    manager = manager_of(params[0]) if params else None
     with contextlib.ExitStack() as stack:
-        if keeper is not None:
-            keeper.pin(params, None)
-            stack.callback(keeper.unpin, params, None)
+        if manager is not None:
+            manager.pin(params, None)
+            stack.callback(manager.unpin, params, None)
         yield
 
 

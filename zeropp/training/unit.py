@@ -5,7 +5,7 @@ import enum
 import torch
 
 from zeropp.comm.collective import Action, Collective
-from zeropp.comm.lane import Ticket
+from zeropp.comm.job_queue import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import together
 from zeropp.state.bucket import Bucket, Gathered, Weights, publish_now
@@ -15,7 +15,7 @@ from zeropp.torch_private import span, without_autograd
 
 class UnitState(enum.Enum):
     RELEASED = enum.auto()  # the parameters are empty
-    FETCHING = enum.auto()  # a job is queued on the lane, whose result is the whole weights
+    FETCHING = enum.auto()  # a job is queued on the queue, whose result is the whole weights
     FETCHED = enum.auto()  # the whole weights are at hand, but the parameters are still empty
     BOUND = enum.auto()  # the parameters are views of the whole weights
     PINNED = enum.auto()  # all of the parameters are: see Note [Pinned parameters]

@@ -1,4 +1,4 @@
-"""The keeper of an engine's parameters: it answers for them when a script reaches for one.
+"""The manager of an engine's parameters: it answers for them when a script reaches for one.
 
 It also ties a runtime to its module, by hooks, for as long as the engine keeps the parameters.
 """
@@ -16,7 +16,7 @@ from zeropp.errors import RankError
 from zeropp.optim.stepper import Stepper
 from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.params.one_model import OneModel
-from zeropp.state import keepers
+from zeropp.state import managers
 from zeropp.state.bucket import Bucket
 from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units, keep_alive
@@ -24,8 +24,8 @@ from zeropp.training.packed_hooks import hook_packed_layers
 from zeropp.training.runtime import Runtime
 
 
-class EngineKeeper(keepers.Keeper):
-    """The keeper at stages 0 to 2, where parameters are always whole."""
+class EngineManager(managers.Manager):
+    """The manager at stages 0 to 2, where parameters are always whole."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.mesh, self._homes = runtime, runtime.model.mesh, runtime.model.homes
@@ -38,7 +38,7 @@ class EngineKeeper(keepers.Keeper):
         if runtime.model.policy.resident and runtime.model.policy.overlaps_step:
             self._hooks += hook_late_weights(runtime)
         for param in self._homes:
-            keepers.set_keeper(param, self)
+            managers.set_manager(param, self)
 
     @property
     def stepper(self) -> Stepper | None:
@@ -80,7 +80,7 @@ class EngineKeeper(keepers.Keeper):
     def in_use(self, param: nn.Parameter) -> bool:
         return True
 
-    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+    def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         return param
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
@@ -113,8 +113,8 @@ class EngineKeeper(keepers.Keeper):
         return slot.view(self._handing_over[1])
 
 
-class GatheringKeeper(EngineKeeper):
-    """The keeper at stage 3. The module keeps it alive, as it has the module's weights."""
+class GatheringManager(EngineManager):
+    """The manager at stage 3. The module keeps it alive, as it has the module's weights."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
@@ -129,11 +129,11 @@ class GatheringKeeper(EngineKeeper):
             return super().read(param)
         return self.runtime.read(self._homes[param])
 
-    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+    def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         self.one_model.catch_up()
         if not self.runtime.schedule.running and pin_for_modifier(param):
             return param
-        return self.runtime.lend(self._homes[param])
+        return self.runtime.summon(self._homes[param])
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         self.one_model.catch_up()
@@ -148,5 +148,5 @@ class GatheringKeeper(EngineKeeper):
             super().unpin(params, modifier_rank)
 
 
-def make_keeper(runtime: Runtime) -> EngineKeeper:
-    return EngineKeeper(runtime) if runtime.model.policy.resident else GatheringKeeper(runtime)
+def make_manager(runtime: Runtime) -> EngineManager:
+    return EngineManager(runtime) if runtime.model.policy.resident else GatheringManager(runtime)

@@ -1,6 +1,6 @@
 """Running communication beside compute: a worker thread on CPU, a side stream on CUDA.
 
-Note [Lane]
+Note [The job queue]
 Jobs run one at a time, in the order given, each after the compute queued before it. Compute may
 touch what a job reads or writes only after `wait` on that job or a later one.
 
@@ -8,19 +8,19 @@ On CUDA this needs no `record_stream`. Memory that a job allocates is reused onl
 which start after the compute that read it. Memory that compute allocated stays referenced by the
 job's ticket, which its owner keeps until it has waited. Lasting buffers are freed behind a `fence`.
 
-A stream lane has a second track for the jobs that are submitted `aside`. All of the above holds
+A stream queue has a second track for the jobs that are submitted `aside`. All of the above holds
 within each track, and only `drain` orders one after the other.
 """
 
 import atexit
 import os
-import queue
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def refuse_forked_child(parent: int) -> None:
         )
 
 
-class Lane(ABC):
+class JobQueue(ABC):
     has_own_thread = False  # if not, a job runs inside `submit`
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Lane(ABC):
         """The job's result, or None if it raised.
 
         An error is raised by the first wait for its job or a later one. That is the same wait on
-        every rank, however far ahead each one's lane has run, so they can all catch it and go on.
+        every rank, however far ahead each one's queue has run, so they can all catch it and go on.
         """
         refuse_forked_child(self.process)
         start = time.perf_counter()
@@ -94,7 +94,7 @@ class Lane(ABC):
             self.on_failure()
 
     def close(self) -> None:  # noqa: B027 (only a thread needs closing)
-        """Give back what the lane holds of the process."""
+        """Give back what the queue holds of the process."""
 
     def _execute(self, job: Job) -> tuple[int, Any]:
         self._started += 1
@@ -118,14 +118,14 @@ class Lane(ABC):
         return None
 
 
-class ThreadLane(Lane):
+class ThreadQueue(JobQueue):
     has_own_thread = True
 
     def __init__(self) -> None:
         super().__init__()
-        self._jobs: queue.SimpleQueue[tuple[Job, futures.Future[Any]] | None] = queue.SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Job, futures.Future[Any]] | None] = SimpleQueue()
         # A daemon, unlike an executor's thread: a rank that raised must exit even mid-collective.
-        self._thread = threading.Thread(target=self._serve, name="zeropp-lane", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="zeropp-queue", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
@@ -147,7 +147,7 @@ class ThreadLane(Lane):
             del entry, job, future  # or their buffers stay out of the pool until the next job
 
 
-class StreamLane(Lane):
+class StreamQueue(JobQueue):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
@@ -196,5 +196,5 @@ class StreamLane(Lane):
         return self._launching or not all(each.query() for each in list(self._streams.values()))
 
 
-def make_lane(device: torch.device) -> Lane:
-    return ThreadLane() if device.type == "cpu" else StreamLane(device)
+def make_queue(device: torch.device) -> JobQueue:
+    return ThreadQueue() if device.type == "cpu" else StreamQueue(device)

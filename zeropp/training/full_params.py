@@ -1,10 +1,10 @@
 """Stage-3 weights that the user reads or edits outside forward and backward.
 
-A *loan* is an exact, whole copy of one parameter, with a watch on it. Edits to the copy are written
+A *full* is an exact, whole copy of one parameter, with a watch on it. Edits to the copy are written
 to the working weights when it comes back (Note [Edits]).
 
 Note [Pinned parameters]
-Inside `GatheredParameters` a parameter is *pinned*: it is a view of its loan, and its bucket
+Inside `GatheredParameters` a parameter is *pinned*: it is a view of its full, and its bucket
 neither binds nor releases it. A forward there gathers the unit as usual, for the other parameters.
 A unit whose parameters are all pinned needs no gather, so a rank may then call it alone.
 """
@@ -28,10 +28,10 @@ from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.unit import Unit, UnitState
 
-_CHECKED_AT_EACH_READ = 16  # of the older loans, since a script may keep a view of every parameter
+_CHECKED_AT_EACH_READ = 16  # of the older fulls, since a script may keep a view of every parameter
 
 
-class _Loan:
+class _FullParam:
     def __init__(self, home: Home, flat: Tensor) -> None:
         self.unit, self.bucket, self.slot = home
         self.flat, self._watch = flat, Watch(flat)
@@ -74,12 +74,12 @@ class _Loan:
             self.bind()
 
 
-def _write_back(loans: Iterable[_Loan]) -> None:
-    loans = list(loans)
-    changes = unless_empty([loan.changed_groups() for loan in loans])
-    for loan, changed in zip(loans, changes, strict=True):
+def _write_back(fulls: Iterable[_FullParam]) -> None:
+    fulls = list(fulls)
+    changes = unless_empty([full.changed_groups() for full in fulls])
+    for full, changed in zip(fulls, changes, strict=True):
         if changed is not None:
-            loan.write_back(changed)
+            full.write_back(changed)
 
 
 class _GradientTo(torch.autograd.Function):
@@ -94,34 +94,36 @@ class _GradientTo(torch.autograd.Function):
         return grad, None
 
 
-class Loans:
+class FullParams:
     def __init__(self, model: ShardedModel) -> None:
         self._model = model
         self.pins: Counter[Unit] = Counter()  # how many of each unit's parameters are pinned
-        self._pinned: dict[Slot, _Loan] = {}
-        self._lent: dict[Slot, _Loan] = {}  # to operations, whose results may be views of them
+        self._pinned: dict[Slot, _FullParam] = {}
+        self._summoned: dict[
+            Slot, _FullParam
+        ] = {}  # to operations, whose results may be views of them
         # Only the latest is lent again without a gather. Then whether a read is collective is the
         # same on all ranks, and a loop over all parameters does not hold the whole model.
         self._latest: Slot | None = None
 
     @property
     def any_out(self) -> bool:
-        return bool(self._lent or self._pinned)
+        return bool(self._summoned or self._pinned)
 
     def read(self, home: Home) -> Tensor:
         """A copy of a released parameter, whose edits are the caller's own."""
-        _write_back(filter(None, [self._lent.get(home.slot)]))
+        _write_back(filter(None, [self._summoned.get(home.slot)]))
         copies = Copies(self._model, [home], what=Action.READ(home.slot.name))
         return shaped(home.slot, copies.wait()[0])
 
-    def lend(self, home: Home) -> Tensor:
+    def summon(self, home: Home) -> Tensor:
         """One parameter's values, while the parameter itself stays released."""
         slot = home.slot
         if self._latest is not slot:
             self._end_unviewed()
-            (self._lent[slot],) = self._open([home])
+            (self._summoned[slot],) = self._open([home])
             self._latest = slot
-        values = shaped(slot, self._lent[slot].flat).data
+        values = shaped(slot, self._summoned[slot].flat).data
         if slot.param.requires_grad and torch.is_grad_enabled():
             values = _GradientTo.apply(slot.param, [values])
         return values
@@ -133,113 +135,116 @@ class Loans:
         for home in homes:
             if home.slot not in self._pinned:
                 missing.setdefault(home.bucket, []).append(home)
-        for loan in [loan for each in missing.values() for loan in self._open(each)]:
-            loan.bind()
-            loan.before = remember(self._model, loan.flat)
-            self._pinned[loan.slot] = loan
-            self.pins[loan.unit] += 1
-            if self.pins[loan.unit] == sum(len(bucket.slots) for bucket in loan.unit.buckets):
-                loan.unit.state = UnitState.PINNED
+        for full in [full for each in missing.values() for full in self._open(each)]:
+            full.bind()
+            full.before = remember(self._model, full.flat)
+            self._pinned[full.slot] = full
+            self.pins[full.unit] += 1
+            if self.pins[full.unit] == sum(len(bucket.slots) for bucket in full.unit.buckets):
+                full.unit.state = UnitState.PINNED
         for home in homes:
             self._pinned[home.slot].pins += 1
 
     def unpin(self, homes: Sequence[Home], modifier_rank: int | None) -> None:
-        loans = [self._pinned[home.slot] for home in homes]
+        fulls = [self._pinned[home.slot] for home in homes]
         try:
-            self._agree_on_edits(loans, modifier_rank)
+            self._agree_on_edits(fulls, modifier_rank)
         finally:
-            for loan in loans:
-                loan.pins -= 1
-                if not loan.pins:
-                    self._release(loan)
+            for full in fulls:
+                full.pins -= 1
+                if not full.pins:
+                    self._release(full)
 
-    def _release(self, loan: _Loan) -> None:
-        del self._pinned[loan.slot]
-        loan.bucket.unpin(loan.slot)
-        loan.unit.state = UnitState.RELEASED
-        self.pins[loan.unit] -= 1
-        if not self.pins[loan.unit]:
-            del self.pins[loan.unit]
+    def _release(self, full: _FullParam) -> None:
+        del self._pinned[full.slot]
+        full.bucket.unpin(full.slot)
+        full.unit.state = UnitState.RELEASED
+        self.pins[full.unit] -= 1
+        if not self.pins[full.unit]:
+            del self.pins[full.unit]
 
-    def _agree_on_edits(self, loans: list[_Loan], modifier_rank: int | None) -> None:
+    def _agree_on_edits(self, fulls: list[_FullParam], modifier_rank: int | None) -> None:
         """Give every rank the same values of each parameter that any rank has edited."""
-        for loan in loans:
-            loan.reclaim()
-        changes = unless_empty([loan.changed_groups() for loan in loans])
+        for full in fulls:
+            full.reclaim()
+        changes = unless_empty([full.changed_groups() for full in fulls])
         own = {
             (index, self._model.mesh.rank)
-            for index, (loan, changed) in enumerate(zip(loans, changes, strict=True))
-            if changed is not None or loan.written is not None
+            for index, (full, changed) in enumerate(zip(fulls, changes, strict=True))
+            if changed is not None or full.written is not None
         }
-        what = Action.UNPIN(loans[0].unit.name)
+        what = Action.UNPIN(fulls[0].unit.name)
         if not self._model.mesh.any(what, bool(own)):
             return
         editors: dict[int, list[int]] = {}
         for index, rank in sorted(self._model.mesh.all_reduce_object(what, own, self._firsts)):
             editors.setdefault(index, []).append(rank)
         for index, ranks in editors.items():
-            self._share(loans[index], ranks if modifier_rank is None else [modifier_rank])
+            self._share(fulls[index], ranks if modifier_rank is None else [modifier_rank])
         # A unit that was gathered before an early write may since have put the old values back.
-        edited = [loans[index] for index in editors]
-        changes = unless_empty([loan.with_written(loan.changed_groups()) for loan in edited])
-        for loan, changed in zip(edited, changes, strict=True):
+        edited = [fulls[index] for index in editors]
+        changes = unless_empty([full.with_written(full.changed_groups()) for full in edited])
+        for full, changed in zip(edited, changes, strict=True):
             if changed is not None:
-                loan.write_back(changed)
-            loan.written = None
+                full.write_back(changed)
+            full.written = None
 
     def _firsts(self, *edits: set[tuple[int, int]]) -> set[tuple[int, int]]:
-        """Of each loan's editors, the first in each group of ranks that steps on its own."""
-        size, last_to_first = self._model.group.shards, sorted(set().union(*edits), reverse=True)
+        """Of each full's editors, the first in each group of ranks that steps on its own."""
+        size, last_to_first = (
+            self._model.step_mesh.shards,
+            sorted(set().union(*edits), reverse=True),
+        )
         return set({(index, rank // size): (index, rank) for index, rank in last_to_first}.values())
 
-    def _share(self, loan: _Loan, editors: list[int]) -> None:
+    def _share(self, full: _FullParam, editors: list[int]) -> None:
         """With local steps, groups that have all edited a parameter each keep their own result."""
-        mesh, group = self._model.mesh, self._model.group
-        what = Action.SHARE_EDITS(loan.slot.name)
+        mesh, group = self._model.mesh, self._model.step_mesh
+        what = Action.SHARE_EDITS(full.slot.name)
         if len(editors) * group.shards == mesh.size:
-            group.broadcast(what, loan.flat, editors[mesh.rank // group.size] % group.size)
+            group.broadcast(what, full.flat, editors[mesh.rank // group.size] % group.size)
         else:
-            share_edit(self._model, what, loan.flat, loan.before, editors[0])
-        loan.before = remember(self._model, loan.flat)
+            share_edit(self._model, what, full.flat, full.before, editors[0])
+        full.before = remember(self._model, full.flat)
 
     def refresh_pinned(self, buckets: Iterable[Bucket]) -> None:
         """Show the new weights of `buckets` in the open `GatheredParameters` blocks. Collective."""
         for bucket in buckets:
-            if loans := [self._pinned[slot] for slot in bucket.pinned]:
-                flats = self._gather([Home(loan.unit, bucket, loan.slot) for loan in loans])
-                for loan, flat in zip(loans, flats, strict=True):
-                    loan.refresh(flat)
-                    loan.before = remember(self._model, flat)
+            if fulls := [self._pinned[slot] for slot in bucket.pinned]:
+                flats = self._gather([Home(full.unit, bucket, full.slot) for full in fulls])
+                for full, flat in zip(fulls, flats, strict=True):
+                    full.refresh(flat)
+                    full.before = remember(self._model, flat)
 
     def write_back(self) -> None:
-        _write_back((self._lent | self._pinned).values())
+        _write_back((self._summoned | self._pinned).values())
 
     def take_back(self) -> None:
-        """End every loan that no `GatheredParameters` holds."""
-        if self._lent:
-            _write_back(loan for loan in self._lent.values() if not loan.pins)
-        self._lent, self._latest = {}, None
+        """End every full that no `GatheredParameters` holds."""
+        if self._summoned:
+            _write_back(full for full in self._summoned.values() if not full.pins)
+        self._summoned, self._latest = {}, None
 
     def _end_unviewed(self) -> None:
-        """End the latest loan and some of the oldest, unless the user has a view of them."""
-        oldest = itertools.islice(self._lent, _CHECKED_AT_EACH_READ)
+        """End the latest full and some of the oldest, unless the user has a view of them."""
+        oldest = itertools.islice(self._summoned, _CHECKED_AT_EACH_READ)
         slots, self._latest = dict.fromkeys(filter(None, [*oldest, self._latest])), None
-        viewed = {slot for slot in slots if holders(self._lent[slot].flat) > 1}
-        _write_back(self._lent[slot] for slot in slots if slot not in viewed)
+        viewed = {slot for slot in slots if holders(self._summoned[slot].flat) > 1}
+        _write_back(self._summoned[slot] for slot in slots if slot not in viewed)
         for slot in slots:
-            loan = self._lent.pop(slot)
+            full = self._summoned.pop(slot)
             if slot in viewed:
-                self._lent[slot] = loan  # now the last to be checked again
+                self._summoned[slot] = full  # now the last to be checked again
 
-    def _open(self, homes: list[Home]) -> list[_Loan]:
+    def _open(self, homes: list[Home]) -> list[_FullParam]:
         """Gather some parameters of one bucket. One that is lent already keeps its memory."""
-        _write_back(self._lent[home.slot] for home in homes if home.slot in self._lent)
-        loans = []
+        _write_back(self._summoned[home.slot] for home in homes if home.slot in self._summoned)
+        fulls = []
         for home, flat in zip(homes, self._gather(homes), strict=True):
-            if (loan := self._lent.get(home.slot)) is not None:
-                loan.refresh(flat)
-            loans.append(loan or _Loan(home, flat.data))
-        return loans
+            if (full := self._summoned.get(home.slot)) is not None:
+                full.refresh(flat)
+            fulls.append(full or _FullParam(home, flat.data))
+        return fulls
 
     def _gather(self, homes: list[Home]) -> list[Tensor]:
         bucket = homes[0].bucket

@@ -1,4 +1,4 @@
-"""The keeper of the parameters that `zero.Init` has sharded and no engine has adopted yet.
+"""The manager of the parameters that `zero.Init` has sharded and no engine has adopted yet.
 
 There are no units yet, so each parameter is sharded alone, and `initialize` repacks them. One
 module's parameters are whole at a time: those being built, or those last touched, such as by a
@@ -34,7 +34,7 @@ from zeropp.plan.grid import Grid
 from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import BYTES
 from zeropp.plan.topology import own_range
-from zeropp.state import file_store, keepers, parameter
+from zeropp.state import file_store, managers, parameter
 from zeropp.state.store import MemoryStore, Store
 
 
@@ -60,7 +60,7 @@ def _keep(shard: Tensor, place: policy.Place) -> Store:
     return store
 
 
-class InitKeeper(keepers.Keeper):
+class InitManager(managers.Manager):
     def __init__(self, grid: Grid | None) -> None:
         """It shards along the rows of `grid`, or else over all ranks."""
         self.open_blocks, self._grid = 0, grid
@@ -97,7 +97,7 @@ class InitKeeper(keepers.Keeper):
         record = self._records[param] = _Record(name, weakref.ref(param), number, place)
         self._whole[record] = None
         parameter.mark_sharded(param, param.shape)
-        keepers.set_keeper(param, self)
+        managers.set_manager(param, self)
 
     def shard_all(self) -> None:
         self._shard_whole(list(self._whole), spare_viewed=False)
@@ -137,12 +137,12 @@ class InitKeeper(keepers.Keeper):
                 record.shard = _keep(record.shard.read().to(dtype), record.place)
             parameter.release(param, param.new_empty(0, dtype=dtype))
 
-    # As a keeper
+    # As a manager
 
     def in_use(self, param: nn.Parameter) -> bool:
         return self.open_blocks > 0 or (param in self._records and self._records[param].pins > 0)
 
-    def lend(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
+    def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         record, is_traced = self._records[param], torch.jit.is_tracing()
         with torch_private.outside_jit_trace():
             if not record.pins and not pin_for_modifier(param):
