@@ -52,9 +52,10 @@ def _awaited_class(plain: type[nn.Parameter]) -> type[nn.Parameter]:
 
 
 def hold(params: Iterable[nn.Parameter], wait: Callable[[], None]) -> None:
-    """Have the next use of any of `params` call `wait`, which must `let_go` of it or raise.
+    """Make the next use of any of `params` call `wait`.
 
-    `wait` must not keep autograd's nodes alive: the garbage collector cannot see through them.
+    `wait` must call `let_go` on that parameter, or raise. It must not keep autograd's nodes alive:
+    the garbage collector cannot see through them.
     """
     for param in params:
         vars(param)[_WAIT] = wait
@@ -63,6 +64,7 @@ def hold(params: Iterable[nn.Parameter], wait: Callable[[], None]) -> None:
 
 
 def let_go(params: Iterable[nn.Parameter]) -> None:
+    """Undo `hold`, which turns `params` into plain parameters again."""
     for param in params:
         if isinstance(param, Awaited):
             param.__class__ = param.plain_class  # type: ignore[assignment]

@@ -43,13 +43,14 @@ from zeropp.torch_private import (
 
 
 class Weights(enum.Enum):
-    CURRENT = enum.auto()  # the working weights follow from the masters, or a queued job sees to it
+    CURRENT = enum.auto()  # the working weights match the masters, or will after a queued job
     UNPUBLISHED = enum.auto()  # a step has changed the masters, and nothing is queued yet
 
 
 class Gathered(NamedTuple):
     whole: Tensor
-    # If quantizing changed the values on their way, this tells the user's edits from those changes.
+    # For `write_back_now` to find the script's edits by: a copy of this rank's part as it was
+    # gathered, or a `Watch` on it. None if the part can be written back without looking.
     as_received: Any = None
 
 
@@ -61,8 +62,8 @@ class Bucket:
         self.name, self.plan, self.slots, self._mesh = name, plan, slots, mesh
         self.numel, self.trainable = plan.numel, plan.training is not None
         self.dtype = plan.contents.element.dtype
-        # The masters are cut among `sharding`. Publishing undoes the outer cuts once a step,
-        # and gathering undoes the inner ones at each use.
+        # Three meshes. The masters are sharded over `sharding`. Publishing all-gathers over its
+        # outer hops once a step, and gathering all-gathers over its inner hops at each use.
         self.sharding, _ = mesh.split(plan.policy.sharding.shard_depth)
         self.gathering, self.publishing = self.sharding.split(plan.policy.sharding.working_depth)
         self._gather_codec = make_weight_codec(plan.policy.gathering)
@@ -73,8 +74,9 @@ class Bucket:
         self.state = Weights.CURRENT
         self.generation = 0  # counts steps and assignments, so that backward can notice one
         self.edited = False  # whether this rank took an edit into its master since the last step
-        self.whole: Tensor | None = None  # what the parameters are views of, while they are
-        self.pinned: dict[Slot, Tensor] = {}  # each with its loan: see Note [Pinned parameters]
+        self.whole: Tensor | None = None  # the buffer that the parameters view; None if released
+        # The full, flat values of each pinned parameter: see Note [Pinned parameters].
+        self.pinned: dict[Slot, Tensor] = {}
         self._storages: dict[Slot, torch.UntypedStorage] = {}  # see `bind_for_good`
         self._empty = {
             dtype: torch.empty(0, dtype=dtype or self.dtype, device=mesh.world.device)
@@ -92,7 +94,8 @@ class Bucket:
         # A frozen bucket has no master apart from its working weights.
         self.master, self.step_copy = self._working_shard, None
         self.gradients: Gradients | None = None
-        self._watch: Watch | None = None  # on the working shard, if the master is apart from it
+        # Finds edits of the working shard. None if that shard is the master itself.
+        self._watch: Watch | None = None
         if training := plan.training:
             shard = self.sharding.own_part(initial)
             self.master = self._make_copy(training.master, shard)
@@ -116,7 +119,7 @@ class Bucket:
         return self.master is not self._working_shard
 
     def master_stores(self) -> list[Store]:
-        """The master and the step's copy, where they take memory of their own."""
+        """Return the master and the step's copy, except where they alias the working weights."""
         stores = filter(None, (self.master, self.step_copy))
         return [store for store in stores if store is not self._working_shard]
 
@@ -125,27 +128,29 @@ class Bucket:
         return bool(self.publishing.links)
 
     def shard(self, part: range | None = None) -> Tensor:
-        """This rank's most precise values, or a `part` of them. To change them, use `assigning`."""
+        """Return this rank's master shard, or a `part` of it. To change it, use `assigning`."""
         return _read(self.master, part)
 
     def values_of(self, piece: Piece) -> Tensor:
-        """One piece of the `shard`."""
+        """Return the master values of one parameter's `piece`."""
         part = range(piece.offset, piece.offset + piece.length * piece.slot.width)
         return piece._replace(offset=0).of_shard(self.shard(part))
 
     def give_masters_to_step(self, until: Future[None]) -> tuple[Store, Store | None]:
-        """The master and the step's copy: see Note [An overlapped step]."""
+        """Return the stores of the master and the step's copy, for a step on another thread.
+
+        Other users of their memory wait `until` that step is done: see Note [An overlapped step].
+        """
         if self._working_shard in (self.master, self.step_copy):
             self.working.give_to_step(until)
-        return self.master.give_to_step(until), self.step_copy and self.step_copy.give_to_step(
-            until
-        )
+        master = self.master.give_to_step(until)
+        return master, self.step_copy and self.step_copy.give_to_step(until)
 
     def piece_of(self, slot: Slot) -> Piece:
         """This rank's part of a parameter, which may be empty."""
         return next((piece for piece in self.pieces if piece.slot is slot), Piece(slot, 0, 0, 0))
 
-    # What the parameters show
+    # Binding and releasing the parameters
 
     @property
     def unpinned_slots(self) -> list[Slot]:
@@ -161,16 +166,16 @@ class Bucket:
             parameter.bind(slot.param, slot.view(whole))
 
     def bind_for_good(self) -> None:
-        """Below stage 3 the parameters are the working weights.
+        """Below stage 3: make the parameters permanent views of the working weights.
 
-        Each gets a storage object of its own over its part of them. So it is saved without the
-        rest of the bucket, and a backup of its `.data` can be told from other views.
+        Each parameter gets a storage object that covers only its own bytes. So `torch.save` writes
+        it without the rest of the bucket, and a backup of its `.data` can be told from other views.
         """
         self.whole = self.working.resident()
         for slot in self.slots:
-            self._bind_apart(slot)
+            self._bind_with_own_storage(slot)
 
-    def _bind_apart(self, slot: Slot) -> None:
+    def _bind_with_own_storage(self, slot: Slot) -> None:
         parameter.bind(slot.param, with_own_storage(slot.view(self.working.resident())))
         self._storages[slot] = slot.param.untyped_storage()
 
@@ -180,7 +185,10 @@ class Bucket:
         return any(holders(slot.param) > 1 for slot in self.slots)
 
     def reclaim(self) -> None:
-        """Below stage 3: turn each `param.data = values` into an edit, which a watch will see."""
+        """Below stage 3: copy each `param.data = values` into the working weights, and rebind.
+
+        The assignment then counts as an in-place edit: see Note [Edits].
+        """
         whole = self.working.resident()
         if not (moved := replaced(self.slots, whole)):
             return
@@ -189,7 +197,7 @@ class Bucket:
         leave_buffer([self._storages[slot] for slot in moved])  # a backup keeps the old values
         for slot in moved:
             slot.view(whole).copy_(slot.param.data)
-            self._bind_apart(slot)
+            self._bind_with_own_storage(slot)
 
     def release(self) -> None:
         self.whole = None
@@ -197,7 +205,10 @@ class Bucket:
             parameter.release(slot.param, self._empty[slot.dtype])
 
     def set_grads(self, grads: Sequence[tuple[Slot, Tensor]]) -> None:
-        """As `parameter.set_grad`, but quicker. Call it with plain tensor behaviour."""
+        """Set `.grad` of many parameters, as `parameter.set_grad` does but quicker.
+
+        Call it inside `torch_private.plain_tensor_behaviour()`.
+        """
         for slot, grad in grads:
             if self.whole is None and slot not in self.pinned:
                 set_data(slot.param, self._blanks[slot])
@@ -208,6 +219,7 @@ class Bucket:
 
     @functools.cached_property
     def _blanks(self) -> dict[Slot, Tensor]:
+        """For each slot, a tensor of its full shape with memory for only one element."""
         with torch.inference_mode(False):
             one = self._empty[None].new_empty(())
             return {slot: one.expand(slot.shape) for slot in self.slots}
@@ -215,6 +227,7 @@ class Bucket:
     # From the masters to the parameters
 
     def publish_now(self, exact: bool) -> Transfer[None]:
+        """Carry the masters into the working weights. With `exact`, no codec quantizes them."""
         codec = EXACT_WEIGHTS if exact else self._publish_codec
         own = (self.step_copy or self.master).read()
         access = Access.UPDATE if codec.reads_output else Access.WRITE
@@ -227,7 +240,7 @@ class Bucket:
             self._restart_watch(working)
 
     def gather_now(self) -> Transfer[Gathered]:
-        """The whole buffer, from every rank's working weights."""
+        """All-gather the ranks' working weights into the whole buffer."""
         if self.gathers_in_place:
             return Gathered(self.working.resident())
         take = self._mesh.world.pool.take
@@ -239,10 +252,11 @@ class Bucket:
         return Gathered(whole, take(own.numel(), self.dtype).copy_(own))
 
     def write_back_now(self, gathered: Gathered) -> None:
-        """Keep whatever was done to this rank's part of a gathered buffer.
+        """Copy this rank's part of a gathered buffer into the working weights, to keep any edits.
 
-        Copying the part is cheaper than looking for edits, and the host need not wait for it.
-        Only offloaded weights need this to be inside a job.
+        Copying the part is cheaper than looking for edits, and the host need not wait for it. If
+        the gather was quantized, only the edited elements are copied, so that the others keep their
+        precision. Only offloaded weights need this to be inside a job.
         """
         own, before = self.gathering.own_part(gathered.whole), gathered.as_received
         access = Access.WRITE if before is None else Access.UPDATE
@@ -251,16 +265,18 @@ class Bucket:
                 working.copy_(own)
             else:
                 torch.where(own != before, own, working, out=working)
-                before.copy_(own)  # it may be bound, and written back, once more
+                before.copy_(own)  # the same buffer may be bound and written back again
 
     # Reading and changing weights from outside the training loop
 
     def read(self) -> Tensor:
-        """The whole buffer, rounded from the masters whatever the codecs. Collective.
+        """Gather the masters into a whole buffer in the model's dtype, with no codec. Collective.
 
-        It shows the edits that the masters have not taken in yet, without making them do so.
+        The result includes the edits that the masters have not absorbed yet, and leaves the masters
+        as they are.
         """
-        if self.state is Weights.UNPUBLISHED:  # or publishing would overwrite edits of the result
+        # Publish now, since a later publish would overwrite edits made to the result.
+        if self.state is Weights.UNPUBLISHED:
             publish([self])
         self._mesh.drain(host=True)
         if self.plan.policy.resident:
@@ -268,7 +284,10 @@ class Bucket:
         return self.unshard(self.edited_shard(), self.dtype)
 
     def edited_shard(self, part: range | None = None) -> Tensor:
-        """With the queue idle: whole groups of the `shard`, with the edits it has yet to take in."""
+        """Return `shard(part)` with the edits that it has not absorbed yet laid over it.
+
+        The job queue must be idle, and `part` must cover whole quantization groups.
+        """
         shard = self.shard(part)
         if (changed := self.find_edits(part)) is None or not changed.any():
             return shard
@@ -281,7 +300,7 @@ class Bucket:
 
     @contextlib.contextmanager
     def assigning(self) -> Iterator[Tensor]:
-        """This rank's shard to write to. Afterwards every working copy follows. Collective."""
+        """Yield this rank's master shard to write to, and then publish it exactly. Collective."""
         with self._open_shard() as shard:
             yield shard
         self.state = Weights.CURRENT
@@ -298,33 +317,43 @@ class Bucket:
                 self.step_copy.write(master)
 
     def write_edits(self, start: int, values: Tensor, changed: Tensor) -> None:
-        """Keep the `changed` groups of the `values` at `start`, which every rank edited alike."""
+        """Copy edits, which every rank made alike, into this rank's working weights.
+
+        `values` begin at element `start` of the whole buffer. `changed` has a flag for each of
+        their quantization groups.
+        """
         own = own_range(self.numel, self.gathering.hops)
         first, last = max(own.start - start, 0), min(own.stop - start, len(values))
         if first < last:
-            rows = changed[first // QUANT_GROUP : last // QUANT_GROUP]
-            self._write_groups(start + first - own.start, values[first:last], rows)
+            flags = changed[first // QUANT_GROUP : last // QUANT_GROUP]
+            self._write_groups(start + first - own.start, values[first:last], flags)
 
     def _write_groups(self, start: int, values: Tensor, changed: Tensor) -> None:
-        """Into the working weights, from their element `start` on."""
+        """Write the `changed` quantization groups into the working weights, from `start` on."""
         edits = values.view(-1, QUANT_GROUP)[changed]
         with self.working.window(start, start + len(values)).open(Access.UPDATE) as working:
             working.view(-1, QUANT_GROUP)[changed.to(working.device)] = edits.to(working.device)
 
     @property
     def watched(self) -> tuple[Watch, Tensor] | None:
-        """The watch and the working shard, if an edit of that would not be one of the master."""
+        """The watch and the working shard that it checks, or None if the bucket has no watch."""
         return (self._watch, self._working_shard.read()) if self._watch else None
 
     def find_edits(self, part: range | None = None) -> Tensor | None:
-        """A flag for each group of the shard: whether its master has an edit yet to take in."""
+        """Flag each quantization group of the shard that has an edit which its master lacks.
+
+        None means that there can be no such edit.
+        """
         if self._watch is None:
             return None
         start = 0 if part is None else part.start
         return self._watch.changed_groups(_read(self._working_shard, part), start)
 
     def absorb_edits(self, changed: Tensor) -> None:
-        # Masters keep their extra precision wherever they still round to the working value.
+        """Copy the `changed` quantization groups of the working shard into the master.
+
+        A master value keeps its extra precision if it still rounds to the working value.
+        """
         with self._open_shard() as shard:
             old = shard.view(-1, QUANT_GROUP)
             new = self._working_shard.read().to(old.device).view(-1, QUANT_GROUP)
@@ -334,7 +363,7 @@ class Bucket:
         self._restart_watch()
 
     def _restart_watch(self, working: Tensor | None = None) -> None:
-        """The masters account for these working weights, so only later changes are edits."""
+        """Take the working weights as matching the masters, so only later changes are edits."""
         if self.has_own_master:
             working = self.working.read() if working is None else working
             self._watch = Watch(self.publishing.own_part(working), self.working.device)
@@ -342,7 +371,10 @@ class Bucket:
     # Checkpoints
 
     def local_state(self) -> dict[str, Store]:
-        """This rank's share of what the masters alone cannot rebuild, by its name there."""
+        """Return this rank's state that the masters cannot rebuild, by its name in a checkpoint.
+
+        That is quantized working weights, and LoCo's errors.
+        """
         state = self._local_weights()
         if self.gradients is not None:
             errors = self.gradients.reducer.local_state()
@@ -353,11 +385,12 @@ class Bucket:
         return {} if self.plan.publishing == EXACT else {"replica": self._working_shard}
 
     def restore_replica_now(self) -> Transfer[None]:
-        """Once each rank has loaded its `local_state`: join their shares."""
+        """All-gather the working weights, once each rank has loaded its shard in `local_state`."""
         if self._local_weights():
             yield from self._complete_working()
 
     def _complete_working(self) -> Transfer[None]:
+        """Fill the rest of the working weights with the shards of this rank's peers."""
         with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
             yield from self.publishing.all_gather(working)
             self._restart_watch(working)
@@ -368,7 +401,11 @@ def _read(store: Store, part: range | None) -> Tensor:
 
 
 def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> Ticket | None:
-    """Bring these buckets' working weights up to date, by one job if it takes any. Collective."""
+    """Bring these buckets' working weights up to date with their masters. Collective.
+
+    The buckets in `exact` skip their codec. Returns the ticket of the one job that does it, or None
+    if nothing had to travel and it is done already.
+    """
 
     def job() -> None:
         with span("zeropp::publish"):
@@ -379,7 +416,8 @@ def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> Ticket | No
     mesh = buckets[0].publishing
     if mesh.links:
         what = Action.PUBLISH(", ".join(bucket.name for bucket in buckets))
-        if any(bucket in exact for bucket in buckets):  # other messages, so another call
+        # Exact messages differ from coded ones, so the ranks must agree on which they send.
+        if any(bucket in exact for bucket in buckets):
             what = Action.AFTER_EDIT(what)
         return mesh.submit(what, job, routine=True)
     if any(bucket.master.offloaded or bucket.working.offloaded for bucket in buckets):
@@ -389,7 +427,7 @@ def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> Ticket | No
 
 
 def publish_now(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
-    """Inside a job. If an error keeps the buckets from being published, they are due again."""
+    """Inside a job: publish the buckets. After an error, mark them as unpublished again."""
     try:
         together([bucket.publish_now(bucket in exact) for bucket in buckets])
     except BaseException:

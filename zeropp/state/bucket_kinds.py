@@ -1,4 +1,4 @@
-"""The buckets whose working weights are stored in a way of their own, and the choice among all."""
+"""Buckets whose working weights are quantized or on NVMe, and the choice of a bucket's class."""
 
 import contextlib
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ class QuantizedBucket(Bucket):
         return messages
 
     def _decode(self, messages: Tensor) -> Tensor:
-        """Of a row for each of some shards."""
+        """Dequantize `messages`, which has one row for each shard, into one flat tensor."""
         values = messages.new_empty(len(messages) * self.shard_numel, dtype=self.dtype)
         partition.decode(messages, values, self._bits)
         return values
@@ -59,7 +59,8 @@ class QuantizedBucket(Bucket):
         return Gathered(whole, Watch(self.gathering.own_part(whole)))
 
     def write_back_now(self, gathered: Gathered) -> None:
-        # Encoding decoded values need not give the same codes, so they are kept unless edited.
+        # Quantizing dequantized values again may change the codes. So the stored codes are replaced
+        # only if this rank's part was edited.
         own = self.gathering.own_part(gathered.whole)
         edited = gathered.as_received.changed_groups(own).any()
         with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
@@ -76,7 +77,8 @@ class QuantizedBucket(Bucket):
             partition.encode(shard, message, self._bits)
 
     def _write_groups(self, start: int, values: Tensor, changed: Tensor) -> None:
-        # Encoding decoded values need not give the same codes, so other groups keep their own.
+        # Quantizing dequantized values again may change the codes. So only the codes and scales of
+        # the edited quantization groups are replaced.
         with self.working.open(Access.UPDATE) as working:
             old = working.view(self.publishing.shards, -1)
             decoded = self._decode(old)
@@ -85,7 +87,7 @@ class QuantizedBucket(Bucket):
             flags = torch.zeros(len(decoded) // QUANT_GROUP, dtype=torch.bool, device=old.device)
             flags[start // QUANT_GROUP :][: len(changed)].copy_(changed)
             flags = flags.view(len(old), -1)
-            # A message is the codes of each group, and then two bytes of scale for each.
+            # A message has the codes of all its quantization groups, then a 2-byte scale for each.
             widths = QUANT_GROUP // 8 * self._bits, 2
             mask = torch.cat([flags.repeat_interleave(width, dim=1) for width in widths], dim=1)
             used = old[:, : mask.shape[1]]
@@ -96,9 +98,11 @@ class QuantizedBucket(Bucket):
 
 
 class DiskBucket(Bucket):
-    """Exact weights on NVMe, which are neither written back nor searched unless they were edited.
+    """Unquantized working weights on NVMe.
 
-    Either would cost a pass over the disk: one at each use, and one in each step.
+    A plain bucket writes its part back after each use, and hashes its shard in each step. Here
+    either would cost a pass over the disk, so the gathered buffer is hashed instead, and the disk
+    is touched only after an edit.
     """
 
     working: FileStore
@@ -106,7 +110,7 @@ class DiskBucket(Bucket):
     def __init__(
         self, name: str, plan: BucketPlan, slots: list[Slot], initial: Tensor, mesh: Mesh
     ) -> None:
-        self._write_backs: list[Future[Any]] = []  # since the masters last accounted for all
+        self._write_backs: list[Future[Any]] = []  # conditional writes, in `_has_edits` once done
         self._has_edits = False
         super().__init__(name, plan, slots, initial, mesh)
 
@@ -122,7 +126,7 @@ class DiskBucket(Bucket):
 
     def write_back_now(self, gathered: Gathered) -> None:
         own, watches = self.gathering.own_part(gathered.whole), gathered.as_received
-        before, watches[0] = watches[0], Watch(own)  # it may be written back once more
+        before, watches[0] = watches[0], Watch(own)  # the buffer may be written back again
         self._collect_write_backs(wait=False)
         if written := self.working.write_if(watches[0].differs_from(before), own):
             self._write_backs.append(written)
@@ -132,7 +136,11 @@ class DiskBucket(Bucket):
         super()._write_groups(start, values, changed)
 
     def find_edits(self, part: range | None = None) -> Tensor | None:
-        """All groups, if any: a master gives way only where it rounds to another value."""
+        """Flag all quantization groups if any was edited, since no hashes are kept to tell which.
+
+        That loses nothing: `absorb_edits` keeps each master value that still rounds to the working
+        value.
+        """
         self._collect_write_backs(wait=True)
         if not (self._has_edits and self.has_own_master):
             return None

@@ -1,8 +1,9 @@
 """A rank's file on NVMe: room in it, and reads and writes that run beside everything else.
 
 Note [The file has no name]
-It is unlinked as soon as it is open. So the system frees it however the job ends, and jobs that
-share a folder never meet. Room is reserved when a buffer is made, so no other job can take it.
+The file is unlinked as soon as it is open. So the system frees it however the job ends, and jobs
+that share a folder never collide. Space is reserved when a buffer is made, so no other job can take
+it.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from zeropp.ops.native import export
 from zeropp.plan.policy import DiskSettings
 
 PAGE = 4096  # direct I/O wants addresses, offsets and sizes in multiples of this
-_BYTES_A_BUFFER = 8 << 20  # of writes that may be on their way, for each of `buffer_count`
+_PENDING_BYTES_PER_BUFFER = 8 << 20  # times `buffer_count`, this caps the writes in flight
 _LOST = "The state in that file is lost. Repair the disk, and resume from a checkpoint"
 
 
@@ -38,7 +39,7 @@ def whole_pages(size: int) -> int:
 
 
 class Extent:
-    """Room for `size` bytes, which read as zeros at first. It is given back when this is freed."""
+    """A range of `size` bytes in the file. It starts as zeros, and is freed with this object."""
 
     def __init__(self, disk: "Disk", offset: int, size: int) -> None:
         self.disk, self.offset, self.size = disk, offset, size
@@ -47,11 +48,14 @@ class Extent:
 class _Write(NamedTuple):
     extent: Extent
     span: range  # of the file
-    request: Future[Any]  # the op's, or None if there was nothing to write after all
+    request: Future[Any]  # gives the I/O op's request, or None if the write was called off
 
 
 class Disk:
-    """Any thread may use it. A read or a write follows the earlier writes that it overlaps."""
+    """One rank's file, which any thread may use.
+
+    A read or a write first waits for the earlier writes that it overlaps.
+    """
 
     def __init__(self, settings: DiskSettings, world: World) -> None:
         self.settings, self._world = settings, world
@@ -61,12 +65,11 @@ class Disk:
         self._queue = native.Queue(direct, settings.queue_depth, whole_pages(settings.block_size))
         self._pool = world.pool if world.device.type == "cpu" else Pool(torch.device("cpu"))
         self._end = 0
-        self._holes: dict[int, list[int]] = defaultdict(list)  # their offsets, by size
+        self._holes: dict[int, list[int]] = defaultdict(list)  # offsets of freed extents, by size
         self._writes: deque[_Write] = deque()
         self._lock = threading.RLock()
-        self._late_writer = ThreadPoolExecutor(
-            1, "zeropp-disk"
-        )  # it waits for the GPU in our place
+        # This thread waits for copies from the GPU and then writes, so the caller need not wait.
+        self._late_writer = ThreadPoolExecutor(1, "zeropp-disk")
         self.bytes_moved = 0
 
     def allocate(self, size: int) -> Extent:
@@ -85,7 +88,7 @@ class Disk:
         return os.fstat(self._fd).st_blocks * 512
 
     def staging(self, size: int, page_locked: bool) -> Tensor:
-        """Bytes on the host that start on a page. They are reused once nothing refers to them."""
+        """Return a page-aligned host buffer, whose memory is reused once nothing refers to it."""
         heap.limit_growth()  # every pass over offloaded state comes through here, layer by layer
         with torch.inference_mode(False):
             if page_locked:
@@ -95,8 +98,8 @@ class Disk:
             return block[-block.data_ptr() % PAGE :][:size]
 
     def read(self, offset: int, pages: Tensor) -> Callable[[], None]:
-        """Start filling `pages`. Returns what waits for that."""
-        self._follow(range(offset, offset + len(pages)))
+        """Start reading into `pages`, and return a function that waits for the read."""
+        self._wait_for_writes(range(offset, offset + len(pages)))
         request = self._submit(offset, pages, writes=False)
 
         def wait() -> None:
@@ -108,9 +111,13 @@ class Disk:
     def write(
         self, extent: Extent, offset: int, pages: Tensor, when: Callable[[], bool] | None = None
     ) -> Future[Any]:
-        """Start writing `pages`, or have another thread do so if `when`, which may block."""
+        """Start writing `pages`, and return a future of the I/O op's request.
+
+        If `when` is given, another thread calls it, so it may block. If it returns false, nothing
+        is written and the future's result is None.
+        """
         span = range(offset, offset + len(pages))
-        self._follow(span)
+        self._wait_for_writes(span)
         if when is None:
             request: Future[Any] = Future()
             request.set_result(self._submit(offset, pages, writes=True))
@@ -121,7 +128,7 @@ class Disk:
         with self._lock:
             self._writes.append(_Write(extent, span, request))
             excess = sum(len(write.span) for write in self._writes)
-            excess -= self.settings.buffer_count * _BYTES_A_BUFFER
+            excess -= self.settings.buffer_count * _PENDING_BYTES_PER_BUFFER
             earlier = list(self._writes)[:-1]
         for write in earlier:
             if excess > 0:
@@ -130,14 +137,14 @@ class Disk:
         return request
 
     def flush(self) -> None:
-        self._follow(range(self._end))
+        self._wait_for_writes(range(self._end))
 
     def _submit(self, offset: int, pages: Tensor, writes: bool = True) -> Any:
         self.bytes_moved += len(pages)
         return self._queue.submit(export(pages), offset, writes)
 
-    def _follow(self, span: range) -> None:
-        """Wait for the writes that overlap `span`, and let go of those that are done."""
+    def _wait_for_writes(self, span: range) -> None:
+        """Wait for the writes that overlap `span`, and forget any others that are done."""
         with self._lock:
             writes = list(self._writes)
         for write in writes:
@@ -162,7 +169,11 @@ class Disk:
 
 
 def _free(queue: Any, holes: list[int], offset: int, room: int) -> None:
-    """Not a method, or a write that is pending would keep its disk alive for ever."""
+    """Give an extent's space back to the file system, and list its offset for reuse.
+
+    As a method, this finalizer would hold the `Disk`, whose pending writes hold the extent. Neither
+    would ever be freed.
+    """
     if queue.punch_hole(offset, room):
         holes.append(offset)
 
@@ -172,7 +183,7 @@ def _is_done(request: Future[Any]) -> bool:
 
 
 def _create(folder: str, rank: int) -> tuple[str, int, int]:
-    """The name that the file had, and two descriptors: the second is for direct I/O."""
+    """Create and unlink a file. Return its path, a descriptor, and another for direct I/O."""
     try:
         if not os.path.isdir(folder):
             os.makedirs(folder, exist_ok=True)
@@ -195,7 +206,7 @@ def _create(folder: str, rank: int) -> tuple[str, int, int]:
 def _open_direct(path: str) -> int:
     fd = os.open(path, os.O_RDWR | os.O_DIRECT)
     try:
-        with mmap.mmap(-1, PAGE) as zeros:  # some file systems refuse only now
+        with mmap.mmap(-1, PAGE) as zeros:  # some file systems refuse only at the first write
             os.pwrite(fd, zeros, 0)
     except OSError:
         os.close(fd)

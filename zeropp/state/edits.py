@@ -3,9 +3,9 @@
 Note [Edits]
 The engine keeps several copies of each weight (Note [Three copies]), and user code sees only one.
 An edit goes back in two moves. First it reaches the working weights: below stage 3 the parameters
-are those, and at stage 3 a whole buffer is written back when it is given up. Then, as late as
-possible, a `Watch` on the working weights finds it and the master takes it in. So weights that
-are perturbed and then restored, as SAM does, never round the master.
+are views of them, and at stage 3 a gathered buffer is written back when it is released. Then, as
+late as possible, a `Watch` on the working weights finds the edit and the master absorbs it. So
+weights that are perturbed and then restored, as SAM does, never round the master.
 """
 
 from collections.abc import Hashable, Sequence
@@ -21,17 +21,20 @@ from zeropp.state.parameter import check_replacement
 
 
 class Watch:
-    """Tells which groups of a buffer differ from what they were when the watch was made.
+    """Tells which quantization groups of a buffer have changed since the watch was made.
 
-    It compares a hash of each group, since edits through `.data` bump no version counter.
+    It compares a hash of each, since edits through `.data` bump no version counter.
     """
 
     def __init__(self, values: Tensor, home: torch.device | None = None) -> None:
-        """If `values` are on their way to a `home` on the host, the hashes are queued to follow."""
+        """Hash `values`. If they are being copied to a `home` on the host, copy the hashes too."""
         self._hashes = hash_groups(values).to(home, non_blocking=True)
 
     def changed_groups(self, values: Tensor, start: int = 0) -> Tensor:
-        """`values` may be some whole groups of the buffer, from the element `start` on."""
+        """Return a flag for each quantization group of `values`: whether it has changed.
+
+        `values` may be a part of the watched buffer that begins at its element `start`.
+        """
         hashes = self._hashes[start // QUANT_GROUP : (start + values.numel()) // QUANT_GROUP]
         return hash_groups(values) != hashes.to(values.device)
 
@@ -40,7 +43,10 @@ class Watch:
 
 
 def any_changed(watched: Sequence[tuple[Watch, Tensor]]) -> Tensor | None:
-    """One flag for many watches, each with its values, in few launches and with no wait."""
+    """Return a flag for whether any of the watched values have changed, or None for no watches.
+
+    It takes few kernel launches, and the host does not wait for the device.
+    """
     if not watched:
         return None
     before = torch.cat([watch._hashes.to(values.device) for watch, values in watched])
@@ -52,7 +58,7 @@ def any_changed(watched: Sequence[tuple[Watch, Tensor]]) -> Tensor | None:
 
 
 def unless_empty(changes: Sequence[Tensor]) -> list[Tensor | None]:
-    """Each tensor of flags, or None if it has none set. The host waits only once for them all."""
+    """Replace each tensor of flags that has none set by None. The host waits only once."""
     flags = torch.stack([changed.any() for changed in changes]).tolist() if changes else []
     return [changed if flag else None for changed, flag in zip(changes, flags, strict=True)]
 
@@ -60,35 +66,39 @@ def unless_empty(changes: Sequence[Tensor]) -> list[Tensor | None]:
 class CastWatch:
     """Tells whether a cast of a weight still equals that weight, so that backward can remake it.
 
-    An answer makes the host wait for the device. So a weight's casts get a true one only in the
-    first step that has any. Unless one was edited, later ones are taken on trust, and checked late.
+    Reading the comparison makes the host wait for the device, so a weight's casts are checked at
+    once only in the first step that has any. Later ones are assumed unedited, and `check` raises if
+    that was wrong. Once any cast has been found edited, all are checked at once.
     """
 
     def __init__(self) -> None:
         self._seen: set[Hashable] = set()
         self._trusted: set[Hashable] = set()
-        self._caught = False
-        self.fooled: Tensor | None = None
+        self._found_an_edit = False
+        self.fooled: Tensor | None = None  # a flag on the device: a trusted cast was edited
 
     def is_unedited(self, cast: Tensor, weight: Tensor, name: Hashable) -> bool:
         with torch.no_grad():  # bytes are compared, since NaN equals nothing
             ours, theirs = (each.flatten().view(torch.uint8) for each in (weight.to(cast), cast))
             edited = (ours != theirs).any()
-        if name in self._trusted and not self._caught:
+        if name in self._trusted and not self._found_an_edit:
             self.fooled = edited if self.fooled is None else self.fooled | edited
             return True
         self._seen.add(name)
-        self._caught |= (answer := bool(edited))
+        self._found_an_edit |= (answer := bool(edited))
         return not answer
 
     def end_step(self) -> None:
         self._trusted, self._seen = self._trusted | self._seen, set()
 
     def check(self, known_clear: bool = False) -> None:
-        """Call before gradients are put to use. It reads `fooled`, unless that is `known_clear`."""
+        """Raise if a cast that was assumed unedited was edited. Call before gradients are used.
+
+        With `known_clear` the caller has read `fooled` already, so the host does not wait for it.
+        """
         fooled, self.fooled = self.fooled, None
         if fooled is not None and not known_clear and bool(fooled):
-            self._caught = True
+            self._found_an_edit = True
             raise UsageError(
                 "A module edited a cast of a stage-3 weight through `.data`, which it had not "
                 "done to it at first, so these gradients are wrong. Edit the cast under "
@@ -97,15 +107,16 @@ class CastWatch:
 
 
 def replaced(slots: Sequence[Slot], whole: Tensor) -> list[Slot]:
-    """Those whose parameters have left `whole`, by `param.data = values`."""
+    """Return the slots whose parameters no longer view `whole`, after `param.data = values`."""
     start, itemsize = whole.data_ptr(), whole.element_size()
     return [s for s in slots if s.numel and s.param.data_ptr() != start + s.offset * itemsize]
 
 
 def reclaimed(slots: Sequence[Slot], whole: Tensor) -> Tensor:
-    """A gathered buffer with each `param.data = values` made an edit, which a watch will see.
+    """Return the gathered buffer with each `param.data = values` copied in, as an edit.
 
-    If there is any, that is a new buffer: a script may keep the old `.data` as a backup.
+    If there was such an assignment, the result is a new buffer, because a script may keep the old
+    `.data` as a backup.
     """
     moved = replaced(slots, whole)
     whole = whole.clone() if moved else whole
@@ -116,6 +127,7 @@ def reclaimed(slots: Sequence[Slot], whole: Tensor) -> Tensor:
 
 
 def hash_groups(values: Tensor) -> Tensor:
+    """Return a 32-bit hash of each quantization group of `values`."""
     if not values.is_floating_point():  # the kernel takes floats, and bf16 holds any byte exactly
         values = values.bfloat16()
     hashes = torch.empty(values.numel() // QUANT_GROUP, dtype=torch.int32, device=values.device)

@@ -1,4 +1,4 @@
-"""A lasting buffer on NVMe. Its values are in memory only while someone has them."""
+"""A lasting buffer on NVMe. Its values are in memory only while they are in use."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,11 +15,11 @@ from zeropp.plan.bucket import Buffer
 from zeropp.state.disk import PAGE, Disk, Extent, disk_for, whole_pages
 from zeropp.state.store import Access, MemoryStore, Store, reading_ahead
 
-WINDOW = 1 << 19  # the values that pass through one staging buffer, where that is a choice
+WINDOW = 1 << 19  # elements in one staging buffer, when a store is moved piece by piece
 
 
 def zeros(buffer: Buffer) -> Store:
-    """A store where the plan puts it."""
+    """Allocate a store of zeros, in memory or on NVMe as the planned `buffer` says."""
     heap.limit_growth()  # the weights that earlier stores took over have been freed
     numel, dtype, place = buffer.numel, buffer.element.dtype, buffer.place
     if place.disk is None:
@@ -34,7 +34,7 @@ class FileStore(Store):
     def __init__(
         self, extent: Extent, start: int, numel: int, dtype: torch.dtype, page_locked: bool
     ) -> None:
-        """It begins `start` bytes into the `extent`."""
+        """The store's values begin `start` bytes into the `extent`."""
         super().__init__((numel,), dtype, torch.device("cpu"), offloaded=True)
         self.disk = extent.disk
         self._extent, self._page_locked = extent, page_locked
@@ -68,7 +68,7 @@ class FileStore(Store):
                 staged.copy_(part)
 
     def read_into(self, out: Tensor) -> None:
-        """Inside a queued job. Copies to the device are queued."""
+        """Inside a queued job: copy the values into `out`, without waiting for the device."""
         windows = reading_ahead(self._windows(), 4 * self.disk.settings.buffer_count)
         for window, part in zip(windows, out.split(WINDOW)):
             part.copy_(window.read(), non_blocking=True)
@@ -78,7 +78,11 @@ class FileStore(Store):
             yield self.window(start, min(start + WINDOW, self.numel))
 
     def write_if(self, changed: Tensor, values: Tensor) -> Future[Any] | None:
-        """Inside a queued job. Unless it or its result is None, it wrote. The host does not wait."""
+        """Inside a queued job: write `values` if the flag `changed` is set.
+
+        The host does not wait for the flag. Nothing was written if this returns None, or a future
+        whose result is None.
+        """
         if changed.is_cpu and not changed:
             return None
         pages = self._stage(Access.WRITE)
@@ -123,7 +127,7 @@ class FileStore(Store):
         return pages[self._start - self._first_page :][: self.nbytes].view(self.dtype)
 
     def _stage(self, access: Access) -> Tensor:
-        """The whole pages that the values lie in."""
+        """Return a host buffer for the pages that the values lie in, filled if `access` reads."""
         if Access.READ not in access:
             return self._pages()
         if self._ahead is None:
@@ -134,7 +138,10 @@ class FileStore(Store):
         return pages
 
     def _commit(self, pages: Tensor, when: Callable[[], bool] | None = None) -> Future[Any]:
-        """The first and last page may be shared with other windows, whose bytes must stay."""
+        """Start writing staged `pages` to the file. `when` is as in `Disk.write`.
+
+        The first and last page may be shared with other windows, so their bytes are read in first.
+        """
         first, last = self._first_page, min(whole_pages(self._stop), self._extent.size)
         for start, stop in ((first, self._start), (self._stop, last)):
             if start < stop:
@@ -144,7 +151,7 @@ class FileStore(Store):
 
 
 def queued_so_far(device: torch.device) -> Callable[[], bool]:
-    """What waits, on any thread, for the work that is now queued on the device's stream."""
+    """Return a function that waits, on any thread, for the work now queued on the device."""
     event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def wait() -> bool:

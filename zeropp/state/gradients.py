@@ -2,7 +2,7 @@
 
 A gradient stops at up to three places. It has `arrived` when autograd has made it on this rank.
 Before the step's last micro-batch it may wait in `partial`, summed over the first hops only. It
-ends in `total`, averaged over all ranks.
+ends in `total`, averaged over all the ranks that step together.
 """
 
 import enum
@@ -29,7 +29,7 @@ from zeropp.state.store import Access, Store
 
 
 class Sums(enum.Flag):
-    """Which buffers hold something. The others are stale, and are overwritten, not zeroed."""
+    """Which of `partial` and `total` hold a sum. A stale one is overwritten, not zeroed first."""
 
     EMPTY = 0
     PARTIAL = enum.auto()
@@ -37,7 +37,7 @@ class Sums(enum.Flag):
 
 
 class _Mark(NamedTuple):
-    """The sums as they were between two backwards."""
+    """A snapshot of the sums between two backwards, for `rewind`."""
 
     state: Sums
     active: set[Slot]
@@ -55,10 +55,10 @@ class Gradients:
         self.reducer = Reducer(mesh, plan.policy, plan.training)
 
         self.arrived: dict[Slot, Tensor] = {}
-        self.fresh: set[Slot] = set()  # those that got a gradient in the latest backward
-        self.active: set[Slot] = set()  # those that have got one since the step
-        self.agreed = True  # whether those two sets count every rank's gradients
-        self.factor = 1.0  # what turns the sums into gradients: the loss scale, and any clipping
+        self.fresh: set[Slot] = set()  # the slots that got a gradient in the latest backward
+        self.active: set[Slot] = set()  # the slots that have got one since the last step
+        self.agreed = True  # whether `fresh` and `active` cover all ranks, not just this one
+        self.factor = 1.0  # gradient = sum * factor, which undoes the loss scale and clips
         self.version = 0  # counts changes to the sums
         self.partial: Store | None = None
         self.total = file_store.zeros(plan.training.total)
@@ -90,11 +90,12 @@ class Gradients:
     # Between backwards
 
     def read(self, piece: Piece) -> Tensor:
-        """This rank's piece of a gradient that has reached the total."""
+        """Return this rank's `piece` of a parameter's gradient, from `total`."""
         summed = self.total.window(piece.offset, piece.offset + piece.length).read()
         return summed if self.factor == 1 else summed.float() * self.factor
 
     def start_total(self) -> None:
+        """Zero `total` unless it holds a sum already, so that pieces can be written to it."""
         if Sums.TOTAL not in self.state:
             self._zero([(self.total, range(self.total.numel))])
             self.state |= Sums.TOTAL
@@ -107,7 +108,7 @@ class Gradients:
                 summed.copy_(values if self.factor == 1 else values.float() / self.factor)
 
     def change_factor(self, factor: float) -> None:
-        """Rescale the total, so that it stands for the same gradients."""
+        """Set `factor`, and rescale `total` so that it stands for the same gradients."""
         if factor != self.factor and Sums.TOTAL in self.state:
             with self.total.open(Access.UPDATE) as total:
                 total.mul_(self.factor / factor)
@@ -115,7 +116,7 @@ class Gradients:
         self.factor = factor
 
     def drop(self, slots: Sequence[Slot]) -> None:
-        """Forget some parameters' gradients, of which each rank must drop its own part."""
+        """Zero this rank's part of some parameters' gradients. Every rank must do the same."""
         self.fresh.difference_update(slots)
         self.active.difference_update(slots)
         self.version += 1
@@ -140,7 +141,7 @@ class Gradients:
         self._mesh.drain(host=self.total.offloaded)
 
     def mark(self) -> None:
-        """Between backwards: copy the sums, so that `rewind` can undo those that follow."""
+        """Between backwards: copy the sums, so that `rewind` can undo later backwards."""
         mark = self._mark = _Mark(self.state, set(self.active), self.agreed, {})
         held = {Sums.PARTIAL: self.partial, Sums.TOTAL: self.total}
 
@@ -169,10 +170,10 @@ class Gradients:
 
     # Inside the job
 
-    def _has_work(self, fresh: "_Fresh", to_total: bool) -> bool:
+    def _has_work(self, fresh: "_Arrived", to_total: bool) -> bool:
         return bool(fresh.grads) or (to_total and Sums.PARTIAL in self.state)
 
-    def _reduce_now(self, fresh: "_Fresh", to_total: bool) -> Transfer[None]:
+    def _reduce_now(self, fresh: "_Arrived", to_total: bool) -> Transfer[None]:
         if to_total and Sums.PARTIAL not in self.state:
             yield from self._add_to_total(fresh, depth=0)
             return
@@ -180,7 +181,7 @@ class Gradients:
         if to_total:
             yield from self._move_partial_to_total()
 
-    def _add_to_partial(self, fresh: "_Fresh") -> Transfer[None]:
+    def _add_to_partial(self, fresh: "_Arrived") -> Transfer[None]:
         if self.partial is None:
             assert self._plan.partial is not None
             self.partial = file_store.zeros(self._plan.partial)
@@ -197,7 +198,7 @@ class Gradients:
         yield from self._add_to_total(terms, self._policy.sharding.partial_depth)
         self.state &= ~Sums.PARTIAL
 
-    def _add_to_total(self, source: "_Fresh | Terms", depth: int) -> Transfer[None]:
+    def _add_to_total(self, source: "_Arrived | Terms", depth: int) -> Transfer[None]:
         mesh, scale = self._mesh, self._policy.sharding.scale_after_sum
         depths, add = range(depth, len(mesh.links)), Sums.TOTAL in self.state
         # An offloaded total is added to on the device, so that the host never waits in backward.
@@ -214,10 +215,10 @@ class Gradients:
         self.state |= Sums.TOTAL
 
     def _carry(
-        self, source: "_Fresh | Terms", depths: range, out: Tensor, scale: float, add: bool
+        self, source: "_Arrived | Terms", depths: range, out: Tensor, scale: float, add: bool
     ) -> Transfer[None]:
         """Sum `source` over the hops at `depths`; write `scale` times that to `out`, or add it."""
-        if isinstance(source, _Fresh):
+        if isinstance(source, _Arrived):
             if not depths:  # there is no sum, so `scale` is 1
                 source.pack(out, add)
                 return
@@ -227,10 +228,14 @@ class Gradients:
 
 
 def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket:
-    """Queue one job that takes what has arrived to `partial`, or at a `boundary` to `total`."""
+    """Queue one job that reduces the buckets' `arrived` gradients, multiplied by `scale`.
+
+    They go to `total` at a `boundary`, or if the plan has no `partial`. Otherwise they go to
+    `partial`.
+    """
     first, fresh = buckets[0], {}
     for each in buckets:
-        fresh[each] = _Fresh(
+        fresh[each] = _Arrived(
             each.arrived, each.slots, scale * each._policy.sharding.scale_before_sum
         )
         each.arrived, each.version = {}, each.version + 1
@@ -259,21 +264,22 @@ def _requires_grad(param: Tensor) -> bool:
 
 
 def flag_bits(slots: Iterable[Slot], chosen: Container[Slot]) -> int:
-    """A set of slots in the form in which ranks unite theirs."""
+    """Encode which `slots` are `chosen` as an int, a byte each, so ranks can merge sets by OR."""
     return int.from_bytes([slot in chosen for slot in slots], "little")
 
 
 def flagged(slots: Sequence[Slot], bits: int) -> set[Slot]:
+    """Decode `flag_bits` into the set of chosen slots."""
     return set(compress(slots, bits.to_bytes(len(slots), "little")))
 
 
 def unite(ours: Any, theirs: Any) -> Any:
-    """Merge two ranks' tuples of sets and of `flag_bits`, place by place."""
+    """Merge two ranks' tuples of sets and of `flag_bits`, by the union of each pair of items."""
     return tuple(map(operator.or_, ours, theirs))
 
 
-class _Fresh:
-    """Autograd's gradients, to be written in the flat layout wherever they are needed first."""
+class _Arrived:
+    """Gradients taken from `Gradients.arrived`, until a job packs them into a flat buffer."""
 
     def __init__(self, grads: dict[Slot, Tensor], slots: list[Slot], scale: float) -> None:
         self.grads, self._slots, self._scale = grads, slots, scale
@@ -282,8 +288,8 @@ class _Fresh:
         slots = [slot for slot in self._slots if slot in self.grads]
         tensors, offsets = [self.grads[slot] for slot in slots], [slot.offset for slot in slots]
         partition.pack(tensors, offsets, out, scale=self._scale, add=add)
-        # On CPU they have been read by now, and can be freed before the slow exchange. On a stream
-        # the kernel is only queued, so they must live as long as the job's ticket.
+        # On CPU the gradients have been read by now, and can be freed before the slow exchange.
+        # On a stream the kernel is only queued, so they must live as long as the job's ticket.
         if out.device.type == "cpu":
             self.grads.clear()
         return out

@@ -1,4 +1,4 @@
-"""Who has the shards of each parameter, and what a released parameter may ask of them."""
+"""Which `Manager` has each parameter's shards, and what a released parameter may ask of it."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -12,12 +12,12 @@ from zeropp.errors import UsageError
 
 
 class Manager(ABC):
-    """Whoever has the shards of a parameter: `Init` before `initialize`, an engine after.
+    """Holds the shards of parameters: for `zero.Init` before `initialize`, for an engine after.
 
-    The defaults suit a manager that leaves a parameter whole once it has lent it.
+    The default methods suit a manager that leaves a parameter whole once it has been summoned.
     """
 
-    mesh: Mesh  # the ranks among which it is sharded
+    mesh: Mesh  # the ranks among which the parameters are sharded
 
     def in_use(self, param: nn.Parameter) -> bool:
         """Whether the model's own code may be running, whose kernels need real memory."""
@@ -25,14 +25,17 @@ class Manager(ABC):
 
     @abstractmethod
     def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
-        """The tensor to use for `param` in an operation on `operands`."""
+        """Gather `param`, and return the tensor to use for it in an operation on `operands`."""
 
     def read(self, param: nn.Parameter) -> Tensor:
-        """A copy of the values of a released `param`. A manager that can gathers nothing else."""
+        """Return a copy of a released `param`'s values.
+
+        A manager may override this to gather only that parameter, and leave it released.
+        """
         return self.summon(param, []).detach().clone()
 
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
-        """Run `fill` on the values of `param`. It sets them all, so the old ones are not needed."""
+        """Run `fill` on `param`'s values. It sets them all, so the old ones are not needed."""
         fill(self.summon(param, [param]))
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
@@ -49,14 +52,17 @@ class Manager(ABC):
 
     @abstractmethod
     def hand_over(self, param: nn.Parameter) -> Tensor:
-        """The whole of `param` at full precision, for the engine that keeps it from now on."""
+        """Return the whole of `param` at full precision, for the engine that manages it next."""
 
 
 _managers = WeakIdKeyDictionary()
 
 
 def set_manager(param: nn.Parameter, manager: Manager, keep_alive: bool = False) -> None:
-    """With `keep_alive` it lasts as long as it keeps `param`, to which it must then not refer."""
+    """Record `param`'s manager, by a weak reference unless `keep_alive` is set.
+
+    With `keep_alive` the manager must not refer to `param`, or neither would ever be freed.
+    """
     _managers[param] = (lambda: manager) if keep_alive else weakref.ref(manager)
 
 

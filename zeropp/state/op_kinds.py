@@ -15,7 +15,8 @@ aten = torch.ops.aten
 
 
 class Kind(enum.Enum):
-    COMPOSITE = enum.auto()  # made of other operators; it comes whole only in inference mode
+    # Made of other operators. torch decomposes these before we see them, except in inference mode.
+    COMPOSITE = enum.auto()
     ELEMENTWISE = enum.auto()
     FOREACH = enum.auto()  # element-wise, on lists of tensors
     VIEW = enum.auto()
@@ -31,7 +32,9 @@ class Operator(NamedTuple):
     kind: Kind
     names: tuple[str, ...]  # of its arguments
     written: frozenset[str]
-    keeps_places: bool  # whether a written element depends on no other element of that tensor
+    # Whether each written element depends on no other element of its tensor. If so, a rank can
+    # write its own piece without gathering the others.
+    keeps_places: bool
 
 
 COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.isinf}
@@ -83,11 +86,11 @@ def _kind(op: Any, name: str) -> Kind:
 
 
 class Reduction(NamedTuple):
-    """A reduction of a whole tensor, in two stages."""
+    """A reduction of a sharded tensor: first of each rank's piece, then of the ranks' results."""
 
     of_piece: Callable[[Tensor], Tensor]
     of_empty_piece: float
-    of_ranks: Callable[[Tensor], Tensor]  # given a row of the above from each rank
+    of_ranks: Callable[[Tensor], Tensor]  # combines the results, given one row for each rank
 
 
 def _sum(piece: Tensor) -> Tensor:
@@ -126,7 +129,10 @@ def norm(order: float) -> Reduction:
 
 
 def reduction(op: Any, given: dict[str, Any]) -> Reduction | None:
-    """None unless this call reduces all the dimensions of a tensor of real numbers."""
+    """Return how to compute this call from pieces, or None if the tensor must be gathered.
+
+    Pieces serve only to reduce all the dimensions of a real, non-empty tensor.
+    """
     tensor, dims = given["self"], given.get("dim")
     partly = dims and not isinstance(dims, int) and len(dims) < tensor.dim()
     if partly or isinstance(dims, int) or tensor.is_complex() or not tensor.numel():

@@ -33,7 +33,7 @@ class ZeroParamStatus(enum.Enum):
     INFLIGHT = 3
 
 
-# Looking a member up takes longer than the rest of `bind`.
+# Looking up an enum member takes longer than the rest of `bind`.
 _AVAILABLE, _NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
 
 
@@ -46,11 +46,12 @@ def is_released(param: object) -> bool:
 
 
 def is_absent(tensor: object) -> bool:
-    """Whether it is a released parameter, or stands for one as its `.data` does."""
+    """Whether `tensor` is a released parameter, or an alias of one such as its `.data`."""
     return isinstance(tensor, _Absent)
 
 
 def mark_sharded(param: nn.Parameter, shape: torch.Size) -> None:
+    """Give `param` the `ds_*` attributes by which libraries recognize a stage-3 parameter."""
     attributes = vars(param)
     attributes.update(ds_shape=shape, ds_numel=shape.numel(), ds_active_sub_modules=set())
     if "ds_id" not in attributes:
@@ -84,7 +85,11 @@ def release(param: nn.Parameter, empty: Tensor) -> None:
 
 
 def set_grad(param: nn.Parameter, grad: Tensor | None) -> None:
-    """torch takes only a gradient of the parameter's shape, which a released one lacks."""
+    """Set `param.grad`, even if `param` is released.
+
+    torch accepts only a gradient of the parameter's shape, and to C++ a released one is empty. So
+    it is given its full shape for the assignment.
+    """
     with torch_private.plain_tensor_behaviour():
         if grad is None or not isinstance(param, _Released):
             torch_private.set_grad(param, grad)
@@ -144,7 +149,10 @@ class _Absent:
 
 
 def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    """What a method of `tensor` gives, or NotImplemented if it is to be called in the usual way."""
+    """Handle the methods of an absent `tensor` that need special care, such as `.shape`.
+
+    Returns the method's result, or NotImplemented if the caller should take the general path.
+    """
     source, is_set = (
         tensor.source,
         func.__name__ == "__set__" if hasattr(func, "__name__") else False,
@@ -173,14 +181,20 @@ def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs
     if name in ("data", "detach") and not in_use(source):
         return _Detached.of(source) if tensor is source else tensor
     if name in ("view_as", "expand_as") and args and args[0] is tensor and not in_use(source):
-        # This is how torch finds a leaf's node in the graph, which must be the next one.
+        # torch finds a leaf's AccumulateGrad as the node just behind `p.view_as(p).grad_fn`. If
+        # summoning has added a node already, a view would put that one step too far.
         values = _values_of(tensor, [])
         return values if values.grad_fn else values.view_as(values)
     return NotImplemented
 
 
 def _convert(tensor: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    """`model.to(device)` must not gather a model that is there, nor `.cpu()` a whole unit."""
+    """Run a conversion such as `.to()` with the least gathering, or return NotImplemented.
+
+    One that changes nothing gathers nothing, so `model.to(device)` is free for a model that is
+    there already. One outside the graph and the model's own code, as `.data.cpu()`, reads just this
+    parameter.
+    """
     if kwargs.get("memory_format") and in_use(tensor.source):
         return NotImplemented
     with torch_private.plain_tensor_behaviour():
@@ -194,9 +208,14 @@ def _convert(tensor: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
 
 
 def _address(tensor: Any) -> int:
-    """Of memory that holds the values for as long as `tensor` is not used otherwise."""
+    """Answer `data_ptr()` for an absent tensor.
+
+    The address is of gathered values, which stay valid as long as `tensor` is not used otherwise. A
+    released parameter on a GPU gets a unique, invalid address instead.
+    """
     if tensor is tensor.source and not tensor.is_cpu:
-        # Scripts tell tied parameters by this, and the model may not fit on the device.
+        # Scripts find tied parameters by comparing addresses, and gathering every parameter for
+        # that might not fit on the device.
         return _NO_SUCH_ADDRESS + (id(tensor) << 8)
     with torch.no_grad():
         memory = vars(tensor)["ds_memory"] = _values_of(tensor, []).data
@@ -210,7 +229,10 @@ def read(tensor: Any) -> Tensor:
 
 
 def _edges(inputs: Any) -> Any:
-    """Gradients belong to a released parameter's place in the graph, not to any gathered copy."""
+    """Replace each released parameter in autograd's `inputs` by its gradient edge.
+
+    Gradients flow to the parameter's own node in the graph, and not to any gathered copy.
+    """
     with torch_private.plain_tensor_behaviour():
         return torch_private.tree_map_only(
             _Released, torch.autograd.graph.get_gradient_edge, inputs
@@ -222,7 +244,10 @@ def _with_values(arguments: Any) -> Any:
 
 
 def _gradients(outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any) -> Any:
-    """`torch.autograd.grad`, which cannot make zeros for an edge."""
+    """Run `torch.autograd.grad` with released parameters among the `inputs`.
+
+    torch cannot apply `materialize_grads` to gradient edges, so the zeros are made here.
+    """
     grads = torch.autograd.grad(_with_values(outputs), _edges(inputs), **_with_values(options))
     if not materialize_grads:
         return grads
@@ -246,12 +271,13 @@ class _Released(_Absent):
         return living_manager(self.source).local_values(self.source)
 
     def partition_numel(self) -> int:
-        """A rank's share on average. The pieces themselves differ in size."""
+        """Return the average number of elements on a rank. The actual pieces differ in size."""
         return -(-full_shape(self.source).numel() // living_manager(self.source).mesh.size)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:
-            param, plain_class = self.source, self.plain_class  # copying may gather it
+            # Read the class first, since copying may gather the parameter, which changes its class.
+            param, plain_class = self.source, self.plain_class
             memo[id(self)] = twin = _copy_of(param, param.requires_grad)
             if is_bitsandbytes(param):  # whose codes mean nothing without its attributes
                 twin.data = twin.clone()
@@ -261,7 +287,7 @@ class _Released(_Absent):
         return found
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As a plain parameter, which loads on this device and without zeropp."""
+        """Pickle as a plain parameter, which loads onto this device and without zeropp."""
         param = self.source
         values = _OnDevice(read(param).cpu(), param.device)
         arguments: Any = values, param.requires_grad, OrderedDict()
@@ -275,6 +301,8 @@ def _own_attributes(param: Tensor) -> dict[str, Any]:
 
 
 class _OnDevice:
+    """Pickles host `values` so that they are unpickled onto `device`."""
+
     def __init__(self, values: Tensor, device: torch.device) -> None:
         self._arguments = values, values.dtype, str(device), False
 
@@ -283,17 +311,21 @@ class _OnDevice:
 
 
 class _Origin:
-    """What the `.data` and the `detach()`s of a parameter share: whose values they stand for."""
+    """The parameter that some `_Detached` aliases stand for.
+
+    They share this object, so `param.data = values` can point them all at a copy of the old values.
+    """
 
     def __init__(self, param: nn.Parameter) -> None:
         self.param = param
 
 
-_origins: weakref.WeakValueDictionary[int, _Origin] = weakref.WeakValueDictionary()  # by `id`
+# Keyed by the parameter's `id`.
+_origins: weakref.WeakValueDictionary[int, _Origin] = weakref.WeakValueDictionary()
 
 
 class _Detached(_Absent, Tensor):
-    """`.data` of a released parameter, and its entry in a state dict."""
+    """An alias of a released parameter: its `.data`, its `detach()` or its state dict entry."""
 
     origin: _Origin
 
@@ -341,9 +373,10 @@ def _copy_of(param: nn.Parameter, requires_grad: bool) -> nn.Parameter:
 def copy_from_host(
     values: Tensor, device: torch.device, mesh: Mesh, requires_grad: bool
 ) -> nn.Parameter:
-    """A parameter on `device`, whose `values` stay in host memory until they are first used.
+    """Return a parameter on `device`, whose `values` stay on the host until their first use.
 
-    So a deep copy of a model that fills no device can be saved, and one that fits can be run.
+    So a deep copy of a model that is too large for the device can be saved, and one that fits can
+    be run.
     """
     param = nn.Parameter(values, requires_grad)
     if values.device != device:
@@ -384,6 +417,7 @@ def _values_of(absent: _Absent, operands: list[Tensor]) -> Tensor:
 
 
 def _call_with_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `func` with each absent tensor among its arguments replaced by gathered values."""
     given, structure = torch_private.tree_flatten((args, kwargs))
     tensors = [getattr(leaf, "source", leaf) for leaf in given if isinstance(leaf, Tensor)]
     real = [_values_of(leaf, tensors) if isinstance(leaf, _Absent) else leaf for leaf in given]
@@ -410,11 +444,11 @@ def _overwrite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _replace(tensor: Any, values: Tensor) -> None:
-    """`tensor.data = values`."""
+    """Carry out `tensor.data = values` for an absent `tensor`."""
     param = tensor.source
     if getattr(values, "source", None) is param:
         return
-    if tensor is not param:  # the parameter stays as it is
+    if tensor is not param:  # assigning to an alias leaves the parameter as it is
         tensor.become_a_copy()
         tensor.data = values
         return

@@ -8,8 +8,8 @@ ordinary PyTorch code gets PyTorch's results on them. An operation follows one o
 3. A reduction of the whole tensor runs on the pieces, and each rank sends one number. The
    reductions of one `_foreach` call share a message.
 4. Anything else gathers its operands, gives a plain tensor, and puts back what it wrote.
-Rules 3 and 4 are collective. The choice of rule never depends on the rank. Rule 1 takes a plain
-operand to be the same on all ranks, which is not so in a graph, so there rule 4 applies.
+Rules 3 and 4 are collective. The choice of rule never depends on the rank. Rule 1 assumes that a
+plain operand is the same on all ranks. Inside an autograd graph it is not, so there rule 4 applies.
 DTensor cannot serve here: it cuts along a dimension, and our pieces are ranges of a flat buffer.
 """
 
@@ -38,20 +38,21 @@ class ShardedTensor(Tensor):
 
     @staticmethod
     def of(cell: Cell, shape: Sequence[int], like: Tensor | None = None) -> "ShardedTensor":
-        """All of `cell` in row-major order, or the view of it with the strides of `like`."""
+        """Wrap all of `cell` in row-major order, or the view of it with the strides of `like`."""
         tensor = torch_private.make_wrapper(ShardedTensor, shape, cell.dtype, cell.device, like)
         tensor.cell = cell
         return tensor
 
     @property
     def is_dense(self) -> bool:
-        """Whether its elements are those of the cell, in their order, and lie in the pieces."""
+        """Whether this is a contiguous view of the entire cell, and the cell is still sharded."""
         cell = self.cell
         return (
             cell.whole is None and self.is_contiguous() and self.numel() == cell.layout.span.numel
         )
 
     def lies_as(self, layout: Layout) -> bool:
+        """Whether this tensor is dense, and is cut among the ranks as `layout` says."""
         return self.is_dense and self.cell.layout.matches(layout)
 
     def full_tensor(self) -> Tensor:
@@ -59,7 +60,7 @@ class ShardedTensor(Tensor):
         return _view_like(self, self.cell.gather())
 
     def piece_of(self, tensor: Tensor) -> Tensor:
-        """For a native kernel: the elements of `tensor` that this rank has of this one."""
+        """For a native kernel: return the elements of `tensor` that match this rank's piece."""
         return own_piece(tensor, self.cell.layout)
 
     @classmethod
@@ -96,7 +97,7 @@ class ShardedTensor(Tensor):
             self.cell = cell
 
     def data_ptr(self) -> int:
-        """A kernel or a file writer is about to use the memory, so the tensor is made whole."""
+        """Unshard the tensor, since a kernel or a file writer is about to use its memory."""
         return _view_like(self, self.cell.unshard()).data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -114,16 +115,18 @@ class ShardedTensor(Tensor):
         return on_host(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        group = self.cell.layout.shard_group
-        if group.stepping:
+        shard_group = self.cell.layout.shard_group
+        if shard_group.stepping:
             return self.detach().clone()
-        return parameter.copy_from_host(on_host(self), self.device, group.mesh, False).detach()
+        return parameter.copy_from_host(
+            on_host(self), self.device, shard_group.mesh, False
+        ).detach()
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if not self.dim() else format(repr(self), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        """It shows no values, since one rank alone may print."""
+        """Show no values: gathering them is collective, and one rank alone may print."""
         name = self.cell.layout.name
         return f"ShardedTensor({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
@@ -140,7 +143,10 @@ def unsharded(tensor: Tensor) -> Tensor:
 
 
 def own_piece(tensor: Tensor, layout: Layout) -> Tensor:
-    """This rank's elements of any tensor. Collective, if it is sharded in another way."""
+    """Return the elements of `tensor` that `layout` gives to this rank.
+
+    Collective if `tensor` is sharded in another way.
+    """
     if isinstance(tensor, ShardedTensor):
         if tensor.lies_as(layout):
             return tensor.cell.values.read()
@@ -151,7 +157,7 @@ def own_piece(tensor: Tensor, layout: Layout) -> Tensor:
 def from_piece(
     piece: Tensor, layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """If nothing is sharded, as at stage 0, that is a plain tensor."""
+    """Wrap this rank's `piece` as a sharded tensor, or as a plain one if nothing is sharded."""
     if layout.is_sharded:
         return ShardedTensor.of(Cell(layout, InMemory(piece), dtype, device), shape)
     return piece.to(device, dtype).view(shape)
@@ -171,17 +177,17 @@ def _tensors(value: Any) -> list[Tensor]:
 # Rule 1
 
 
-class _Row:
-    """The operands of one element-wise call, or of one place in the lists of a foreach call."""
+class _Call:
+    """One element-wise call on pieces. A foreach call has one for each index of its lists."""
 
     def __init__(self, lead: ShardedTensor, operands: list[Tensor], targets: list[Any]) -> None:
-        """The pieces of all operands, and of the result, are cut as those of `lead`."""
+        """All `operands`, and the result, are cut like `lead`. `targets` are the written ones."""
         self.lead, self._operands, self._targets = lead, operands, targets
         self._pieces: dict[int, Tensor] = {}
 
     @staticmethod
-    def of(operands: list[Tensor], targets: list[Tensor]) -> "_Row | None":
-        """None if the work cannot be done on pieces."""
+    def of(operands: list[Tensor], targets: list[Tensor]) -> "_Call | None":
+        """Return the call on pieces, or None if the operands have to be gathered."""
         plain = [each for each in operands if not _is_sharded(each)]
         if plain and (_is_in_graph(plain) or not all(map(_is_sharded, targets))):
             return None
@@ -190,8 +196,8 @@ class _Row:
             shape = torch.broadcast_shapes(*(each.shape for each in operands))
         for lead in targets[:1] or operands:
             if isinstance(lead, ShardedTensor) and lead.is_dense and lead.shape == shape:
-                row = _Row(lead, operands, targets)
-                return row if all(map(row._is_aligned, targets)) else None
+                call = _Call(lead, operands, targets)
+                return call if all(map(call._is_aligned, targets)) else None
         return None
 
     def _is_aligned(self, tensor: Tensor) -> bool:
@@ -240,34 +246,34 @@ def _is_sharded(tensor: Tensor) -> bool:
 
 
 def _is_in_graph(tensors: list[Tensor]) -> bool:
-    """Whether they may be this rank's own activations, or its own terms of a gradient."""
+    """Whether `tensors` may differ between ranks, as activations and local gradients do."""
     is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     return is_recorded or torch_private.inside_autograd_node()
 
 
 def _device(device: torch.device | None) -> torch.device | None:
-    return device and torch.empty(0, device=device).device  # with its index
+    return device and torch.empty(0, device=device).device  # "cuda" becomes "cuda:0", say
 
 
 def _elementwise(op: Any, operator: Operator, given: _Arguments) -> Any:
     targets = _tensors([given.get(name) for name in operator.written])
-    row = _Row.of(_tensors(list(given.values())), targets)
-    moves = row and _device(given.get("device")) not in (None, row.lead.device)
-    if row is None or (moves and op is aten._to_copy.default):  # `.cpu()` gives a plain tensor
+    call = _Call.of(_tensors(list(given.values())), targets)
+    moves = call and _device(given.get("device")) not in (None, call.lead.device)
+    if call is None or (moves and op is aten._to_copy.default):  # `.cpu()` gives a plain tensor
         return _gathered(op, operator, given)
     ignored = ("memory_format",) if moves else ("memory_format", "device")
     pieces = {
-        name: row.piece(value) if isinstance(value, Tensor) else value
+        name: call.piece(value) if isinstance(value, Tensor) else value
         for name, value in given.items()
         if name not in ignored
     }
     if op.overloadpacket in op_kinds.COMPARISONS:  # of the values that the script sees
         pieces |= {n: pieces[n].to(v.dtype) for n, v in given.items() if isinstance(v, Tensor)}
     result = call_by_names(op, pieces)
-    row.write_back()
+    call.write_back()
     if isinstance(result, tuple):
-        return tuple(row.wrap(piece, given) for piece in result)
-    return targets[0] if targets else row.wrap(result, given)
+        return tuple(call.wrap(piece, given) for piece in result)
+    return targets[0] if targets else call.wrap(result, given)
 
 
 def _foreach(op: Any, operator: Operator, given: _Arguments) -> Any:
@@ -276,61 +282,65 @@ def _foreach(op: Any, operator: Operator, given: _Arguments) -> Any:
     }
     of_tensors = [name for name, items in lists.items() if isinstance(items[0], Tensor)]
     written = [name for name in of_tensors if name in operator.written]
-    rows = [
-        _Row.of([lists[name][at] for name in of_tensors], [lists[name][at] for name in written])
+    calls = [
+        _Call.of([lists[name][at] for name in of_tensors], [lists[name][at] for name in written])
         for at in range(len(lists[of_tensors[0]]))
     ]
     results: list[Any] = []
     sizes = [
-        row.lead.numel() // row.lead.cell.layout.shard_group.mesh.shards if row else 0
-        for row in rows
+        call.lead.numel() // call.lead.cell.layout.shard_group.mesh.shards if call else 0
+        for call in calls
     ]
-    for batch in in_batches(sizes) if all(rows) else [range(at, at + 1) for at in range(len(rows))]:
+    for batch in (
+        in_batches(sizes) if all(calls) else [range(at, at + 1) for at in range(len(calls))]
+    ):
         part = given | {name: items[batch.start : batch.stop] for name, items in lists.items()}
-        if isinstance(scalars := part.get("scalars"), Tensor):  # it has one for each place
+        if isinstance(scalars := part.get("scalars"), Tensor):  # one scalar for each index
             part["scalars"] = scalars[batch.start : batch.stop]
-        own = [row for at in batch if (row := rows[at])]
-        rows[batch.start : batch.stop] = [None] * len(batch)  # which frees their pieces later
+        own = [call for at in batch if (call := calls[at])]
+        # Drop these calls from the list, so that their pieces are freed batch by batch.
+        calls[batch.start : batch.stop] = [None] * len(batch)
         found = (
             _foreach_on_pieces(op, part, of_tensors, own) if own else _gathered(op, operator, part)
         )
         results += found or []
     if op is op_kinds.UNSCALE:  # an Inf in any rank's piece must skip the step on all
-        for group in _groups_of(given["self"]):
-            rows_found = group.all_gather(Action.FIND_INF(), given["found_inf"].view(1))
-            given["found_inf"].copy_(rows_found.max())
+        for shard_group in _indices_by_shard_group(given["self"]):
+            found_inf = shard_group.all_gather(Action.FIND_INF(), given["found_inf"].view(1))
+            given["found_inf"].copy_(found_inf.max())
     return None if written else results
 
 
-def _foreach_on_pieces(op: Any, given: _Arguments, lists: list[str], rows: list[_Row]) -> Any:
-    device = rows[0].piece(rows[0].lead).device
+def _foreach_on_pieces(op: Any, given: _Arguments, lists: list[str], calls: list[_Call]) -> Any:
+    device = calls[0].piece(calls[0].lead).device
     pieces = dict(given)
     for name, value in given.items():
         if name in lists:
-            pieces[name] = [row.piece(tensor) for row, tensor in zip(rows, value, strict=True)]
-        elif isinstance(value, Tensor) and name != "scalars":  # one number for all places
+            pieces[name] = [call.piece(tensor) for call, tensor in zip(calls, value, strict=True)]
+        elif isinstance(value, Tensor) and name != "scalars":  # one number for all the tensors
             pieces[name] = unsharded(value).to(device)
     results = call_by_names(op, pieces)
     if op is op_kinds.UNSCALE:
         given["found_inf"].copy_(pieces["found_inf"])
-    for row in rows:
-        row.write_back()
-    return results and [row.wrap(piece, given) for row, piece in zip(rows, results, strict=True)]
+    for call in calls:
+        call.write_back()
+    return results and [call.wrap(piece, given) for call, piece in zip(calls, results, strict=True)]
 
 
-def _groups_of(tensors: Sequence[Tensor]) -> dict[ShardGroup, list[int]]:
-    """The places of the dense sharded ones, by their engines."""
-    groups: dict[ShardGroup, list[int]] = {}
+def _indices_by_shard_group(tensors: Sequence[Tensor]) -> dict[ShardGroup, list[int]]:
+    """Return the indices of the dense sharded `tensors`, for each engine's shard group."""
+    indices: dict[ShardGroup, list[int]] = {}
     for at, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and tensor.is_dense:
-            groups.setdefault(tensor.cell.layout.shard_group, []).append(at)
-    return groups
+            indices.setdefault(tensor.cell.layout.shard_group, []).append(at)
+    return indices
 
 
 # Rule 2
 
 
 def _on_meta(op: Any, given: _Arguments) -> Any:
+    """Run a view operator on a meta tensor, to learn the result's shape, strides and offset."""
     tensor = given["self"] if "self" in given else given["input"]
     flat = torch.empty(tensor.cell.layout.span.numel, dtype=tensor.dtype, device="meta")
     return call_by_names(
@@ -346,7 +356,7 @@ def _view(op: Any, operator: Operator, given: _Arguments) -> Any:
     if any(
         view.dtype != tensor.dtype or view.is_conj() or view.is_neg() for view in _tensors(views)
     ):
-        # Elements that are read as others no longer line up with the pieces.
+        # A view that reinterprets the elements, as another dtype say, cannot share the pieces.
         return call_by_names(
             op, given | {operator.names[0]: _view_like(tensor, tensor.cell.unshard())}
         )
@@ -373,7 +383,7 @@ def _view_in_place(op: Any, operator: Operator, given: _Arguments) -> Any:
 
 
 def _reduce(tensors: list[ShardedTensor], how: Reduction, what: str) -> Tensor:
-    """One number in float64 for each of `tensors`, which are of one engine, from one message."""
+    """Reduce each of `tensors` to one float64, by one all-gather in their shard group."""
     layout, own = tensors[0].cell.layout, []
     for tensor in tensors:
         piece = tensor.cell.values.read()
@@ -390,7 +400,7 @@ def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:
     tensor, how = given["self"], op_kinds.reduction(op, given)
     if how is None or not tensor.is_dense:
         return _gathered(op, operator, given)
-    # torch checks the arguments, and gives the result's dtype and shape.
+    # Run on a one-element tensor, torch checks the arguments and gives the dtype and shape.
     like = call_by_names(
         op, given | {"self": torch.ones([1] * tensor.dim(), dtype=tensor.dtype, device="cpu")}
     )
@@ -401,12 +411,12 @@ def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:
 def _foreach_norm(op: Any, operator: Operator, given: _Arguments) -> Any:
     tensors, order, dtype = given["self"], given.get("ord", 2), given.get("dtype")
     norms: dict[int, Tensor] = {}
-    for places in _groups_of(tensors).values():
-        own = [tensors[at] for at in places]
+    for indices in _indices_by_shard_group(tensors).values():
+        own = [tensors[at] for at in indices]
         numbers = _reduce(own, op_kinds.norm(order), "norms")
         kinds = {(each.device, dtype or each.dtype) for each in own}
         cast = {kind: numbers.to(*kind).unbind() for kind in kinds}
-        for index, (at, each) in enumerate(zip(places, own, strict=True)):
+        for index, (at, each) in enumerate(zip(indices, own, strict=True)):
             norms[at] = cast[each.device, dtype or each.dtype][index]
     return [
         norms[at] if at in norms else torch.linalg.vector_norm(tensor, order, dtype=dtype)
@@ -460,7 +470,7 @@ def _needs_no_values(op: Any, operator: Operator, given: _Arguments) -> Any:
 
 
 def _random_like(op: Any, operator: Operator, given: _Arguments) -> Any:
-    """Each rank draws all the numbers, so that with one seed they are those of one process."""
+    """Draw the whole tensor on each rank, so that one seed gives the numbers of one process."""
     tensor, whole = given["self"], _needs_no_values(op, operator, given)
     if not (isinstance(tensor, ShardedTensor) and tensor.is_dense):
         return whole
@@ -483,7 +493,7 @@ _RULES: dict[Kind, Callable[[Any, Operator, _Arguments], Any]] = {
 
 
 def _before_data_is_set(tensor: Tensor, values: Tensor) -> None:
-    """`plain.data = sharded` takes the memory of the sharded tensor, so that must have some."""
+    """Before `plain.data = sharded`, gather the sharded tensor, so that it has memory to take."""
     if isinstance(values, ShardedTensor) and not isinstance(tensor, ShardedTensor):
         torch_private.set_data(values, values.full_tensor())
 

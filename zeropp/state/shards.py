@@ -28,18 +28,21 @@ class ShardGroup:
         self.unsharded = weakref.WeakSet[Cell]()
 
     def layout(self, key: str, slot: Slot, bucket_numel: int, owner: int | None = None) -> "Layout":
-        """Of a tensor that is cut as the slot's master is, or else lies wholly on its `owner`."""
+        """Return the layout of a tensor that is sharded like the slot's master.
+
+        If an `owner` is given, the tensor lies wholly on the rank with that shard instead.
+        """
         name = Action.TENSOR_OF(key, slot.name)
         if owner is not None:
             return self.layout_on(owner, name, slot.numel)
         return Layout(name, Span(slot.offset, slot.numel, bucket_numel), self)
 
     def layout_on(self, index: int, name: Collective, numel: int) -> "Layout":
-        """Of a tensor that lies wholly on the rank with the shard `index`."""
+        """Return the layout of a tensor that lies wholly on the rank with the shard `index`."""
         return Layout(name, Span(index * numel, numel, numel * self.mesh.shards), self)
 
     def all_gather(self, what: Collective, numbers: Tensor) -> Tensor:
-        """A row with each shard's `numbers`, on the device. The host does not wait for it."""
+        """All-gather `numbers` into one row for each shard, on the device, with no host wait."""
         own = numbers.to(self.mesh.world.device)
         rows = self.mesh.join(what, own, counted=False) if self.mesh.links else own
         return rows.view(self.mesh.shards, -1)
@@ -48,7 +51,7 @@ class ShardGroup:
         self.edits += zlib.crc32(name.encode())
 
     def reshard(self) -> None:
-        """Take back the tensors that were made whole for code that needed their memory."""
+        """Shard again the tensors that `Cell.unshard` made whole for code that needed memory."""
         for cell in list(self.unsharded) if self.unsharded else ():
             cell.reshard()
 
@@ -56,23 +59,21 @@ class ShardGroup:
 class Layout:
     """Which elements of one tensor, in row-major order, this rank has. There may be none."""
 
-    def __init__(self, name: Collective, span: Span, group: ShardGroup) -> None:
-        self.name, self.span, self.shard_group = name, span, group
-        own = span.within(group.index, group.mesh.shards)
+    def __init__(self, name: Collective, span: Span, shard_group: ShardGroup) -> None:
+        self.name, self.span, self.shard_group = name, span, shard_group
+        own = span.within(shard_group.index, shard_group.mesh.shards)
         self.own = slice(own.start, own.stop) if own else slice(0, 0)
-        self.is_sharded = bool(group.mesh.links)
+        self.is_sharded = bool(shard_group.mesh.links)
 
     def matches(self, other: "Layout") -> bool:
-        """Whether every rank has the same elements of both, so all ranks answer alike."""
-        ours, theirs = (
-            self.shard_group.mesh,
-            other.shard_group.mesh,
-        )  # an earlier engine's may cut alike
+        """Whether both tensors are cut at the same elements on every rank. All ranks agree."""
+        ours, theirs = self.shard_group.mesh, other.shard_group.mesh
+        # A tensor from an earlier engine has another mesh, which may still cut in the same way.
         same_cuts = ours is theirs or (ours.grid, ours.hops) == (theirs.grid, theirs.hops)
         return same_cuts and self.span == other.span
 
     def spread_out(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
-        """A flat tensor on the device with this rank's `piece` in its place, and zeros."""
+        """Return a full-size flat tensor on the device: this rank's `piece` among zeros."""
         with torch.inference_mode(False):  # a queued job, which is outside that mode, fills it
             whole = torch.zeros(
                 self.span.numel, dtype=dtype, device=self.shard_group.mesh.world.device
@@ -93,7 +94,7 @@ class Values(Protocol):
     """This rank's flat piece of a tensor. It may be more precise than the tensor's dtype."""
 
     def read(self) -> Tensor:
-        """Whoever changes the result, which may or may not be a copy, must `write` it."""
+        """Return the piece, which may be a copy. A caller that changes it must `write` it."""
 
     def write(self, piece: Tensor) -> None: ...
 
@@ -124,7 +125,7 @@ class Cell:
         """`dtype` and `device` are the tensor's. An offloaded piece is on the host all the same."""
         self.layout, self.values, self.dtype, self.device = layout, values, dtype, device
         self.in_engine = in_engine  # whether `values` are the engine's, or a result of the script's
-        self.whole: Tensor | None = None  # if set, it has the values: see `unshard`
+        self.whole: Tensor | None = None  # while set, this holds the values: see `unshard`
 
     def write(self, piece: Tensor) -> None:
         self.values.write(piece)
@@ -139,12 +140,15 @@ class Cell:
         return join(self.values.read(), self.dtype).to(self.device)
 
     def scatter(self, whole: Tensor) -> None:
-        """Keep what was done to the result of `gather`."""
+        """Store this rank's piece of `whole`, a result of `gather` that may have been changed."""
         if whole is not self.whole:
             self.write(self._merged(whole))
 
     def _merged(self, whole: Tensor) -> Tensor:
-        """Elements that were not changed keep any precision that the tensor's dtype lacks."""
+        """Return this rank's piece of `whole`, with unchanged elements at their old precision.
+
+        The stored piece may be more precise than `whole`, as an fp32 sum of bf16 gradients is.
+        """
         old = self.values.read()
         new = whole[self.layout.own].to(old.device)
         return new if new.dtype == old.dtype else torch.where(old.to(new.dtype) == new, old, new)
@@ -163,12 +167,15 @@ class Cell:
 
     @torch.no_grad()
     def leave_engine(self) -> None:
-        """Take a copy of the values, as the engine is about to use their place for others."""
+        """Switch to a private copy of the values, as the engine is about to reuse their memory."""
         self.values, self.in_engine = InMemory(self.values.read().clone()), False
 
 
 def in_batches(sizes: Sequence[int], most: int = 1 << 25) -> list[range]:
-    """Runs of neighbours with about `most` elements, as reading a piece may make a copy of it."""
+    """Split the indices of `sizes` into consecutive batches of about `most` elements.
+
+    Reading a piece may copy it, so working batch by batch bounds the memory.
+    """
     batches, start, size = [], 0, 0
     for index, each in enumerate(sizes):
         size += each

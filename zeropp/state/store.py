@@ -1,9 +1,9 @@
 """A lasting buffer, and the one place that knows where it is and how to reach it.
 
 Note [An overlapped step]
-An offloaded step may run on a worker thread, beneath the next forward. It takes `give_to_step`'s twins of
-the stores that it needs, and every use of the originals then waits until their bucket is done. So
-nothing else has to know whether a step is still running.
+An offloaded step may run on a worker thread while the next forward runs. For each store that it
+needs, `give_to_step` gives it a second handle on the same values. Every use of the original handle
+then waits until the bucket is stepped, so nothing else has to know whether a step is still running.
 """
 
 import contextlib
@@ -37,8 +37,8 @@ class Access(enum.Flag):
 class Store(ABC):
     """A buffer on the device or, if it is `offloaded`, on the host or its `disk`.
 
-    Most users say what they mean to do with it, by `read`, `write` or `open`. Those of `resident`
-    keep views, and so need it in memory.
+    Most users say what they mean to do with it, by `read`, `write` or `open`. Callers of
+    `resident` keep views of it, and so need it in memory.
     """
 
     disk: Disk | None = None
@@ -52,7 +52,10 @@ class Store(ABC):
         self._process = os.getpid()
 
     def give_to_step(self, until: Future[None]) -> "Store":
-        """See Note [An overlapped step]."""
+        """Return a handle for the step's thread, and make uses of this one wait `until` it ends.
+
+        See Note [An overlapped step].
+        """
         self._wait_for_step()
         twin, self._step = copy.copy(self), until
         return twin
@@ -61,29 +64,29 @@ class Store(ABC):
         if (step := self._step) is not None:
             if not step.done():
                 refuse_forked_child(self._process)
-            step.result()  # if it failed, the values are half made, and every use raises
+            step.result()  # a failed step leaves the values half updated, so every use raises
             self._step = None
 
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """What it takes where it belongs, which is nothing while it is parked."""
+        """The bytes that the store takes in its usual place: 0 while it is parked."""
 
     @abstractmethod
     def empty_like(self) -> "Store":
-        """Room for a copy, in the same kind of place."""
+        """Allocate a store of the same size, in the same kind of place."""
 
     @abstractmethod
     def window(self, start: int, stop: int) -> "Store":
-        """A range of the same values."""
+        """Return a store that views the elements from `start` to `stop`."""
 
     def part(self, hops: Hops) -> "Store":
-        """The window that `hops` leave to this rank."""
+        """Return the window that this rank owns when the store is sharded over `hops`."""
         own = own_range(self.numel, hops)
         return self.window(own.start, own.stop)
 
     def prefetch(self) -> None:  # noqa: B027 (memory needs none)
-        """This object is about to be read, and nothing will write to its values before that."""
+        """Start loading the values for this object's next read. Nothing may write them first."""
 
     @abstractmethod
     def read(self) -> Tensor:
@@ -98,21 +101,24 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, access: Access) -> contextlib.AbstractContextManager[Tensor]:
-        """The values, for a kernel that runs on `device`. In memory, this costs nothing."""
+        """Yield the values, for a kernel that runs on `self.device`. Free if they are in memory."""
 
     @abstractmethod
     def open_on_device(
         self, access: Access, pool: Pool
     ) -> contextlib.AbstractContextManager[Tensor]:
-        """Inside a queued job: the values on the pool's device. Copies are queued, not waited for."""
+        """Inside a queued job: yield the values on the pool's device.
+
+        Copies to and from the device are queued, and the host does not wait for them.
+        """
 
     @abstractmethod
     def copy_from(self, source: "Store", pool: Pool) -> None:
-        """Inside a queued job, after all earlier jobs."""
+        """Inside a queued job: copy the values of `source`, after all earlier jobs."""
 
     @abstractmethod
     def zero(self, start: int, stop: int, device: torch.device) -> None:
-        """Inside a queued job: zero what lies of this range in the buffer, after all earlier jobs."""
+        """Inside a queued job: zero a range, clipped to the buffer, after all earlier jobs."""
 
     def park(self, page_locked: bool) -> None:  # noqa: B027
         """Leave the device until `restore`, to make room for something such as generation."""
@@ -131,7 +137,7 @@ Item = TypeVar("Item", bound=_Prefetchable)
 
 
 def reading_ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
-    """Each item, with up to `count` of those after it being prefetched."""
+    """Yield each item, while up to `count` later ones are being prefetched."""
     ahead: deque[Item] = deque()
     for item in items:
         item.prefetch()
@@ -190,13 +196,13 @@ class MemoryStore(Store):
             self.resident().copy_(staged, non_blocking=True)
 
     def copy_from(self, source: Store, pool: Pool) -> None:
-        """It goes by the device, so as to follow the copies that are queued."""
+        """Copy through the device, since a copy on the host would overtake the queued ones."""
         with source.open_on_device(Access.READ, pool) as values:
             self.resident().copy_(values, non_blocking=True)
 
     def zero(self, start: int, stop: int, device: torch.device) -> None:
         part = self.resident()[max(start, 0) : max(stop, 0)]
-        if self.offloaded:  # the host would not wait for the copies that are queued
+        if self.offloaded:  # zeroing on the host would overtake the queued copies
             part.copy_(torch.zeros_like(part, device=device), non_blocking=True)
         else:
             part.zero_()
@@ -223,7 +229,10 @@ class MemoryStore(Store):
 
 
 class MovableStore(MemoryStore):
-    """A tensor that a script can reach with no word to us, so it stays valid while it is parked."""
+    """A store whose tensor a script may use at any time, such as an optimizer's own state.
+
+    So parking moves the tensor to the host, where it stays valid, and does not empty its storage.
+    """
 
     @property
     def nbytes(self) -> int:

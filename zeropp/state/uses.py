@@ -17,13 +17,13 @@ _PROPERTY_ACCESS = "__get__", "__set__", "__delete__"
 
 
 def name_of(func: Any) -> str:
-    """Of the function, or of the property that it gets or sets."""
+    """Return the name of `func`, or of the property that it gets, sets or deletes."""
     name: str = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name in _PROPERTY_ACCESS else name
 
 
 def is_bookkeeping(func: Any) -> bool:
-    """Whether it touches neither the values nor their memory, as `.dtype` and `.grad` do not."""
+    """Whether `func` touches neither a tensor's values nor its memory, as with `.dtype`."""
     name = name_of(func)
     if getattr(func, "__name__", "") in _PROPERTY_ACCESS:
         return name not in _VALUE_PROPERTIES
