@@ -7,7 +7,7 @@ from zeropp.errors import UsageError
 if TYPE_CHECKING:
     import torch
 
-QUANT_GROUP = 128  # the values that share a scale
+QUANT_GROUP = 128  # the size of a quantization group: the values that share one scale
 
 
 class Element(NamedTuple):
@@ -33,8 +33,11 @@ BYTE = Element("uint8", 1)
 
 
 def message_bytes(numel: int, bits: int) -> int:
-    """The size of one message: codes, then a 16-bit scale for each group, padded to 16 bytes."""
-    if bits not in (8, 4, 3, 2, 1):  # the last is only for local steps
+    """Return the bytes of `numel` values quantized to `bits`, padded to a multiple of 16.
+
+    A message has the codes, and then a 16-bit scale for each quantization group.
+    """
+    if bits not in (8, 4, 3, 2, 1):  # 1 bit is only for local steps
         raise UsageError(f"bits is {bits}. Use 8, 4, 3 or 2.")
     if numel < 0 or numel % QUANT_GROUP:
         raise UsageError(

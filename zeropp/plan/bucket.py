@@ -38,8 +38,8 @@ class Contents(NamedTuple):
 
     shapes: Sequence[tuple[int, ...]]
     element: Element  # bytes for packed weights: see Note [Packed weights]
-    optimizer: int | None  # which one trains them
-    precise: bool = False  # whether they cannot bear 16 bits, and so no codec either
+    optimizer: int | None  # the index of the optimizer that trains them; None if frozen
+    precise: bool = False  # kept in fp32 or packed, so the weights skip every codec
     placement: Placement = Placement.REPLICATED
     params: "tuple[nn.Parameter, ...]" = ()  # an estimate needs none
 
@@ -50,10 +50,10 @@ class Layout(NamedTuple):
 
 
 def plan_layout(sizes: Sequence[int], world_size: int) -> Layout:
-    """Start each tensor on a quantization group, and pad to equal shards of whole groups.
+    """Start each tensor on a quantization group, and pad to equal shards of whole such groups.
 
-    Then any number of ranks divides the buffer, no group's scale is shared by two tensors, and
-    an all-gather of the shards yields the buffer with no copying afterwards.
+    Then any number of ranks divides the buffer, no two tensors share a scale, and an all-gather of
+    the shards yields the buffer with no copying afterwards.
     """
     *offsets, end = itertools.accumulate(
         (_round_up(size, QUANT_GROUP) for size in sizes), initial=0
@@ -88,12 +88,12 @@ class TrainingPlan:
     master: Buffer | Alias
     step_copy: Buffer | Alias | None  # where the step also writes its result in the working dtype
     optimizer_state: Buffer  # one of these for each element-wise state, such as Adam's moments
-    state_scales: Buffer | None  # and one of these, if that state is in codes
+    state_scales: Buffer | None  # one for each such state too, if it is quantized to 8 bits
     anchor: Buffer | None  # see Note [Local steps]
     total: Buffer  # the gradient, summed over ranks and micro-batches
-    partial: Buffer | None  # the gradient part of the way there; made when first needed
+    partial: Buffer | None  # the gradient summed over the first hops only; made when first needed
     errors: dict[int, Buffer]  # LoCo's, by the depth of the hop: one message for each peer
-    wire_element: Element
+    wire_element: Element  # the dtype in which unquantized gradients are sent
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,12 @@ class BucketPlan:
     offsets: tuple[int, ...]
     numel: int  # with padding
     working: Buffer
-    stored: Encoding  # of `working`
+    stored: Encoding  # how `working` is stored: frozen weights may be quantized
     publishing: Encoding
     training: TrainingPlan | None
 
     def memory(self, optimizer_states: int, accumulates: bool) -> list[tuple[str, Buffer]]:
-        """The lasting buffers, each with its kind as `engine.stats` names them."""
+        """List the lasting buffers, each with its kind as `engine.stats` names it."""
         listed: list[tuple[str, Buffer | Alias | None]] = [("weights", self.working)]
         if training := self.training:
             listed += [("masters", training.master), ("masters", training.step_copy)]
@@ -129,7 +129,7 @@ class BucketPlan:
             sent[depth] += times * (sharding.hops[depth].size - 1) * message
 
         def gather(depths: range, encoding: Encoding, coded_at: int, times: int = 1) -> None:
-            """Each part is coded once, and later hops pass several such messages on."""
+            """Count an all-gather. A part is encoded once, at `coded_at`, and then passed on."""
             message = encoding.nbytes(sharding.part(self.numel, coded_at), self.contents.element)
             for depth in depths:
                 count = (sharding.hops[depth].size - 1) * fan_out(
@@ -151,7 +151,7 @@ class BucketPlan:
         for depth, encoding in enumerate(policy.reducing):
             times = micro_batches if depth < sharding.partial_depth else 1
             send(depth, encoding, self.training.wire_element, times)
-            if depth >= sharding.shard_depth:  # nothing is sharded here, so the sum comes back
+            if depth >= sharding.shard_depth:  # this hop shards nothing, so the sum is all-gathered
                 send(depth, EXACT, self.training.wire_element)
         return sent
 
@@ -190,11 +190,11 @@ def _plan_training(numel: int, element: Element, policy: Policy) -> TrainingPlan
 
     exact = policy.publishing == EXACT
     weights, beside_working = policy.weights_place, policy.steps_beside_weights
-    with_working = beside_working and bool(place.disk) == bool(weights.disk)
+    same_place_as_working = beside_working and bool(place.disk) == bool(weights.disk)
     precision = element if element == policy.master_element else FP32
     master: Buffer | Alias = Buffer(shard, precision, pageable)
     step_copy: Buffer | Alias | None = None
-    if exact and with_working and element == precision:
+    if exact and same_place_as_working and element == precision:
         master = Alias.WORKING_SHARD
     elif exact and beside_working:
         step_copy = Alias.WORKING_SHARD
@@ -214,12 +214,12 @@ def _plan_training(numel: int, element: Element, policy: Policy) -> TrainingPlan
             message = message_bytes(sharding.part(numel, depth + 1), _ERROR_BITS)
             errors[depth] = Buffer((hop.size - 1) * message, BYTE, on_device)
 
-    coded = policy.state_element == BYTE
+    state_is_quantized = policy.state_element == BYTE
     return TrainingPlan(
         master=master,
         step_copy=step_copy,
         optimizer_state=Buffer(shard, policy.state_element, pageable),
-        state_scales=Buffer(shard // QUANT_GROUP, BF16, pageable) if coded else None,
+        state_scales=Buffer(shard // QUANT_GROUP, BF16, pageable) if state_is_quantized else None,
         anchor=Buffer(shard, FP32, pageable) if policy.local_steps else None,
         total=Buffer(shard, policy.accumulation_element, place),
         partial=partial,

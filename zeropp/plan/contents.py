@@ -20,10 +20,11 @@ def sort_into_buckets(
     config: Config,
     placement_of: Callable[[nn.Parameter], Placement] = lambda _: Placement.REPLICATED,
 ) -> list[Contents]:
-    """One bucket for each dtype among each optimizer's parameters, and among the frozen ones.
+    """Return one bucket for each dtype and optimizer, with frozen parameters apart.
 
-    Replicated parameters are kept apart from split ones, so that all rows of the grid code them
-    alike, and their copies stay equal. At stage 3, one more has the bytes of the packed weights.
+    Replicated parameters are kept apart from split ones, so that all rows of the grid quantize them
+    alike, and their copies stay equal. At stage 3, one more bucket has the bytes of the packed
+    weights.
     """
     kinds = defaultdict(list)
     for param in filter(is_plain, params):

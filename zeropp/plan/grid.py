@@ -22,16 +22,16 @@ Ranks = range | tuple[int, ...]  # as `torch.distributed` numbers them, in ascen
 
 
 def as_ranks(ranks: Iterable[int]) -> Ranks:
-    """A range if they are evenly spaced, since that compares and hashes in constant time."""
+    """Sort `ranks`, as a range if evenly spaced: that compares and hashes in constant time."""
     listed = tuple(sorted(ranks))
     spaced = range(listed[0], listed[-1] + 1, listed[1] - listed[0] if listed[1:] else 1)
     return spaced if tuple(spaced) == listed else listed
 
 
 class Placement(enum.Enum):
-    """Of a parameter on the model axis."""
+    """How a parameter lies on the model axis."""
 
-    REPLICATED = enum.auto()  # every row has the same values, as of a norm's weight
+    REPLICATED = enum.auto()  # every row has the same values, as with a LayerNorm's weight
     SPLIT = enum.auto()  # each row has its own part of a larger tensor
 
 
@@ -40,7 +40,7 @@ class Grid:
     """See Note [The grid]."""
 
     rank: int  # of this process, in `torch.distributed`
-    rows: tuple[Ranks, ...]  # by their ranks on the model axis
+    rows: tuple[Ranks, ...]  # in the order of the model axis
 
     @staticmethod
     def of_one_row(rank: int, size: int) -> "Grid":
@@ -48,14 +48,15 @@ class Grid:
 
     @staticmethod
     def of_groups(rank: int, data: Sequence[Ranks], model: Sequence[Ranks] | None) -> "Grid":
-        """From every rank's data-parallel group and, if they are known, its model-parallel one."""
+        """Build the grid from each rank's data-parallel and, if known, model-parallel group."""
         rows = list(dict.fromkeys(data))
-        if model is not None and _tile(data) and _tile(model):
-            # Every column must meet every row once, and give that row the same place.
+        if model is not None and _tiles_the_ranks(data) and _tiles_the_ranks(model):
+            # Each model-parallel group must have one rank of every row, and all must order the rows
+            # alike.
             places = [{model[member].index(member) for member in row} for row in rows]
             if sorted(map(sorted, places)) == [[place] for place in range(len(model[0]))]:
                 return Grid(rank, tuple(sorted(rows, key=lambda row: model[row[0]].index(row[0]))))
-        elif model is None and _tile(data):
+        elif model is None and _tiles_the_ranks(data):
             return Grid(rank, tuple(rows))
         raise UsageError(
             f"These groups do not tile the job's {len(data)} ranks:\n  data parallel: {_show(data)}"
@@ -90,26 +91,29 @@ class Grid:
 
     @property
     def column(self) -> Ranks:
-        """The rank with this one's place in each row."""
+        """The ranks that have this rank's `data_rank`, one in each row."""
         return as_ranks(row[self.data_rank] for row in self.rows)
 
     def row_per_node(self, ranks_per_node: int) -> int:
-        """How many neighbours in a row share a node, where nodes have `ranks_per_node` in all."""
+        """Return how many consecutive ranks of a row share a node of `ranks_per_node` ranks.
+
+        If that varies between nodes or rows, it is the greatest common divisor.
+        """
         if self.model_size == 1:
             return ranks_per_node
         nodes = (itertools.groupby(rank // ranks_per_node for rank in row) for row in self.rows)
         return math.gcd(*(len(list(run)) for runs in nodes for _, run in runs))
 
     def placement_of(self, param: object) -> Placement:
-        """By the attributes with which Megatron and DeepSpeed mark what they have split."""
+        """Return `param`'s placement, from the attributes that Megatron and DeepSpeed set."""
         marks = (
             getattr(param, name, False) for name in ("model_parallel", "tensor_model_parallel")
         )
         return Placement.SPLIT if self.model_size > 1 and any(marks) else Placement.REPLICATED
 
 
-def _tile(groups: Sequence[Ranks]) -> bool:
-    """Whether these, one for each rank, cut the ranks into equal parts."""
+def _tiles_the_ranks(groups: Sequence[Ranks]) -> bool:
+    """Whether `groups`, which has each rank's process group, cuts the ranks into equal parts."""
     parts = set(groups)
     members = sorted(itertools.chain.from_iterable(parts))
     has_own = all(rank in group for rank, group in enumerate(groups))

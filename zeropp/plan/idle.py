@@ -1,4 +1,4 @@
-"""The settings that ask for something which this arrangement of ranks leaves no room for."""
+"""Finding the settings that have no effect on this arrangement of ranks."""
 
 from zeropp.config import Config
 from zeropp.config.keys import ZERO
@@ -6,7 +6,10 @@ from zeropp.plan.policy import Policy
 
 
 def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
-    """Each such key, and why. A single rank sends nothing, which needs no saying."""
+    """Return the key of each setting that has no effect, with the reason.
+
+    A single rank plainly sends nothing, so its communication settings are not listed.
+    """
     zero, ours, idle = config.zero_optimization, config.zeropp, {}
     if ours.local_steps and not policy.local_steps:
         idle["zeropp.local_steps"] = "all ranks are one group. Set a smaller zeropp.shard_size"

@@ -12,7 +12,10 @@ from zeropp import torch_private
 
 
 def is_distributed(param: Tensor) -> bool:
-    """Whether it is a DTensor. Their module is slow to import, and without it there are none."""
+    """Whether `param` is a DTensor.
+
+    DTensor's module is slow to import, and if nothing has imported it there can be none.
+    """
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(param, getattr(module, "DTensor", ()))
 
@@ -32,11 +35,11 @@ class Slot:
     param: nn.Parameter
     shape: torch.Size
     offset: int
-    dtype: torch.dtype | None = None  # in a buffer of bytes, as which they are read
+    dtype: torch.dtype | None = None  # the parameter's dtype, if the buffer is of raw bytes
 
     def __post_init__(self) -> None:
         self.numel = self.shape.numel()
-        self.width = self.dtype.itemsize if self.dtype else 1  # the buffer's elements for each
+        self.width = self.dtype.itemsize if self.dtype else 1  # buffer elements per element
         strides = torch.empty(self.shape, device="meta").stride()
         self._place = tuple(self.shape), strides, self.offset // self.width  # for `as_strided`
 
@@ -61,11 +64,13 @@ class Piece(NamedTuple):
 
 
 def cut_pieces(slots: Sequence[Slot], shard: range) -> list[Piece]:
+    """Return the non-empty pieces of `slots` that lie in `shard`, a range of the buffer."""
     pieces = []
     for slot in slots:
         start = max(slot.offset, shard.start)
         stop = min(slot.offset + slot.numel * slot.width, shard.stop)
-        if start < stop:  # both lie between elements, since shards are whole groups
+        # Shards are whole quantization groups, so neither end falls inside a multi-byte element.
+        if start < stop:
             first, length = (start - slot.offset) // slot.width, (stop - start) // slot.width
             pieces.append(Piece(slot, first, start - shard.start, length))
     return pieces

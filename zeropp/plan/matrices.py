@@ -10,7 +10,10 @@ _LISTS = (nn.ModuleList, nn.Sequential)
 
 
 def hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """A parameter's own `use_muon` decides, if it has one. This reads only shapes."""
+    """Return the parameters that Muon should step, without reading their values.
+
+    A parameter's own `use_muon` attribute decides, if it has one.
+    """
     named = model.named_parameters(remove_duplicate=False)
     outer = {param for name, param in named if "embed" in name.lower() or "lm_head" in name}
     outer |= {param for module in _embeddings_and_heads(model) for param in module.parameters()}
@@ -22,7 +25,7 @@ def hidden_matrices(model: nn.Module) -> set[Tensor]:
 
 
 def _embeddings_and_heads(model: nn.Module) -> list[nn.Module]:
-    """A weight that is tied to one of theirs is the same parameter, and so counts too."""
+    """Return the embeddings and output heads. A weight that is tied to theirs counts too."""
     modules = list(model.modules())
     embeddings = [each for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
     vocabularies = {each.num_embeddings for each in embeddings}
@@ -34,7 +37,7 @@ def _embeddings_and_heads(model: nn.Module) -> list[nn.Module]:
     # The last layer is a head too, unless the model ends in the middle of its repeated blocks.
     repeated = _inside_repeated_blocks(modules)
     heads += [each for each in linears[-1:] if each not in repeated]
-    for module in modules:  # as transformers' models name theirs
+    for module in modules:  # a transformers model names its own head
         if callable(getter := getattr(type(module), "get_output_embeddings", None)):
             heads += [head] if isinstance(head := getter(module), nn.Module) else []
     return embeddings + heads

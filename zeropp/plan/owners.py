@@ -17,7 +17,8 @@ import numpy as np
 
 from zeropp.plan.topology import Hops, fan_out
 
-# A turn carries about this many values to each owner, unless one tensor is larger.
+# Tensors travel to their owners in turns. A turn carries about this many values to each owner,
+# unless one tensor is larger.
 _TURN_VALUES = 1 << 24
 
 
@@ -29,13 +30,13 @@ class Span(NamedTuple):
     bucket_numel: int
 
     def within(self, shard: int, shards: int) -> range:
-        """Its elements, counted from its start, that lie in that one of the bucket's shards."""
+        """Return the tensor's elements, counted from its start, that lie in shard `shard`."""
         size = self.bucket_numel // shards
         first = shard * size - self.start
         return range(max(first, 0), min(first + size, self.numel))
 
     def shards_holding(self, shards: int) -> range:
-        """Which of the bucket's `shards` have any of its elements."""
+        """Return the indices of the bucket's shards that have any of the tensor's elements."""
         if not self.numel:
             return range(0)
         size = self.bucket_numel // shards
@@ -53,10 +54,10 @@ def positions(shard: int, hops: Hops) -> list[int]:
 
 
 def assign_owners(spans: Sequence[Span], hops: Hops) -> list[Owner]:
-    """No rank gets more than an equal share of the values plus one tensor. The same on all ranks.
+    """Choose each tensor's owner, with the same result on all ranks.
 
-    Among the ranks that have room for a tensor, it goes to the node that holds most of it, and
-    there to the rank that does.
+    No rank gets more than an equal share of the values plus one tensor. Among the ranks that have
+    room for a tensor, it goes to the node that holds most of it, and there to the rank that does.
     """
     shards = fan_out(hops)
     nodes = fan_out([hop for hop in hops if hop.crosses_nodes])  # the outermost hops
@@ -64,12 +65,14 @@ def assign_owners(spans: Sequence[Span], hops: Hops) -> list[Owner]:
     turn_values = max([_TURN_VALUES, *(span.numel for span in spans)])
     # Large tensors first, so that small ones can even out the loads.
     order = sorted(spans, key=lambda span: (span.numel, _held(span, shards).max()), reverse=True)
-    found: dict[Span, list[Owner]] = {span: [] for span in spans}  # like layers have equal spans
-    for left, span in zip(reversed(range(len(order))), order, strict=True):
+    # Tensors of different buckets can have equal spans.
+    found: dict[Span, list[Owner]] = {span: [] for span in spans}
+    for remaining, span in zip(reversed(range(len(order))), order, strict=True):
         held = _held(span, shards)
         on_node = np.resize(held.reshape(-1, nodes).sum(0), shards)
         best = int(np.lexsort((load, -held, -on_node, np.maximum(load + span.numel, share)))[0])
-        if not (left or load[0]):  # rank 0 saves the groups' settings, which a step may change
+        # Rank 0 must own a tensor: it saves the parameter groups' settings, which steps may change.
+        if not (remaining or load[0]):
             best = 0
         found[span].append(Owner(best, int(load[best]) // turn_values))
         load[best] += span.numel
@@ -77,13 +80,13 @@ def assign_owners(spans: Sequence[Span], hops: Hops) -> list[Owner]:
 
 
 def _held(span: Span, shards: int) -> np.ndarray:
-    """How many of its elements each shard has."""
+    """Return how many of the tensor's elements each shard has."""
     edges = np.arange(shards + 1) * (span.bucket_numel // shards) - span.start
     return np.diff(edges.clip(0, span.numel))
 
 
 def values_crossing(spans: Sequence[Span], owners: Sequence[Owner], hops: Hops) -> Counter[int]:
-    """By the depth of the hop: how many values cross it on the way to their owners, in all."""
+    """Count all ranks' values that cross each hop on the way to their owners, by its depth."""
     shards, crossing = fan_out(hops), Counter[int]()
     places = np.array(list(itertools.product(*(range(hop.size) for hop in hops))))
     for span, owner in zip(spans, owners, strict=True):

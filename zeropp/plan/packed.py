@@ -24,13 +24,13 @@ from zeropp.plan.layout import full_shape, is_distributed
 
 BYTES = torch.uint8  # the dtype of a bucket of packed weights
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_INSIDE = ":"  # in a part's name, after that of its wrapper. Checkpoints depend on it.
+_INSIDE = ":"  # separates a wrapper's name from its inner tensor's. Checkpoints depend on it.
 
 
 class Part(NamedTuple):
-    suffix: str  # its name, after that of the weight
+    suffix: str  # the part's name is the weight's name plus this
     tensor: Tensor
-    why_whole: str | None  # None if stage 3 shards it
+    why_whole: str | None  # why stage 3 cannot shard the part; None if it can
     holder: Any = None  # the object whose `attribute` it is, unless it is the weight itself
     attribute: str = ""
 
@@ -45,19 +45,19 @@ def is_plain(param: Tensor) -> bool:
 
 
 def is_bitsandbytes(param: Tensor) -> bool:
-    """Whether it is a 4-bit or 8-bit weight of that library, or will be once it is quantized."""
+    """Whether `param` is a 4-bit or 8-bit bitsandbytes weight, quantized yet or not."""
     return hasattr(param, "quant_state") or not getattr(param, "has_fp16_weights", True)
 
 
 def awaits_quantizing(param: Tensor) -> bool:
-    """bitsandbytes quantizes a weight when it is first moved to a device."""
+    """Whether bitsandbytes has yet to quantize `param`: it does so at the move to a device."""
     if hasattr(param, "quant_state"):
         return not getattr(param, "bnb_quantized", True)
     return is_bitsandbytes(param) and param.is_floating_point()
 
 
 def parts(param: Tensor) -> list[Part]:
-    """Those of a packed weight. A plain one has none."""
+    """Return the tensors that hold a packed weight's bytes. A plain weight has none."""
     if is_plain(param):
         return []
     if torch_private.is_wrapper(param):
@@ -103,12 +103,12 @@ def shardable_parts(params: Iterable[Tensor]) -> list[Any]:
 
 
 def whole_bytes(params: Iterable[Tensor], resident: bool) -> int:
-    """The size of the parts that are in no bucket, which is all of them if they are `resident`."""
+    """Return the bytes of the parts that are in no bucket: all, if `resident` (below stage 3)."""
     return sum(part.nbytes for p in params for part in parts(p) if resident or part.why_whole)
 
 
 def with_parts(params: Collection[Tensor]) -> list[Any]:
-    """Every tensor that may have a manager on behalf of `params`."""
+    """Return `params` and their parts: every tensor that may have a manager on their behalf."""
     return list(dict.fromkeys([*params, *(part.tensor for p in params for part in parts(p))]))
 
 

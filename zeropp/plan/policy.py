@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class DiskSettings:
     folder: str
     block_size: int  # the bytes of one request
-    queue_depth: int  # how many of those are in flight
+    queue_depth: int  # how many requests are in flight
     buffer_count: int  # how many windows of a step are in memory, being read or stepped
 
 
@@ -34,7 +34,8 @@ class Place:
     device_name: str
     offloaded: bool = False
     page_locked: bool = False  # torch's "pinned" memory, which a GPU can copy asynchronously
-    disk: DiskSettings | None = None  # if it is in a file, and only passes through the host
+    # Set if the buffer is in a file, and only passes through the host.
+    disk: DiskSettings | None = None
 
     @cached_property
     def device(self) -> "torch.device":
@@ -86,9 +87,9 @@ EXACT = Encoding()
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a bucket is cut among the ranks, and how its gradient becomes their mean."""
+    """How a bucket is cut among the ranks, and how its gradient is averaged over them."""
 
-    hops: Hops  # with local steps, only those inside a group
+    hops: Hops  # with local steps, only the hops inside a shard group
 
     shard_depth: int  # of masters, optimizer state and summed gradients
     working_depth: int  # of the working weights between uses
@@ -104,7 +105,7 @@ class Sharding:
 
     @property
     def copies(self) -> int:
-        """How many of the ranks that step together have each shard. A norm counts it once."""
+        """How many of the ranks that step together hold each shard. A norm counts only one."""
         return fan_out(self.hops[self.shard_depth :])
 
 
@@ -126,8 +127,8 @@ class Policy:
 
     wire_element: Element | None  # of exact gradients in transit; None means the weights'
     accumulation_element: Element
-    master_element: Element  # where the working weights have it too; other masters are fp32
-    state_element: Element  # of the optimizer's element-wise state, with bytes for codes
+    master_element: Element  # used only if the working weights have this dtype too; otherwise fp32
+    state_element: Element  # of the optimizer's element-wise state; bytes if it is quantized
 
     @property
     def device(self) -> "torch.device":
@@ -135,12 +136,12 @@ class Policy:
 
     @property
     def resident(self) -> bool:
-        """Whether the parameters stay whole, or are gathered at each use."""
+        """Whether the parameters stay whole, as below stage 3, and are not gathered at each use."""
         return self.stage < 3
 
     @property
     def steps_beside_weights(self) -> bool:
-        """Whether the step runs where it can write the working weights."""
+        """Whether the step runs on the same side, host or device, as the working weights."""
         alike = self.optimizer_place.offloaded == self.weights_place.offloaded
         return alike or not has_own_memory(self.on_device.device_name)
 
@@ -149,10 +150,10 @@ def choose_policy(
     config: Config, hops: Hops, ranks_per_node: int, device: "torch.device | str"
 ) -> Policy:
     zero, delta_bits = config.zero_optimization, config.zeropp.weight_delta_bits
-    in_group = depth_within(hops, config.shard_size(ranks_per_node) or fan_out(hops))
-    local_steps = config.zeropp.local_steps if in_group < len(hops) else None
-    hops = hops[:in_group] if local_steps else hops
-    shard_depth = in_group if zero.stage else 0
+    in_shard_group = depth_within(hops, config.shard_size(ranks_per_node) or fan_out(hops))
+    local_steps = config.zeropp.local_steps if in_shard_group < len(hops) else None
+    hops = hops[:in_shard_group] if local_steps else hops
+    shard_depth = in_shard_group if zero.stage else 0
     inside_node = min(depth_within(hops, ranks_per_node), shard_depth)
 
     if zero.stage < 3:
@@ -205,13 +206,17 @@ def choose_policy(
 
 
 def hpz_size(config: Config) -> int:
-    """The size of the groups that each hold a replica of the weights; 1 for none."""
+    """Return the ranks in an hpZ group, which holds one replica of the weights; 1 if off."""
     zero = config.zero_optimization
     return zero.zero_hpz_partition_size if zero.stage == 3 else 1
 
 
 def _gradient_encodings(config: Config, hops: Hops) -> tuple[Encoding, ...]:
-    """The slowest hops present take the fewest bits, and only those keep an error."""
+    """Return the encoding of gradients on each hop.
+
+    The slowest hops present get `gradient_bits`, and LoCo if it is on. If some hops cross nodes,
+    the others get `intra_node_bits`, and LoCo only at 4 bits.
+    """
     zero = config.zero_optimization
     if not zero.zero_quantized_gradients:
         return (EXACT,) * len(hops)

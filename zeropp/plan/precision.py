@@ -29,11 +29,11 @@ from zeropp.plan import pretrained
 
 class BufferPlan(NamedTuple):
     dtype: torch.dtype
-    expected: torch.dtype  # by the model's code
+    expected: torch.dtype  # the dtype that the model's code expects the buffer to have
 
 
 class Precision:
-    """Note [What stays in fp32] for one model. A `dtype` of None leaves its parameters alone."""
+    """Applies Note [What stays in fp32] to one model. A `dtype` of None casts no parameter."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None, settings: DataTypes) -> None:
         self._dtype, self._buffer_dtype = dtype, settings.buffers
@@ -44,12 +44,12 @@ class Precision:
         self._scripted = {buffer for each in scripted for buffer in each.buffers(recurse=False)}
 
     def keeps(self, param: Tensor) -> bool:
-        """Whether a parameter is in fp32 among 16-bit ones."""
+        """Whether `param` stays in fp32 while the rest of the model is in 16 bits."""
         built_so = self._built.get(param) == param.dtype == torch.float32
         return param in self._named or (self._auto and built_so)
 
     def plan_buffer(self, buffer: Tensor, cast: torch.dtype | None) -> BufferPlan:
-        """For a floating-point buffer of a model whose parameters are being `cast`, or not."""
+        """Choose a floating-point buffer's dtype. `cast` is what `cast_of` gave for the model."""
         if buffer in self._named:
             return BufferPlan(torch.float32, torch.float32)
         if buffer in self._built:
@@ -64,12 +64,12 @@ class Precision:
 
 
 def cast_of(params: Iterable[Tensor], dtype: torch.dtype | None) -> torch.dtype | None:
-    """`dtype`, unless the script has put the model in it already."""
+    """Return the dtype that the model is being cast to, or None if a parameter has it already."""
     return dtype if all(param.dtype != dtype for param in params) else None
 
 
 def named_for_fp32(model: nn.Module, dtype: torch.dtype, settings: DataTypes) -> set[Tensor]:
-    """The tensors of rule 1."""
+    """Return the tensors that rule 1 of Note [What stays in fp32] keeps in fp32."""
     if settings.keep_in_fp32_modules != "auto":
         return {t for pattern in settings.keep_in_fp32_modules for t in matching(model, pattern)}
     named: set[Tensor] = set()

@@ -33,7 +33,7 @@ def own_names(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def listed_for_fp32(module: nn.Module, dtype: torch.dtype) -> re.Pattern[str] | None:
-    """Finds the names that the module's own lists keep in fp32 when the rest is in `dtype`."""
+    """Return a pattern for the names that the module's own lists keep in fp32 beside `dtype`."""
     lists = {
         torch.bfloat16: ["_keep_in_fp32_modules_strict"],
         torch.float16: ["_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"],
@@ -48,23 +48,23 @@ def built_dtypes(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dty
     # While this flag is set a model is half built, by transformers or by `build_on_meta`.
     if library is None or getattr(library, "_is_ds_init_called", False):
         return {}
-    twin = None
+    rebuilt = None
     if isinstance(model, library.PreTrainedModel):
         try:
-            twin = build_on_meta(type(model), model.config, dtype, library)
+            rebuilt = build_on_meta(type(model), model.config, dtype, library)
         except Exception as error:  # a subclass may need more than a config
             log.warn_once(
                 f"{type(model).__name__} cannot be built from its config on the meta device "
                 f"({error}), so only the transformers models inside it get from_pretrained's "
                 "dtypes. List other parameters that need fp32 in data_types.keep_in_fp32_modules."
             )
-    built = {name: tensor.dtype for name, tensor in own_names(twin)} if twin else {}
+    built = {name: tensor.dtype for name, tensor in own_names(rebuilt)} if rebuilt else {}
     if built and _extends_a_finished_model(type(model)):
         # What a script has added may count on being cast, as `logits @ self.buffer` does.
         parts = [name for name, child in model.named_children() if _library_bases(type(child))]
         built = {name: each for name, each in built.items() if name.split(".")[0] in parts}
     found = {t: built[name] for name, t in own_names(model) if name in built} if built else {}
-    # Look further in, unless all that is new since the build is parameters, such as adapters.
+    # Search the children too, unless the rebuilt model lacks only parameters, such as adapters.
     if not found or any(buffer not in found for buffer in model.buffers()):
         for child in model.children():
             if any(t not in found for t in itertools.chain(child.buffers(), child.parameters())):
@@ -78,6 +78,7 @@ def _library_bases(kind: type) -> list[type]:
 
 
 def _extends_a_finished_model(kind: type) -> bool:
+    """Whether `kind` is a script's subclass of a transformers class that has a `forward`."""
     bases = _library_bases(kind)
     return kind not in bases and any("forward" in vars(base) for base in bases)
 
@@ -85,7 +86,8 @@ def _extends_a_finished_model(kind: type) -> bool:
 def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, library: Any) -> nn.Module:
     """A transformers model of this `kind`, with no weights. `library` is `modeling_utils`."""
     config = copy.deepcopy(config)
-    config._attn_implementation = "eager"  # others may look for a GPU or fetch a kernel
+    # Other implementations may look for a GPU or fetch a kernel.
+    config._attn_implementation = "eager"
     _set_dtype(config, dtype)
     initialization = sys.modules.get("transformers.initialization")
     on_meta = getattr(initialization, "meta_device_safe_creation_ops", contextlib.nullcontext)
@@ -93,7 +95,7 @@ def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, library: Any) -> n
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch.set_default_dtype(dtype)
     try:
-        # The second keeps inner models from entering `zero.Init`.
+        # `set_zero3_state` keeps inner models from entering `zero.Init`.
         with torch.random.fork_rng([]), library.set_zero3_state(), torch.device("meta"), on_meta():
             model: nn.Module = kind(config)
     finally:
@@ -104,7 +106,7 @@ def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, library: Any) -> n
 
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:
-    """Inner models are built in the dtype that their own configs name."""
+    """Set the dtype of `config` and its sub-configs, since each inner model reads its own."""
     setattr(config, "torch_dtype" if "torch_dtype" in vars(config) else "dtype", dtype)
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:

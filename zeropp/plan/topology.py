@@ -2,8 +2,8 @@
 
 Note [Hops]
 Ranks form a chain of hops, innermost first: inside a node, then across nodes. Each hop cuts the
-range left by the hop before it into equal chunks, one a member. So rank (node n, local l) owns
-slice `l * nodes + n`, and the slices of one local index are one contiguous node-level shard.
+range left by the hop before it into equal chunks, one for each member. So rank (node n, local l)
+owns slice `l * nodes + n`, and the slices of one local index are one contiguous node-level shard.
 Reduction walks the chain forwards and gathering backwards, so a value crosses to a node once.
 """
 
@@ -48,7 +48,7 @@ def plan_hops(
     hpz_size: int = 1,
     shard_size: int | None = None,
 ) -> list[Hop]:
-    """The chain for `rank`, cut at the edges of the node, the hpZ group and the sharding group."""
+    """Return `rank`'s hops, cut at the edges of the node, the hpZ group and the shard group."""
     cuts = {1, ranks_per_node, world_size}
     sizes = {"zero_optimization.zero_hpz_partition_size": hpz_size, "zeropp.shard_size": shard_size}
     for key, size in sizes.items():
@@ -74,17 +74,18 @@ def depth_within(hops: Hops, group_size: int) -> int:
 
 
 def fan_out(hops: Hops) -> int:
+    """Return how many ranks `hops` span, which is how many parts they cut a buffer into."""
     return math.prod(hop.size for hop in hops)
 
 
 def owners(hops: Hops) -> list[int]:
-    """For the whole chain: the rank that owns each slice of a buffer, slice by slice."""
+    """Return the rank that owns each slice of a buffer, in order. `hops` is the whole chain."""
     offsets = (range(0, hop.size * hop.ranks.step, hop.ranks.step) for hop in hops)
     return [sum(choice) for choice in itertools.product(*offsets)]
 
 
 def own_range(numel: int, hops: Hops) -> range:
-    """The elements that `hops` leave to this rank."""
+    """Return the elements that this rank owns when a buffer is sharded over `hops`."""
     start = 0
     for hop in hops:
         numel //= hop.size

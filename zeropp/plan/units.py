@@ -1,7 +1,7 @@
-"""Choosing the units: the groups of parameters that travel together.
+"""Choosing the units: the sets of parameters that are gathered and reduced together.
 
 A unit is one element of an outermost `ModuleList` or `Sequential`, and what is left over is in
-the root. Small neighbours are merged and a very large one is split along its children. A
+the root. Small neighbours are merged and a very large unit is split along its children. A
 parameter that two units use moves to the unit that encloses both. This reads only shapes, so it
 works on the meta device.
 """
@@ -39,7 +39,7 @@ class UnitPlan:
 
     @property
     def lineage(self) -> list["UnitPlan"]:
-        """This unit, then those that enclose it, out to the root."""
+        """This unit, then the units that enclose it, out to the root."""
         return [self, *(self.parent.lineage if self.parent else [])]
 
 
@@ -77,7 +77,7 @@ def _size(params: Iterable[nn.Parameter]) -> int:
 
 
 def plan_units(model: nn.Module, config: Config) -> list[UnitPlan]:
-    """The root, then the other units in the order of their definition."""
+    """Return the root unit, then the others in the order of their modules' definition."""
     planner = _Planner(model, config, split_root=False)
     if _size(planner.units[0].params) > planner.largest:
         planner = _Planner(model, config, split_root=True)
@@ -101,38 +101,45 @@ class _Planner:
             self._homes[param].params.append(param)
 
     def _walk(self, module: nn.Module, name: str, unit: UnitPlan, listed: bool) -> None:
-        """Give `module` to `unit`, and its children to that or to units of their own."""
+        """Give `module` to `unit`, and its children to `unit` or to new units of their own.
+
+        `listed` says that `module` lies in a list of modules, with no `forward` in between.
+        """
         whole = self._is_leaf(module, name)
         self._claim(module, unit, whole)
         if whole:
             return
         listed = isinstance(module, _LISTS) or (listed and not has_forward(module))
-        growing, grown = None, 0
+        merging, merged_size = None, 0
         for child_name, child in module.named_children():
             size = _size(child.parameters())
             if child in self._seen or next(child.parameters(), None) is None:
                 continue
             self._seen.add(child)
             path = f"{name}.{child_name}" if name else child_name
-            apart = listed or (
+            leaves_the_unit = listed or (
                 unit.split and not any(isinstance(m, _LISTS) for m in child.modules())
             )
-            if not (apart and has_forward(child)):
+            if not (leaves_the_unit and has_forward(child)):
                 self._walk(child, path, unit, listed)
             elif size > self.largest and not self._is_leaf(child, path):
                 self.units.append(UnitPlan(path, unit, split=True))
                 self._walk(child, path, self.units[-1], listed=False)
-                growing = None
+                merging = None
             else:
-                if growing is None or grown >= self._smallest:
-                    growing, grown = UnitPlan(path, unit), 0
-                    self.units.append(growing)
+                if merging is None or merged_size >= self._smallest:
+                    merging, merged_size = UnitPlan(path, unit), 0
+                    self.units.append(merging)
                 else:
-                    growing.last_name = path
-                grown += size
-                self._claim(child, growing, whole=True)
+                    merging.last_name = path
+                merged_size += size
+                self._claim(child, merging, whole=True)
 
     def _claim(self, module: nn.Module, unit: UnitPlan, whole: bool) -> None:
+        """Give `unit` the parameters of `module`, and with `whole` those of its descendants.
+
+        A parameter that another unit has claimed goes to the innermost unit that encloses both.
+        """
         unit.entries.append(module)
         for param in module.parameters(recurse=whole):
             other = self._homes.get(param, unit).lineage
@@ -145,7 +152,7 @@ class _Planner:
             or _is_one_of(module, self._leaves.classes)
             or name in self._leaves.names
             or name.endswith(tuple(self._leaves.name_suffixes))
-            # In a mixture of experts each rank calls different ones, so they must travel together.
+            # Each rank calls different experts, so all of them must be gathered together.
             or "experts" in torch_private.registries(module)[1]
         )
 
