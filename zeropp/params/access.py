@@ -21,7 +21,7 @@ from zeropp.state.sharded import unsharded
 
 
 class _Handle:
-    """One parameter of an engine, with nothing in flight."""
+    """Access to one parameter of an engine. Making it waits for all that is in flight."""
 
     def __init__(self, param: nn.Parameter, manager: EngineManager, collective: bool) -> None:
         self._runtime = manager.runtime
@@ -51,7 +51,11 @@ class _Handle:
         self._runtime.set_gradient(self._home, self.cut(value, whole))
 
     def state(self, key: str) -> Tensor | None:
-        """From here on, `piece` is the one whose state this rank has: see Note [Owners]."""
+        """Return this rank's piece of the element-wise optimizer state `key`, or None.
+
+        It also sets `self.piece` to the piece whose state this rank has, which may differ from its
+        piece of the master: see Note [Owners].
+        """
         if self.stepper is None or not self.bucket.trainable or not owner_of(self.stepper.client):
             return None
         self.stepper.take_script_state()
@@ -70,7 +74,7 @@ class _Handle:
         return self._layout.gather(local, torch.float32).view(self.slot.shape)
 
     def cut(self, value: Tensor, whole: bool) -> Tensor:
-        """This rank's piece of `value`."""
+        """Return this rank's piece of `value`, which is the `whole` tensor or just that piece."""
         expected = self.slot.numel if whole else self.piece.length
         if value.numel() != expected:
             raise UsageError(f"{self.slot.name} needs {expected} values, not {value.numel()}.")

@@ -30,9 +30,10 @@ _MODES = ("train", "eval")  # schedule-free optimizers rewrite the weights in th
 
 
 class ClientOptimizer:
-    """The script's optimizer keeps this alive, and so its own state, until it is handed on.
+    """Routes the `step`, `state` and loading of a script's optimizer to the engine.
 
-    That is to a newer engine, or back to torch if the script steps it after `destroy`.
+    The optimizer keeps this object alive, and with it the sharded state. That lasts until the state
+    goes to a newer engine, or back to torch if the script steps the optimizer after `destroy`.
     """
 
     def __init__(self, stepper: Stepper, runtime: Runtime, engine_step: Callable[[], None]) -> None:
@@ -79,7 +80,10 @@ class ClientOptimizer:
 
     @property
     def has_work(self) -> bool:
-        """`step` does nothing without new gradients, so one beside `engine.step` is harmless."""
+        """Whether `optimizer.step()` has anything to do.
+
+        Without new gradients it does nothing, so a call beside `engine.step` is harmless.
+        """
         accumulation = self._runtime.accumulation
         is_forced = accumulation.counted and accumulation.manual_boundary
         return bool(is_forced) or self._runtime.has_new_gradients()
@@ -96,7 +100,7 @@ class ClientOptimizer:
                 self._script_is_stepping = False
 
     def through_wrappers(self, update: Callable[[], None]) -> None:
-        """Make the update inside whatever a script has since wrapped around `optimizer.step`."""
+        """Run `update` inside any wrapper put on `optimizer.step` after `initialize`."""
         for optimizer in dict.fromkeys([*self._stepper.parts, self._stepper.client]):
             attributes = vars(optimizer)
             is_wrapped = attributes.get("step") is not attributes.get(ENGINE_STEP)
@@ -149,7 +153,10 @@ class ClientOptimizer:
     # The state
 
     def show_state(self) -> None:
-        """An optimizer on sharded tensors keeps its own. Any other is given a view."""
+        """Make `optimizer.state` show the engine's state.
+
+        An optimizer that runs on sharded tensors keeps its own dict. Any other gets a `StateView`.
+        """
         for part, updater in self._stepper.updaters.items():
             for table in self._stepper.tables_of(part):
                 if isinstance(updater, ShardedUpdater):
@@ -175,7 +182,7 @@ class ClientOptimizer:
                 table.shared_keys = [key for key in table.live if isinstance(key, str)]
 
     def expire(self) -> None:
-        """The state is about to change, on every rank."""
+        """Mark the views as out of date. Call it on every rank, before the state changes."""
         for view in self._views.values():
             view.expire()
 
@@ -191,11 +198,14 @@ class ClientOptimizer:
         self._stepper.editor.replace(table, entries)
 
     def before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """torch would copy all the state to the device, and round it to the model's dtype."""
+        """Take the state out of the `saved` dict, for `after_load` to install.
+
+        torch would copy all of it to the device, and round it to the model's dtype.
+        """
         self.take_state()
         indices = (index for group in saved["param_groups"] for index in group["params"])
         params = (param for group in optimizer.param_groups for param in group["params"])
-        by_index = dict(zip(indices, params))  # torch goes on to check that the groups fit
+        by_index = dict(zip(indices, params))  # torch goes on to check the parameter groups
         self._loading = {by_index.get(key, key): own for key, own in saved["state"].items()}
         return saved | {"state": {}}
 
@@ -225,7 +235,11 @@ class ClientOptimizer:
             )
 
     def hand_over(self, group_size: int, scaler: LossScaler | None = None) -> None:
-        """Before the state is read for an engine whose groups have so many ranks. Collective."""
+        """Prepare the state for a new engine that steps `group_size` ranks together. Collective.
+
+        If that differs from this engine's size, all ranks take the first shard group's state.
+        Otherwise the new `scaler` carries on from this engine's.
+        """
         self.take_state()
         if group_size != self._runtime.model.step_mesh.shards:
             self.expire()
@@ -246,6 +260,8 @@ class ClientOptimizer:
 
 
 def _as_torch_keeps(optimizer: Optimizer, param: Any, state: Any) -> Any:
+    """Return a whole copy of one parameter's state, on the device and in the dtype torch uses."""
+
     def place(tensor: Tensor) -> Tensor:
         whole = unsharded(tensor).clone()
         if not isinstance(param, Tensor) or not whole.dim():

@@ -32,7 +32,8 @@ class EngineManager(managers.Manager):
         self._stepper: Callable[[], Stepper | None] = lambda: None
         self.one_model = OneModel(runtime, self)
         self.trainer: Callable[[], object] = lambda: None  # the engine, held weakly
-        self._before: dict[nn.Parameter, list[Tensor | None]] = defaultdict(list)  # of open edits
+        # For `share_edit`: a parameter's values at the start of each open block with a modifier.
+        self._before: dict[nn.Parameter, list[Tensor | None]] = defaultdict(list)
         self._handing_over: tuple[Bucket, Tensor] | None = None
         self._hooks: list[Hook] = hook_gradients(runtime) + hook_packed_layers(runtime)
         if runtime.model.policy.resident and runtime.model.policy.overlaps_step:
@@ -50,8 +51,8 @@ class EngineManager(managers.Manager):
         self._stepper = (lambda: None) if stepper is None else weakref.ref(stepper)
 
     def stop_training(self) -> None:
-        """Leave the model with all that was trained, and the optimizer with its state."""
-        with contextlib.suppress(RankError):  # then a use of the weights raises it
+        """End training. The model keeps its final weights, and the optimizer its state."""
+        with contextlib.suppress(RankError):  # a later use of the weights raises it again
             self.one_model.end()
             self.runtime.await_weights()
         self.runtime.stop_training()
@@ -84,7 +85,7 @@ class EngineManager(managers.Manager):
         return param
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
-        """They are whole already."""
+        """The parameters are whole already, so only wait for their latest values."""
         self.one_model.catch_up()
         self.runtime.await_weights()
         for param in () if modifier_rank is None else params:

@@ -13,7 +13,8 @@ from zeropp.state.managers import Manager, manager_of
 from zeropp.state.parameter import params_by_id
 
 _open: list["GatheredParameters"] = []  # the `with` blocks that this code is inside
-_AVERAGE = "average"  # a request for the mean of local steps' groups; any other is a parameter's
+# A request to average the shard groups of local steps. Any other request is a parameter's id.
+_AVERAGE = "average"
 
 
 class GatheredParameters:
@@ -50,7 +51,7 @@ class GatheredParameters:
         if self not in _open:
             return
         try:
-            # One rank may still be at work in the block, and need the others.
+            # A rank that is still inside the block may need a collective, so serve its requests.
             while (self._modifier_rank is not None or self._groups_apart()) and self._serve(set()):
                 pass
         finally:
@@ -64,7 +65,7 @@ class GatheredParameters:
         return [param for params in pinned.values() for param in params]
 
     def _groups_apart(self) -> list[Any]:
-        """The `OneModel` of each engine here whose groups of local steps differ."""
+        """Return the `OneModel` of each engine here whose shard groups can be averaged now."""
         models = (getattr(manager, "one_model", None) for manager in self._pinned)
         return [model for model in models if model and model.can_average]
 
@@ -75,16 +76,16 @@ class GatheredParameters:
         return manager.mesh
 
     def _pin(self, params: list[nn.Parameter]) -> None:
-        groups: dict[Any, list[nn.Parameter]] = {}
+        by_manager: dict[Any, list[nn.Parameter]] = {}
         # A list that was built from a set has a different order on each rank. Ids are the same.
         for param in sorted(params, key=_id_of):
-            groups.setdefault(manager_of(param), []).append(param)
-        for manager, group in groups.items():
-            manager.pin(group, self._modifier_rank)
-            self._pinned.setdefault(manager, []).extend(group)
+            by_manager.setdefault(manager_of(param), []).append(param)
+        for manager, own in by_manager.items():
+            manager.pin(own, self._modifier_rank)
+            self._pinned.setdefault(manager, []).extend(own)
 
     def _serve(self, requests: set[int | str]) -> bool:
-        """Do what any rank asks for, or return False if none asks for anything."""
+        """Carry out all ranks' `requests`, or return False if no rank has any. Collective."""
         what = Action.LEAVE_GATHERED()
         if not self._mesh.any(what, bool(requests)):
             return False
@@ -117,12 +118,15 @@ def pin_for_modifier(param: nn.Parameter) -> bool:
     if not has_modifier():
         return False
     block = next(block for block in reversed(_open) if block._modifier_rank is not None)
-    # After a build that failed part of the way, ranks count ids from different numbers.
+    # After a build that failed part of the way, ranks' ids differ by an offset: send a difference.
     return block._serve({_id_of(param) - _id_of(block._params[0])})
 
 
 def average_in_block(one_model: object) -> bool:
-    """Have an open block take the groups' mean, if it can. The ranks at its end will join in."""
+    """Average the shard groups from inside an open block, and return whether that was possible.
+
+    The ranks that are waiting at the block's end join in.
+    """
     return bool(_open) and one_model in _open[-1]._groups_apart() and _open[-1]._serve({_AVERAGE})
 
 

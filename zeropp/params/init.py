@@ -24,7 +24,7 @@ from zeropp.state import managers
 from zeropp.training import packed_weights, scripted
 from zeropp.training.adoption import cast_buffers
 
-# A model may be built in one block and resized in another, so those of a grid share one manager.
+# A model may be built in one block and resized in another, so blocks on one grid share a manager.
 _managers: dict[Grid | None, InitManager] = {}
 
 
@@ -49,7 +49,8 @@ class Init(contextlib.ContextDecorator):
         mem_efficient_linear: bool = True,
         mpu: Any = None,
     ) -> None:
-        self._groups = mpu, None if data_parallel_group is dist.group.WORLD else data_parallel_group
+        process_group = None if data_parallel_group is dist.group.WORLD else data_parallel_group
+        self._grid_source = mpu, process_group
         source = config_dict_or_path or config
         settings = read_config(source) if source is not None and enabled else {}
         zero = settings.get("zero_optimization")
@@ -86,11 +87,14 @@ class Init(contextlib.ContextDecorator):
         return self
 
     def _find_manager(self) -> InitManager:
-        """Collective. A block inside another, as libraries open them, joins that one."""
+        """Return this block's manager. Collective.
+
+        A block inside another, as libraries open them, uses the outer block's.
+        """
         init_distributed(config=self._settings)
         seconds = timeouts.configured(self._settings)
         job = Mesh.of_hosts(current_world(seconds), seconds)
-        grid = find_grid(job, *self._groups) if self._groups != (None, None) else None
+        grid = find_grid(job, *self._grid_source) if self._grid_source != (None, None) else None
         if outer := next((each for each in _managers.values() if each.open_blocks), None):
             return outer
         return _managers.setdefault(grid, InitManager(grid))
@@ -108,7 +112,10 @@ class Init(contextlib.ContextDecorator):
             self._cast()
 
     def _cast(self) -> None:
-        """Only now, so that initialisers draw the numbers that a plain build would."""
+        """Cast what was built to the configured dtypes.
+
+        This waits for the block's end, so that initialisers draw the numbers of a plain build.
+        """
         modules = set(self._modules)
         params = {
             p

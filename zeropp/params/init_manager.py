@@ -45,7 +45,7 @@ class _Record:
     name: str
     param: weakref.ref[nn.Parameter]
     module: int  # the number of the module that registered it
-    place: policy.Place  # of the shard
+    place: policy.Place  # where the shard is kept
     shard: Store | None = None
     on_device: Tensor | None = None  # whole, but not yet asked for on the host
     pins: int = 0
@@ -62,7 +62,7 @@ def _keep(shard: Tensor, place: policy.Place) -> Store:
 
 class InitManager(managers.Manager):
     def __init__(self, grid: Grid | None) -> None:
-        """It shards along the rows of `grid`, or else over all ranks."""
+        """Parameters are sharded along the rows of `grid`, or over all ranks if it is None."""
         self.open_blocks, self._grid = 0, grid
         self._records = WeakIdKeyDictionary()
         self._whole: dict[_Record, None] = {}  # neither sharded nor pinned, oldest first
@@ -104,13 +104,13 @@ class InitManager(managers.Manager):
         heap.trim()
 
     def _make_room(self, module: int, operands: list[Tensor]) -> None:
-        """Shard the whole parameters, but for those of `module` and those that may be written."""
+        """Shard the whole parameters, except those of `module`, `operands` and any with a view."""
         in_use = {id(operand) for operand in operands}
         others = [r for r in self._whole if r.module != module and id(r.param()) not in in_use]
         self._shard_whole(others, spare_viewed=True)
 
     def _shard_whole(self, records: list[_Record], spare_viewed: bool) -> None:
-        """A parameter of which someone has a view may yet be written through it.
+        """Shard `records`. With `spare_viewed`, skip any that may yet be written through a view.
 
         Whether there is a view, and even whether the parameter still exists, can depend on when
         each rank's garbage collector ran. So the ranks pool what they see, and act on that.
@@ -210,7 +210,7 @@ class InitManager(managers.Manager):
     # Moving one parameter's values
 
     def _values(self, param: nn.Parameter) -> Tensor:
-        """Of a parameter that is not sharded, wherever they are."""
+        """Return the whole values of a parameter that is not sharded, wherever they are."""
         on_device: Tensor | None = self._records[param].on_device
         return param.data if on_device is None else on_device
 
@@ -228,7 +228,7 @@ class InitManager(managers.Manager):
         parameter.release(param, param.new_empty(0))
 
     def _cut(self, whole: Tensor, place: policy.Place) -> Tensor:
-        """This rank's shard, padded so that all are of one size."""
+        """Return this rank's shard of `whole`, padded so that all ranks' have one size."""
         mesh = self.mesh
         own = own_range(-(-whole.numel() // mesh.shards) * mesh.shards, mesh.hops)
         values = whole.reshape(-1)[own.start : own.stop]
@@ -237,7 +237,7 @@ class InitManager(managers.Manager):
         return shard
 
     def _gather(self, param: nn.Parameter) -> None:
-        """From the shards to `on_device`. Collective."""
+        """All-gather the parameter's shards into its record's `on_device`. Collective."""
         record = self._records[param]
         if record.shard is not None:
             record.on_device, record.shard = self._joined(param), None
@@ -249,7 +249,7 @@ class InitManager(managers.Manager):
         return whole.view(record.shard.dtype)[: shape.numel()].view(shape).data
 
     def _show(self, param: nn.Parameter) -> None:
-        """From `on_device` into the parameter, on this rank alone."""
+        """Move the gathered values from `on_device` into the parameter, on this rank alone."""
         record = self._records[param]
         if record.on_device is not None:
             parameter.bind(param, record.on_device.to(param.device))

@@ -33,12 +33,12 @@ from zeropp.training import packed_weights
 
 
 class LoadedManager(managers.Manager):
-    """`load_again` gives the same model, unsharded."""
+    """Keeps this rank's slice of each packed weight. `load_again` returns the model unsharded."""
 
     def __init__(self, load_again: Callable[[], nn.Module]) -> None:
         self._load_again, self._job = load_again, grid_of_job()
-        self._names = WeakIdKeyDictionary()  # of the parts, as they were loaded
-        self._slices = WeakIdKeyDictionary()  # of those that are released
+        self._names = WeakIdKeyDictionary()  # each part's name when it was loaded
+        self._slices = WeakIdKeyDictionary()  # this rank's bytes of each released part
         self._layers = weakref.WeakSet[nn.Module]()
 
     @contextlib.contextmanager
@@ -64,14 +64,14 @@ class LoadedManager(managers.Manager):
         parameter.release(part, part.new_empty(0))
 
     def _slice(self, part: Tensor) -> Tensor:
-        """This rank's bytes, padded to the length of every rank's."""
+        """Return this rank's bytes of `part`, padded so that all ranks' have one length."""
         values = part.data.flatten().view(BYTES)
         length = -(-len(values) // self._job.size)
         own = values[self._job.rank * length :][:length]
         return torch.cat([own, own.new_zeros(length - len(own))])
 
     def make_whole(self) -> None:
-        """Involves no other rank."""
+        """Load the model again, and give the released parts their whole values. Not collective."""
         ours = [part for part in self._slices if managers.manager_of(part) is self]
         if not ours:
             return
@@ -114,7 +114,7 @@ class LoadedManager(managers.Manager):
         return own
 
     def hand_over(self, param: nn.Parameter) -> Tensor:
-        """A rank that has it whole takes part too, since the others may not."""
+        """Join the slices. A rank that has `param` whole takes part too, as the others may not."""
         mesh, own, shape = self.mesh, self.local_values(param), full_shape(param)
         what = Action.GATHER_LOADED(self._names[param])
         rows = mesh.join(what, own, counted=False).view(mesh.shards, -1)
@@ -125,7 +125,7 @@ class LoadedManager(managers.Manager):
 
 
 def make_whole(model: nn.Module) -> None:
-    """Those of its weights that a loader has left sharded, and that no engine has taken."""
+    """Unshard the weights of `model` that a loader has left sharded and no engine has taken."""
     for manager in {managers.manager_of(param) for param in model.parameters()}:
         if isinstance(manager, LoadedManager):
             manager.make_whole()

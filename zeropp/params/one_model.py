@@ -1,7 +1,7 @@
-"""With local steps: making the groups' weights one model whenever a script hands the model on.
+"""With local steps: averaging the shard groups' weights whenever a script hands the model on.
 
-Each group has weights of its own (Note [Local steps]), and direct reads see those. A state dict,
-a copy, an export and an engine's end first make them the groups' mean. That changes the weights
+Each shard group has its own weights (Note [Local steps]), and direct reads see those. A state dict,
+a copy, an export and an engine's end first set them to the mean. That changes the weights
 themselves, since writes through a state dict must reach the model, as they do in PyTorch.
 """
 
@@ -26,7 +26,7 @@ _only_listing = contextvars.ContextVar("only_listing", default=False)
 
 @contextlib.contextmanager
 def only_listing() -> Iterator[None]:
-    """A `state_dict` in here is wanted for its names, and leaves the groups as they are."""
+    """Let `state_dict` skip averaging the shard groups, for a caller that only lists entries."""
     token = _only_listing.set(True)
     try:
         yield
@@ -35,7 +35,10 @@ def only_listing() -> Iterator[None]:
 
 
 class OneModel:
-    """Without local steps, its methods do nothing. All but `owe` are collective."""
+    """Averages the shard groups' weights when one model is needed.
+
+    Without local steps, its methods do nothing. Those that may average are collective.
+    """
 
     def __init__(self, runtime: Runtime, manager: object) -> None:
         """The hooks keep `manager` alive: a script may drop all but the model, or a part of it."""
@@ -45,7 +48,10 @@ class OneModel:
         self._hooks: list[Hook] = []
 
     def watch(self, engine: nn.Module) -> None:
-        """From now until the `end`, which also comes if the script drops `engine`."""
+        """Hook the model to average before each state dict or copy, until `end`.
+
+        If the script drops `engine` first, the next use of the weights averages them: see `owe`.
+        """
         if self._runtime.exchanger is None:
             return
         self._engine = weakref.ref(engine, lambda _: self.owe())
@@ -62,7 +68,7 @@ class OneModel:
 
         model = self._runtime.model
         for module in model.module.modules():
-            # A script module refuses hooks by its own method, but calls those that it has.
+            # A ScriptModule's own `register_*` methods raise, but it calls hooks added this way.
             self._hooks.append(nn.Module.register_state_dict_pre_hook(module, before_export))
             if not isinstance(module, torch.jit.ScriptModule):
                 self._hooks.append(keep_out_of_copies(module, first=before_export))
@@ -91,11 +97,15 @@ class OneModel:
             self._runtime.average_groups()
 
     def ensure(self) -> None:
+        """Average the shard groups, if any has stepped since they were last equal."""
         if self._is_apart and not average_in_block(self):
             self.synchronize()
 
     def ensure_after_edits(self) -> None:
-        """For calls that all ranks make anyway: edits part frozen weights even with no step."""
+        """Like `ensure`, but also compare frozen weights, which edits can make differ with no step.
+
+        That always communicates, so it is for calls that all ranks make anyway.
+        """
         exchanger = self._runtime.exchanger
         if exchanger is not None and exchanger.in_step and self._is_between_passes:
             self._runtime.model.mesh.barrier(Action.AVERAGE())
@@ -118,11 +128,15 @@ class OneModel:
             awaited.hold(params, wait)
 
     def catch_up(self) -> None:
+        """Do the averaging that `owe` put off, unless a forward, backward or step is running."""
         if self._is_owed and self._is_between_passes:
             self.synchronize()
 
     def end(self) -> None:
-        """If this fails for want of other ranks, so does any later use of the weights."""
+        """Average for the last time, and remove the hooks.
+
+        If that fails because other ranks are gone, so does any later use of the weights.
+        """
         self.owe()
         self.ensure()
         self._runtime.exchanger = self._engine = None

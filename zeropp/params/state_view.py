@@ -87,7 +87,11 @@ class _Elements(NamedTuple):
 
 
 class _Values:
-    """The `Values` of element-wise state, or else of one tensor inside an owner's entry."""
+    """Reads and writes one tensor of the updater's state, as the `Values` of a sharded tensor.
+
+    The tensor is element-wise state if `index` is None, and else the `index`th one inside the entry
+    of the rank that holds the parameter whole.
+    """
 
     def __init__(
         self, view: "StateView", piece: Piece, label: Any, index: int | None, dtype: torch.dtype
@@ -118,7 +122,7 @@ class _Values:
             inner.copy_(piece.view_as(inner))
 
 
-_SCRIPTS = object()  # in place of the description of a value that the script put in
+_FROM_SCRIPT = object()  # the `description` of a value that the script put in an entry
 
 
 class _Given:
@@ -127,7 +131,7 @@ class _Given:
     def __init__(self, value: Any, description: Any) -> None:
         self.value, self.description = value, description
         self._leaves, self._numbers = _contents(value)
-        ours = () if description is _SCRIPTS else plain_tensors(value)
+        ours = () if description is _FROM_SCRIPT else plain_tensors(value)
         self.cells = [each.cell for each in ours if isinstance(each, ShardedTensor)]
 
     def is_for(self, elements: _Elements) -> bool:
@@ -140,6 +144,7 @@ class _Given:
 
 
 def _contents(value: Any) -> tuple[list[Any], list[Any]]:
+    """Return the leaves of `value`, and numbers that change if a plain tensor there is edited."""
     leaves = torch_private.tree_flatten(value)[0]
     plain = [each for each in leaves if type(each) is Tensor]
     # An edit through `.data` leaves the version as it was.
@@ -195,7 +200,11 @@ class StateView:
         self.is_current = True
 
     def _describe(self, piece: Piece) -> tuple[int, State]:
-        """The shard that has the piece, and its state with no large tensor's values."""
+        """Return the index of the shard that holds the parameter, and an outline of its state.
+
+        The index is -1 if the parameter is cut across shards. Only scalars and shared state keep
+        their values in the outline.
+        """
 
         def outline(tensor: Tensor) -> Tensor:
             return torch.empty_like(tensor, device="meta") if tensor.dim() else tensor.cpu()
@@ -228,7 +237,11 @@ class StateView:
         self._fill(own, param, described, functools.partial(self._make, slot, holder))
 
     def _fill(self, own: LazyDict, param: Any, described: State, make: Any) -> None:
-        """What a script may be holding from an earlier look stays, and is brought up to date."""
+        """Fill the dict `own` with the `described` state.
+
+        Tensors from an earlier look are reused and brought up to date, since a script may hold
+        them.
+        """
         before, now = self._given.get(param, {}), {}
         for key, description in described.items():
             old = before.pop(unflattened(key), None)
@@ -241,7 +254,7 @@ class StateView:
             now[unflattened(key)] = _Given(value, description)
             dict.__setitem__(own, unflattened(key), value)
         for key, old in before.items():
-            if old.description is _SCRIPTS:  # a fused step has no place for a script's own keys
+            if old.description is _FROM_SCRIPT:  # a fused step has no place for a script's own keys
                 now[key] = old
             else:
                 dict.pop(own, key, None)
@@ -278,7 +291,7 @@ class StateView:
     # From the entries to the engine
 
     def take_edits(self) -> None:
-        if not self.is_current:  # any edit through the entries would have made it so
+        if not self.is_current:  # any edit through the entries would have refreshed them
             self._check_outdated_copies()
             return
         added, removed, leaving = self._find_edits()
@@ -286,10 +299,10 @@ class StateView:
         self.stepper.editor.put(self._table, added, removed)
 
     def expire(self) -> None:
-        """The state is about to change."""
+        """Mark the entries as out of date, because the state is about to change."""
         if self.is_current:
             given = (each for own in self._given.values() for each in own.values())
-            ours = (each.value for each in given if each.description is not _SCRIPTS)
+            ours = (each.value for each in given if each.description is not _FROM_SCRIPT)
             self._copies = [value for value in ours if type(value) is Tensor]
             self._versions = list(map(torch_private.version, self._copies))
         self.is_current = False
@@ -322,11 +335,11 @@ class StateView:
                 removed |= dict.fromkeys(gone)
             elif gone or new:
                 added[param], removed[param] = new, gone if given else None
-            given |= {key: _Given(value, _SCRIPTS) for key, value in new.items()}
+            given |= {key: _Given(value, _FROM_SCRIPT) for key, value in new.items()}
         return added, removed, leaving
 
     def forget(self) -> None:
-        """All the state is about to be replaced. Tensors that a script holds keep their values."""
+        """Start empty entries, as all state is being replaced. Held tensors keep their values."""
         leaving = [
             weakref.ref(cell)
             for own in self._given.values()

@@ -30,11 +30,11 @@ _COMPILED = "_orig_mod."  # what a wrapper of `torch.compile` adds to the names 
 
 @dataclass
 class _Entry:
-    names: list[str]  # several, if it is tied
+    names: list[str]  # several, if the tensor is tied
     tensor: Tensor  # as the model has it
-    dtype: torch.dtype  # as it is given out
+    dtype: torch.dtype  # of the copy that is yielded
     homes: list[Home]  # of the tensor, or of its parts if it is a wrapper
-    nbytes: int  # as it is given out
+    nbytes: int  # of the copy that is yielded
 
 
 def named_weights(
@@ -116,7 +116,7 @@ def _entry_for(model: ShardedModel, tensor: Tensor, dtype: torch.dtype | None) -
 def _plan(
     model: ShardedModel, entries: list[_Entry], dtype: torch.dtype | None
 ) -> tuple[deque["_Batch"], int]:
-    """The batches, and twice the bytes of the largest unit."""
+    """Return the batches, and the memory budget: twice the bytes of the largest unit."""
     batches: deque[_Batch] = deque()
     sizes: Counter[Unit | None] = Counter()
     for entry in entries:
@@ -132,14 +132,17 @@ def _plan(
 class _Batch:
     def __init__(self, model: ShardedModel, unit: Unit | None, dtype: torch.dtype | None) -> None:
         self._model, self.unit, self._dtype = model, unit, dtype
-        self.entries: deque[_Entry] = deque()  # those that are yet to be taken
-        self.nbytes = 0  # of those
-        self._wanted: list[Home] | None = None  # until it has started
-        self._copies: Copies | None = None  # while they are on their way
+        self.entries: deque[_Entry] = deque()  # not yet taken
+        self.nbytes = 0  # of the entries not yet taken
+        self._wanted: list[Home] | None = None  # the parameters to gather; None before `start`
+        self._copies: Copies | None = None  # set while the gather is in flight
         self._flats: dict[Slot, Tensor] = {}
 
     def start(self) -> None:
-        """The one place where values come from other ranks. Whole parameters are only copied."""
+        """Start gathering the batch's released parameters, unless that has been done.
+
+        Parameters that are whole need no communication: `take` copies them.
+        """
         if self._wanted is None:
             homes = (home for entry in self.entries for home in entry.homes)
             self._wanted = [home for home in homes if is_released(home.slot.param)]

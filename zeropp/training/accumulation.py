@@ -16,19 +16,20 @@ from zeropp.state.gradients import Gradients
 
 class Accumulation:
     def __init__(self, config: Config) -> None:
-        self.micro_batches = config.gradient_accumulation_steps  # in each step
-        self.counted = 0  # those that `engine.step` has counted towards the next update
-        self.uncounted_backward = False  # whether one has begun since it last counted
-        self.manual_boundary: bool | None = None  # the script's own word, which overrides the count
-        self.divides_plain_backward = True  # by `micro_batches`, as `engine.backward` does
-        self.samples = 0  # of one rank, in the counted micro-batches
-        self._early_backwards = 0  # uncounted ones that the script said were not its step's last
-        self._backwards = 0  # uncounted ones
+        self.micro_batches = config.gradient_accumulation_steps  # per optimizer step
+        self.counted = 0  # micro-batches that `engine.step` has counted towards the next update
+        self.uncounted_backward = False  # whether gradients have come since the last count
+        self.manual_boundary: bool | None = None  # set by the script; overrides the count
+        # Whether `loss.backward()` is divided by `micro_batches`, as `engine.backward` is.
+        self.divides_plain_backward = True
+        self.samples = 0  # this rank's samples in the counted micro-batches
+        self._early_backwards = 0  # uncounted backwards that the script marked as no boundary
+        self._backwards = 0  # all uncounted backwards
         self._managed = config.managed_gradient_accumulation
-        self._own_backward = False  # whether `engine.backward` is among the uncounted ones
-        self._counted_own = False  # whether it was among those counted last
-        self._drops_strays = False
-        self._marked: list[Gradients] = []
+        self._own_backward = False  # whether `engine.backward` ran since the last count
+        self._counted_own = False  # whether `engine.backward` ran in the last counted micro-batch
+        self._drops_strays = False  # whether the script has dropped stray gradients before
+        self._marked: list[Gradients] = []  # the sums that were copied before stray gradients came
 
     @property
     def at_boundary(self) -> bool:
@@ -39,11 +40,17 @@ class Accumulation:
 
     @property
     def update_is_due(self) -> bool:
-        """A script that counts for itself calls `engine.step` only when it wants an update."""
+        """Whether `engine.step` should update the weights.
+
+        A script that counts micro-batches itself calls it only when it wants an update.
+        """
         return self.at_boundary or not self._managed
 
     def begin_backward(self, sums: list[Gradients], own: bool) -> None:
-        """It is `own` if it was asked of this engine. See Note [Stray gradients]."""
+        """Record a backward, and copy the `sums` first if its gradients are likely to be stray.
+
+        `own` is true if the script called this engine's `backward`. See Note [Stray gradients].
+        """
         expects_strays = self._counted_own or self._drops_strays
         if own:
             self._unmark()
@@ -58,7 +65,10 @@ class Accumulation:
 
     @property
     def uncounted_micro_batches(self) -> int:
-        """Those that a `step` stands for. Several backwards may be of one, as for two losses."""
+        """The number of micro-batches that the next `engine.step` stands for.
+
+        Several backwards may belong to one micro-batch, as with two losses.
+        """
         if not self._managed:
             return max(1, self._backwards)
         return max(1, self._early_backwards + (self._early_backwards < self._backwards))
@@ -68,7 +78,10 @@ class Accumulation:
         return bool(self._marked)
 
     def drop_strays(self) -> bool:
-        """For `zero_grad`: go back to the counted micro-batches, or say that they must go too."""
+        """For `zero_grad`: restore the sums of the counted micro-batches, and return True.
+
+        Return False if the sums were not copied. The caller must then drop all the gradients.
+        """
         if self._marked:
             for gradients in self._marked:
                 gradients.rewind()

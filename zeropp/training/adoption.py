@@ -23,7 +23,7 @@ from zeropp.training import promotion
 
 
 def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
-    owners: dict[int, str] = {}
+    name_at_address: dict[int, str] = {}
     for name, param in module.named_parameters():
         if nn.parameter.is_lazy(param):
             raise UsageError(f"{name} is lazy and has no shape yet. Run one forward first.")
@@ -45,7 +45,7 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
                 "Cast it, or freeze it."
             )
         if not is_released(param) and param.numel():
-            other = owners.setdefault(param.data_ptr(), name)
+            other = name_at_address.setdefault(param.data_ptr(), name)
             if other != name and param in trained:
                 raise UsageError(
                     f"{name} and {other} are two parameters over the same memory, which sharding "
@@ -65,6 +65,8 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
 
 
 def describe_model(module: nn.Module, groups: Mapping[Any, int]) -> list[str]:
+    """Return a line for each parameter and buffer, for ranks to compare their models by."""
+
     def role(tensor: Tensor) -> str:
         return f"optimizer group {groups[tensor]}" if tensor in groups else "not trained"
 
@@ -110,8 +112,12 @@ def check_patterns(module: nn.Module, config: Config) -> None:
 def cast_buffers(
     model: nn.Module, buffers: Iterable[Tensor], precision: Precision, cast: torch.dtype | None
 ) -> None:
-    """Give `buffers` their dtypes, and promote `model` if its code expects narrower ones."""
-    mixed = any(map(promotion.is_promoted, model.modules()))  # as a part built by `zero.Init` is
+    """Cast `buffers` to their planned dtypes.
+
+    If one is wider than the model's code expects, promote `model`: see Note [Mixed operands].
+    """
+    # A submodule that was built under `zero.Init` may be promoted already.
+    mixed = any(map(promotion.is_promoted, model.modules()))
     for buffer in filter(torch.is_floating_point, buffers):
         dtype, expected = precision.plan_buffer(buffer, cast)
         mixed |= dtype.itemsize > expected.itemsize
@@ -130,16 +136,16 @@ def replicate(name: str, tensor: Tensor, mesh: Mesh) -> None:
 
 
 def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:
-    """Rank 0's values in the flat layout, at the precision that they came in."""
+    """Return a bucket's whole flat buffer, with rank 0's values at their original precision."""
     dtypes = {slot.param.dtype for slot in slots}
     precise = len(dtypes) > 1 or any(manager_of(slot.param) for slot in slots)
     dtype = BYTES if slots[0].dtype else torch.float32 if precise else dtypes.pop()
     whole = torch.zeros(numel, dtype=dtype, device=mesh.world.device)
     for slot in slots:
         manager = manager_of(slot.param)
-        if manager is not None:  # every rank must take part in this
+        if manager is not None:  # already sharded, so every rank must join the gather
             slot.view(whole).copy_(manager.hand_over(slot.param))
-        elif mesh.rank == 0:  # the others' values would cross the bus for nothing
+        elif mesh.rank == 0:  # the broadcast overwrites the others', so they skip the copy
             slot.view(whole).copy_(slot.param.data)
     mesh.broadcast(Action.SHARE_INITIAL(name), whole)
     return whole

@@ -12,12 +12,15 @@ Member = TypeVar("Member", Bucket, Gradients)
 
 # Beyond this many values, a collective's latency is small beside the time that its bytes take.
 _ENOUGH_VALUES = 1 << 22
-# What is held back costs memory and overlap, so it stays a small share of the model.
+# Holding buckets back costs memory and overlap, so a batch stays a small share of the model.
 _LEAST_BATCHES = 32
 
 
 class Batcher(Generic[Member]):
-    """Ranks that give it the same buckets in the same order get the same batches."""
+    """Collects buckets into batches, each of which travels in one collective.
+
+    Ranks that give it the same buckets in the same order get the same batches.
+    """
 
     def __init__(self, model: ShardedModel) -> None:
         whole = sum(bucket.numel for bucket in model.buckets)
@@ -25,13 +28,14 @@ class Batcher(Generic[Member]):
         self._held: dict[Member, int] = {}
 
     def full(self, members: Iterable[Member]) -> Iterator[list[Member]]:
-        """The batches that `members` complete. Any left over are held."""
+        """Add `members`, and yield each batch that fills. Hold the rest for a later call."""
         for member in members:
             self._held[member] = member.numel
             if sum(self._held.values()) >= self._enough or len(self._held) == MOST_PARTS:
                 yield self.take_held()
 
     def all(self, members: Iterable[Member]) -> Iterator[list[Member]]:
+        """Like `full`, but also yield the last batch, however small."""
         yield from self.full(members)
         if self._held:
             yield self.take_held()

@@ -37,11 +37,12 @@ def shard_module(
     meshes: Meshes,
     policy: Policy,
 ) -> ShardedModel:
-    """Collective. One bucket is whole at a time, so the model need never fit on a rank.
+    """Move the weights of `module` into sharded buckets. Collective.
 
-    `trained` gives each trained parameter the number of its optimizer.
+    One bucket is whole at a time, so the model need never fit on a rank. `trained` maps each
+    trained parameter to the index of its optimizer.
     """
-    mesh, group = meshes.row, meshes.step
+    mesh, step_mesh = meshes.row, meshes.step
     for key, why in idle_settings(config, policy).items():
         log.warn_once(f"{key} has no effect: {why}.")
     precision = Precision(module, config.dtype, config.data_types)
@@ -54,24 +55,26 @@ def shard_module(
     scripted.restore_parameters(module)
 
     names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
-    owners = {param: each for each in module.modules() for param in each.parameters(recurse=False)}
+    module_of = {
+        param: each for each in module.modules() for param in each.parameters(recurse=False)
+    }
     units: dict[UnitPlan, Unit] = {}
     gradient_nodes: dict[Slot, Node] = {}
     for plan in plan_units(module, config):
         for param in itertools.filterfalse(packed.is_plain, plan.params):
             name = names[param]
-            packed_weights.take_in(name, param, owners[param], mesh, shards=not policy.resident)
+            packed_weights.take_in(name, param, module_of[param], mesh, shards=not policy.resident)
             names |= {part.tensor: name + part.suffix for part in packed.parts(param)}
         buckets = []
         for contents in sort_into_buckets(
             plan.params, trained.get, precision.keeps, config, mesh.grid.placement_of
         ):
             planned = plan_bucket(contents, policy)
-            buckets.append(_fill_bucket(plan.name, planned, names, mesh, group))
+            buckets.append(_fill_bucket(plan.name, planned, names, mesh, step_mesh))
             gradient_nodes |= _gradient_nodes(buckets[-1])
             _mark_parameters(buckets[-1])
         ancestors = [units[ancestor] for ancestor in plan.lineage[1:]]
-        units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, group)
+        units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, step_mesh)
     mesh.world.pool.trim()  # training needs buffers of other sizes
     entries = {unit: plan.entries for plan, unit in units.items()}
     if not policy.resident:
@@ -89,7 +92,10 @@ def shard_module(
 def planned_buffers(
     module: nn.Module, trained: dict[nn.Parameter, int], states: int, config: Config, policy: Policy
 ) -> Iterator[Buffer]:
-    """What `shard_module` and an optimizer with so many element-wise `states` would allocate."""
+    """Yield the buffers that `shard_module` and the optimizer would allocate.
+
+    `states` is the number of element-wise tensors that the optimizer keeps for each parameter.
+    """
     precision = Precision(module, config.dtype, config.data_types)
     for unit in plan_units(module, config):
         for contents in sort_into_buckets(unit.params, trained.get, precision.keeps, config):
@@ -98,16 +104,16 @@ def planned_buffers(
 
 
 def _fill_bucket(
-    name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh, group: Mesh
+    name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh, step_mesh: Mesh
 ) -> Bucket:
-    """A bucket with rank 0's values, and the parameters bound to it."""
+    """Allocate a bucket, fill it with rank 0's values, and make its parameters views of them."""
     in_bytes = plan.contents.element.dtype is BYTES
     slots = [
         Slot(names[param], param, full_shape(param), offset, param.dtype if in_bytes else None)
         for param, offset in zip(plan.contents.params, plan.offsets, strict=True)
     ]
     initial = adoption.initial_values(name, slots, plan.numel, mesh)
-    bucket = make_bucket(name, plan, slots, initial, group)
+    bucket = make_bucket(name, plan, slots, initial, step_mesh)
     if plan.policy.resident:
         bucket.bind_for_good()
     else:
@@ -116,7 +122,7 @@ def _fill_bucket(
 
 
 def _gradient_nodes(bucket: Bucket) -> dict[Slot, Node]:
-    """The nodes from which we take gradients, before autograd can put them in `param.grad`.
+    """Return the AccumulateGrad nodes, where we take gradients before they reach `param.grad`.
 
     A node remembers the shape that its parameter had when it was made. So they are made now,
     while the parameters are whole, and kept. A parameter that requires a gradient but is not

@@ -36,14 +36,15 @@ _BEFORE_SCRIPTING = "__prepare_scriptable__"  # torch.jit.script scripts what th
 
 
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
-    """`options` are those of `torch.compile`. They replace any that the model was compiled with."""
+    """Compile each region with `torch.compile`'s `options`, replacing any earlier compilation."""
     unit_of = {module: unit for unit, modules in model.entries.items() for module in modules}
     regions = dict.fromkeys(_find_regions(model.module, unit_of[model.module], unit_of))
     alike: dict[object, list[nn.Module]] = defaultdict(list)
     for region in regions:
         shapes = tuple((full_shape(param), param.dtype) for param in region.parameters())
         alike[type(region), shapes].append(region)
-    kinds = [_Kind(members, model, options) for members in alike.values()]  # may refuse options
+    # `torch.compile` may refuse the options, so call it before anything is changed.
+    kinds = [_Kind(members, model, options) for members in alike.values()]
 
     for earlier in _compiled_forwards(model.module):
         earlier.remove()
@@ -56,7 +57,7 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
 
 
 def keep_compiled(model: ShardedModel) -> None:
-    """If an earlier engine compiled the module, do so again: its units and hooks are new."""
+    """Compile the module again if an earlier engine did, since the units and hooks are new."""
     earlier = next(_compiled_forwards(model.module), None)
     if earlier is not None and earlier.kind.model() is not model:
         compile_regions(model, earlier.kind.options)
@@ -108,7 +109,10 @@ def _report(model: ShardedModel, regions: list[nn.Module], options: dict[str, An
 
 
 def _hide_inner_hooks(region: nn.Module) -> None:
-    """Stage 3 hooks each of the root's modules, and every such hook would break the graph."""
+    """Make dynamo skip our hooks on the submodules of `region`.
+
+    Stage 3 hooks each module of the root unit, and every such hook would break the graph.
+    """
     for module in itertools.islice(region.modules(), 1, None):
         for table in torch_private.forward_hooks(module):
             for key, hook in table.items():
@@ -117,7 +121,7 @@ def _hide_inner_hooks(region: nn.Module) -> None:
 
 
 def _unless_traced(hook: Callable[..., None]) -> Callable[..., None]:
-    """The hook is still needed when the script calls its module directly."""
+    """Wrap `hook` to do nothing under dynamo. A direct call of its module still needs it."""
 
     def call(*args: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
@@ -174,7 +178,7 @@ class _Kind:
                 "of input. TORCH_LOGS=recompiles shows what varies. Change that, or raise "
                 "torch._dynamo.config.recompile_limit."
             )
-            # The old wrapper would go on raising. This one finds its graphs.
+            # The old wrapper would go on raising. A new one on the same code reuses its graphs.
             self._compiled = torch.compile(self._entry, **self.options)
             return
         reason = str(error).strip().partition("\n")[0]
@@ -197,14 +201,14 @@ class _CompiledForward:
 
     def remove(self) -> None:
         self._override.remove()
-        # Stage 3 uses that name too, and takes it away when a new engine takes the model over.
+        # Stage 3 sets this attribute too, and removes it when a new engine takes the model over.
         if isinstance(self._attributes.get(_BEFORE_SCRIPTING), _BeforeScripting):
             del self._attributes[_BEFORE_SCRIPTING]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as part of a larger graph
             return self.__wrapped__(*args, **kwargs)
-        if torch_private.dispatch_mode_stops_compiling():  # dynamo would give the code up for good
+        if torch_private.dispatch_mode_stops_compiling():  # dynamo would skip this code for ever
             occasion = "under a TorchDispatchMode. Leave the mode to run it compiled"
         elif not self._gather():
             occasion = "when its forward is called directly at stage 3. Call the module instead"
@@ -214,7 +218,10 @@ class _CompiledForward:
         return self.__wrapped__(*args, **kwargs)
 
     def _gather(self) -> bool:
-        """Borrow what no hook has gathered, such as a tied weight, since a graph cannot."""
+        """Gather weights that no hook has, such as a tied one, since a graph cannot ask for them.
+
+        Return False if that is impossible, because no forward or backward of the model is running.
+        """
         for param in filter(is_released, self._samples):
             manager = manager_of(param)
             if manager is None or not manager.in_use(param):
@@ -223,7 +230,10 @@ class _CompiledForward:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        """Libraries take `forward` for a function. With `__func__` they would call around us."""
+        """Pass on the attributes that libraries read from a `forward` function.
+
+        `__func__` is left out, since they would use it to call the eager method directly.
+        """
         if name not in ("__name__", "__qualname__", "__code__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
@@ -233,7 +243,7 @@ class _CompiledForward:
 
 
 class _BeforeScripting:
-    """TorchScript reads the source of `forward`, so that must be the plain method again."""
+    """Restores the eager `forward` before `torch.jit.script`, which reads its source."""
 
     def __init__(self, region: nn.Module) -> None:
         self._region = region

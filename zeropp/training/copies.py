@@ -22,10 +22,10 @@ from zeropp.training.model import Home, ShardedModel
 
 
 class Copies:
-    """Of some parameters of one unit. Making it queues their transfer, which is collective.
+    """Whole copies of some parameters of one unit. The constructor queues the collective.
 
-    Their values are those that `Bucket.read` gives. Those that are wider than `dtype`, and not
-    packed, travel and arrive in that.
+    The values equal those of `Bucket.read`. A parameter that is wider than `dtype`, and not packed,
+    is cast to `dtype` before it is sent.
     """
 
     def __init__(
@@ -48,7 +48,10 @@ class Copies:
         self._ticket = self._mesh.submit(self._what, job)
 
     def wait(self) -> list[Tensor]:
-        """Each in memory of its own on the device: flat, and padded to whole groups."""
+        """Return the copies: flat, on the device, and padded to whole quantization groups.
+
+        Each has memory of its own, so it can be freed apart from the others.
+        """
         flats: list[Tensor] | None = self._mesh.wait(self._ticket)
         if flats is None:
             raise ZeroppError(f"An earlier error ended the attempt to {self._what}. Start again.")
@@ -56,7 +59,7 @@ class Copies:
 
 
 def length_of(slot: Slot) -> int:
-    """In the elements of its bucket, which for a packed weight are bytes."""
+    """Return a slot's length in its bucket's elements, which for a packed weight are bytes."""
     return slot.numel * slot.width
 
 
@@ -71,7 +74,7 @@ def shaped(slot: Slot, flat: Tensor) -> Tensor:
 
 
 def _with_own_piece(home: Home, dtype: torch.dtype | None) -> Tensor:
-    """Room for a copy, with this rank's piece of it in place."""
+    """Allocate a flat copy of one parameter, and fill in only this rank's piece."""
     _, bucket, slot = home
     if dtype is None or dtype.itemsize >= bucket.dtype.itemsize:
         dtype = bucket.dtype
@@ -87,7 +90,7 @@ def _with_own_piece(home: Home, dtype: torch.dtype | None) -> Tensor:
 
 
 def _describe(homes: Sequence[Home]) -> Collective:
-    """It must differ whenever the parameters do, since ranks agree on it."""
+    """Name this read for the ranks to agree on. Other parameters must give another name."""
     names = [home.slot.name for home in homes]
     listed: str | Collective = ", ".join(names)
     if len(names) > 3:

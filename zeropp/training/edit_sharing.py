@@ -8,16 +8,16 @@ from zeropp.training.model import ShardedModel
 
 
 def remember(model: ShardedModel, values: Tensor) -> Tensor | None:
-    """What `share_edit` must know of the values before the edit."""
+    """Return the `before` that `share_edit` needs: a copy of `values`, with local steps only."""
     return values.detach().to("cpu", copy=True) if model.policy.local_steps else None
 
 
 def share_edit(
     model: ShardedModel, what: Collective, values: Tensor, before: Tensor | None, source: int
 ) -> None:
-    """Make the edit of rank `source` to this rank's `values`, and undo any other. Collective.
+    """Apply rank `source`'s edit of `values` on every rank, and undo other ranks'. Collective.
 
-    With local steps each group has other values, so only those that were changed are set.
+    With local steps each shard group has different values, so only the changed elements are set.
     """
     if before is None:
         model.mesh.broadcast(what, values, source)

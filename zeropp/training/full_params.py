@@ -1,12 +1,12 @@
 """Stage-3 weights that the user reads or edits outside forward and backward.
 
-A *full* is an exact, whole copy of one parameter, with a watch on it. Edits to the copy are written
-to the working weights when it comes back (Note [Edits]).
+A *full parameter* is an exact, whole copy of one parameter, as FSDP's `summon_full_params` gives.
+It is watched for edits, which are written back to the working weights (Note [Edits]).
 
 Note [Pinned parameters]
-Inside `GatheredParameters` a parameter is *pinned*: it is a view of its full, and its bucket
-neither binds nor releases it. A forward there gathers the unit as usual, for the other parameters.
-A unit whose parameters are all pinned needs no gather, so a rank may then call it alone.
+Inside `GatheredParameters` a parameter is *pinned*: it is a view of its full parameter, and its
+bucket neither binds nor releases it. A forward there gathers the unit as usual, for the other
+parameters. A unit whose parameters are all pinned needs no gather, so a rank may call it alone.
 """
 
 import itertools
@@ -28,16 +28,19 @@ from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.unit import Unit, UnitState
 
-_CHECKED_AT_EACH_READ = 16  # of the older fulls, since a script may keep a view of every parameter
+# How many older full parameters each read tries to free. It is bounded because a script may keep a
+# view of every parameter, and checking them all at each read would take quadratic time.
+_CHECKED_AT_EACH_READ = 16
 
 
 class _FullParam:
     def __init__(self, home: Home, flat: Tensor) -> None:
         self.unit, self.bucket, self.slot = home
         self.flat, self._watch = flat, Watch(flat)
-        self.before: Tensor | None = None  # the values from which a pinned one is edited
-        self.pins = 0  # how many open `GatheredParameters` have it
-        # The groups that this rank alone has written back, and the bucket's generation then.
+        self.before: Tensor | None = None  # while pinned: the values before edits, for `share_edit`
+        self.pins = 0  # how many open `GatheredParameters` blocks include it
+        # Flags for the quantization groups that this rank has written back before the ranks agreed
+        # on the edits, and the bucket's generation at that time.
         self.written: Tensor | None = None
         self._generation = self.bucket.generation
 
@@ -50,7 +53,10 @@ class _FullParam:
         self.written, self._generation = self.with_written(changed), self.bucket.generation
 
     def with_written(self, changed: Tensor) -> Tensor:
-        """Those flags, and the groups written earlier, unless the weights were assigned since."""
+        """Return the `changed` flags, plus those of the quantization groups written back earlier.
+
+        The earlier ones no longer count if the bucket has been stepped or assigned since.
+        """
         is_current = self._generation == self.bucket.generation
         return changed | self.written if self.written is not None and is_current else changed
 
@@ -64,7 +70,10 @@ class _FullParam:
         parameter.bind(self.slot.param, shaped(self.slot, self.flat))
 
     def reclaim(self) -> None:
-        """Make a `param.data = values` an edit, in new memory: the old may be kept as a backup."""
+        """If the script has set `param.data = values`, treat that as an edit of the copy.
+
+        The values go into new memory, since the script may keep the old `.data` as a backup.
+        """
         param = self.slot.param
         if self.slot.numel and param.data_ptr() != self.flat.data_ptr():
             parameter.check_replacement(self.slot.name, shaped(self.slot, self.flat), param)
@@ -83,7 +92,7 @@ def _write_back(fulls: Iterable[_FullParam]) -> None:
 
 
 class _GradientTo(torch.autograd.Function):
-    """Lent values that send their gradient to the released parameter."""
+    """Passes a full parameter's values forward, and their gradient to the released parameter."""
 
     @staticmethod
     def forward(ctx: Any, param: Tensor, values: list[Tensor]) -> Tensor:
@@ -99,28 +108,28 @@ class FullParams:
         self._model = model
         self.pins: Counter[Unit] = Counter()  # how many of each unit's parameters are pinned
         self._pinned: dict[Slot, _FullParam] = {}
-        self._summoned: dict[
-            Slot, _FullParam
-        ] = {}  # to operations, whose results may be views of them
-        # Only the latest is lent again without a gather. Then whether a read is collective is the
-        # same on all ranks, and a loop over all parameters does not hold the whole model.
+        # Gathered for a script's operations, and kept because the results may be views of them.
+        self._summoned: dict[Slot, _FullParam] = {}
+        # Only the last one summoned is reused without a gather. So all ranks agree on whether a
+        # read is collective, and a loop over all parameters does not hold the whole model.
         self._latest: Slot | None = None
 
     @property
     def any_out(self) -> bool:
+        """Whether any parameter is summoned or pinned."""
         return bool(self._summoned or self._pinned)
 
     def read(self, home: Home) -> Tensor:
-        """A copy of a released parameter, whose edits are the caller's own."""
+        """Return a copy of a released parameter. Edits to the copy do not reach the model."""
         _write_back(filter(None, [self._summoned.get(home.slot)]))
         copies = Copies(self._model, [home], what=Action.READ(home.slot.name))
         return shaped(home.slot, copies.wait()[0])
 
     def summon(self, home: Home) -> Tensor:
-        """One parameter's values, while the parameter itself stays released."""
+        """Return one parameter's whole values, while the parameter itself stays released."""
         slot = home.slot
         if self._latest is not slot:
-            self._end_unviewed()
+            self._drop_unviewed()
             (self._summoned[slot],) = self._open([home])
             self._latest = slot
         values = shaped(slot, self._summoned[slot].flat).data
@@ -129,8 +138,8 @@ class FullParams:
         return values
 
     def pin(self, homes: Sequence[Home]) -> None:
-        """See Note [Pinned parameters]. If a gather fails, none of them is pinned."""
-        self._end_unviewed()
+        """Gather and pin parameters: Note [Pinned parameters]. If a gather fails, pin none."""
+        self._drop_unviewed()
         missing: dict[Bucket, list[Home]] = {}
         for home in homes:
             if home.slot not in self._pinned:
@@ -177,11 +186,14 @@ class FullParams:
         if not self._model.mesh.any(what, bool(own)):
             return
         editors: dict[int, list[int]] = {}
-        for index, rank in sorted(self._model.mesh.all_reduce_object(what, own, self._firsts)):
+        for index, rank in sorted(
+            self._model.mesh.all_reduce_object(what, own, self._first_editors)
+        ):
             editors.setdefault(index, []).append(rank)
         for index, ranks in editors.items():
             self._share(fulls[index], ranks if modifier_rank is None else [modifier_rank])
-        # A unit that was gathered before an early write may since have put the old values back.
+        # Edits that were written back early are written again: a unit that was gathered before
+        # that write may have restored the old values when it was released.
         edited = [fulls[index] for index in editors]
         changes = unless_empty([full.with_written(full.changed_groups()) for full in edited])
         for full, changed in zip(edited, changes, strict=True):
@@ -189,20 +201,22 @@ class FullParams:
                 full.write_back(changed)
             full.written = None
 
-    def _firsts(self, *edits: set[tuple[int, int]]) -> set[tuple[int, int]]:
-        """Of each full's editors, the first in each group of ranks that steps on its own."""
-        size, last_to_first = (
-            self._model.step_mesh.shards,
-            sorted(set().union(*edits), reverse=True),
-        )
+    def _first_editors(self, *edits: set[tuple[int, int]]) -> set[tuple[int, int]]:
+        """Merge sets of (parameter index, editing rank), keeping each shard group's lowest rank."""
+        size = self._model.step_mesh.shards
+        last_to_first = sorted(set().union(*edits), reverse=True)
         return set({(index, rank // size): (index, rank) for index, rank in last_to_first}.values())
 
     def _share(self, full: _FullParam, editors: list[int]) -> None:
-        """With local steps, groups that have all edited a parameter each keep their own result."""
-        mesh, group = self._model.mesh, self._model.step_mesh
+        """Give every rank the first editor's edit of one parameter.
+
+        With local steps, if every shard group has an editor, each keeps its own editor's result.
+        """
+        mesh, step_mesh = self._model.mesh, self._model.step_mesh
         what = Action.SHARE_EDITS(full.slot.name)
-        if len(editors) * group.shards == mesh.size:
-            group.broadcast(what, full.flat, editors[mesh.rank // group.size] % group.size)
+        if len(editors) * step_mesh.shards == mesh.size:
+            editor = editors[mesh.rank // step_mesh.size]
+            step_mesh.broadcast(what, full.flat, editor % step_mesh.size)
         else:
             share_edit(self._model, what, full.flat, full.before, editors[0])
         full.before = remember(self._model, full.flat)
@@ -220,13 +234,16 @@ class FullParams:
         _write_back((self._summoned | self._pinned).values())
 
     def take_back(self) -> None:
-        """End every full that no `GatheredParameters` holds."""
+        """Write back and drop the summoned parameters. Pinned ones stay pinned."""
         if self._summoned:
             _write_back(full for full in self._summoned.values() if not full.pins)
         self._summoned, self._latest = {}, None
 
-    def _end_unviewed(self) -> None:
-        """End the latest full and some of the oldest, unless the user has a view of them."""
+    def _drop_unviewed(self) -> None:
+        """Write back and drop the last summoned parameter and some of the oldest.
+
+        One of which the script still holds a view is kept, as it may yet be edited.
+        """
         oldest = itertools.islice(self._summoned, _CHECKED_AT_EACH_READ)
         slots, self._latest = dict.fromkeys(filter(None, [*oldest, self._latest])), None
         viewed = {slot for slot in slots if holders(self._summoned[slot].flat) > 1}
@@ -237,7 +254,7 @@ class FullParams:
                 self._summoned[slot] = full  # now the last to be checked again
 
     def _open(self, homes: list[Home]) -> list[_FullParam]:
-        """Gather some parameters of one bucket. One that is lent already keeps its memory."""
+        """Gather some parameters of one bucket. One that is summoned already keeps its memory."""
         _write_back(self._summoned[home.slot] for home in homes if home.slot in self._summoned)
         fulls = []
         for home, flat in zip(homes, self._gather(homes), strict=True):

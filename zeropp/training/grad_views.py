@@ -37,9 +37,10 @@ from zeropp.training.untrained import unreduced_gradients
 
 
 class _Sum:
-    """The `Values` of one gradient.
+    """Reads and writes one gradient in the engine's sums, as the `Values` of a sharded tensor.
 
-    The garbage collector cannot see through `.grad`, so this holds nothing that has the parameter.
+    The garbage collector cannot see a cycle through `.grad`, so this must hold no strong reference
+    that leads to the parameter.
     """
 
     def __init__(self, views: "GradViews", index: int, name: str) -> None:
@@ -71,7 +72,10 @@ class _Sum:
 
 
 def _references(views: Collection[ShardedTensor]) -> int:
-    """The most that any has, counting those to its cell. A script's own make that larger."""
+    """Return the highest reference count of any view, counting references to its cell too.
+
+    It exceeds `GradViews._unheld` if the script holds one of the views.
+    """
     to_cells = map(sys.getrefcount, map(operator.attrgetter("cell"), views))
     return max(map(operator.add, map(sys.getrefcount, views), to_cells), default=0)
 
@@ -83,7 +87,7 @@ class GradViews:
         """`settle` brings all gradients so far into the totals. It is called before each read."""
         self._model, self._weak_settle = model, weakref.WeakMethod(settle)
         self._homes: list[Home] = []
-        self._ranges: dict[Bucket, range] = {}  # of each bucket's parameters among those
+        self._ranges: dict[Bucket, range] = {}  # each bucket's indices in `_homes`
         for bucket in (bucket for bucket in model.buckets if bucket.gradients):
             self._ranges[bucket] = range(len(self._homes), len(self._homes) + len(bucket.slots))
             self._homes += [model.slot_homes[slot] for slot in bucket.slots]
@@ -91,11 +95,11 @@ class GradViews:
         self._pieces = [home.bucket.piece_of(home.slot) for home in self._homes]
         self._indices = {home.slot: index for index, home in enumerate(self._homes)}
         self._views: dict[int, ShardedTensor] = {}
-        self._unheld = 0  # the `_references` of a view that only `_views` has
-        self._shown: list[Tensor | None] = [None] * len(self._homes)
-        self._hooks: dict[int, dict[int, Any]] = {}  # post-accumulate ones, during a backward
+        self._unheld = 0  # what `_references` gives for a view that the script does not hold
+        self._shown: list[Tensor | None] = [None] * len(self._homes)  # what we put in each `.grad`
+        self._hooks: dict[int, dict[int, Any]] = {}  # post-accumulate hooks, held back in backward
         self._unreduced = unreduced_gradients(model, scales_loss)
-        self.reached: set[nn.Parameter] = set()  # those of them that a backward has given one
+        self.reached: set[nn.Parameter] = set()  # untrained parameters that got a gradient
         self.lost_graph = False  # whether a gradient came with a graph, which the sums lack
         self._any_shown = False
         self._written, self._checksum = False, 0.0
@@ -133,7 +137,7 @@ class GradViews:
         index = self._indices.get(home.slot)
         if index is None:
             return None
-        if self.spent:  # by a step that has left them readable
+        if self.spent:  # a step has used the gradients, but those shown can still be read
             return None if self._shown[index] is None else self.read(index)
         self._settle()
         return self.read(index) if home.slot in self._gradients(index).active else None
@@ -196,7 +200,10 @@ class GradViews:
         self._shown, self._any_shown = [None] * len(self._params), False
 
     def _let_go(self, indices: Iterable[int]) -> None:
-        """These are hidden, and their sums are about to change."""
+        """The sums at `indices` are about to change: give each view that the script holds a copy.
+
+        The views must be out of `.grad` already, or they would all count as held.
+        """
         for index in filter(self._views.__contains__, indices):
             alone = [self._views.pop(index)]
             if _references(alone) <= self._unheld:
@@ -205,7 +212,7 @@ class GradViews:
                 alone[0].cell.leave_engine()
 
     def clear(self) -> None:
-        """Call before the sums are cleared."""
+        """Set every `.grad` to None. Call it before the sums are cleared: held views copy them."""
         self._restore_hooks()
         self._empty_all()
         if _references(self._views.values()) > self._unheld:
@@ -218,7 +225,7 @@ class GradViews:
         return [home.slot for home, grad in zip(self._homes, self._found()) if grad is not None]
 
     def show_zeros(self, slots: list[Slot], factor: float) -> None:
-        """The sums have been cleared, and these are to have a gradient all the same."""
+        """Give each of `slots` a gradient of zeros, as `zero_grad(set_to_none=False)` does."""
         for slot in slots:
             gradients = self._gradients(self._indices[slot])
             gradients.change_factor(factor)
@@ -227,7 +234,7 @@ class GradViews:
         self.show()
 
     def hidden(self, call: Callable[[], None]) -> None:
-        """Make a call that is to leave these gradients alone."""
+        """Run `call` with every `.grad` set to None, so that it leaves these gradients alone."""
         grads = [pair for pair in zip(self._params, self._found()) if pair[1] is not None]
         try:
             with torch_private.plain_tensor_behaviour():
@@ -241,9 +248,9 @@ class GradViews:
     # What the script has done
 
     def take_edits(self, factor: float) -> bool:
-        """Carry over each assignment to a `.grad`, and say whether any was of a tensor.
+        """Apply the script's assignments to `.grad` to the sums. Return whether any was a tensor.
 
-        New sums are to have this `factor`.
+        If so, the sums are rescaled to `factor`: see `Gradients.factor`.
         """
         self._model.shards.reshard()
         found = self._found()
@@ -273,9 +280,8 @@ class GradViews:
         _, bucket, slot = self._homes[index]
         grad = (grad.to_dense() if grad.is_sparse else grad).detach()
         self._model.shards.note_edit(Action.TENSOR_OF("gradient", slot.name))
-        if not isinstance(
-            grad, ShardedTensor
-        ):  # each rank takes a piece, so all must have the same
+        # Each rank keeps one piece of a plain tensor, so the step checks that all had the same.
+        if not isinstance(grad, ShardedTensor):
             self._checksum += float(torch.linalg.vector_norm(grad, dtype=torch.float64))
         piece = own_piece(grad, self._model.shards.layout("gradient", slot, bucket.numel))
         is_live = isinstance(grad, ShardedTensor) and grad.cell.in_engine
@@ -292,7 +298,7 @@ class GradViews:
             gradients.drop(slots)
 
     def take_script_edits(self) -> ScriptEdits:
-        """Those since this was last asked."""
+        """Return and reset the record of the script's edits, which ranks compare in the step."""
         edits = ScriptEdits(self._written, self._model.shards.edits, self._checksum)
         self._written, self._model.shards.edits, self._checksum = False, 0, 0.0
         return edits
@@ -306,7 +312,8 @@ class GradViews:
         self._hide()
         for gradients in self._model.gradients:
             gradients.change_factor(factor)
-        # torch would call these hooks at once, when there is no gradient to see.
+        # torch would call post-accumulate hooks before the gradient is reduced, when `.grad` is
+        # None. So they are taken out until the backward ends.
         with torch_private.plain_tensor_behaviour():
             tables = list(map(torch_private.post_accumulate_hooks, self._params))
         for index, table in enumerate(tables) if any(tables) else ():

@@ -27,7 +27,7 @@ class Hook(Protocol):
 
 
 class Attribute:
-    """Sets an attribute of one instance, such as a hook that torch looks for by name."""
+    """Sets an attribute of one instance until `remove`, such as a hook that torch finds by name."""
 
     def __init__(self, owner: object, name: str, value: object) -> None:
         self._attributes, self._name = vars(owner), name
@@ -58,21 +58,26 @@ _HOOKING = [f"{__package__}.{name}" for name in ("hooks", "packed_hooks", "refus
 
 
 def ours(hook: Callable[..., None]) -> Callable[..., None]:
-    """Marks a function of any other file as one that `keep_out_of_copies` leaves out."""
+    """Mark a hook from another file as ours, so that `keep_out_of_copies` leaves it out."""
     hook.__module__ = __name__
     return hook
 
 
 def keep_out_of_copies(module: nn.Module, first: Callable[[], None] = lambda: None) -> Hook:
+    """Leave our hooks out of copies and pickles of `module`. `first` runs before each is made."""
     return Attribute(module, "__getstate__", _StateOfCopy(module, first))
 
 
 def keep_alive(module: nn.Module, manager: object) -> Hook:
-    return Attribute(module, "_zeropp_manager", lambda: manager)  # no copy looks inside a function
+    """Make `module` hold `manager`, inside a function so that a deep copy does not copy it."""
+    return Attribute(module, "_zeropp_manager", lambda: manager)
 
 
 def hook_gradients(runtime: Runtime) -> list[Hook]:
-    """Take each gradient from autograd before it is fitted to its parameter, which may be empty."""
+    """Take each gradient from autograd before it is accumulated into the parameter's `.grad`.
+
+    Autograd could not do that for a released parameter, which is empty.
+    """
     model = runtime.model
     # The garbage collector cannot see through autograd's nodes, so a hook that held the runtime
     # or a parameter would keep the whole model alive for ever.
@@ -102,8 +107,8 @@ def _take_gradient(
 def hook_late_weights(runtime: Runtime) -> list[Hook]:
     """Below stage 3, with an overlapped step: wait for a unit's weights before it is called.
 
-    Its first use of them would wait too, but not in compiled or native code. The end of a forward
-    waits for all, so that ranks which skipped different units start backward alike.
+    A parameter's first use would wait too, but not in compiled or native code. The end of a forward
+    waits for all units, so that ranks which skipped different ones start backward alike.
     """
     runtime_ref, root = weakref.ref(runtime), runtime.model.module
 
@@ -117,7 +122,7 @@ def hook_late_weights(runtime: Runtime) -> list[Hook]:
 
         return wait
 
-    # A script module refuses hooks by its own method, but calls those that it has.
+    # A ScriptModule's own `register_forward_hook` raises, but it calls hooks added this way.
     hooks: list[Hook] = [nn.Module.register_forward_hook(root, waiting_for(None))]
     for unit, module in _hookable_entries(runtime):
         hooks.append(keep_out_of_copies(module))
@@ -161,7 +166,7 @@ def hook_units(runtime: Runtime) -> list[Hook]:
 def _calling(
     runtime: Runtime, module: nn.Module, unit: Unit, tied: list[Home], inputs: Iterable[Any]
 ) -> Iterator[None]:
-    """Around a script module's method, which cannot ask for weights: see Note [TorchScript]."""
+    """Gather a ScriptModule's unit and tied weights around one method: Note [TorchScript]."""
     try:
         _enter(runtime, module, unit, inputs)
         for home in tied:
@@ -183,7 +188,10 @@ def _enter(runtime: Runtime, module: nn.Module, unit: Unit, inputs: Iterable[Any
 
 
 def _needs_no_unit(runtime: Runtime, module: nn.Module, unit: Unit) -> bool:
-    """Whether a script calls a module that it has gathered, without the rest of the unit."""
+    """Whether the script has pinned all of `module`'s parameters but not the rest of its unit.
+
+    A call of that module from outside any forward or backward then needs no gather.
+    """
     if runtime.schedule.running or unit.state is UnitState.PINNED:
         return False
     pinned = {slot.param for bucket in unit.buckets for slot in bucket.pinned}

@@ -15,14 +15,14 @@ _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
 def keep_channels_last(model: nn.Module) -> None:
-    """Call it before the weights move."""
+    """Hook each `channels_last` convolution. Call it before the weights move into buckets."""
     for module in model.modules():
         if isinstance(module, _CONVOLUTIONS) and any(map(_is_channels_last, module.parameters())):
             module.register_forward_pre_hook(_to_channels_last)
 
 
 def _is_channels_last(weight: Tensor) -> bool:
-    """By its strides, as a kernel of size 1 is contiguous in both layouts."""
+    """Judge by the strides, since `is_contiguous` holds in both layouts for a kernel of size 1."""
     if is_released(weight) or weight.dim() not in (4, 5):
         return False
     contiguous = torch.empty(weight.shape, device="meta").stride()

@@ -98,7 +98,7 @@ def _follow_statistics(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
     The input may be narrower, and then so is the output. It may not be wider.
     """
-    first = 3 if func in (torch.batch_norm, torch.instance_norm) else 1  # or `nn.functional`'s
+    first = 3 if func in (torch.batch_norm, torch.instance_norm) else 1  # 1 in `nn.functional`
     written = [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
     dtype = _widest(_floats(written) or _floats([*args, *kwargs.values()]))
     kept = 1 if args and args[0].dtype.itemsize < dtype.itemsize else 0

@@ -24,6 +24,8 @@ from zeropp.training.unit import Unit
 
 
 class Home(NamedTuple):
+    """Where a parameter lies after sharding."""
+
     unit: Unit
     bucket: Bucket
     slot: Slot
@@ -53,9 +55,11 @@ class ShardedModel:
         }
         self.slot_homes = {home.slot: home for home in self.homes.values()}  # quicker to hash
         dtypes = {bucket.dtype for bucket in self.buckets} - {BYTES}
-        self.sole_dtype = dtypes.pop() if len(dtypes) == 1 else None  # no cast of a weight has it
+        # If all weights share one dtype, a saved tensor of that dtype is not a cast of a weight.
+        self.sole_dtype = dtypes.pop() if len(dtypes) == 1 else None
         self.whole_bytes = whole_bytes(module.parameters(), policy.resident)  # in no bucket
-        # Live views of each table of parameters or children, and what they hold now.
+        # For `check_unchanged`: live views of each module's dicts of parameters and of children,
+        # and a snapshot of their contents.
         tables = (table for each in module.modules() for table in torch_private.registries(each))
         self._tables = [table.values() for table in tables]
         self._members = list(itertools.chain.from_iterable(self._tables))
@@ -63,7 +67,7 @@ class ShardedModel:
 
     @property
     def gradients(self) -> list[Gradients]:
-        """Those of the buckets that are being trained."""
+        """The `Gradients` of each bucket that is being trained."""
         return [bucket.gradients for bucket in self.buckets if bucket.gradients]
 
     def check_unchanged(self) -> None:

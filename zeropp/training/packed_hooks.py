@@ -17,7 +17,7 @@ _MAY_REPACK = "support_avx512bf16_for_cpu"
 
 
 def hook_packed_layers(runtime: Runtime) -> list[Hook]:
-    """For the layers of bitsandbytes, and at stage 3 for all that have a packed weight."""
+    """Hook the layers of bitsandbytes, and at stage 3 every layer that has a packed weight."""
     model = runtime.model
     return [
         hook
@@ -31,8 +31,8 @@ def hook_packed_layers(runtime: Runtime) -> list[Hook]:
 def _hook_layer(runtime: Runtime, layer: nn.Module) -> Iterator[Hook]:
     own = dict(layer.named_parameters(recurse=False))
     if own.get("bias") in runtime.model.homes and any(map(packed.is_bitsandbytes, own.values())):
-        yield layer.register_forward_pre_hook(_lend_bias)
-        yield layer.register_forward_hook(_take_bias_back, prepend=True, always_call=True)
+        yield layer.register_forward_pre_hook(_swap_in_bias_view)
+        yield layer.register_forward_hook(_restore_bias, prepend=True, always_call=True)
     if getattr(layer, _MAY_REPACK, False) and runtime.model.policy.device.type == "cpu":
         yield _prevent_repacking(layer)
     if runtime.model.policy.resident:
@@ -44,19 +44,21 @@ def _hook_layer(runtime: Runtime, layer: nn.Module) -> Iterator[Hook]:
             hook_contexts(runtime, (args, kwargs), output)
 
     yield keep_out_of_copies(layer)
-    # First, since the layer's call may be its unit's, which a later hook ends.
+    # Prepended: if the layer is a unit's module, the unit's hook ends the call that `after` needs.
     yield layer.register_forward_hook(after, prepend=True, with_kwargs=True)
 
 
-def _lend_bias(layer: nn.Module, args: Any) -> None:
-    """bitsandbytes casts the bias by assigning to its `.data`, which would take it out of its
-    bucket. So for one call the layer gets a view in its place, through which gradients pass."""
+def _swap_in_bias_view(layer: nn.Module, args: Any) -> None:
+    """Replace the layer's bias, for one call, by a view through which gradients pass.
+
+    bitsandbytes casts the bias by assigning to its `.data`, which would take it out of its bucket.
+    """
     table = torch_private.registries(layer)[0]
     bias = vars(layer)[_REAL_BIAS] = table["bias"]
     table["bias"] = bias.view_as(bias)
 
 
-def _take_bias_back(layer: nn.Module, args: Any, output: Any) -> None:
+def _restore_bias(layer: nn.Module, args: Any, output: Any) -> None:
     if _REAL_BIAS in vars(layer):  # not if an earlier hook has raised
         torch_private.registries(layer)[0]["bias"] = vars(layer).pop(_REAL_BIAS)
 

@@ -18,9 +18,10 @@ _MANY_BYTES = 2**26
 
 
 def take_in(name: str, param: nn.Parameter, owner: nn.Module, mesh: Mesh, shards: bool) -> None:
-    """Ready the parts that the engine `shards` for a bucket, and give the others rank 0's values.
+    """Prepare a packed weight of the module `owner` for the engine. Collective.
 
-    Collective. `owner` is the module that has the weight.
+    If the engine `shards` weights (stage 3), the parts that can be sharded become parameters. The
+    parts that stay whole get rank 0's values.
     """
     device = mesh.world.device
     if packed.awaits_quantizing(param):
@@ -57,9 +58,9 @@ def _undo_repacking(param: nn.Parameter, owner: nn.Module) -> None:
 
 
 def ready_for_release(param: nn.Parameter, owner: nn.Module) -> dict[Any, str]:
-    """Before `initialize`: the parts that can be sharded already, with their suffixes."""
-    # These must wait. The first has yet to get its final form, and the second works on its parts
-    # below `__torch_function__`, where a released one cannot ask for its values.
+    """Before `initialize`: return the parts that can be sharded now, with their name suffixes."""
+    # Two kinds must wait for `initialize`: a weight that is not quantized yet, and a wrapper, which
+    # uses its parts below `__torch_function__`, where a released part cannot ask for its values.
     if packed.awaits_quantizing(param) or torch_private.is_wrapper(param):
         return {}
     drop_aliases(param, owner)
@@ -71,8 +72,8 @@ def ready_for_release(param: nn.Parameter, owner: nn.Module) -> dict[Any, str]:
 def drop_aliases(param: Any, owner: nn.Module) -> None:
     """bitsandbytes' 8-bit layers compute with `CB`, a second tensor over the weight's memory.
 
-    That would keep the whole weight alive, so it becomes a way to ask for the weight's data. The
-    first forward would also move the scales from the weight to the layer, and now both have them.
+    It would keep the whole weight alive, so replace it by a property that reads the weight's data.
+    The first forward would also move the scales from the weight to the layer, so give them to both.
     """
     if not (packed.is_bitsandbytes(param) and hasattr(param, "CB")):
         return
@@ -93,7 +94,7 @@ def _without_alias(state_class: type) -> type:
 
 
 def restore_alias(owner: nn.Module) -> None:
-    """A layer whose weight is whole gets its own class of state back, which can be pickled."""
+    """Undo `drop_aliases` once the weight is whole: the original state class can be pickled."""
     state: Any = getattr(owner, "state", None)
     if hasattr(state, "with_alias"):
         state.__class__ = state.with_alias
@@ -108,7 +109,7 @@ def make_parameters(param: nn.Parameter) -> None:
 
 
 def make_whole(part: Any) -> None:
-    """Take it back from `Init`, a loader, or an earlier engine at stage 3."""
+    """Unshard `part`, if `Init`, a loader or an earlier stage-3 engine has sharded it."""
     if manager := managers.manager_of(part):
         parameter.bind(part, manager.hand_over(part).clone())
         parameter.unmark(part)
@@ -121,7 +122,7 @@ def say_whole(size: int, rest: str) -> None:
 
 
 def report_whole(module: nn.Module) -> None:
-    """At stage 3, name what every rank still has all of."""
+    """At stage 3, log the packed weights' parts and the buffers that stay whole on every rank."""
     whole: dict[str, dict[str, int]] = defaultdict(dict)
     for name, param in module.named_parameters():
         for part in packed.parts(param):

@@ -15,7 +15,7 @@ from zeropp.state.disk import disk_for
 
 
 def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
-    """Collective. Left to their first use, a missing compiler would show in mid-backward."""
+    """Build and load the ops now, so that a missing compiler is not found mid-step. Collective."""
     needed = [(partition.OP, policy.device), (partition.OP, policy.weights_place.device)]
     if trains:
         needed += [(quant.OP, policy.device), (step.OP, policy.optimizer_place.device)]
@@ -28,9 +28,9 @@ def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
 
 
 def check_disks(mesh: Mesh, buffers: Iterable[Buffer], takes_over: bool) -> None:
-    """Collective. Each folder must take a file, and have room for the `buffers` of a whole node.
+    """Check that each NVMe folder is writable and has room for a node's `buffers`. Collective.
 
-    An engine that `takes_over` the weights from `zero.Init` or another engine gets their room too.
+    If the engine `takes_over` weights from `zero.Init` or another engine, their space is reused.
     """
     planned = Counter[DiskSettings]()
     for buffer in buffers:
@@ -53,6 +53,7 @@ def check_disks(mesh: Mesh, buffers: Iterable[Buffer], takes_over: bool) -> None
 
 
 def _on_every_rank(mesh: Mesh, action: Collective, attempt: Callable[[], None]) -> None:
+    """Run `attempt`, and raise on every rank if it fails on any."""
     what = Action.IN_INITIALIZE(action)
     try:
         attempt()

@@ -112,7 +112,7 @@ class _Promotion(TorchFunctionMode):
         elif name in ("backward", "grad"):  # torch runs what the mode calls with the mode off
             _hook_graph(args)
         elif name == "tag_activation_checkpoint" and torch.compiler.is_dynamo_compiling():
-            args = (functools.partial(_call, args[0]), *args[1:])  # it too runs without the mode
+            args = (functools.partial(_call, args[0]), *args[1:])  # its body has the mode off
         return func(*args, **kwargs)
 
 
@@ -140,7 +140,7 @@ def _hook_graph(outputs: Any) -> None:
 
 
 def _tensors_in(outputs: Any) -> Iterator[Tensor]:
-    """Those in containers, and in the attributes of objects such as dataclasses."""
+    """Yield the tensors in containers, and in the attributes of objects such as dataclasses."""
     for leaf in torch_private.tree_flatten(outputs)[0]:
         inner = leaf if isinstance(leaf, Tensor) else getattr(leaf, "__dict__", None)
         yield from (t for t in torch_private.tree_flatten(inner)[0] if isinstance(t, Tensor))

@@ -26,13 +26,13 @@ class Publisher(ABC):
 
     @abstractmethod
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
-        """See to each bucket as the updater finishes it."""
+        """Publish each bucket as the updater finishes it, or mark it to be published later."""
 
     def reclaim(self, buckets: list[Bucket]) -> None:  # noqa: B027 (stage 3 does so as it releases)
         """Take into the working weights whatever was assigned to a parameter's `.data`."""
 
     def suspect_edits(self) -> Tensor | None:
-        """Whether working weights on the device were edited, as a flag that stays there."""
+        """Return a flag on the device, with no host sync: were working weights there edited?"""
         watched = (bucket.watched for bucket in self._model.buckets if not bucket.working.offloaded)
         return any_changed(list(filter(None, watched)))
 
@@ -49,7 +49,7 @@ class Publisher(ABC):
         return False
 
     def catch_up(self, unit: Unit | None) -> None:  # noqa: B027
-        """Below stage 3: the parameters of `unit`, or all, are about to be read."""
+        """Below stage 3: wait until the parameters of `unit`, or all, have the step's weights."""
 
     def publish_rest(self) -> None:
         self.catch_up(None)
@@ -89,14 +89,14 @@ class ResidentPublisher(Publisher):
 
 
 class _Batch:
-    """Buckets that an overlapped step has, and whose parameters wait: Note [Awaited parameters]."""
+    """Buckets in an overlapped step. A use of their parameters waits: Note [Awaited parameters]."""
 
-    def __init__(self, buckets: list[Bucket], exact: set[Bucket], line: deque["_Batch"]) -> None:
-        """It joins the `line`, in whose order all ranks publish, whatever each reads first."""
-        self.buckets, self._exact, self._line = buckets, exact, line
+    def __init__(self, buckets: list[Bucket], exact: set[Bucket], pending: deque["_Batch"]) -> None:
+        """Join `pending`. All ranks publish in its order, whichever parameter each reads first."""
+        self.buckets, self._exact, self._pending = buckets, exact, pending
         self._params = [slot.param for bucket in buckets for slot in bucket.slots]
         self._ticket: Ticket | None = None
-        line.append(self)
+        pending.append(self)
         awaited.hold(self._params, self.wait)
 
     def send(self) -> None:
@@ -105,9 +105,9 @@ class _Batch:
 
     @outside_transforms
     def wait(self) -> None:
-        while self in self._line:
-            self._line[0]._finish()
-            self._line.popleft()
+        while self in self._pending:
+            self._pending[0]._finish()
+            self._pending.popleft()
 
     def _finish(self) -> None:
         mesh = self.buckets[0].publishing
@@ -124,17 +124,18 @@ class LatePublisher(ResidentPublisher):
 
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model)
-        self._line: deque[_Batch] = deque()
+        self._pending: deque[_Batch] = deque()
 
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
         mesh, batcher = self._model.step_mesh, Batcher[Bucket](self._model)
-        # Nothing tells us when a view is used, so the weights must be there before it can be.
+        # No hook sees a use of a parameter's view, so if one exists, the step must finish here.
         aliased = any(bucket.has_aliases for bucket in self._model.buckets if bucket.trainable)
         aliased = mesh.any(Action.OVERLAP(), aliased)
         torch.autograd.graph.increment_version([slot.param for slot in survey.active])
         for buckets in batcher.all(map(self._begin, stepped)):
-            batch = _Batch(buckets, survey.edited, self._line)
-            # A job waits for the step. Where that holds up no compute, it is queued at once.
+            batch = _Batch(buckets, survey.edited, self._pending)
+            # Publishing blocks the job queue until the step is done. That holds up no compute if
+            # the queue has its own thread, so then it is queued at once.
             if buckets[0].publishes_to_peers and mesh.world.queue.has_own_thread:
                 batch.send()
         if aliased:
@@ -145,17 +146,18 @@ class LatePublisher(ResidentPublisher):
             self.catch_up(None)
 
     def reclaim(self, buckets: list[Bucket]) -> None:
-        waiting = {bucket for batch in self._line for bucket in batch.buckets}  # so not edited
+        # An edit would have waited for its batch, so the pending buckets have none.
+        waiting = {bucket for batch in self._pending for bucket in batch.buckets}
         super().reclaim([bucket for bucket in buckets if bucket not in waiting])
 
     def catch_up(self, unit: Unit | None) -> None:
-        for batch in list(self._line):
+        for batch in list(self._pending):
             if unit is None or not set(unit.buckets).isdisjoint(batch.buckets):
                 batch.wait()
 
     @property
     def overdue(self) -> bool:
-        return not self._line and super().overdue
+        return not self._pending and super().overdue
 
 
 class GatheredPublisher(Publisher):

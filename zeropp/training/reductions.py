@@ -27,7 +27,7 @@ from zeropp.training.batcher import Batcher
 from zeropp.training.model import ShardedModel
 
 _MOST_IN_FLIGHT = 2  # bounds the whole gradients that are alive at once
-_PATIENCE = 2  # how many of the latest buckets may still be receiving gradients
+_PATIENCE = 2  # how many of the latest buckets are assumed to be still receiving gradients
 
 
 class _Order:
@@ -40,7 +40,8 @@ class _Order:
     def __init__(self, model: ShardedModel) -> None:
         self._list = model.gradients[::-1]
         self.sent = 0
-        self.arrivals: dict[Gradients, None] | None = {}  # latest last; None once it is learnt
+        # The buckets in the order of their last gradients, or None once the order is learnt.
+        self.arrivals: dict[Gradients, None] | None = {}
         # An outer unit, such as the root with the model's head, may be complete long before the
         # units that come ahead of it in this first list. So its turn comes only at the end.
         self._outer = outer = {
@@ -54,7 +55,7 @@ class _Order:
             self.arrivals[gradients] = None
 
     def take_due(self, receiving: Gradients) -> Iterable[Gradients]:
-        """Those to send now that a gradient has arrived for `receiving`."""
+        """Return the buckets to reduce, now that a gradient has arrived for `receiving`."""
         place = self._places.get(receiving, -1)
         # A bucket with an idle parameter, such as an expert that got no token, never fills. We
         # take it for done once backward is at work well beyond it.
@@ -106,7 +107,10 @@ class Reductions:
                 self._submit(self._batcher.full(due), self._accumulation.at_boundary)
 
     def take_turn(self) -> None:
-        """Before a collective in backward: have any other engine catch up with its peers."""
+        """Have any other engine queue the rest of its reductions: see Note [Reduction order].
+
+        Call it before each collective that may run in a backward.
+        """
         world = self._mesh.world
         if world.catch_up is not None and world.catch_up != self._catch_up:
             catch_up, world.catch_up = world.catch_up, None
@@ -116,7 +120,7 @@ class Reductions:
         self._submit(self._batcher.all(self._order.take_rest()), self._accumulation.at_boundary)
 
     def reduce(self, buckets: Iterable[Bucket]) -> None:
-        """At stage 3: backward has left these buckets behind, on every rank."""
+        """At stage 3: reduce `buckets`, which backward has finished with on every rank."""
         self.take_turn()
         trained = (bucket.gradients for bucket in buckets if bucket.gradients)
         self._submit(self._batcher.full(trained), self._accumulation.at_boundary)
@@ -145,7 +149,10 @@ class Reductions:
         self._wait_until_in_flight(0)
 
     def _agree(self, what: Collective, left: set[int]) -> set[int]:
-        """The buckets that any rank has `left`. Ranks also learn which parameters any has used."""
+        """Return the indices of the buckets that any rank has `left` to reduce. Collective.
+
+        Ranks also learn which parameters got a gradient on any of them.
+        """
         unused = any(len(each.fresh) < len(each.slots) for each in self._all)
         if self._mesh.any(what, bool(left) or unused):
             kinds = (each.fresh for each in self._all), (each.active for each in self._all)

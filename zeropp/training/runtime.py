@@ -3,8 +3,8 @@
 Note [Control runs one way]
 The runtime is called by the engine, its optimizer and its checkpoints, for what a script asks; by
 the hooks, for what torch does to the model; and from `params/`, for what a script does to a
-parameter. It calls the schedule, the reductions, the loans and the publisher. None of those knows
-that it exists. A `param.grad` calls up to it when a script reads one.
+parameter. It calls the schedule, the reductions, the full parameters and the publisher. None of
+those knows that it exists. A `param.grad` calls up to it when a script reads one.
 
 Note [A backward ends late]
 `engine.backward` marks both ends of a backward, but gradients may also come from a plain
@@ -60,10 +60,10 @@ class Runtime:
         self._parked: list[Store] = []
         self.casts = CastWatch()
         self.exchanger: Exchanger | None = None  # see Note [Local steps]
-        self._engine_runs_backward = False  # if so, it will also end it
-        self._graph_to_end: int | None = None  # the last one that autograd was asked to report
+        self._engine_runs_backward = False  # if so, `backward` also ends the BACKWARD phase
+        self._graph_to_end: int | None = None  # the last graph whose end autograd will report
         self._saw_unscaled_backward = False  # since the last step
-        self._sums_settled = False  # whether they may be read with no more ado
+        self._sums_settled = False  # whether all gradients are in the totals, none in flight
         self.grads = GradViews(model, self._settle_gradients, config.computes_in_fp16)
 
     # Forward
@@ -81,7 +81,8 @@ class Runtime:
         if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
         self._full_params.take_back()
-        self.model.mesh.world.agreement.take_guessed()  # not this forward's to confirm
+        # The end of this forward confirms only its own guessed calls, so forget earlier ones.
+        self.model.mesh.world.agreement.take_guessed()
 
     @torch_private.outside_transforms
     def leave_module(self, module: nn.Module) -> None:
@@ -98,13 +99,16 @@ class Runtime:
 
     @torch_private.outside_transforms
     def await_weights(self, unit: Unit | None = None) -> None:
-        """Below stage 3: before the parameters of `unit`, or all of them, are read. Collective."""
+        """Below stage 3: wait for the step's update of `unit`, or of all units. Collective."""
         self._publisher.catch_up(unit)
 
     # Backward
 
     def backward(self, loss: Tensor, retain_graph: bool, per_micro_batch: bool) -> None:
-        """`loss` has been divided by the number of micro-batches, if `per_micro_batch`."""
+        """Run backward on `loss` times the loss scale, and reduce the gradients.
+
+        `per_micro_batch` says that `loss` has been divided by the number of micro-batches.
+        """
         self.finish_open_backward()
         self._begin_backward(scale=1.0, own=True)
         world, scale = self.model.mesh.world, self.scaler.cur_scale
@@ -158,7 +162,7 @@ class Runtime:
         self._reductions.begin(scale)
 
     def _join_backward(self) -> None:
-        """Gradients are coming from `loss.backward()`, or from another engine's backward.
+        """Open the BACKWARD phase for gradients from `loss.backward()` or another engine.
 
         They are rescaled to what this engine's own backward would have made of the same loss.
         """
@@ -175,25 +179,28 @@ class Runtime:
             torch_private.call_when_graph_ends(self._graph_ended)
 
     def _graph_ended(self) -> None:
-        # Reentrant recompute runs graphs of its own, inside a node of the one that matters.
+        # Reentrant recompute runs nested graphs. Only the end of the outermost ends the backward.
         if torch_private.inside_autograd_node():
             return
         if self.phase is Phase.BACKWARD:
             self._finish_backward()
         elif self.phase is Phase.IDLE and self.schedule.is_retracing:
-            # It gave us no gradient, as with `torch.autograd.grad`. A backward through the same
+            # No gradient arrived, as with `torch.autograd.grad`. A backward through the same
             # forward may follow, and must start retracing from the end again.
             self.schedule.finish_retracing()
             self.casts.check()
 
     def finish_open_backward(self) -> None:
-        """See Note [A backward ends late]. Call it before changing the `accumulation`."""
+        """End the BACKWARD phase, if it is open: see Note [A backward ends late].
+
+        Call it before changing `accumulation`, which decides how far the gradients are reduced.
+        """
         if self.phase is Phase.BACKWARD:
             self._close_calls()
             self._finish_backward()
 
     def _close_calls(self) -> None:
-        """An interrupt such as Ctrl-C skips the hooks that end the calls of a forward."""
+        """End the module calls that are still open, as an interrupt such as Ctrl-C skips hooks."""
         while self.schedule.stack:
             self.leave_module(self.schedule.stack[-1].module)
 
@@ -211,13 +218,13 @@ class Runtime:
         for hook, param in self.grads.due_hooks() if in_backward else ():
             with torch.no_grad():
                 hook(param)
-            if not self.schedule.stack:  # it may have read its weight, before autograd returns
+            if not self.schedule.stack:  # the hook may have gathered a unit by reading a weight
                 self.schedule.release_all()
 
     # Gradients between backwards: see Note [The grad attribute]
 
     def _settle_gradients(self) -> None:
-        """Collective, if some gradients have stopped short of the totals."""
+        """Bring all gradients into the totals. Collective if some are not fully reduced yet."""
         self.restore_parked()
         if self._sums_settled:
             return
@@ -239,7 +246,7 @@ class Runtime:
         self.accumulation.uncounted_backward |= self.grads.take_edits(1 / self.scaler.cur_scale)
 
     def has_new_gradients(self) -> bool:
-        """Whether any have come, from a backward or by assignment, since `step` was last called."""
+        """Whether a backward or an assignment has given gradients since `engine.step` last ran."""
         if not self.accumulation.uncounted_backward:
             self.take_gradient_edits()
         return self.accumulation.uncounted_backward
@@ -251,7 +258,7 @@ class Runtime:
         self.accumulation.uncounted_backward = True
 
     def clip_gradients(self, stepper: Stepper, limit: float) -> float:
-        """Collective. Returns their norm before clipping."""
+        """Clip the gradients to the norm `limit`, and return their norm before. Collective."""
         self.take_gradient_edits()
         self._settle_gradients()
         return stepper.clip(limit)
@@ -312,13 +319,11 @@ class Runtime:
     def _update(self, stepper: Stepper, number: int) -> None:
         # Everything that the host must know from the device comes in one read.
         suspicions = [self._publisher.suspect_edits(), self.casts.fooled]
-        if self.grads.spent:  # by the step before
+        if self.grads.spent:  # the previous step used them, and no backward has run since
             self.grads.clear()
-        flags, edits = (
-            [each for each in suspicions if each is not None],
-            self.grads.take_script_edits(),
-        )
-        survey = stepper.survey(flags, self._look_into, edits)
+        flags = [each for each in suspicions if each is not None]
+        edits = self.grads.take_script_edits()
+        survey = stepper.survey(flags, self._check_for_edits, edits)
         try:
             if stepper.may_change_weights:
                 self._publisher.follow_step(stepper.update(survey), survey)
@@ -327,8 +332,12 @@ class Runtime:
             self._empty_sums()
         stepper.finish(number)
 
-    def _look_into(self, suspicious: bool) -> None:
-        """With the queue idle. Weights on the host were not looked at with the others."""
+    def _check_for_edits(self, suspicious: bool) -> None:
+        """With the queue idle: check the casts, and carry edited weights back to the masters.
+
+        `suspicious` says that some rank's flag on the device was set. Those flags do not cover
+        offloaded weights, so these are always checked.
+        """
         self.casts.check(known_clear=not suspicious)
         self.casts.end_step()
         buckets = self.model.buckets
@@ -353,7 +362,7 @@ class Runtime:
     def settled(
         self, *, collective: bool = True, masters: list[Bucket] | None = None
     ) -> ShardedModel:
-        """The model with nothing in flight, so that its stores may be read and written.
+        """Return the model with nothing in flight, so that its stores may be read and written.
 
         Whatever works on the state from outside, such as a checkpoint, comes through here. If it
         is not `collective`, only this rank's shards and gradients are safe: a backward may still
@@ -373,7 +382,7 @@ class Runtime:
         return self.model
 
     def _wind_up(self) -> None:
-        """Queue all that is left of the passes so far. Collective."""
+        """End any open forward or backward, release all units, and queue publishing. Collective."""
         self.restore_parked()
         self._check_open()
         self._close_calls()
@@ -382,7 +391,7 @@ class Runtime:
         self._publisher.publish_rest()
 
     def average_groups(self) -> None:
-        """With local steps: give all groups their mean weights. Collective."""
+        """With local steps: set every shard group's weights to their mean. Collective."""
         assert self.exchanger is not None
         self.settled()
         changed = self.exchanger.synchronize()
@@ -392,7 +401,7 @@ class Runtime:
 
     @torch_private.outside_transforms
     def summon(self, home: Home) -> Tensor:
-        """The tensor for an operation to use in place of a released parameter."""
+        """Return the tensor for an operation to use in place of a released parameter."""
         if self.schedule.running:
             self.schedule.borrow(home.unit)
             return home.slot.param
@@ -421,7 +430,7 @@ class Runtime:
         self._full_params.unpin(homes, modifier_rank)
 
     def _set_aside(self, unit: Unit) -> None:
-        """The user is about to get the unit's weights, and a prefetched copy would miss edits."""
+        """Release `unit` before the script gets its weights: a prefetched copy would miss edits."""
         self.restore_parked()
         self.schedule.release(unit)
 
@@ -439,9 +448,9 @@ class Runtime:
     # The end
 
     def stop_training(self) -> None:
-        """Free the gradients, and drop those that come. Other ranks may be dead by now."""
+        """Free the gradients, and ignore later ones. Not collective: other ranks may be dead."""
         self.restore_parked()
-        self._sums_settled = True  # for a gradient that the script holds
+        self._sums_settled = True  # so that copying a `.grad` that the script holds sends nothing
         self._clear_gradients()
         self.accumulation.restart()
         self.model.mesh.world.queue.fence()

@@ -40,41 +40,43 @@ from zeropp.training import refusals
 from zeropp.training.runtime import Runtime
 from zeropp.training.schedule import Call, Place
 
-_View = tuple[torch.Size, tuple[int, ...], Any]  # as `as_strided` takes it
+_View = tuple[torch.Size, tuple[int, ...], Any]  # size, strides and offset, for `as_strided`
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _view_of(tensor: Tensor, start: int = 0) -> _View:
-    """Within a buffer in which the tensor's own memory begins at the byte `start`."""
+    """Return the geometry of `tensor` in a buffer where its storage begins at byte `start`."""
     return tensor.shape, tensor.stride(), tensor.storage_offset() + start // tensor.itemsize
 
 
 @dataclass(slots=True)
 class _Address:
+    """What autograd keeps in place of a weight: see Note [Saved weights]."""
+
     bucket: Bucket
     generation: int
-    dtype: torch.dtype  # which in a bucket of bytes is not the bucket's
+    dtype: torch.dtype  # the weight's, which differs from the bucket's if that holds bytes
     view: _View
     cast: tuple[torch.dtype, _View] | None  # if what was saved is a view of the weight's cast
 
 
 @dataclass(slots=True)
 class _Itself:
-    """A weight whose parts are bound again by the time that backward reads it."""
+    """A wrapper weight, saved as it is. Its parts are bound again before backward reads it."""
 
     weight: Tensor
 
 
 @dataclass(slots=True)
 class _WithAddresses:
-    """What a hook made of a weight, taken apart."""
+    """A model's own pack hook's result, flattened, with addresses in place of views of weights."""
 
     leaves: list[Any]
     structure: Any
 
 
 def _pinned_at(saved: _Address) -> Tensor | None:
-    """The view of a loan, if the address is that of a pinned parameter."""
+    """If the address is in a pinned parameter, return that view of its full parameter."""
     bucket, (shape, strides, offset) = saved.bucket, saved.view
     ratio = saved.dtype.itemsize // bucket.dtype.itemsize
     slot = bucket.slots[bisect.bisect_right(bucket.plan.offsets, offset * ratio) - 1]
@@ -106,9 +108,9 @@ def _saver_of(hooks: Hooks | None) -> "_Saver | None":
 
 
 def _outer_hooks(runtime: Runtime) -> Hooks | None:
-    """Those of the user, or of activation checkpointing, that are open around a call.
+    """Return the saved-tensor hooks that a script or activation checkpointing has open.
 
-    Those of an enclosing call of this model are skipped, as they would only do our work again.
+    Our own, from an enclosing call of this model, are skipped, as they would only repeat our work.
     """
     hooks = torch_private.current_saved_tensor_hooks()
     enclosing = _saver_of(hooks)
@@ -116,18 +118,18 @@ def _outer_hooks(runtime: Runtime) -> Hooks | None:
 
 
 def _inside_call(hooks: Hooks, current: Hooks | None) -> Hooks:
-    """What to open in place of `hooks`: see Note [The model's own hooks]."""
+    """Return the pair to open in place of `hooks`: see Note [The model's own hooks]."""
     enclosing = _saver_of(current)
     if enclosing is None:
         return hooks
-    # This pair gives back what it got, so it need not copy each weight to the host.
+    # `save_on_cpu` unpacks the values that it packed, so weights may skip it and its host copy.
     kind = _Saver if torch_private.is_save_on_cpu(hooks) else _InnerSaver
     saver = kind(enclosing.runtime, enclosing.call, hooks)
     return saver.pack, saver.unpack
 
 
 def hook_contexts(runtime: Runtime, inputs: Any, outputs: Any) -> None:
-    """Note [Weights on a context], for a layer that has just made `outputs` from `inputs`."""
+    """Apply Note [Weights on a context] to a layer that has just made `outputs` from `inputs`."""
     stack = runtime.schedule.stack
     if stack and stack[-1].hooks is not None:
         for node in _nodes_between(inputs, outputs):
@@ -154,7 +156,7 @@ class _Saver:
         self.runtime, self._schedule, self.call, self.outer = runtime, runtime.schedule, call, outer
 
     def pack(self, tensor: Tensor) -> tuple[int, Any]:
-        """What to keep of `tensor`, and how many calls had returned when it was saved."""
+        """Return how many calls had returned when `tensor` was saved, and what to keep of it."""
         call = self.call
         call.in_graph, returned = True, len(call.trace.calls)
         if type(tensor) not in _PLAIN and isinstance(tensor, torch.nn.Parameter):
@@ -162,14 +164,17 @@ class _Saver:
                 return returned, _Itself(tensor)
             tensor = tensor.detach()  # a custom Function saves a weight that it has not read
         if address := self._find_address(tensor):
-            return self._date(address.bucket), address
+            return self._index_of_read(address.bucket), address
         if self.outer:
             return returned, self.outer[0](tensor)
         return returned, (tensor.detach(), torch_private.version(tensor))
 
-    def _date(self, bucket: Bucket) -> int:
-        # A unit stays gathered until the next one starts, so its weights can be read just after
-        # it has returned. Backward will need the unit for that, so we date the read earlier.
+    def _index_of_read(self, bucket: Bucket) -> int:
+        """Return the index that backward must retrace to before it reads a weight of `bucket`.
+
+        A unit stays gathered until the next one starts, so its weights can be read just after it
+        has returned. Backward will need the unit for that read, so it counts as part of that call.
+        """
         returned = len(self.call.trace.calls)
         return returned - (returned and not self._schedule.in_use(bucket))
 
@@ -269,15 +274,15 @@ class _InnerSaver(_Saver):
         if place is None:
             return len(self.call.trace.calls), packed
         leaves, structure = torch_private.tree_flatten(packed)
-        # The parameter itself holds no memory once it is released, so it stays.
+        # A leaf that is the parameter itself needs no address: once released, it holds no memory.
         found = [type(leaf) is Tensor and self._find_address(leaf) for leaf in leaves]
         if any(found):
             leaves = [each or leaf for each, leaf in zip(found, leaves, strict=True)]
             packed = _WithAddresses(leaves, structure)
-        return self._date(place.bucket), packed
+        return self._index_of_read(place.bucket), packed
 
     def _place_of_weight(self, tensor: Tensor) -> Place | None:
-        """If `tensor` is a gathered weight, or a view or a cast of one."""
+        """Return the place of the gathered weight that `tensor` is, or is a view or a cast of."""
         if is_released(tensor):  # a custom Function saves a weight that it has not read
             tensor = tensor.detach()
         is_weight_class = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter)
@@ -295,4 +300,4 @@ class _InnerSaver(_Saver):
             leaves = [self._weight_at(x) if isinstance(x, _Address) else x for x in saved.leaves]
             saved = torch_private.tree_unflatten(leaves, saved.structure)
         tensor = self._unpack_by_hook(returned, saved)
-        return tensor.detach() if is_released(tensor) else tensor  # which gathers it
+        return tensor.detach() if is_released(tensor) else tensor  # `detach` gathers it

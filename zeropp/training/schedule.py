@@ -43,7 +43,7 @@ class Place(NamedTuple):
     """Where some memory lies in a bucket."""
 
     bucket: Bucket
-    start: int  # in bytes. It is 0 but for a loan: see Note [Pinned parameters].
+    start: int  # in bytes; 0 except for a pinned parameter, which has memory of its own
 
 
 @dataclass(eq=False)
@@ -65,10 +65,11 @@ class Call:
     """A call of one of a unit's modules that has not returned yet."""
 
     module: nn.Module
-    is_outer: bool  # whether other units run in the middle of its own
-    units: list[Unit]  # its own, then those that it borrowed; none if its unit was running already
+    is_outer: bool  # whether other units run in the middle of this call's unit
+    # The module's unit, then the borrowed ones. Empty if an enclosing call has the same unit.
+    units: list[Unit]
     trace: Trace
-    hooks: SavedTensorHooks | None = None  # if autograd is recording
+    hooks: SavedTensorHooks | None = None  # set if autograd is recording
     in_graph: bool = False  # whether it saved a tensor, or took one that requires a gradient
 
 
@@ -78,12 +79,14 @@ class Schedule:
         self._unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
         self._path = Path(prefetch_budget)
         self.stack: list[Call] = []
-        self._live: dict[Unit, None] = {}  # those not released, in the same order on every rank
-        self._places_by_storage: dict[int, Place] = {}  # of the bound units
-        self._cursors: dict[Trace, int] = {}  # the earliest call that backward has reached in each
+        self._live: dict[Unit, None] = {}  # unreleased units, in the same order on every rank
+        self._places_by_storage: dict[int, Place] = {}  # the bound units' buffers
+        # For each trace, the index of the earliest call that backward has reached.
+        self._cursors: dict[Trace, int] = {}
         self._retracing: Trace | None = None
-        self._borrowed: list[Unit] = []  # by the call that backward has reached
-        self._floors: dict[Trace, int] = {}  # see Note [A recompute across units]
+        self._borrowed: list[Unit] = []  # units borrowed by the call that backward has reached
+        # For each trace, the call that backward may not pass yet: Note [A recompute across units].
+        self._floors: dict[Trace, int] = {}
 
     @property
     def running(self) -> bool:
@@ -102,7 +105,7 @@ class Schedule:
         self.stack.append(call)
         if call.units:
             direction = Direction.BACKWARD if in_backward else Direction.FORWARD
-            # The units that such a recompute leaves behind have yet to get their gradients.
+            # A non-reentrant recompute leaves units before they get gradients, so it reduces none.
             self._move_to(call.units, direction, reduces=in_backward and not self._floors)
         return call
 
@@ -122,14 +125,14 @@ class Schedule:
             self.release_all()
 
     def _unbind_unused(self) -> None:
-        """Make a read of a unit that has just returned count as borrowing it."""
+        """Unbind the units that no open call uses, so that a later read of one must borrow it."""
         in_use = self._units_in_use()
         for unit in self._live:
             if unit not in in_use:
                 unit.unbind()
 
     def _trace(self, call: Call) -> bool:
-        """Note a call that has returned for backward, if gradients may pass through it."""
+        """Add a returned call to its trace, and return True, if gradients may pass through it."""
         if call.hooks is None:
             return False
         call.hooks.remove()
@@ -158,11 +161,11 @@ class Schedule:
         self._bind(unit)
 
     def place_of(self, tensor: Tensor) -> Place | None:
-        """Of the memory of `tensor`, if that holds weights of a bound unit."""
+        """Return where the storage of `tensor` lies in a bucket, if it holds bound weights."""
         return self._places_by_storage.get(storage_id(tensor))
 
     def in_use(self, bucket: Bucket) -> bool:
-        """Whether an open call owns it or has borrowed it."""
+        """Whether the unit of `bucket` belongs to an open call, or is borrowed by one."""
         unit = self._unit_of[bucket]
         for call in reversed(self.stack):  # noqa: SIM110 (`any` is slower, and this runs often)
             if unit in call.units:
@@ -191,7 +194,11 @@ class Schedule:
         self._walk_back(trace, max(index, self._floors.get(trace, 0)))
 
     def run_unpack_hook(self, call: Call, index: int, hook: Callable[[], Tensor]) -> Tensor:
-        """For a tensor of `call`, at `index` as in `retrace`: Note [A recompute across units]."""
+        """Run an unpack `hook`, which may recompute, while backward stays at one call.
+
+        The tensor was saved by `call`, at `index` as in `retrace`. See Note [A recompute across
+        units].
+        """
         trace = call.trace
         if trace in self._floors:
             return hook()
@@ -233,6 +240,10 @@ class Schedule:
     # Moving
 
     def _move_to(self, units: list[Unit], direction: Direction, reduces: bool) -> None:
+        """Bind `units`, prefetch the next ones, and release those that are no longer needed.
+
+        If it `reduces`, the gradients of the released units are reduced too.
+        """
         unit = units[0]
         if self._is_at(unit, direction) and all(
             each.state is UnitState.BOUND or not each.buckets for each in units
@@ -256,11 +267,14 @@ class Schedule:
             self._bind(each)
 
     def _waiting_traces(self) -> list[Trace]:
-        """Those whose backward is at a call, and waits there for a recompute."""
+        """Return the traces whose backward has stopped at a call to wait for a recompute."""
         return [t for t in self._floors if self._cursors.get(t, len(t.calls)) < len(t.calls)]
 
     def _is_at(self, unit: Unit, direction: Direction) -> bool:
-        """In backward an enclosing unit comes up between its children, which is no move."""
+        """Whether the schedule is at `unit` already.
+
+        In backward an enclosing unit comes up between its children, which does not count as a move.
+        """
         stop = self._path.current
         if stop is None or stop.direction is not direction:
             return False

@@ -22,13 +22,13 @@ _COPYING = "save", "save_to_buffer", "__deepcopy__"
 
 
 def script_modules(model: nn.Module) -> list[nn.Module]:
-    """Those that have parameters. A script may call the inner ones too."""
+    """Return the ScriptModules with parameters, inner ones too, since a script may call those."""
     scripted = (each for each in model.modules() if isinstance(each, torch.jit.ScriptModule))
     return [each for each in scripted if next(each.parameters(), None) is not None]
 
 
 def restore_parameters(model: nn.Module) -> None:
-    """`torch.jit.load` gives a module's parameters as plain tensors."""
+    """Make `nn.Parameter`s of the plain tensors that `torch.jit.load` gives as parameters."""
     for module in script_modules(model):
         for param in module.parameters(recurse=False):
             if type(param) is torch.Tensor:
@@ -36,7 +36,7 @@ def restore_parameters(model: nn.Module) -> None:
 
 
 def wrapped_methods(module: nn.Module, around_calls: Around) -> dict[str, "_Method"]:
-    """The attributes to give a script module: see Note [TorchScript]."""
+    """Return the wrapped methods to set on a ScriptModule, by name: see Note [TorchScript]."""
     arounds = dict.fromkeys(torch_private.script_methods(module), around_calls)
     arounds |= dict.fromkeys(_COPYING, functools.partial(_gathered, module))
     return {name: _Method(getattr(module, name), around) for name, around in arounds.items()}
@@ -80,5 +80,5 @@ class _Method:
             return self._method(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """Such as `graph` and `code`."""
+        """Pass on the compiled method's attributes, such as `graph` and `code`."""
         return getattr(self._method, name)

@@ -1,4 +1,4 @@
-"""A unit: the buckets of one group of parameters, gathered and released together."""
+"""A unit: the buckets of parameters that are gathered and released together, as in FSDP."""
 
 import enum
 
@@ -15,10 +15,10 @@ from zeropp.torch_private import span, without_autograd
 
 class UnitState(enum.Enum):
     RELEASED = enum.auto()  # the parameters are empty
-    FETCHING = enum.auto()  # a job is queued on the queue, whose result is the whole weights
+    FETCHING = enum.auto()  # a job is queued, whose result is the whole weights
     FETCHED = enum.auto()  # the whole weights are at hand, but the parameters are still empty
     BOUND = enum.auto()  # the parameters are views of the whole weights
-    PINNED = enum.auto()  # all of the parameters are: see Note [Pinned parameters]
+    PINNED = enum.auto()  # every parameter is pinned: see Note [Pinned parameters]
 
 
 class Unit:
@@ -31,14 +31,15 @@ class Unit:
         self.is_outer = is_outer  # whether other units run in the middle of this one
         self.numel = sum(bucket.numel for bucket in buckets)
         self.trainable = any(bucket.trainable for bucket in buckets)
-        self._is_copy = not all(bucket.gathers_in_place for bucket in buckets)  # when gathered
+        # Whether gathering copies the working weights, so that edits must be written back.
+        self._is_copy = not all(bucket.gathers_in_place for bucket in buckets)
         self._offloaded = any(bucket.working.offloaded for bucket in buckets)
         self.state = UnitState.RELEASED
         self._ticket: Ticket | None = None  # while FETCHING
         self._gathered: list[Gathered] = []  # while FETCHED or BOUND
 
     def fetch(self, what: Collective) -> None:
-        """Start gathering, unless that has been done. Weights that a step changed come along."""
+        """Queue the all-gather, if the unit is released. It first publishes a step's changes."""
         if self.state is not UnitState.RELEASED or not self.buckets:
             return
         stepped = [bucket for bucket in self.buckets if bucket.state is Weights.UNPUBLISHED]
@@ -79,7 +80,7 @@ class Unit:
         if self.state is not UnitState.BOUND:
             return
         self.state = UnitState.FETCHED
-        torch.clear_autocast_cache()  # which would keep a cast of every weight until forward ends
+        torch.clear_autocast_cache()  # it would keep a cast of every weight until forward ends
         try:
             self._gathered = list(map(_with_replaced_data, self.buckets, self._gathered))
         finally:
@@ -89,7 +90,10 @@ class Unit:
             self._write_back()
 
     def _write_back(self) -> None:
-        """A module may have edited its weights, as a codebook or a momentum encoder does."""
+        """Copy this rank's part of the gathered weights back to the working weights.
+
+        A module may have edited them, as a codebook or a momentum encoder does.
+        """
         all_gathered = self._gathered
 
         def job() -> list[Gathered]:
@@ -113,6 +117,7 @@ class Unit:
 
 
 def _with_replaced_data(bucket: Bucket, gathered: Gathered) -> Gathered:
+    """Return `gathered`, with the values of any `param.data = values` since it was bound."""
     whole = reclaimed(bucket.unpinned_slots, gathered.whole)
     if whole is gathered.whole:
         return gathered

@@ -20,15 +20,16 @@ from zeropp.state.sharded import ShardedTensor
 from zeropp.state.shards import Cell
 from zeropp.training.model import ShardedModel
 
-_models = WeakIdKeyDictionary()  # for each such parameter, a weak reference to its sharded model
+_models = WeakIdKeyDictionary()  # for each untrained parameter, a weak reference to its model
 
 
 def _are_right(model: ShardedModel, scales_loss: bool) -> bool:
+    """Whether untrained parameters get true gradients: on one rank, whole, with no loss scale."""
     return model.mesh.size == 1 and model.policy.resident and not scales_loss
 
 
 class _Unreduced(NamedTuple):
-    """The `Values` of such a gradient."""
+    """The `Values` of an untrained parameter's gradient, which raise when they are used."""
 
     name: str
 
@@ -44,7 +45,7 @@ class _Unreduced(NamedTuple):
 
 
 def unreduced_gradients(model: ShardedModel, scales_loss: bool) -> dict[nn.Parameter, Tensor]:
-    """What those that require a gradient have in `.grad` after a backward."""
+    """Return a placeholder `.grad` for each untrained parameter that requires a gradient."""
     if not model.gradients or _are_right(model, scales_loss):
         return {}
     device = model.mesh.world.device
