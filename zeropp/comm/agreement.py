@@ -7,11 +7,12 @@ expects. A rank that wants anything else launches nothing, and waits to agree. I
 as for an evaluation, they agree and go on. Otherwise the ones that went ahead are stuck in a
 collective that will never finish, and the watchdog of each answers for it from the history. All
 then raise and abort their communicators, and no two mismatched collectives were ever launched.
-An aborted collective leaves anything in its output, so ranks agree again before a script is given
-what came of a guess: at the end of each forward and backward.
+An aborted collective leaves garbage in its output, so ranks agree again before a script is given
+the result of a guessed call: at the end of each forward and backward.
 
 Nodes may differ in the calls that stay inside them. So a node has a history of all its calls, and
-the job one of those that cross nodes. Such a call must get past both.
+the whole job has a history of the calls that cross nodes. A call that crosses nodes is checked
+against both.
 """
 
 import functools
@@ -29,7 +30,8 @@ from zeropp.comm.job_store import JobStore
 from zeropp.errors import RankError
 from zeropp.plan.grid import Ranks
 
-# A bit for each part of a job that is wanted. The job is given the parts that any rank wants.
+# A job may have parts, such as the buckets of a batch. Each rank sets a bit for each part that it
+# needs, and the job is given the union of all ranks' bits.
 Parts = int
 ALL_PARTS = -1
 PartialJob = Callable[[Parts], Any]
@@ -41,15 +43,15 @@ class Agreement:
     def carry_out(
         self, control: Control, call: Call, inside_node: bool, wanted: Parts, job: PartialJob
     ) -> Any:
-        """Inside a queued job. If no rank wants any part of `job`, it is skipped."""
+        """Inside a queued job: agree on `call`, then run the parts of `job` that any rank wants."""
         wanted = control.agree(call.what, wanted, control.ranks(inside_node))
         return job(wanted) if wanted else None
 
     def add_node(self, node: Ranks) -> None:
-        """From now on there may be calls that stay inside `node`. Collective."""
+        """Prepare for calls that only the ranks of `node` take part in. Collective."""
 
     def take_guessed(self) -> Ranks:
-        """The most ranks with which a call was launched on a guess, since this was last asked."""
+        """Return the largest set of ranks that a guessed call has involved, and reset it."""
         return range(0)
 
     def relearn(self) -> None:
@@ -60,18 +62,20 @@ class Agreement:
 
 
 class LearntAgreement(Agreement):
-    """See Note [Agree once]."""
+    """Ranks agree only on calls that their history does not predict. See Note [Agree once]."""
 
     def __init__(self, queue: StreamQueue, store: JobStore) -> None:
         self._queue, self._store = queue, store
         self._everyone = History(range(dist.get_world_size()))
         self._nodes: list[History] = []  # smallest first; engines may be told different sizes
-        self._talking = threading.RLock()  # held by whichever thread speaks for this rank
+        self._talking = threading.RLock()  # held by the thread that uses the host connections
         self._latest: tuple[Control, Call, bool] | None = None
         self._calls = 0
         self._guessed: Ranks = range(0)
-        self._departure: tuple[str, int] | None = None  # for the watchdog to post, if it drags on
-        # The watchdog's own: which call it saw last, since when, and what it has done about it.
+        # While this rank waits to agree on an unexpected call: its history's key in the job's
+        # store, and the call's position. The watchdog posts them if the wait drags on.
+        self._departure: tuple[str, int] | None = None
+        # For the watchdog only: the last call that it saw, since when, and what it has done so far.
         self._watched, self._since = 0, 0.0
         self._is_finished, self._has_posted = True, False
 
@@ -100,7 +104,8 @@ class LearntAgreement(Agreement):
                 raise self._queue.failure
             self._latest, self._calls = (control, call, inside_node), self._calls + 1
             wanted = self._check(control, call, ranks, wanted)
-            # Such a job may use the host connections, so hold the lock that keeps the watchdog off.
+            # A job that is not routine may use the host connections, so it runs under the lock that
+            # keeps the watchdog off them.
             if not call.routine:
                 return self._launch(job, wanted)
         return self._launch(job, wanted)
@@ -109,10 +114,12 @@ class LearntAgreement(Agreement):
         try:
             return job(wanted) if wanted else None
         except dist.DistBackendError as error:
-            with self._talking:  # the watchdog may be the cause, and then knows the real one
+            # If the watchdog aborted NCCL, it records the real cause before it frees the lock.
+            with self._talking:
                 raise self._queue.failure or self._silence() from error
 
     def _check(self, control: Control, call: Call, ranks: Ranks, wanted: Parts) -> Parts:
+        """Check `call` against the history of each node within `ranks`, then that of `ranks`."""
         own = self._everyone
         for node in self._nodes:
             if node.ranks == ranks:
@@ -122,6 +129,7 @@ class LearntAgreement(Agreement):
         return self._pass(own, control, call, wanted)
 
     def _pass(self, history: History, control: Control, call: Call, wanted: Parts) -> Parts:
+        """Agree on `call` unless `history` expects it, and record it. Return the parts to run."""
         expected = history.routine_call()
         if call == expected:
             history.add(call)
@@ -148,7 +156,8 @@ class LearntAgreement(Agreement):
             self._watched, self._since = self._calls, time.monotonic()
             self._is_finished = self._has_posted = False
         elif departure := self._departure:
-            if not self._has_posted:  # it drags on, so some peers may have gone ahead on a guess
+            # The wait has lasted since the last look, so peers may have gone ahead on a guess.
+            if not self._has_posted:
                 self._store.append(departure[0], b"%d " % departure[1])
             self._has_posted = True
         elif not self._is_finished and self._talking.acquire(blocking=False):

@@ -37,7 +37,7 @@ def has_peers() -> bool:
 
 
 def grid_of_job() -> Grid:
-    """All ranks as one row. Unlike `current_world`, it needs no other rank to take part."""
+    """Return a grid with all ranks in one row. Unlike `current_world`, this is not collective."""
     return Grid.of_one_row(dist.get_rank(), dist.get_world_size())
 
 
@@ -70,7 +70,8 @@ def init_distributed(
 ) -> None:
     """Join the launcher's process group, or make one of a single rank. Safe to call again.
 
-    `timeout` is the group's. The wait for the other ranks keeps to `config`'s, if that has one.
+    `timeout` becomes the process group's. The wait for the other ranks to start is bounded by
+    `config`'s timeout instead, if it has one.
     """
     timeout = timeout or timeouts.from_environment()
     if not dist.is_initialized() and auto_mpi_discovery:
@@ -105,7 +106,7 @@ def init_distributed(
 def _join(
     backend: str, url: str, rank: int, size: int, timeout: timedelta | None, seconds: float
 ) -> None:
-    """Start a group that has `timeout`, waiting for its ranks for `seconds`."""
+    """Start the default process group with `timeout`, waiting up to `seconds` for its ranks."""
     store, rank, size, roll = _meet(url, rank, size, seconds)
     os.environ.setdefault("GROUP_RANK", str(roll.hosts.index(socket.gethostname())))
     if roll.master:
@@ -118,7 +119,7 @@ def _join(
             f"{roll.why_not_nccl}, which NCCL refuses, so data travels through host memory over "
             "gloo. Start one rank a GPU for full speed."
         )
-    # As torch does with a store of its own making:
+    # Set the store up as `init_process_group` does when it makes the store itself.
     store.set_timeout(timeout or dist.default_pg_timeout)
     store = dist.PrefixStore("default_pg", store)
     options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
@@ -126,7 +127,7 @@ def _join(
 
 
 def _meet(url: str, rank: int, size: int, seconds: float) -> tuple[dist.Store, int, int, Roll]:
-    """Wait for all ranks at the job's store. Returns it, this rank, their number and their roll."""
+    """Wait for all ranks at the job's store. Return the store, rank, world size and `Roll`."""
     master, place = urlparse(url).hostname or "", url
     if url == "env://":
         needed = ["MASTER_ADDR"] + ["RANK"] * (rank < 0) + ["WORLD_SIZE"] * (size < 0)
@@ -157,7 +158,7 @@ def _meet(url: str, rank: int, size: int, seconds: float) -> tuple[dist.Store, i
 
 
 def _choose_interface_unaided(size: int) -> None:
-    """Without word from the other ranks, the variables must show whether there are other nodes."""
+    """Choose gloo's interface from the environment alone, when no roll call named the master."""
     master = os.environ.get("MASTER_ADDR", "")
     if "LOCAL_WORLD_SIZE" in os.environ:
         several_nodes = int(os.environ["LOCAL_WORLD_SIZE"]) < size

@@ -141,7 +141,7 @@ class Action(enum.Enum):
     FINISH_EXPORT = "finish saving the model's weights"
     GATHER_ADAPTER = "gather an adapter to save it"
 
-    # Of comm/ itself
+    # Used by comm/ itself
     BROADCAST = "{} ({} values from rank {})"
     AFTER_FAILURES = "{}, after {} failed transfers"
     SCRIPTS_OWN = "finish torch.distributed.{}"

@@ -7,7 +7,7 @@ the backend, or two buffers of one size swapped unnoticed. Note [Agree once] has
 
 Note [Few sockets]
 Everything here is point to point, in rounds that double the ranks heard from: first around the
-node, then around the ranks of one local index. So a rank talks to about 2 log2(ranks) others,
+node, then among the ranks with the same local rank. So a rank talks to about 2 log2(ranks) others,
 and gloo, which is told to connect lazily, opens no socket to the rest. Ranks of one host talk
 through shared memory instead.
 """
@@ -73,10 +73,10 @@ def connect_within(seconds: float, connect: Callable[[], Value]) -> Value:
 
 
 def new_host_group(timeout_seconds: float) -> Any:
-    """A gloo group of all ranks, in which two ranks connect when they first talk. Collective."""
+    """Return a gloo process group of all ranks, which connect when they first talk. Collective."""
     if dist.get_world_size() == 1:
         return None
-    # Engines with other timeouts will connect through this group too, so its own is a long one.
+    # Engines with other timeouts will connect through this process group, so give it a long one.
     longest = max(timedelta(seconds=timeout_seconds), dist.default_pg_timeout)
 
     def make() -> Any:
@@ -89,7 +89,7 @@ def new_host_group(timeout_seconds: float) -> Any:
 
 @contextlib.contextmanager
 def _connecting_lazily() -> Iterator[None]:
-    """torch takes this option only from the environment. The user's groups keep their own."""
+    """torch reads this option only from the environment. Restore it for the user's own groups."""
     before = os.environ.get(_LAZY_CONNECTIONS)
     os.environ[_LAZY_CONNECTIONS] = "1"
     try:
@@ -122,16 +122,16 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 @dataclass
 class Presence:
-    """How this rank's agreements stand, for the watchdog to see."""
+    """The state of this rank's agreements, which `Control.agree` keeps for the watchdog to read."""
 
     latest: "Control | None" = None
     agreements: int = 0
     waiting_for: Ranks | None = None
-    met: set[Ranks] = field(default_factory=set)  # all that it has ever agreed among
+    met: set[Ranks] = field(default_factory=set)  # every set of ranks that it has agreed with
 
 
 class Control:
-    """Messages between hosts. Each mesh has its own, and so its own timeout.
+    """Messages between the ranks' CPUs. Each mesh has its own channel, and so its own timeout.
 
     Two engines may name their collectives alike, so ranks also agree on the mesh's `number`.
     """
@@ -148,7 +148,8 @@ class Control:
         self._presence = presence or Presence()
         self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
-        # Not torch's globals: the watchdog may need this while the script destroys those.
+        # Ask the process group, not torch's globals: the watchdog may build a `Control` while the
+        # script is in `destroy_process_group`.
         self.rank: int = group.rank() if group else 0
         size: int = group.size() if group else 1
         local_rank = self.rank % ranks_per_node
@@ -167,7 +168,7 @@ class Control:
         return self._node if inside_node else self._everyone
 
     def within(self, ranks: Ranks, ranks_per_node: int) -> "Control":
-        """Return a channel among `ranks` only, of which so many neighbours share a node."""
+        """Return a channel among `ranks` only. Each `ranks_per_node` of them share a node."""
         inner, place = copy.copy(self), ranks.index(self.rank)
         inner._everyone = inner._involved = ranks
         inner.ranks_per_node, first = ranks_per_node, place - place % ranks_per_node
@@ -176,10 +177,11 @@ class Control:
         return inner
 
     def connect(self, others: Iterable[int] = ()) -> None:
-        """Open the sockets to this rank's partners, and to `others`, which must name it too.
+        """Open the sockets to this rank's partners in the rounds, and to `others`.
 
-        gloo would open them at first use, but while it connects it keeps to the group's timeout
-        rather than ours, and a fault in the network should show before training starts.
+        Each of `others` must list this rank too. gloo would open the sockets at first use, but it
+        connects under the process group's timeout rather than ours, and a fault in the network
+        should show before training starts.
         """
         peers = sorted({*others, *(rank for partners in self._rounds for rank in partners)})
         sends, receives = ([(peer, bytearray(1)) for peer in peers] for _ in range(2))
@@ -194,15 +196,16 @@ class Control:
         ranks: Ranks | None = None,
         history: History | None = None,
     ) -> int:
-        """Check that `ranks` are all about to `what`; returns the union of their bits of `flags`.
+        """Check that `ranks` are all about to do `what`. Return the bitwise OR of their `flags`.
 
-        With a `history` they must also have come equally far in it.
+        With a `history`, they must also have recorded the same number of calls in it.
         """
         self.doing, self._involved = what, ranks or self._everyone
         everyone, position = self._involved == self._everyone, history.length if history else 0
         hashed = hashlib.blake2b(b"%d %d " % (self.number, position) + what.encode(), digest_size=7)
         lowest = highest = int.from_bytes(hashed.digest(), "little")
-        # A node's history and the job's count differently, so each has its own earliest position.
+        # Ranks also find the earliest position that any is at, so that an error names the call
+        # where they parted. A node's history and the job's count differently, so each has a field.
         in_job, in_node = (position, _NEVER) if everyone else (_NEVER, position)
         heard = bytearray(_VOTE.size)
         presence = self._presence
@@ -225,13 +228,14 @@ class Control:
         return flags
 
     def _veto_across_nodes(self) -> None:
-        """Fail the agreement in which other nodes wait for this one, or will."""
+        """This node's ranks disagree, so fail the other nodes' present or next agreement too."""
         veto = _VOTE.pack(0, 1, _NEVER, _NEVER, 0)
         shared = self._shared_memory
-        with contextlib.suppress(RuntimeError):  # they may be dead
+        with contextlib.suppress(RuntimeError):  # the other ranks may be dead
             for to, source in self._across_nodes:
                 sends, receives = [(to, bytearray(veto))], [(source, bytearray(veto))]
-                if shared and to in shared.ranks:  # a pretended node, and a ring has room for it
+                # A simulated node may be on this host. Its ring has room, so this does not block.
+                if shared and to in shared.ranks:
                     shared.transfer(sends, [], _AGREE_TAG, self.timeout_seconds)
                     sends = []
                 self._vetoes += self._post(sends, receives, _AGREE_TAG)
@@ -248,7 +252,7 @@ class Control:
         return value
 
     def all_gather_object(self, value: Value) -> list[Value]:
-        """Every rank's `value`, by rank."""
+        """Return every rank's `value`, in the order of ranks."""
         by_rank = self.all_reduce_object({self.rank: value}, lambda ours, theirs: theirs | ours)
         return [by_rank[rank] for rank in self._everyone]
 
@@ -272,12 +276,12 @@ class Control:
             raise self.silence(self.doing, self._involved) from error
 
     def silence(self, doing: Collective, involved: Ranks) -> RankError:
-        """The error for a rank that has waited in vain for the others that are `involved`."""
+        """Return the error for a wait in vain, with what each `involved` rank was doing."""
         self.doing, self._involved = doing, involved
         return RankError(_SILENT.format(self._report(), self.timeout_seconds))
 
     def hang_up(self, why: str) -> None:
-        """Fail what the other ranks exchange with this one, now or later, and tell them `why`."""
+        """Close this rank's connections, so that all exchanges with it fail, and report `why`."""
         if self._shared_memory:
             self._shared_memory.close()
         with contextlib.suppress(RuntimeError):  # gloo closes every socket when a wait times out
@@ -304,7 +308,7 @@ def _as_tensor(data: Tensor | bytearray) -> Tensor:
 
 @functools.cache
 def _doubling_rounds(circle: Ranks, rank: int) -> list[tuple[int, int]]:
-    """To whom `rank` sends, and from whom it receives, until it has heard from the whole circle."""
+    """Return each round's (destination, source), after which `rank` has heard from all `circle`."""
     place = circle.index(rank)
     distances = [2**power for power in range((len(circle) - 1).bit_length())]
     return [(circle[(place + far) % len(circle)], circle[place - far]) for far in distances]

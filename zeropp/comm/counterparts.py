@@ -1,7 +1,7 @@
-"""Messages between the ranks that hold the same shard in each group. See Note [Local steps].
+"""Messages between the ranks that hold the same shard in each shard group. See Note [Local steps].
 
-They go from host to host, beside the queue and under a tag of their own, so that a slow link holds
-up no collective of the group's.
+They go from host to host, outside the job queue and under a tag of their own, so that a slow link
+holds up no collective inside a shard group.
 """
 
 import hashlib
@@ -18,10 +18,10 @@ from zeropp.errors import RankError
 
 
 class Counterparts:
-    """One thread at a time may use it."""
+    """This rank and its counterpart in each other shard group. For one thread at a time."""
 
     def __init__(self, job: Mesh, group_size: int) -> None:
-        """Collective."""
+        """Collective over `job`. `group_size` is the number of ranks in a shard group."""
         world, self._job = job.world, job
         self._ranks = job.control.ranks()[job.rank % group_size :: group_size]
         self.size, self.position = len(self._ranks), self._ranks.index(world.rank)
@@ -30,7 +30,7 @@ class Counterparts:
         job.run(Action.CONNECT_COUNTERPARTS(), lambda: job.control.connect(self._peers))
 
     def all_gather(self, what: Collective, own: Tensor) -> Tensor:
-        """Each group's `own`, which is on the host, as a row."""
+        """Return every shard group's host tensor `own`, as the rows of a matrix."""
         pinned = self._job.world.device.type == "cuda"
         with torch.inference_mode(False):
             rows = torch.empty(self.size, len(own), dtype=own.dtype, pin_memory=pinned)
@@ -53,7 +53,7 @@ class Counterparts:
         return rows
 
     def from_first(self, what: Collective, own: Any) -> Any:
-        """The first group's `own`, whose tensors are on the host."""
+        """Return the first shard group's `own`, a Python value whose tensors are on the host."""
         data = bytearray(b"\0" if self.position else pickle.dumps(own))
         size = int(self.all_gather(what, torch.tensor([len(data)], device="cpu"))[0])
         padded = torch.frombuffer(data.ljust(size, b"\0"), dtype=torch.uint8)

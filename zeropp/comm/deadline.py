@@ -33,7 +33,10 @@ def _limit_the_exit() -> None:
 
 
 def within(seconds: float, call: Callable[[], Value]) -> Value:
-    """What `call` returns or raises, or `DistError` after `seconds`. Too slow for every step."""
+    """Return the result of `call`, or raise `DistError` after `seconds`.
+
+    This starts a thread, so it is too slow to use in every step.
+    """
     outcome: Future[Value] = Future()
     # CUDA keeps the current device and stream for each thread. Setting a stream sets both.
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
@@ -56,7 +59,7 @@ def within(seconds: float, call: Callable[[], Value]) -> Value:
 
 
 def first_line(error: Exception) -> str:
-    """torch's errors go on with a C++ stack trace."""
+    """Return the message without the C++ stack trace that torch appends to its errors."""
     return str(error).partition("\n")[0]
 
 

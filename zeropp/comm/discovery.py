@@ -40,8 +40,8 @@ def discover(
 ) -> bool:
     """If srun or mpirun started this rank, export torchrun's variables and return True.
 
-    Those that are set already stay. Ranks that something else has numbered, such as torchrun
-    under srun or the caller through `rank` and `world_size`, are left alone.
+    Variables that are set already are kept. Ranks that something else has numbered, such as
+    torchrun under srun or the caller through `rank` and `world_size`, are left alone.
     """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return False
@@ -58,7 +58,8 @@ def discover(
             "one task for each GPU and unset WORLD_SIZE, or run torchrun in each task."
         )
     if rank not in (-1, task.number, task.rank):
-        # A whole set of variables may be the user's own numbering. Part of one is left over.
+        # RANK differs from the launcher's. With the other variables set too, that may be the user's
+        # own numbering. Without them, it is left over from the shell that started the tasks.
         no_master = needs_master and not os.environ.get("MASTER_ADDR")
         if task.size > 1 and (world_size < 0 or (world_size == task.size and no_master)):
             raise UsageError(
@@ -93,8 +94,9 @@ def discover(
 
 
 def task_on_node() -> int:
-    """This task's number on its node, by srun or mpirun, also if the tasks form no job; else 0."""
-    if multiprocessing.parent_process():  # a task that starts its own ranks also places them
+    """Return the local rank that srun or mpirun gave this task, even outside a job; else 0."""
+    # A task that spawns its own ranks also chooses their GPUs.
+    if multiprocessing.parent_process():
         return 0
     names = [*(names[2] for names in _MPI_NAMES), "SLURM_LOCALID"]
     return next((_number(name) for name in names if os.environ.get(name)), 0)
@@ -145,7 +147,7 @@ def _slurm_task() -> _Task | None:
 def _typed_into_srun_shell() -> bool:
     """`srun --pty bash` may have several tasks, but only the first runs what the user types.
 
-    Such a command has a terminal, and the shell has given it a process group of its own.
+    Such a command has a terminal, and the shell has given it a Unix process group of its own.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.getpgrp() == os.getsid(0):
         return False
@@ -179,9 +181,10 @@ def _master(task: _Task) -> str:
                 "MASTER_ADDR as that node's address before srun."
             )
         return host
-    # MPI does not say where rank 0 is. It is nearly always where mpirun is, and can check that.
+    # MPI does not say where rank 0 is. It is nearly always on mpirun's host, so assume that, and
+    # have rank 0 check it.
     hosts = [host for host in _hosts_of_mpirun() if resolve(host)]
-    # Every node may have the same address on a bridge such as docker0.
+    # Every node may have the same address on a bridge such as docker0, so try local addresses last.
     hosts.sort(key=is_own)
     if not hosts or (task.rank == 0 and not is_own(hosts[0])):
         raise UsageError(

@@ -20,9 +20,9 @@ from zeropp.plan.policy import Encoding
 
 
 class Terms(NamedTuple):
-    """The sum `factor × (values + received)` of the gradients of some `ranks`.
+    """The sum `factor × (values + received)` of the gradients of as many ranks as `ranks`.
 
-    It is not worked out yet: the next kernel decodes and adds as it reads, which saves a pass.
+    The sum is not computed yet: the next kernel decodes and adds as it reads, which saves a pass.
     """
 
     values: Tensor
@@ -31,14 +31,14 @@ class Terms(NamedTuple):
     factor: float = 1.0
 
     def add_up(self, out: Tensor, scale: float = 1.0, add: bool = False) -> Tensor:
-        """Write `scale` times the sum to `out`, or add it."""
+        """Write `scale` times the sum to `out`, or with `add`, add that to `out`."""
         scale *= self.factor
         quant.accumulate(self.values, out, received=self.received, scale=scale, add=add)
         return out
 
 
 def headroom(dtype: torch.dtype, ranks: int) -> float:
-    """What the sum of `ranks` gradients is divided by before it is rounded to `dtype`.
+    """Return the divisor for a sum of `ranks` gradients that is to be rounded to `dtype`.
 
     fp16 ends at 65,504, so a sum can overflow where the mean would not. Dividing by a power of
     two is exact, unless the result is below 2⁻¹⁴, where fp16 has fewer digits.
@@ -57,7 +57,7 @@ class GradientCodec(ABC):
         """Update `number` is over, and from now on gradients are `rescale` times as large."""
 
     def forget_error(self) -> None:  # noqa: B027
-        """Start again as if nothing had been sent."""
+        """Zero the error feedback, as if nothing had been sent yet."""
 
 
 class ExactGradients(GradientCodec):
@@ -115,7 +115,7 @@ class QuantizedGradients(GradientCodec):
 
 
 class LocoGradients(QuantizedGradients):
-    """What quantizing lost is kept as an `error`, and added to the next gradient sent."""
+    """The quantization error is kept in `error`, and added to the next gradient that is sent."""
 
     def __init__(
         self, link: Link, pool: Pool, encoding: Encoding, error: Tensor, gain: Tensor

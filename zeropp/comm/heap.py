@@ -30,7 +30,7 @@ def trim() -> None:
 
 
 def limit_growth() -> None:
-    """Trim if the process has grown. While freed memory is being reused, this leaves it alone."""
+    """Trim the heap, but only if the process has grown: else freed memory is being reused."""
     global _lowest  # noqa: PLW0603
     resident = resident_bytes()
     _lowest = min(_lowest, resident)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zeropp.comm.collective import Collective
 from zeropp.plan.grid import Ranks
 
-_REMEMBERED = 1 << 16  # a longer step is guessed by its micro-batches, with a few misses
+_REMEMBERED = 1 << 16  # calls; a longer step is guessed by micro-batches, with a few misses
 
 
 class Call(NamedTuple):
@@ -18,9 +18,10 @@ class Call(NamedTuple):
 
 
 class History:
-    """Guesses that things go on as they did after the last surprise was seen before.
+    """Guesses the next call by assuming that calls repeat with some period.
 
-    A step's update comes once in each period, so from there on every call is guessed right,
+    After an unexpected call, the period becomes the distance back to that call's last occurrence.
+    The optimizer's update comes once in each step, so from there on every call is guessed right,
     however many micro-batches the step has and however often they run a unit.
     """
 
@@ -30,17 +31,17 @@ class History:
         self.agreed = 0  # the length after the last call that the ranks agreed on
         self._recent: dict[int, tuple[Call, bool]] = {}
         self._latest: dict[Call, int] = {}
-        self._period = 0  # none, if there is no guess
+        self._period = 0  # 0 while there is no guess
 
     def routine_call(self) -> Call | None:
-        """The call that the ranks may make next without agreement."""
+        """Return the call that the ranks may make next without agreement, if there is one."""
         if not self._period:
             return None
         call, in_full = self._recent[(self.length - self._period) % _REMEMBERED]
         return call if call.routine and in_full else None
 
     def add(self, call: Call, in_full: bool = True) -> None:
-        """A call of which some part was skipped is not `in_full`, and is agreed on again."""
+        """Record `call`. If part of it was skipped (not `in_full`), its repeat needs agreement."""
         position = self.length
         if not self._period or self._recent[(position - self._period) % _REMEMBERED][0] != call:
             self._period = position - self._latest.get(call, position)

@@ -31,13 +31,14 @@ def is_own(host: str) -> bool:
 
 
 def address_seen_from(host: str, peer: str) -> str:
-    """An address of `host` to give to `peer`, which may not know the names that we know."""
+    """Return an address of `host` to give to `peer`, which may not resolve the same names."""
     address = resolve(host)
     if address is None:
         return host
     if not ipaddress.ip_address(address).is_loopback:
         return address
-    peer_address = resolve(peer)  # `host` is this one, so ask which address leads to the peer
+    # `host` is this machine, so find which of its addresses routes to the peer.
+    peer_address = resolve(peer)
     return (peer_address and _source_for(peer_address)) or socket.gethostname()
 
 
@@ -70,7 +71,10 @@ def _interfaces() -> dict[str, list[str]]:
 
 
 def _allowed_by(setting: str, names: list[str]) -> list[str]:
-    """NCCL's syntax: a list of prefixes, of whole names after `=`, and all excluded after `^`."""
+    """Return the `names` that NCCL_SOCKET_IFNAME's `setting` allows.
+
+    NCCL's syntax is a list of prefixes, or of whole names after `=`. A leading `^` excludes them.
+    """
     rest = setting.removeprefix("^")
     entries = [entry.strip() for entry in rest.removeprefix("=").split(",") if entry.strip()]
     exact = rest.startswith("=")
@@ -81,7 +85,7 @@ def _allowed_by(setting: str, names: list[str]) -> list[str]:
 def choose_gloo_interface(master: str) -> None:
     """In a job of several nodes, put gloo on the interface that routes to `master`.
 
-    Left alone it listens where the host's name points, which other nodes often cannot reach.
+    By default gloo listens where the host's name points, which other nodes often cannot reach.
     """
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return
@@ -89,13 +93,14 @@ def choose_gloo_interface(master: str) -> None:
     names = list(interfaces)
     if setting := os.environ.get("NCCL_SOCKET_IFNAME"):
         allowed = _allowed_by(setting, names)
-        if not allowed:  # on any rank: the nodes may differ
+        if not allowed:  # warn on any rank, not only rank 0: the nodes may differ
             log.logger.warning(
                 f"NCCL_SOCKET_IFNAME={setting} leaves none of the interfaces of "
                 f"{socket.gethostname()} ({', '.join(names)}), so gloo does not follow it."
             )
         names = allowed or names
-    # The master's own name may point at loopback there, and then says nothing about the route.
+    # On the master, its own name may resolve to loopback, which says nothing about the route. So
+    # try the route to this host's name too.
     sources = [_source_for(a) for host in (master, socket.gethostname()) if (a := resolve(host))]
     routed = [n for source in sources for n in names if source in interfaces[n] and n != "lo"]
     ranked = routed or sorted(names, key=lambda name: (name.startswith(_LOCAL_ONLY), name == "lo"))

@@ -29,13 +29,14 @@ from zeropp import torch_private
 from zeropp.errors import RankError, UsageError
 
 Job = Callable[[], Any]
-Ticket = Callable[[], tuple[int, Any]]  # orders compute after the job; gives its number and result
+# Calling a ticket orders later compute after its job, and returns the job's number and result.
+Ticket = Callable[[], tuple[int, Any]]
 
 _EXIT_GRACE_SECONDS = 2
 
 
 def refuse_forked_child(parent: int) -> None:
-    """A child has none of the threads of the process `parent`, and would wait for them for ever."""
+    """Raise in a fork of process `parent`: it lacks our threads, and would wait for ever."""
     if os.getpid() != parent:
         raise UsageError(
             "A forked process, such as a DataLoader's worker, used a model whose weights only its "
@@ -49,7 +50,7 @@ class JobQueue(ABC):
     def __init__(self) -> None:
         self.process = os.getpid()
         self.failure: RankError | None = None  # once set, no further job runs
-        self.failed_jobs = 0  # those that raised anything else, such as for want of memory
+        self.failed_jobs = 0  # jobs that raised any other error, such as out of memory
         self.wait_seconds = 0.0
         self.on_failure: Callable[[], None] = lambda: None
         self._submitted = self._started = self._finished = 0
@@ -63,7 +64,7 @@ class JobQueue(ABC):
         return self._finished < self._submitted
 
     def wait(self, ticket: Ticket) -> Any:
-        """The job's result, or None if it raised.
+        """Order later compute after the ticket's job, and return its result, or None if it raised.
 
         An error is raised by the first wait for its job or a later one. That is the same wait on
         every rank, however far ahead each one's queue has run, so they can all catch it and go on.
@@ -85,16 +86,16 @@ class JobQueue(ABC):
         self.wait(self.submit(lambda: None))
 
     def fence(self) -> None:  # noqa: B027 (a thread's queue keeps what its jobs use alive)
-        """Let compute free whatever the jobs so far use. Safe from any thread, and never raises."""
+        """Make it safe for compute to free what queued jobs use. For any thread; never raises."""
 
     def fail(self, error: RankError) -> None:
-        """From any thread: the ranks are out of step for good."""
+        """From any thread: record that the ranks are out of step for good, and run no more jobs."""
         if self.failure is None:
             self.failure = error
             self.on_failure()
 
     def close(self) -> None:  # noqa: B027 (only a thread needs closing)
-        """Give back what the queue holds of the process."""
+        """Stop the worker thread, if the queue has one."""
 
     def _execute(self, job: Job) -> tuple[int, Any]:
         self._started += 1
@@ -169,6 +170,7 @@ class StreamQueue(JobQueue):
             self._launching = False
         done = stream.record_event()
 
+        # The default argument keeps the job, and so the buffers that it reads, alive.
         def ticket(_inputs: Job = job) -> Any:
             torch_private.current_stream(self._device).wait_event(done)
             return result
@@ -183,7 +185,9 @@ class StreamQueue(JobQueue):
         for aside, stream in self._streams.items():
             self.wait(self.submit(lambda: None, aside))
             last = stream
-        if host:  # each job follows the compute before it, and that has followed the other track
+        # The last job waited for compute, which had waited for the other track. So the host need
+        # only synchronize with the last stream.
+        if host:
 
             def finished() -> tuple[int, None]:
                 last.synchronize()

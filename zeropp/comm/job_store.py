@@ -11,7 +11,7 @@ _PATIENCE_SECONDS = 2.0
 
 
 class JobStore:
-    """The store dies or freezes with the rank that hosts it. Each call then gives up quietly."""
+    """The store dies or freezes with the rank that hosts it, so each call gives up quietly."""
 
     def __init__(self, store: dist.Store, prefix: str) -> None:
         self._store: Any = dist.PrefixStore(prefix, store)
@@ -25,7 +25,7 @@ class JobStore:
             within(_PATIENCE_SECONDS, lambda: self._store.append(key, value))
 
     def get(self, key: str) -> bytes:
-        """Empty if nobody has set it."""
+        """Return the value of `key`, or b"" if it is not set or the store does not answer."""
 
         def read() -> bytes:
             return bytes(self._store.get(key)) if self._store.check([key]) else b""

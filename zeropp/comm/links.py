@@ -13,7 +13,7 @@ from zeropp.plan.grid import Ranks
 from zeropp.plan.topology import Hop
 
 Rows = Sequence[Tensor]  # one for each peer
-Messages = Sequence[tuple[int, Tensor]]  # each with the position of a peer
+Messages = Sequence[tuple[int, Tensor]]  # each a peer's position in the hop, and a tensor
 
 
 class Link(ABC):
@@ -21,11 +21,11 @@ class Link(ABC):
 
     def __init__(self, hop: Hop, row: Ranks, control: Control, pool: Pool) -> None:
         self.hop, self._control, self._pool = hop, control, pool
-        self.members = [row[place] for place in hop.ranks]  # as torch numbers them
+        self.members = [row[place] for place in hop.ranks]  # torch's global ranks
         self.bytes_sent = 0  # of weights and gradients; broadcasts are not counted
 
     def all_gather(self, buffer: Tensor, own: Tensor, counted: bool = True) -> Transfer[None]:
-        """Fill each row of `buffer` with that member's `own`, which may be that very row."""
+        """Fill each row of `buffer` with its member's `own`, which may be a view of that row."""
         yield Exchange(self._all_gather, (buffer, own))
         if counted:
             self._count(own.nbytes)
@@ -39,20 +39,20 @@ class Link(ABC):
         return incoming
 
     def reduce_scatter(self, values: Tensor) -> Transfer[tuple[Tensor, Tensor | None]]:
-        """This rank's row of `values`, and the peers' terms that are still to be added to it."""
+        """Return this rank's row of `values`, and the peers' terms that are yet to be added."""
         rows = list(values.chunk(self.hop.size))
         own = rows.pop(self.hop.position)
         return own, (yield from self.all_to_all(rows))
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        """Messages of any sizes, all at once. Two members must list theirs in the same order."""
+        """Send and receive messages of any sizes. Sender and receiver list them in one order."""
         if sends or receives:
             self._send_and_receive(sends, receives)
             self.bytes_sent += sum(message.nbytes for _, message in sends)
 
     @abstractmethod
     def broadcast(self, buffer: Tensor, source: int) -> None:
-        """Overwrite `buffer` with that of the member at position `source`."""
+        """Overwrite `buffer` with the buffer of the member at position `source`."""
 
     @abstractmethod
     def connect(self) -> None:
@@ -73,9 +73,10 @@ class Link(ABC):
 
 
 class HostLink(Link):
-    """Point to point and in place: gloo's own collectives copy, or send twice the bytes.
+    """A link over gloo and shared memory.
 
-    A hop that crosses nodes keeps to the network, even where the nodes are only pretended.
+    It sends point to point and in place, as gloo's own collectives copy, or send twice the bytes.
+    A hop that crosses nodes uses the network, even where the nodes are simulated on one host.
     """
 
     def __init__(self, hop: Hop, row: Ranks, control: Control, pool: Pool) -> None:

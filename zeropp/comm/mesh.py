@@ -29,25 +29,25 @@ from zeropp.plan.topology import Hop, fan_out, own_part, owners, plan_hops
 Value = TypeVar("Value")
 Part = TypeVar("Part")
 
-MOST_PARTS = 62  # of one job: each has a bit in the agreement
+MOST_PARTS = 62  # of one job, since each has a bit in the agreement's 64-bit flags
 
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """The `what` of a collective must be the same on all ranks: see Note [Agree first]."""
+    """Each collective is named by a `what`, which all ranks must share: Note [Agree first]."""
 
     world: World
     grid: Grid
     control: Control
     links: tuple[Link, ...] = ()  # innermost first: see Note [Hops]
     inside_node: bool = False  # whether other nodes have no part in its collectives
-    flat: Link | None = None  # stands for all of `links` where values cross them unchanged
+    flat: Link | None = None  # one call in place of all `links`, for values that are not recoded
     aside: bool = False  # whether its jobs take the queue's second track
     gradient_links: tuple[Link, ...] | None = None  # see `with_gradients_aside`
 
     @staticmethod
     def of_hosts(world: World, timeout_seconds: float | None = None) -> "Mesh":
-        """A mesh with no links, for ranks to compare Python values before they have a plan."""
+        """Return a mesh of all ranks with no links, to compare Python values before any plan."""
         timeout_seconds = timeout_seconds or timeouts.default_seconds()
         grid = Grid.of_one_row(world.rank, world.size)
         return Mesh(world, grid, world.control(world.size, timeout_seconds))
@@ -84,7 +84,7 @@ class Mesh:
     def among(self, ranks: Ranks, ranks_per_node: int = 1) -> "Mesh":
         """Return a mesh of `ranks`, with no links. Other ranks take no part in its collectives.
 
-        Every rank of this mesh must call it, each with the part that it is in.
+        Every rank of this mesh must call it, each passing the subset that it belongs to.
         """
         control = self.control.within(ranks, ranks_per_node)
         if len(ranks) > 1:
@@ -100,7 +100,7 @@ class Mesh:
         return dataclasses.replace(mesh, links=self.links[:depth])
 
     def with_flat_link(self) -> "Mesh":
-        """On NCCL, exact collectives over all of its hops become one call. Collective."""
+        """Return a mesh whose exact collectives over all hops are one NCCL call. Collective."""
         if not self.world.uses_nccl or len(self.links) < 2:
             return self
         return dataclasses.replace(
@@ -108,7 +108,11 @@ class Mesh:
         )
 
     def with_gradients_aside(self, depth: int) -> "Mesh":
-        """On NCCL, gathers over the first `depth` hops then pass the reductions. Collective."""
+        """Return a mesh that reduces gradients on the queue's second track, on NCCL. Collective.
+
+        The first `depth` hops get a second communicator for reductions, so that a gather over those
+        hops never queues behind one.
+        """
         if not self.world.uses_nccl:
             return self
         own = [
@@ -134,7 +138,7 @@ class Mesh:
 
     @cached_property
     def rank(self) -> int:
-        """This rank's place among the mesh's. Outside `comm/`, ranks are numbered so."""
+        """This rank's index among the mesh's ranks, which is what a rank means outside `comm/`."""
         return self.control.ranks().index(self.control.rank)
 
     @property
@@ -158,7 +162,7 @@ class Mesh:
         return own_part(buffer, self.hops)
 
     def split(self, depth: int) -> tuple["Mesh", "Mesh"]:
-        """The mesh of the first `depth` hops, and that of the others."""
+        """Return a mesh of the first `depth` hops, and a mesh of the remaining hops."""
         inside_node = not any(hop.crosses_nodes for hop in self.hops[:depth])
         return self._part(self.links[:depth], inside_node), self._part(self.links[depth:], False)
 
@@ -175,9 +179,10 @@ class Mesh:
     # Jobs: see Note [The job queue], Note [Agree first] and Note [Agree once]
 
     def submit(self, what: Collective, job: Job, *, routine: bool = False) -> Ticket:
-        """Queue a collective `job`. It runs only once all ranks are known to be about to.
+        """Queue a collective `job`, which runs once all ranks have agreed on `what`.
 
-        A `routine` one is part of every step, and uses only links.
+        A `routine` job is part of every step, and may be launched on a guess instead. It must use
+        only the links, and not the host connections of `control`.
         """
         return self._submit(what, routine, lambda: ALL_PARTS, lambda _: job())
 
@@ -188,7 +193,10 @@ class Mesh:
         has_work: Callable[[Part], bool],
         job: Callable[[list[Part]], None],
     ) -> Ticket:
-        """A routine job, which may be spared the `parts` that no rank `has_work` for by then."""
+        """Queue a routine `job`, which is given the `parts` that some rank `has_work` for.
+
+        `has_work` is asked when the job's turn comes. A job launched on a guess gets all the parts.
+        """
 
         def wanted() -> int:
             return ~sum(1 << bit for bit, part in enumerate(parts) if not has_work(part))
@@ -204,7 +212,8 @@ class Mesh:
         queue, agreement, control = self.world.queue, self.world.agreement, self.control
 
         def agree_and_run() -> Any:
-            # A job that failed on some ranks only has left them out of step, and this shows it.
+            # A job that failed on only some ranks left them out of step. Agreeing on the number of
+            # failed jobs turns that into an error.
             failures = queue.failed_jobs
             call = Call(
                 Action.AFTER_FAILURES(what, failures) if failures else what, control.number, routine
@@ -218,7 +227,7 @@ class Mesh:
         return self.world.queue.submit(job, self.aside)
 
     def wait(self, ticket: Ticket) -> Any:
-        """The job's result. Compute that is queued from now on runs after the job."""
+        """Return the job's result. Compute that is queued from now on runs after the job."""
         return self.world.queue.wait(ticket)
 
     def drain(self, *, host: bool = False) -> None:
@@ -235,9 +244,9 @@ class Mesh:
         self.any(what, False)
 
     def confirm_guesses(self, what: Collective) -> None:
-        """Wait until the others are known to have made the calls that this rank went ahead with."""
+        """Meet the other ranks, if any call was launched on a guess: see Note [Agree once]."""
         guessed = self.world.agreement.take_guessed()
-        if guessed and not self.world.queue.failure:  # which is raised where it is found
+        if guessed and not self.world.queue.failure:  # a failure is raised by the next wait
             inside_node = len(guessed) < self.size
             Mesh(self.world, self.grid, self.control, inside_node=inside_node).barrier(what)
 
@@ -245,13 +254,13 @@ class Mesh:
         return bool(self.wait(self._submit(what, False, lambda: int(flag), bool)))
 
     def all_gather_object(self, what: Collective, value: Value) -> list[Value]:
-        """Every rank's small `value`, by rank."""
+        """Return every rank's small `value`, in the order of ranks."""
         return self.run(what, lambda: self.control.all_gather_object(value))
 
     def all_reduce_object(
         self, what: Collective, value: Value, merge: Callable[[Value, Value], Value]
     ) -> Value:
-        """The union of every rank's `value`: see `Control.all_reduce_object`."""
+        """Return the union of every rank's `value`: see `Control.all_reduce_object`."""
         return self.run(what, lambda: self.control.all_reduce_object(value, merge))
 
     # Collectives on tensors
@@ -259,7 +268,7 @@ class Mesh:
     def all_gather(
         self, buffer: Tensor, own: Tensor | None = None, counted: bool = True
     ) -> Transfer[None]:
-        """Complete `buffer` from every rank's `own` part, which by default is in its place."""
+        """Fill `buffer` with every rank's `own` part. By default that is in `buffer` already."""
         if own is None:
             own = self.own_part(buffer)
         elif not (self.links and (own.dtype, own.device) == (buffer.dtype, buffer.device)):
@@ -288,7 +297,7 @@ class Mesh:
         return self.run(what, job)
 
     def all_gather_numbers(self, what: Collective, numbers: Tensor) -> list[list[float]]:
-        """Every rank's few `numbers`, by rank. If they are on the GPU, the host waits just once."""
+        """Return every rank's few `numbers`, by rank. The host waits for a GPU just once."""
         assert self.shards == self.size, "the links must reach the same ranks as the hosts do"
         if numbers.is_cpu or not self.world.uses_nccl:
             return self.all_gather_object(what, numbers.tolist())
@@ -299,12 +308,12 @@ class Mesh:
             return rows
 
         rows = self.wait(self.submit(what, job, routine=True)).view(self.shards, -1).tolist()
-        if self.world.queue.failure:  # an aborted collective leaves anything in its output
+        if self.world.queue.failure:  # an aborted collective leaves garbage in its output
             raise self.world.queue.failure
         return [row for _, row in sorted(zip(owners(self.hops), rows, strict=True))]
 
     def broadcast(self, what: Collective, tensor: Tensor, source: int = 0) -> None:
-        """Overwrite `tensor`, of any dtype, layout and device, with that of rank `source`."""
+        """Overwrite `tensor`, of any dtype, layout and device, with rank `source`'s values."""
         if not self.links:
             return
         tensor = tensor.detach()
@@ -316,8 +325,8 @@ class Mesh:
                 staged.copy_(tensor)
 
         def job() -> None:
-            # Outermost hop first, so the values cross to each node once. A hop has them by then
-            # if, in all the hops inside it, its ranks have the position of the source.
+            # Outermost hop first, so that the values cross to each node once. At each hop, only the
+            # ranks that share the source's position in all the inner hops take part.
             for link in reversed(self.links) if staged.numel() else ():
                 stride, size = link.hop.ranks.step, link.hop.size
                 if self.rank % stride == source % stride:

@@ -11,9 +11,10 @@ from zeropp.errors import UsageError
 from zeropp.plan.grid import Grid, Ranks, as_ranks
 from zeropp.plan.policy import Policy, choose_policy, hpz_size
 
-# Megatron has renamed this one twice.
+# Megatron has renamed this method twice.
 _MODEL_GROUP = "get_model_parallel_group get_tensor_model_parallel_group get_slice_parallel_group"
-# NCCL's ring sends a node's own share across nodes too, which from here on is at most 1/7 more.
+# A flat NCCL ring sends up to 1/(nodes − 1) more bytes across nodes than the hops do. From this
+# many nodes on, that is at most 1/7.
 _FLAT_FROM_NODES = 8
 
 
@@ -21,13 +22,13 @@ class Meshes(NamedTuple):
     """See Note [The grid]. Only `row` and `step` have links, and so can move tensors."""
 
     job: Mesh  # all ranks
-    row: Mesh  # those that hold the same parameters
-    step: Mesh  # those of the row that step together: all, but for Note [Local steps]
+    row: Mesh  # the ranks that hold the same parameters
+    step: Mesh  # the ranks that step together: the whole row, except with Note [Local steps]
     column: Mesh  # one rank of each row
 
 
 def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
-    """The one that `mpu` describes, or else the rows of `data_group`, or one row. Collective."""
+    """Return the grid of `mpu`, or else of `data_group`'s rows, or else of one row. Collective."""
     own: tuple[Ranks, Ranks | None] | str = job.grid.row, None
     if mpu is not None:
         own = _groups_of(mpu)
@@ -41,7 +42,7 @@ def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
 
 
 def _groups_of(mpu: Any) -> tuple[Ranks, Ranks] | str:
-    """Its data-parallel and model-parallel groups, or what is wrong with it."""
+    """Return the ranks of the data-parallel and model-parallel groups, or an error message."""
     model_group = next(filter(None, (getattr(mpu, n, None) for n in _MODEL_GROUP.split())), None)
     if model_group is None or not hasattr(mpu, "get_data_parallel_group"):
         return "The mpu must have get_data_parallel_group() and get_model_parallel_group()."
@@ -58,7 +59,7 @@ def _ranks_of(group: Any) -> Ranks:
 
 
 def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
-    """Collective. Returns the policy too, since it and the meshes depend on each other."""
+    """Return an engine's meshes and its policy, which depend on each other. Collective."""
     ranks_per_node = config.zeropp.ranks_per_node or job.world.ranks_per_node
     shard_size = config.shard_size(grid.row_per_node(ranks_per_node))
     row = job.connect(ranks_per_node, hpz_size(config), shard_size, grid)

@@ -32,7 +32,7 @@ _ABORT_SECONDS = 10
 
 
 class NcclGroup:
-    """A communicator. It holds device memory, so all engines of a process share it."""
+    """An NCCL process group. It holds device memory, so all engines of a process share it."""
 
     def __init__(self, make: Callable[[], Any], timeout_seconds: float) -> None:
         self.group = _start_nccl(timeout_seconds, make)
@@ -40,8 +40,8 @@ class NcclGroup:
 
     @staticmethod
     def of_hop(hop: Hop, grid: Grid, timeout_seconds: float) -> "NcclGroup":
-        # A group of our own, even for a hop of all ranks, keeps the queue's order of collectives
-        # apart from the user's. torch wants every rank to list the groups of all the others too.
+        # A process group of our own, even for a hop of all ranks, keeps the queue's order of
+        # collectives apart from the user's. torch wants every rank to list all the hop's subgroups.
         stride, reach = hop.ranks.step, hop.ranks.step * hop.size
         firsts = [place for place in range(grid.data_size) if place % reach < stride]
         members = [list(row[first::stride][: hop.size]) for row in grid.rows for first in firsts]
@@ -49,7 +49,7 @@ class NcclGroup:
 
     @staticmethod
     def in_order(places: list[int], grid: Grid, timeout_seconds: float) -> "NcclGroup":
-        """Return a group of this rank's row, whose members are numbered as `places` lists them."""
+        """Return a process group of this rank's row, numbered in the order of `places`."""
 
         def make() -> Any:
             rows = [[row[place] for place in places] for row in grid.rows]
@@ -58,7 +58,7 @@ class NcclGroup:
         return NcclGroup(make, timeout_seconds)
 
     def with_timeout(self, seconds: float) -> Any:
-        """The group, whose watchdog will allow the next collectives this long."""
+        """Return the process group, with torch's timeout set a little above `seconds`."""
         if seconds != self._timeout_seconds:
             allowed = timedelta(seconds=seconds + _WATCHDOG_GRACE_SECONDS)
             torch_private.set_group_timeout(self.group, allowed)
@@ -86,7 +86,7 @@ class NcclLink(Link):
 
     def connect(self) -> None:
         # NCCL makes a communicator at its first collective, and its buffers for each pair of
-        # ranks at their first message. Left until backward, that meets a full device.
+        # ranks at their first message. Do both now, since by backward the device may be full.
         rows = torch.zeros(2, self.hop.size, 1, device=self._pool.device)
         _start_nccl(self._control.timeout_seconds, lambda: self._send_first_messages(rows))
 
@@ -132,7 +132,7 @@ class NcclLink(Link):
                 torch_private.receive(group, message, peer)
 
     def _launch(self, collective: Callable[..., None], calls: Sequence[tuple[Any, Any]]) -> None:
-        """One kernel of NCCL's serves all the calls, each an output and an input."""
+        """Launch all `calls`, each an output and an input, as one NCCL kernel."""
         group = self._group
         if len(calls) == 1:
             collective(group, *calls[0])
@@ -145,7 +145,7 @@ class NcclLink(Link):
 class FlatLink(NcclLink):
     """All the hops of a chain in one call, so that NVLink and the network work at the same time.
 
-    Its communicator numbers the ranks by the slices that they own, so no value is moved to suit it.
+    Its communicator numbers the ranks by the slices that they own, so no buffer needs reordering.
     """
 
     def __init__(
@@ -165,14 +165,17 @@ class FlatLink(NcclLink):
         self._all_gather([(rows[0].view(-1), rows[1, 0])])
 
     def _count(self, row_bytes: int) -> None:
-        """NCCL does not say what went where, so this counts as the hops would have."""
+        """NCCL does not report its bytes by link, so count what the hops would have sent."""
         for link in reversed(self._chain):
             link._count(row_bytes)
             row_bytes *= link.hop.size
 
 
 def _start_nccl(seconds: float, call: Callable[[], Any]) -> Any:
-    """NCCL blocks the host while it connects, and torch's watchdog sees only queued collectives."""
+    """Make a `call` that connects NCCL, or raise `RankError` after `seconds`.
+
+    NCCL blocks the host while it connects, and torch's watchdog sees only queued collectives.
+    """
     try:
         return within(seconds, call)
     except dist.DistError as error:

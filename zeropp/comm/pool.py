@@ -10,7 +10,7 @@ from zeropp.torch_private import holders
 
 
 class Pool:
-    """Lends buffers, and takes one back only once no tensor refers to it.
+    """Hands out buffers, and reuses one only once no tensor refers to it.
 
     Nothing is returned by hand, so a view that someone kept can never be overwritten.
     """
@@ -21,7 +21,7 @@ class Pool:
         self._lock = threading.Lock()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """Inside a queued job, which is never in inference mode."""
+        """Return an uninitialized buffer. For queued jobs, which are never in inference mode."""
         if not self._on_host:  # the caching allocator is a pool already
             return torch.empty(numel, dtype=dtype, device=self.device)
         size = numel * dtype.itemsize

@@ -32,7 +32,8 @@ class Reducer:
         ]
         # 16-bit terms go hop by hop, so that each node sends its sum: Note [Sums are made in fp32].
         summed_by_nccl = set(encodings) == {EXACT} and plan.wire_element.dtype == torch.float32
-        # A node with a sum waiting part of the way must go on by hops, and others may have none.
+        # With `cross_node_every: "step"`, a node with a partial sum must finish it hop by hop.
+        # Other nodes may hold none, but must make the same calls, so none uses the flat link.
         rests_midway = 0 < policy.sharding.partial_depth < len(encodings)
         flat = mesh.flat if summed_by_nccl and not rests_midway else None
         self._flat_codec = flat and ExactGradients(flat, mesh.world.pool, plan.wire_element.dtype)
@@ -60,7 +61,8 @@ class Reducer:
         """After update `number`, which multiplied the loss scale by `rescale`."""
         for codec in self.codecs:
             codec.end_step(number, rescale)
-        if not finite:  # the finite part of such a gradient can be huge, and so can its error
+        # The finite part of a gradient that overflowed can be huge, and so can its LoCo error.
+        if not finite:
             self.forget_errors()
 
     def forget_errors(self) -> None:
@@ -68,6 +70,6 @@ class Reducer:
             codec.forget_error()
 
     def local_state(self) -> dict[str, Tensor]:
-        """The codecs' memory of what they have sent, under its names in a checkpoint."""
+        """Return LoCo's errors and their gains, under their names in a checkpoint."""
         state = {f"error{depth}": error for depth, error in self.errors.items()}
         return state | {"error_gains": self._gains} if state else state

@@ -1,7 +1,7 @@
 """Finding out what every rank was waiting for, once an exchange between them has failed.
 
-The group may be broken by then, so the ranks compare notes through the job's store. They all
-append to one key, which costs the store one request for each rank and look, not one for each pair.
+The process group may be broken by then, so the ranks compare notes through the job's store. They
+all append to one key, so a poll costs the store one request for each rank, not one for each pair.
 """
 
 import time
@@ -18,7 +18,7 @@ _LINGER_SECONDS = 0.3  # lets the others read before the rank that hosts the sto
 
 
 def report_ranks(group: Any, doing: Collective, involved: Ranks) -> str:
-    """A line for each thing that some of the `involved` ranks were doing."""
+    """Post what this rank is `doing`. Return a line for each activity of the `involved` ranks."""
     store, notes = JobStore(group.get_group_store(), "zeropp"), {group.rank(): doing}
     deadline = time.monotonic() + _PATIENCE_SECONDS
     store.append("doing", b"%d %s\n" % (group.rank(), doing.encode()))

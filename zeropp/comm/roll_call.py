@@ -20,11 +20,11 @@ class _Answer(NamedTuple):
 
 
 class Roll(NamedTuple):
-    """The same on every rank."""
+    """Rank 0's summary of all ranks' answers, of which every rank gets a copy."""
 
     hosts: list[str]  # in the order of their first ranks
     why_not_nccl: str | None
-    master: str | None  # the master's address as other nodes know it; None if there are none
+    master: str | None  # the master's address as other nodes know it; None if all ranks are on it
 
 
 def call_roll(store: dist.Store, rank: int, size: int, device: torch.device, master: str) -> Roll:
@@ -50,12 +50,12 @@ def _take(store: dist.Store, key: str) -> Any:
 
 
 def _card(device: torch.device) -> str | None:
-    """A name for the GPU itself. Its index will not do: a rank that sees one card calls it 0."""
+    """Return a unique name for the GPU. Its index is not: a rank that sees one card calls it 0."""
     if device.type != "cuda":
         return None
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
     name = str(torch.cuda.get_device_properties(device).uuid)
-    if not name.strip("0-"):  # a runtime that gives no UUID: take the node's own number
+    if not name.strip("0-"):  # this runtime gives no UUID, so use the card's number on its node
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         name = visible.split(",")[device.index] if visible else str(device.index)
     return f"GPU {name} of {host}"

@@ -18,12 +18,12 @@ _Messages = list[tuple[int, range]]  # a peer's position in the hop, and element
 
 
 class Route(NamedTuple):
-    """This rank's part in it. Ranges count from the start of the tensor."""
+    """This rank's part in one tensor's way to its owner. Ranges count from the tensor's start."""
 
-    piece: range  # what lies in this rank's shard
-    reach: range  # all that passes through this rank, which for the owner is the whole
-    collects: dict[int, _Messages]  # by the depth of the hop, on the way to the owner
-    passes_on: dict[int, _Messages]
+    piece: range  # the elements in this rank's shard
+    reach: range  # the elements that pass through this rank: on the owner, all of them
+    collects: dict[int, _Messages]  # received on the way to the owner, by the depth of the hop
+    passes_on: dict[int, _Messages]  # sent towards the owner, likewise
 
     @property
     def travels(self) -> bool:
@@ -31,7 +31,7 @@ class Route(NamedTuple):
 
 
 def plan_route(span: Span, owner: int, hops: Hops) -> Route:
-    index = 0  # of this rank's part of the bucket, at the depth in hand
+    index = 0  # of this rank's part of the bucket, at the current depth
     for hop in hops:
         index = index * hop.size + hop.position
     piece = reach = span.within(index, fan_out(hops))
@@ -49,15 +49,15 @@ def plan_route(span: Span, owner: int, hops: Hops) -> Route:
 
 
 class Move(NamedTuple):
-    """Flat tensors of one dtype. Offloaded ones may be on the host."""
+    """A route with its buffers: flat tensors of one dtype, which are on the host if offloaded."""
 
     route: Route
     piece: Tensor
-    whole: Tensor | None  # on the owner
+    whole: Tensor | None  # None except on the owner
 
 
 def to_owners(mesh: Mesh, moves: Sequence[Move]) -> None:
-    """Inside a job: fill each `whole`. Ranks list the tensors that they share in one order."""
+    """Inside a job: fill each `whole` from the ranks' pieces. Ranks list `moves` in one order."""
     buffers = [_buffer(mesh, move) for move in moves]
     for (route, piece, _), buffer in zip(moves, buffers, strict=True):
         if buffer is not piece:
@@ -84,8 +84,8 @@ def to_shards(mesh: Mesh, moves: Sequence[Move]) -> None:
 
 
 def to_everyone(mesh: Mesh, wholes: Sequence[tuple[Span, Tensor]]) -> None:
-    """Inside a job: complete flat tensors of which each rank has its piece in place."""
-    index = own_range(mesh.shards, mesh.hops).start  # of this rank's part, at the depth in hand
+    """Inside a job: all-gather flat tensors, in each of which this rank's piece is in place."""
+    index = own_range(mesh.shards, mesh.hops).start  # of this rank's part, at the current depth
     for depth, link in reversed(list(enumerate(mesh.links))):
         hop, parts = link.hop, fan_out(mesh.hops[: depth + 1])
         first = index - hop.position
@@ -105,7 +105,7 @@ def to_everyone(mesh: Mesh, wholes: Sequence[tuple[Span, Tensor]]) -> None:
 
 
 def _buffer(mesh: Mesh, move: Move) -> Tensor:
-    """Memory on the device for the route's `reach`."""
+    """Return a device buffer for the route's `reach`: the move's own tensor, if that fits."""
     route, piece, whole = move
     at_hand = piece if whole is None else whole
     if len(at_hand) == len(route.reach) and at_hand.device == mesh.world.device:
@@ -121,7 +121,7 @@ def _cut(buffer: Tensor, route: Route, part: range) -> Tensor:
 def _messages(
     moves: Sequence[Move], buffers: Sequence[Tensor], depth: int
 ) -> tuple[list[tuple[int, Tensor]], list[tuple[int, Tensor]]]:
-    """What this rank collects over one hop, and what it passes on."""
+    """Return the messages that this rank collects over one hop, and those that it passes on."""
     collected, passed_on = [], []
     for (route, _, _), buffer in zip(moves, buffers, strict=True):
         collected += [(at, _cut(buffer, route, part)) for at, part in route.collects.get(depth, ())]

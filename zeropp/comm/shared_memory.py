@@ -42,7 +42,7 @@ class SharedMemory:
 
         Messages between two ranks arrive in the order sent: the tag is checked, not searched for.
         Raises RuntimeError on another tag or size, a dead peer, or `seconds` without progress.
-        That, or Ctrl-C, also closes this end. One thread at a time may call it.
+        An error, or Ctrl-C, also closes this end. One thread at a time may call it.
         """
         self._rings.transfer(
             [(to, export(data) if isinstance(data, Tensor) else data) for to, data in sends],
@@ -52,17 +52,17 @@ class SharedMemory:
         )
 
     def close(self) -> None:
-        """Give back the memory. A transfer that is waiting, here or for this rank, raises."""
+        """Unmap the rings. Any transfer that waits in this rank, or for it, raises."""
         self._rings.close()
 
 
 def ring_bytes(ranks: int) -> int:
-    """How far one of a host's `ranks` can write ahead of one reader."""
+    """Return the size of a ring on a host of `ranks`: how far a writer can run ahead."""
     return max(_OUTGOING_BYTES // (ranks - 1), _SMALLEST_RING)
 
 
 class _Offer(NamedTuple):
-    """What a rank tells its node. Only the first has a file."""
+    """What a rank tells the others of its node. Only the node's first rank offers a file."""
 
     willing: bool
     failure: str | None = None
@@ -101,7 +101,7 @@ def _offer(rank: int, node: range) -> tuple[_Offer, SharedMemory | None]:
         return _Offer(willing=False), None
     try:
         native = SharedMemoryBuilder().load()
-    except Exception as error:  # whatever it is, the other ranks wait to hear of it
+    except Exception as error:  # catch everything: the other ranks wait for this rank's offer
         return _Offer(True, _explain(rank, "load the shared_memory op", error, _BUILD_FIX)), None
     if rank != node.start:
         return _Offer(True), None

@@ -13,14 +13,14 @@ from zeropp.errors import ConfigError, UsageError
 
 _DEFAULT_SECONDS = 600.0
 
-# A group does not say whether its timeout was given, if that happens to equal torch's default.
+# A process group cannot tell a timeout that the user gave from torch's default, if they are equal.
 _given: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
 
 
 def configured(source: ConfigSource | None) -> float | None:
-    """A config's `timeout_seconds`, which is needed before the rest can be checked.
+    """Return a config's `timeout_seconds`, which is needed before the rest can be checked.
 
-    A faulty config has none. `initialize` reports the fault, once it can tell the other ranks.
+    A faulty config gives None. `initialize` reports the fault, once it can tell the other ranks.
     """
     try:
         block = read_config(source or {}).get("zeropp")
@@ -33,7 +33,7 @@ def configured(source: ConfigSource | None) -> float | None:
 
 
 def from_environment() -> timedelta | None:
-    """DeepSpeed's variable, which is in minutes."""
+    """Return the timeout in DEEPSPEED_TIMEOUT, which is in minutes."""
     if not (minutes := os.environ.get("DEEPSPEED_TIMEOUT", "").strip()):
         return None
     if not (minutes.isdecimal() and 0 < int(minutes[:9]) <= 10**6):
@@ -48,7 +48,7 @@ def remember(timeout: timedelta | None) -> None:
 
 
 def default_seconds() -> float:
-    """For an engine whose config has no timeout."""
+    """Return the timeout if the config has none: 600 s, or a longer one that the user gave."""
     group = dist.group.WORLD
     only_nccl = dist.get_backend() == "nccl"
     torchs = dist.constants.default_pg_nccl_timeout if only_nccl else dist.default_pg_timeout
@@ -58,5 +58,5 @@ def default_seconds() -> float:
 
 
 def arrival_seconds() -> float:
-    """For the first connection, if the config has no timeout. Ranks may come far apart."""
+    """Return the first connection's default timeout. It is long, as ranks may start far apart."""
     return max(default_seconds(), dist.default_pg_timeout.total_seconds())

@@ -2,9 +2,9 @@
 
 Note [Transfers]
 Code that sends is a `Transfer`: a generator that yields each `Exchange` that it needs, and is
-resumed when that is under way on the queue. `together` runs several in step, and gives a link all of
-a round's exchanges at once. So LoRA's tiny buckets pay one latency between them, while each keeps
-its own layout, codec and errors.
+resumed when that is under way on the job queue. `together` runs several in lockstep, and gives a
+link all of a round's exchanges at once. So LoRA's tiny buckets pay one latency between them, while
+each keeps its own layout, codec and errors.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -14,7 +14,7 @@ Value = TypeVar("Value")
 
 
 class Exchange(NamedTuple):
-    send: Callable[[list[Any]], None]  # a link's method, which takes the buffers of many
+    send: Callable[[list[Any]], None]  # a link's method, which takes many exchanges' buffers
     buffers: Any
 
 

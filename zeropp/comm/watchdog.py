@@ -7,9 +7,9 @@ Note [Ranks that went past a call]
 A script may call on rank 0 alone what needs all ranks. If the others go on to another call of
 zeropp's, all disagree at once. But often they go on to a barrier of the script's own, where they
 wait for rank 0 as it waits for them. So a rank whose agreement drags on says so in the job's store,
-with how many collectives the script has made there. A rank that has made more, and is stuck in the
-last, has passed that point. Its watchdog joins the agreement in its name, and so fails it. A rank
-that is only slow is never stuck further on.
+with how many collectives its script has made on the default process group. A rank that has made
+more, and is stuck in the last, has passed that point. Its watchdog joins the agreement in its name,
+and so fails it. A rank that is only slow is never stuck further on.
 """
 
 import atexit
@@ -36,13 +36,15 @@ from zeropp.plan.grid import Ranks
 
 _LOOK_SECONDS = 1.0
 _TORCH_DISTRIBUTED = dist.distributed_c10d.__file__
-# gloo counts sends too. So in a call that one rank can finish long before another, such as a
-# broadcast, a higher count would prove nothing.
+# The calls that no rank can finish before all have made them. gloo counts sends too, so in a call
+# that one rank can finish long before another, such as a broadcast, a higher count proves nothing.
 _MEETINGS = {"barrier", "monitored_barrier", "all_reduce", "all_gather", "destroy_process_group"}
 
 
 class _Claim(NamedTuple):
-    collectives: float  # that the waiting rank has made
+    """What a rank posts in the job's store while its agreement drags on."""
+
+    collectives: float  # how many its script has made
     ranks_per_node: int  # which decides the rounds of the agreement
     serial: list[int]  # changes at each look, for as long as the rank waits
 
@@ -109,7 +111,7 @@ class Watchdog:
         return math.inf if ending else torch_private.collectives_made(self._group)
 
     def _stuck_in(self) -> str | None:
-        """The script's call, if that is one which no rank can finish before all have made it."""
+        """Return the name of the call in `_MEETINGS`, on all ranks, that the script is in."""
         innermost = sys._current_frames().get(self._script)
         for frame, _ in traceback.walk_stack(innermost) if innermost else ():
             if frame.f_code.co_filename == _TORCH_DISTRIBUTED:

@@ -1,8 +1,8 @@
 """How weights are all-gathered: exactly, quantized, or as quantized changes to a replica.
 
-Weights are encoded once, by their owner, and the message crosses every hop as it is. The owner
-decodes its own message like everyone else, so all ranks end with the same bits. Only queued jobs
-call `all_gather`.
+Weights are encoded once, by the rank that has the shard, and the message crosses every hop as it
+is. That rank decodes its own message like everyone else, so all ranks end with the same bits. Only
+queued jobs call `all_gather`.
 """
 
 from abc import ABC, abstractmethod
@@ -45,9 +45,9 @@ class QuantizedWeights(WeightCodec):
 
 
 class WeightDeltas(QuantizedWeights):
-    """`out` is a replica, and only its distance from `own` travels.
+    """`out` is a replica from the last all-gather, and only its difference from `own` travels.
 
-    What a message loses stays in that distance, so the next message makes up for it.
+    What quantization loses stays in that difference, so the next message makes up for it.
     """
 
     reads_output = True

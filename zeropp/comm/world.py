@@ -31,14 +31,14 @@ from zeropp.plan.topology import Hop, owners
 
 
 class LossScaling(NamedTuple):
-    """What was done to a loss, which every engine whose model it runs through must know."""
+    """How a loss was scaled, which every engine that its backward runs through must know."""
 
     factor: float
     per_micro_batch: bool  # whether that includes dividing by the accumulation steps
 
 
 class World:
-    """One queue serves every engine, so each group sees its collectives in one order."""
+    """One job queue serves every engine, so each process group gets collectives in one order."""
 
     def __init__(self, timeout_seconds: float) -> None:
         self.default_group = dist.group.WORLD
@@ -47,8 +47,8 @@ class World:
         self.device = local_device()
         self.pool = Pool(self.device)
         self.loss_scaling: LossScaling | None = None  # set while an engine runs a backward
-        # Sends what one engine's backward may have sent already on other ranks. Any other engine
-        # calls it before a collective of its own: see Note [Reduction order].
+        # Set during an engine's backward, to queue the reductions that other ranks may have begun
+        # already. Any other engine calls it before its own collectives: see Note [Reduction order].
         self.catch_up: Callable[[], None] | None = None
         self.mesh_numbers = itertools.count(1)
         self.host_group = new_host_group(timeout_seconds)
@@ -74,19 +74,20 @@ class World:
         )
 
     def control(self, ranks_per_node: int, timeout_seconds: float, number: int = 0) -> Control:
-        """A channel for jobs on the queue."""
+        """Return a new host channel among all ranks, for jobs on the queue."""
         shared = self.shared_memory, self._presence
         return Control(self.host_group, ranks_per_node, timeout_seconds, number, *shared)
 
     @functools.cached_property
     def background_group(self) -> Any:
-        """A second host group, for a thread that talks while training does. Collective."""
+        """A second gloo process group, for the thread of an asynchronous save. Collective."""
         return new_host_group(timeouts.arrival_seconds())
 
     def link(self, hop: Hop, grid: Grid, control: Control, aside: bool = False) -> Link:
-        """The link that suits this job's backend. Collective.
+        """Return a link over `hop`, on NCCL or else between the hosts. Collective.
 
-        One for the queue's track `aside` has its own communicator, as NCCL runs each one in order.
+        A link for the queue's second track (`aside`) gets its own communicator, since NCCL runs a
+        communicator's collectives in order.
         """
         if not self.uses_nccl:
             return HostLink(hop, grid.row, control, self.pool)
@@ -95,7 +96,7 @@ class World:
         return NcclLink(hop, grid.row, control, self.pool, self._nccl_groups[key])
 
     def flat_link(self, chain: Sequence[Link], grid: Grid, control: Control) -> Link:
-        """On NCCL: one link in place of a whole chain. Collective."""
+        """Return one NCCL link that takes the place of all the links of `chain`. Collective."""
         order = owners([link.hop for link in chain])
         if (key := (grid.rows, tuple(order))) not in self._nccl_groups:
             self._nccl_groups[key] = NcclGroup.in_order(order, grid, control.timeout_seconds)
@@ -135,7 +136,7 @@ _world: World | None = None
 
 
 def current_world(timeout_seconds: float | None = None, *, even_if_failed: bool = False) -> World:
-    """The process's world; a new one after its process group was replaced or its queue failed.
+    """Return the process's `World`, anew if the default process group changed or the queue failed.
 
     Making one is collective, and waits for the other ranks for `timeout_seconds`.
     """

@@ -1,10 +1,11 @@
 """Running an optimizer for which we have no kernel, by its own `step`.
 
 Note [Stand-ins]
-For the length of its step, the optimizer's groups list fp32 stand-ins for what this rank steps in
-place of the parameters, and its `state` is theirs. Everything else is the script's own object, so
-inner optimizers, counters and settings need no care. An element-wise optimizer gets this rank's
-flat pieces of the masters. See `owner_updater.py` and `sharded_updater.py` for the other kinds.
+For the length of its step, the optimizer's parameter groups list fp32 *stand-ins* in place of the
+parameters: one for each master, or piece of one, that this rank steps. Its `state` is then the
+stand-ins' state. Everything else is the script's own object, so inner optimizers, counters and
+settings need no care. An element-wise optimizer gets this rank's flat pieces of the masters. See
+`owner_updater.py` and `sharded_updater.py` for the other kinds.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ from zeropp.state.store import MemoryStore, Store
 
 SHARED = "shared."  # starts a key that the optimizer keeps once for all its parameters
 COUNTER = "attribute."  # starts a key for a number that the optimizer keeps as an attribute
-BY_POSITION = "index2config"
+BY_POSITION = "index2config"  # bitsandbytes' table of settings: see `_renumbered`
 _STATE_KEYS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((Muon, torch.optim.Muon), ("momentum_buffer",)),
     Lamb: ("exp_avg", "exp_avg_sq"),
@@ -70,30 +71,33 @@ class ClientUpdater(Updater):
             for slot, master in self._masters.items()
         }
         self._by_param = {slot.param: self._seen_as(slot) for slot in self._masters}
-        # By the id of a group's list of parameters: that list, the places in it that this rank
-        # steps, and their stand-ins.
+        # By the id of a parameter group's "params" list: that list, the indices in it of the
+        # parameters that this rank steps, and their stand-ins.
         self._substitutes: dict[int, tuple[list[Tensor], list[int], list[Tensor]]] = {}
-        self._places: dict[int, list[int]] = {}  # the same places, by the id of the group
+        self._places: dict[int, list[int]] = {}  # the same indices, by the parameter group's id
         self._by_position: dict[Optimizer, dict[tuple[int, int], Any]] = {}
         self._counters: set[tuple[int, str]] = set()  # attributes that a step has changed
 
     @abstractmethod
     def _seen_as(self, slot: Slot) -> Tensor:
-        """The object that the optimizer finds in its groups, and files the state under."""
+        """Return the tensor that the optimizer sees for `slot`, and keys its state by."""
 
     def _shaped(self, slot: Slot, piece: Tensor) -> Tensor:
-        """A master or a gradient, as the optimizer is to see it."""
+        """Return a flat master or gradient in the form that the optimizer is to see."""
         return piece.view_as(self._masters[slot])
 
     def _gradient(self, slot: Slot, flat: Tensor) -> Tensor:
         return self._shaped(slot, flat)
 
     def _disguised(self) -> contextlib.AbstractContextManager[None]:
-        """Around the step: make each stand-in answer for its parameter."""
+        """Return a context in which each stand-in passes for its parameter: here, by a swap."""
         return swapped(self._stand_ins)
 
     def _numbers(self) -> dict[tuple[int, str], Any]:
-        """The attributes that may be counters, by their optimizer's place in the nest and name."""
+        """Snapshot the optimizers' scalar attributes, to find the counters that a step changes.
+
+        Keys are an optimizer's index in the nest and a name. Values include a tensor's version.
+        """
         return {
             (place, name): (value, torch_private.version(value) if type(value) is Tensor else 0)
             for place, optimizer in enumerate(self._nest)
@@ -104,7 +108,7 @@ class ClientUpdater(Updater):
     def _own_gradients(
         self, sums: dict[Bucket, Gradients], active: set[Slot], scale: float
     ) -> tuple[dict[Slot, Tensor], float]:
-        """This rank's pieces of the sums for its masters, and what is left to multiply them by."""
+        """Return this rank's gradient for each `active` slot, and the scale yet to be applied."""
         in_place = all(each.total.dtype == torch.float32 for each in sums.values())
         grads: dict[Slot, Tensor] = {}
         for bucket, gradients in sums.items():
@@ -122,9 +126,9 @@ class ClientUpdater(Updater):
             for slot, grad in grads.items():
                 grad = grad.float() if scale == 1 else grad.float().mul_(scale)
                 torch_private.set_grad(self._stand_ins[slot], self._gradient(slot, grad))
-            # Not every optimizer can step nothing, as a rank must if there are few tensors.
+            # With few tensors, a rank may have none to step. Some optimizers raise on that.
             idle = contextlib.suppress(*[] if self._masters else [Exception])
-            # The engine calls the hooks, at times when the model is as they expect.
+            # The engine calls the step hooks itself, while the parameters have their own contents.
             with self._running(), torch_private.without_step_hooks(client), idle:
                 step()
         finally:
@@ -133,7 +137,7 @@ class ClientUpdater(Updater):
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        """Around any of the optimizer's own code that is to work on the masters."""
+        """Let the optimizer's own code work on the masters, and note the counters it changes."""
         before = self._numbers()
         try:
             with self._standing_in(), _on_threads(self._threads), torch.no_grad():
@@ -146,7 +150,10 @@ class ClientUpdater(Updater):
                     self._take_replaced_data(slot, stand_in, master)
 
     def _take_replaced_data(self, slot: Slot, stand_in: Tensor, master: Tensor) -> None:
-        """After `param.data = values`. The state may have kept the old `.data`."""
+        """The step assigned `param.data = values`, so copy those values into the master.
+
+        Any state that kept the old `.data` shares the master's memory, and is cloned first.
+        """
         own = [table.live.get(self._seen_as(slot)) for table in self._tables]
         for tensor in plain_tensors(own):
             if torch_private.storage_id(tensor) == torch_private.storage_id(master):
@@ -176,6 +183,7 @@ class ClientUpdater(Updater):
 
     @contextlib.contextmanager
     def _substituted(self, group: dict[str, Any]) -> Iterator[None]:
+        """List only this rank's stand-ins in a parameter group, and cut its other lists alike."""
         params = group["params"]
         if id(params) not in self._substitutes:
             places = [n for n, p in enumerate(params) if p in self._by_param]
@@ -197,7 +205,7 @@ class ClientUpdater(Updater):
 
     @contextlib.contextmanager
     def _renumbered(self, optimizer: Optimizer, manager: Any) -> Iterator[None]:
-        """bitsandbytes keeps settings by a parameter's place in its group, which has changed."""
+        """bitsandbytes keys settings by index in a parameter group, which substitution shifts."""
         table = getattr(manager, BY_POSITION)
         if optimizer not in self._by_position:
             self._by_position[optimizer] = {
@@ -232,7 +240,7 @@ class ClientUpdater(Updater):
         return state
 
     def _export(self, piece: Piece, key: Any, value: Any) -> State:
-        """One entry of the optimizer's own state, as a `State` has it."""
+        """Convert one entry of the optimizer's own state to entries of a `State`."""
         plain = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
         if plain and value.shape == self._masters[piece.slot].shape and key != "step":
             return {key: value.detach().reshape(-1)}
@@ -259,7 +267,7 @@ class ClientUpdater(Updater):
                 del table.live[self._seen_as(piece.slot)]
 
     def _import(self, piece: Piece, state: State, owner: Optimizer) -> State:
-        """The inverse of `_export`, for all the entries, in copies."""
+        """Return a copy of `state` in the optimizer's own form: the inverse of `_export`."""
         master, own = self._masters[piece.slot], {}
         for key, value in state.items():
             value = adopt(key, from_whole(value), master.device, owner)
@@ -292,7 +300,7 @@ class SliceUpdater(ClientUpdater):
 
     @contextlib.contextmanager
     def _disguised(self) -> Iterator[None]:
-        """Scripts tag parameters for their own optimizers, as with `param.lr_scale = 0.1`."""
+        """Copy to the stand-ins what a script has set on parameters, as `param.lr_scale = 0.1`."""
         for param, stand_in in () if is_torchs(self._nest[0]) else self._by_param.items():
             vars(stand_in).update(tags_of(param))
         yield
@@ -309,7 +317,7 @@ def tags_of(param: Tensor) -> dict[str, Any]:
 
 
 def lists_beside(group: dict[str, Any], nest: list[Optimizer]) -> dict[str, Any]:
-    """A group's lists with an item for each parameter, such as `param_names`."""
+    """Return a parameter group's lists that have an item for each parameter, as `param_names`."""
     return {
         key: value
         for key, value in group.items()
@@ -335,7 +343,7 @@ def is_torchs(optimizer: Optimizer) -> bool:
 
 
 def adopt(key: Any, value: Any, device: torch.device, owner: Optimizer) -> Any:
-    """A copy of `value` in the form in which the optimizer would have made it."""
+    """Copy a state's `value` to the dtype and device that `owner` would have given it."""
     if torch_private.is_wrapper(value):
         return map_tensors(lambda inner: inner.to(device, copy=True), value)
     if key == "step" and is_torchs(owner) and not is_elementwise(value):
@@ -350,7 +358,7 @@ def adopt(key: Any, value: Any, device: torch.device, owner: Optimizer) -> Any:
 
 @contextlib.contextmanager
 def swapped(stand_ins: dict[Slot, Tensor]) -> Iterator[None]:
-    """Each parameter object trades its contents with its stand-in.
+    """Inside this context, each parameter object has its stand-in's contents, and vice versa.
 
     Optimizers also know parameters by their ids and through modules, as bitsandbytes does to
     keep an embedding's state in 32 bits. Assigning to `.data` would not do: a change of dtype
@@ -365,9 +373,8 @@ def swapped(stand_ins: dict[Slot, Tensor]) -> Iterator[None]:
         for slot, stand_in in stand_ins.items():
             param, kind = slot.param, type(slot.param)
             undo.callback(setattr, param, "__class__", kind)
-            param.__class__ = plain = getattr(
-                kind, "plain_class", kind
-            )  # a released one has another
+            # A released parameter has a subclass that gathers on use, which must not run here.
+            param.__class__ = plain = getattr(kind, "plain_class", kind)
             stand_in.requires_grad = param.requires_grad
             if isinstance(stand_in, ShardedTensor):
                 param.__class__ = _sharded_class(plain)

@@ -12,13 +12,13 @@ from zeropp.optim.step_hooks import call_step_hooks
 
 
 class CombinedOptimizer(Optimizer):
-    """Steps each of `optimizers`, which have different parameters. Its groups are theirs, in order.
+    """Steps each of `optimizers`, which share no parameter. `param_groups` joins theirs, in order.
 
     An engine runs each in the way that suits it: AdamW on its fused kernel, beside Muon on owners.
     """
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        # The base class's constructor is not called, since it would copy the groups.
+        # The base class's constructor is not called, since it would copy the parameter groups.
         given = list(optimizers)
         if not given or not all(isinstance(each, Optimizer) for each in given):
             kinds = [type(each).__name__ for each in given[:5]]
@@ -64,7 +64,7 @@ class CombinedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        call_step_hooks(self, self, "step_pre")  # the global ones run for each of `optimizers`
+        call_step_hooks(self, self, "step_pre")  # global hooks run inside each inner step
         for each in self.optimizers:
             each.step()
         call_step_hooks(self, self, "step_post")

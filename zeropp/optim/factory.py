@@ -35,7 +35,7 @@ _TESTED = (
 
 
 def build_optimizer(config: Config, parameters: Iterable[Any], model: nn.Module) -> Optimizer:
-    """The config's optimizer over `parameters` of `model`, which may be tensors or groups."""
+    """Build the config's optimizer over `parameters` of `model`: tensors or parameter groups."""
     if config.optimizer is None:
         raise ConfigError('The config has no "optimizer" block. Add one, or pass an optimizer.')
     name, params = config.optimizer.type, dict(config.optimizer.params)
@@ -75,7 +75,7 @@ def _build_adam(
 
 
 def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> None:
-    """Raise if `optimizer` may not run under `config`. It spends no memory."""
+    """Raise if `optimizer` may not run under `config`. The check allocates no state."""
     for part in parts_of(optimizer):
         for each in nesting.nested_optimizers(part):
             for kind in type(each).__mro__:

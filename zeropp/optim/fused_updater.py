@@ -22,11 +22,11 @@ from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.store import Access, Store, reading_ahead
 
-_Lookup = Callable[[int, int], Coefficients]  # by the index of a group, and the count of steps
+_Lookup = Callable[[int, int], Coefficients]  # takes a parameter group's index and a step count
 
 
 class _Work(NamedTuple):
-    """A bucket's step, or a window of it."""
+    """The stores and segments for the step of one bucket, or of a window of it on NVMe."""
 
     bucket: Bucket
     master: Store
@@ -88,9 +88,9 @@ class FusedUpdater(Updater):
         self._client, self._rule, self._groups = client, rule, groups
         self.state_keys, self._threads = rule.state_keys, threads
         self.pieces = [piece for bucket in buckets for piece in bucket.pieces]
-        self._steps: dict[Slot, int] = {}  # of those that have state
+        self._steps: dict[Slot, int] = {}  # the step count of each slot that has state
         self._stores: list[Store] = []
-        self._state: dict[Slot, dict[str, Moment]] = {}  # the slots of a bucket share theirs
+        self._state: dict[Slot, dict[str, Moment]] = {}  # a bucket's slots share one dict
         for bucket in buckets:
             assert bucket.plan.training is not None
             state = {key: Moment.zeros(key, bucket.plan.training) for key in rule.state_keys}
@@ -119,7 +119,7 @@ class FusedUpdater(Updater):
         done: dict[Bucket, Future[None]] = {bucket: Future() for bucket in sums}
         try:
             lent = [work.give_to_step(done[work.bucket]) for work in works]
-        except BaseException:  # such as Ctrl-C: nothing is stepped, so nothing may wait for that
+        except BaseException:  # as on Ctrl-C: no step will run, so release the stores' waiters
             _report(iter(sums), done)
             raise
         self._worker.submit(_report, self._step(lent, grad_scale), done)
@@ -134,7 +134,8 @@ class FusedUpdater(Updater):
         for slot, start, offset, length in bucket.pieces:
             if slot in active:
                 step = self._steps[slot] = self._steps.get(slot, 0) + 1
-                # A value's noise depends on no rank or stage, so runs repeat on any of them.
+                # Stochastic rounding is seeded by name, step and element, never by rank or stage,
+                # so a run gives the same bits however it is sharded.
                 seed = (_seed(slot, step) + start) % 2**32 if narrow else None
                 own = coefficients(self._groups[slot.param], step)
                 segments.append(Segment(offset, length, own, seed))
@@ -199,6 +200,7 @@ def _seed(slot: Slot, step: int) -> int:
 
 
 def _report(stepped: Iterator[Bucket], done: dict[Bucket, Future[None]]) -> None:
+    """Drive the step, and resolve each bucket's future when it is done or the step has failed."""
     try:
         for bucket in stepped:
             done.pop(bucket).set_result(None)

@@ -1,15 +1,16 @@
-"""Groups of ranks that step on their own, and trade coded differences of their weights.
+"""Shard groups that step on their own, and trade quantized differences of their weights.
 
 Note [Local steps]
-Each group is a whole sharded job, with its own gradients, norm and optimizer state. All groups
-share an *anchor*. Every few steps, each rank does this for each of its masters w, with the ranks
-that have the same shard in the other groups:
+Each shard group is a whole sharded job, with its own gradients, norm and optimizer state. All shard
+groups share an *anchor*: a copy of the weights from which differences are taken. Every few steps,
+each rank does this for each of its masters w, with its counterparts in the other shard groups:
 
     q = code(w - anchor);    m = the mean of all groups' q;    anchor += m;    w += m - q
 
-What a code loses stays in w, so it is trained on and sent later, and needs no buffer. The mean of
-the groups' weights never changes by an exchange. Buckets take turns, so that each step carries an
-equal share, and a message lands a fixed number of steps after it was made, so that runs repeat.
+What a code loses stays in w, so it is trained on and sent later, and needs no buffer. An exchange
+never changes the mean of the shard groups' weights. Buckets take turns, so that each step carries
+an equal share. A message *lands*, or is applied, a fixed number of steps after it was made, so that
+runs repeat.
 """
 
 import contextlib
@@ -34,13 +35,13 @@ from zeropp.state.bucket import Bucket
 from zeropp.state.edits import hash_groups
 from zeropp.state.store import Access, MemoryStore, Store
 
-_EXACT_AT_ONCE = 1 << 23  # values, from all groups together
+_EXACT_AT_ONCE = 1 << 23  # values that `mean` gathers at once, from all shard groups together
 _FEW_GROUPS = 4
 
 
 class _InFlight(NamedTuple):
     lands_at: int
-    messages: Future[Tensor]  # a row from each group
+    messages: Future[Tensor]  # a row from each shard group
 
 
 class Exchanger:
@@ -53,8 +54,8 @@ class Exchanger:
         self._worker = ThreadPoolExecutor(1, "zeropp-exchange")
         self._turns = {bucket: index % settings.every for index, bucket in enumerate(buckets)}
         self._in_flight: dict[Bucket, _InFlight] = {}
-        self._attempts = 0  # skipped steps count too, since only their own group knows of them
-        self.in_step = True  # whether no group has stepped since all had the same weights
+        self._attempts = 0  # steps, skipped ones too: other shard groups do not know of a skip
+        self.in_step = True  # whether no shard group has stepped since all had the same weights
         self.anchors: dict[Bucket, Store] = {}
         for bucket in buckets:
             assert bucket.plan.training is not None and bucket.plan.training.anchor is not None
@@ -69,7 +70,7 @@ class Exchanger:
             )
 
     def follow_step(self, stepped: Iterable[Bucket]) -> Iterator[Bucket]:
-        """Yields those buckets, and any other whose masters an exchange has changed."""
+        """Exchange what is due. Yield each `stepped` bucket, then others that a message changed."""
         self._attempts, self.in_step, left = self._attempts + 1, False, dict(self._turns)
         for bucket in stepped:
             del left[bucket]
@@ -127,7 +128,11 @@ class Exchanger:
     # Between steps, on every rank of the job, with the runtime settled
 
     def apart(self) -> list[Bucket]:
-        """Those that differ among the groups. Frozen ones do if a script has edited them so."""
+        """Return the buckets whose weights may differ among the shard groups.
+
+        That is every trainable bucket after a step, and any frozen one that a script has edited
+        differently in some of them.
+        """
         self._wait_for_all()
         trained = [] if self.in_step else list(self.anchors)
         if not self._frozen:
@@ -141,7 +146,10 @@ class Exchanger:
         return trained + [self._frozen[index] for index in sorted(differing)]
 
     def mean(self, bucket: Bucket) -> Store:
-        """The exact mean of the groups' masters. Messages in flight would not change it."""
+        """Return the exact mean of the shard groups' masters.
+
+        Messages in flight need not land first, since an exchange never changes that mean.
+        """
         self._wait_for_all()
         master = bucket.master if bucket.trainable else MemoryStore(bucket.shard())
         mean = self.anchors.get(bucket, master).empty_like()
@@ -155,8 +163,8 @@ class Exchanger:
         return mean
 
     def synchronize(self) -> list[Bucket]:
-        """Returns those that it has set."""
-        self.in_step = False  # the script may have edited them
+        """Give every shard group the mean weights. Return the buckets that this has set."""
+        self.in_step = False  # the script may have edited the weights
         for bucket in (apart := self.apart()):
             mean = self.mean(bucket)
             with bucket.assigning() as master:
@@ -168,7 +176,7 @@ class Exchanger:
         return apart
 
     def restart(self) -> None:
-        """Every group has just been given the same weights."""
+        """Reset the anchors and the turns, after all shard groups were given the same weights."""
         self._wait_for_all()
         self._in_flight, self._attempts, self.in_step = {}, 0, True
         for bucket, anchor in self.anchors.items():
@@ -179,14 +187,14 @@ class Exchanger:
             self._received(each.messages)
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the anchors."""
+        """Return the step count and the messages in flight. The anchors are saved separately."""
         places = {bucket: index for index, bucket in enumerate(self.anchors)}
         flying = self._in_flight.items()
         in_flight = {places[b]: (at, self._received(messages)) for b, (at, messages) in flying}
         return {"attempts": self._attempts, "in_step": self.in_step, "in_flight": in_flight}
 
     def check_state_dict(self, saved: dict[str, Any]) -> None:
-        """Raise anything if it is not one that this exchanger could have made."""
+        """Raise some exception, of any type, unless `state_dict` could have returned `saved`."""
         buckets, attempts = list(self.anchors), saved["attempts"]
         sound = type(attempts) is int and type(saved["in_step"]) is bool
         for index, (lands_at, rows) in saved["in_flight"].items():

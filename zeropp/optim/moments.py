@@ -15,11 +15,11 @@ from zeropp.state.store import Access, Store
 
 
 class Moment(NamedTuple):
-    """Whatever it is stored in, it is read in fp32, and what was read is written back exactly."""
+    """However it is stored, it is read in fp32, and writing back what was read loses nothing."""
 
     values: Store
-    scales: Store | None  # if `values` are codes
-    squares: bool
+    scales: Store | None  # one for each quantization group, if `values` are 8-bit codes
+    squares: bool  # whether it sums squared gradients, which are coded differently
 
     @staticmethod
     def zeros(key: str, plan: TrainingPlan) -> "Moment":
@@ -33,7 +33,7 @@ class Moment(NamedTuple):
         return Moment(change(self.values), self.scales and change(self.scales), self.squares)
 
     def window(self, start: int, stop: int) -> "Moment":
-        """Both ends are those of groups."""
+        """Return a view from `start` to `stop`, both multiples of the quantization group's size."""
         scales = self.scales and self.scales.window(start // QUANT_GROUP, stop // QUANT_GROUP)
         return Moment(self.values.window(start, stop), scales, self.squares)
 
@@ -56,6 +56,7 @@ class Moment(NamedTuple):
                 recode(floats, stored, squares=self.squares, encodes=True)
 
     def _groups_around(self, start: int, length: int) -> tuple["Moment", slice]:
+        """Return a window of whole quantization groups around a range, and the range within it."""
         first, stop = (
             start // QUANT_GROUP * QUANT_GROUP,
             -(-(start + length) // QUANT_GROUP) * QUANT_GROUP,

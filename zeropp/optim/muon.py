@@ -16,8 +16,8 @@ _GRAM_ROUNDS = (2, 3)  # starting afresh in between keeps rounding errors from g
 class Muon(torch.optim.Optimizer):
     """On matrices, with `ns_method="standard"`, it computes what `torch.optim.Muon` does.
 
-    A tensor of three dimensions is a stack of matrices, as experts are. One of more is a
-    convolution's filters, a row each.
+    A tensor of three dimensions is treated as a stack of matrices, such as experts. A tensor of
+    more is treated as a convolution's filters, and flattened to a row for each.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ def _iterate(x: Tensor) -> Tensor:
 
 
 def _iterate_on_gram(x: Tensor) -> Tensor:
-    """The same rounds on the small square XXᵀ, which takes fewer large products."""
+    """Run the rounds of `_iterate` on the small square XXᵀ, which takes fewer large products."""
     for rounds in _GRAM_ROUNDS:
         gram, factor = x @ x.mT, None
         for left in reversed(range(rounds)):

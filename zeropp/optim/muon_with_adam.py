@@ -28,7 +28,7 @@ def build_muon(
     build_adam: Callable[[list[Group], dict[str, Any]], Optimizer],
     scheduler: Named | None,
 ) -> Optimizer:
-    """Muon's groups come first. Each group that was given is divided between the two."""
+    """Split each `given` parameter group between Muon and Adam. Muon's groups come first."""
     peak = scheduler.params.get(PEAK_RATES.get(scheduler.type, "")) if scheduler else None
     if isinstance(peak, int | float):  # as with any optimizer, a schedule's peak replaces `lr`
         params = params | {"lr": peak}

@@ -1,7 +1,8 @@
 """The optimizers inside a client's optimizer, and where each of them keeps its state.
 
-A wrapper such as Lookahead holds another optimizer, and the two may share their groups, their
-state, both or neither. Most optimizers hold none, and are a nest of one.
+A wrapper such as Lookahead holds another optimizer, and the two may share their parameter groups,
+their state, both or neither. A *nest* is an optimizer followed by all that it holds. Most
+optimizers hold none, and are a nest of one.
 """
 
 import contextlib
@@ -31,9 +32,9 @@ def nested_optimizers(client: Optimizer) -> list[Optimizer]:
 
 
 def held_values(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
-    """What it keeps apart from its groups and state, each with the name of its attribute."""
+    """Yield (attribute name, value) for all it holds outside its parameter groups and state."""
     attributes = vars(optimizer).items()
-    # A wrapper may have names of its own for the groups and state of an inner optimizer.
+    # A wrapper may have names of its own for an inner optimizer's parameter groups and state.
     nest = [optimizer, *(value for _, value in attributes if isinstance(value, Optimizer))]
     seen = {id(getattr(each, name, None)) for each in nest for name in _STANDARD}
 
@@ -49,7 +50,7 @@ def held_values(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
 
 
 def held_tensors(optimizer: Optimizer) -> dict[str, list[Tensor]]:
-    """By the full name of the attribute. The id of a parameter counts as that parameter."""
+    """Return the tensors in `held_values` by "Class.attribute". A parameter's id counts as it."""
     by_id = {id(param): param for group in optimizer.param_groups for param in group["params"]}
     held = defaultdict(list)
     for attribute, value in held_values(optimizer):
@@ -62,15 +63,15 @@ def held_tensors(optimizer: Optimizer) -> dict[str, list[Tensor]]:
 class StateTable:
     """One `state` dictionary, which several optimizers of a nest may share under any names.
 
-    The engine has one state for each parameter. Where a wrapper and its inner optimizer both keep
-    some, the wrapper's keys get a prefix there.
+    The engine has one `State` for each parameter. Where a wrapper and its inner optimizer both keep
+    state for a parameter, the wrapper's keys get a prefix in it.
     """
 
     def __init__(self, owner: Optimizer, nest: list[Optimizer], prefix: str) -> None:
         self.owner, self._prefix = owner, prefix
         self.params = {param for group in owner.param_groups for param in group["params"]}
         self.live: dict[Any, Any] = defaultdict(dict)  # what the owner's own `step` works on
-        self.shared_keys: list[str] = []  # those in `live` that are not about one parameter
+        self.shared_keys: list[str] = []  # keys of `live` that are strings, not parameters
         self.holders = [each for each in nest if getattr(each, "state", None) is owner.state]
         self._places = [
             (vars(each), name)
@@ -80,7 +81,7 @@ class StateTable:
         ]
 
     def installed(self) -> list[dict[Any, Any]]:
-        """What each of its names holds now. They differ after a script has assigned to one."""
+        """Return the dict in each attribute that held the state. A script may have replaced one."""
         return [attributes[name] for attributes, name in self._places]
 
     def install(self, state: dict[Any, Any]) -> None:
@@ -89,7 +90,7 @@ class StateTable:
 
     @contextlib.contextmanager
     def going_live(self) -> Iterator[None]:
-        """Around the owner's `step`, which may add keys to the state or replace it."""
+        """Install `live` as the state for the owner's `step`, which may add keys or replace it."""
         shown, live, length = self.installed()[0], self.live, len(self.live)
         self.install(live)
         try:
@@ -111,7 +112,7 @@ class StateTable:
             del self.live[key]
 
     def label(self, key: Any) -> Any:
-        """The engine's name for `key`."""
+        """Return the name that the owner's `key` has in the engine's `State`."""
         return f"{self._prefix}{key}" if self._prefix else key
 
     def owns(self, label: Any) -> bool:
@@ -136,7 +137,7 @@ def state_tables(nest: list[Optimizer]) -> list[StateTable]:
 
 
 def complete(nest: list[Optimizer]) -> None:
-    """Many wrappers never call `Optimizer.__init__`. Give them what it would have."""
+    """Add the hook tables and `defaults` that a wrapper lacks if it skips `Optimizer.__init__`."""
     for optimizer in nest:
         torch_private.add_hook_tables(optimizer)
         if not hasattr(optimizer, "defaults"):

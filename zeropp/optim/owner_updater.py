@@ -34,7 +34,7 @@ class _Traveller(NamedTuple):
     bucket: Bucket
     piece: Piece  # may be empty
     route: Route
-    copy: Tensor | None  # of the whole master, on the owner
+    copy: Tensor | None  # of the whole master; None except on the owner
 
 
 class OwnerUpdater(ClientUpdater):
@@ -53,7 +53,7 @@ class OwnerUpdater(ClientUpdater):
         self._weights_offloaded = policy.weights_place.offloaded
         self._name = type(nest[0]).__name__
         self._turns: dict[int, list[_Traveller]] = defaultdict(list)
-        self._owners: dict[Slot, int] = {}  # by the indices of their shards, if there are several
+        self._owners: dict[Slot, int] = {}  # each owner's shard index; empty with one shard
         super().__init__(nest, tables, buckets, self._assign(), threads)
         travellers = [each for turn in self._turns.values() for each in turn]
         self._copies: list[Store] = [MemoryStore(t.copy) for t in travellers if t.copy is not None]
@@ -109,7 +109,7 @@ class OwnerUpdater(ClientUpdater):
         return any_changed(list(zip(self._watches, masters, strict=True)))
 
     def follow_edits(self, suspicious: bool) -> None:
-        # What is on the host was not looked at with the rest.
+        # Offloaded masters and weights were left out of the check that set `suspicious`.
         if self._mesh.links and (suspicious or self._place.offloaded or self._weights_offloaded):
             what = Action.COMPARE_OWNERS(self._name)
             if self._mesh.any(what, bool(self._find_edits())):
@@ -139,7 +139,7 @@ class OwnerUpdater(ClientUpdater):
     def _collect_gradients(
         self, sums: dict[Bucket, Gradients], active: set[Slot]
     ) -> dict[Slot, Tensor]:
-        """Those of the tensors that this rank owns and has only a part of."""
+        """Send gradients to their owners. Return the whole ones that this rank has collected."""
         wholes: dict[Slot, Tensor] = {}
 
         def move(traveller: _Traveller) -> Move | None:
@@ -171,7 +171,8 @@ class OwnerUpdater(ClientUpdater):
         move: Callable[[_Traveller], Move | None],
         routine: bool,
     ) -> None:
-        # Outside the job: memory that the queue's stream allocates is of no use to activations.
+        # Allocate outside the job: the caching allocator would keep memory that was allocated on
+        # the queue's stream for that stream, where activations cannot reuse it.
         turns = [list(filter(None, map(move, self._turns[turn]))) for turn in sorted(self._turns)]
 
         def job() -> None:

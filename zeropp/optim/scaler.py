@@ -41,7 +41,7 @@ class LossScaler:
             )
 
     def carry_on_from(self, earlier: "LossScaler") -> None:
-        """Or the steps that were skipped to find the scale would be skipped again."""
+        """Take over an earlier engine's scale, so that no steps are skipped to find it again."""
         if earlier._settings == self._settings:
             self.load_state_dict(earlier.state_dict())
 

@@ -18,7 +18,7 @@ _USUAL_RATE = 1e-3  # the default of nearly every optimizer
 
 
 class _Schedule:
-    """A rate for each optimizer group, as a function of `last_batch_iteration`.
+    """A rate for each parameter group, as a function of `last_batch_iteration`.
 
     That counter is -1 for the first update, and `step()` follows each update.
     """
@@ -61,7 +61,11 @@ def _per_group(optimizer: Optimizer, name: str, rates: Rates) -> list[float]:
 
 
 def _peaks(optimizer: Optimizer, name: str, peak: Rates | None) -> list[float]:
-    """None stands for the groups' rates. One number is for the groups with no rate of their own."""
+    """Return each parameter group's highest rate.
+
+    With no `peak`, that is the rate that the script set. A single number applies only to the
+    parameter groups that have no rate of their own.
+    """
     if peak is None:
         return group_rates.unscheduled_rates(optimizer)
     if isinstance(peak, Sequence):
@@ -76,7 +80,7 @@ def _peaks(optimizer: Optimizer, name: str, peak: Rates | None) -> list[float]:
 
 
 def _floors(lows: list[float], peaks: list[float], peak: Rates | None) -> list[float]:
-    """A group whose own rate is below the schedule's lowest must not start above its peak."""
+    """Return `lows`, capped so that a parameter group with its own peak never starts above it."""
     if peak is None or isinstance(peak, Sequence):
         return lows
     pairs = zip(lows, peaks, strict=True)
@@ -182,7 +186,7 @@ class WarmupCosineLR(WarmupLR):
         return [high * self._ratio(start) for high, start in zip(self.max_lrs, starts, strict=True)]
 
     def _ratio(self, start: float) -> float:
-        """The part of its highest rate that a group has now, if its warm-up began at `start`."""
+        """Return the present rate as a fraction of the peak, if warm-up began at `start` of it."""
         i = self.last_batch_iteration
         if i < 0:
             return 0.0
@@ -280,7 +284,7 @@ class OneCycle(_Schedule):
         return (steps * stairs // size / stairs if stairs else steps / size), 0.0
 
     def _bounds(self, given: dict[str, Rates]) -> Iterator[tuple[float, ...]]:
-        """The lowest and the highest value of each group."""
+        """Return the lowest and the highest value for each parameter group."""
         return zip(*(_per_group(self.optimizer, *each) for each in given.items()), strict=True)
 
     def get_lr(self) -> list[float]:
@@ -289,7 +293,7 @@ class OneCycle(_Schedule):
         return [(low + (high - low) * height) / decay for low, high in self._bounds(self._lr)]
 
     def get_mom(self) -> list[tuple[float, ...]] | None:
-        """Each group's betas, or None if they are not cycled."""
+        """Return each parameter group's betas, or None if they are not cycled."""
         if not self.cycle_momentum:
             return None
         groups = self.optimizer.param_groups
@@ -314,7 +318,7 @@ VALID_LR_SCHEDULES = list(_SCHEDULES)
 
 
 def build_scheduler(type: str, params: dict[str, Any], optimizer: Optimizer) -> Any:
-    """The schedule that a validated config names: one of these, or one of torch's."""
+    """Build the schedule that a validated config names: one of this file's, or one of torch's."""
     schedule: Any = _SCHEDULES.get(type) or getattr(torch.optim.lr_scheduler, type)
     key = PEAK_RATES.get(type, "")
     if isinstance(params.get(key), int | float):

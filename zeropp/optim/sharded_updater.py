@@ -39,7 +39,8 @@ from zeropp.state.sharded import ShardedTensor, from_piece, own_piece, unsharded
 from zeropp.state.shards import Cell, InMemory, Layout, ShardGroup
 from zeropp.state.store import MovableStore, Store
 
-# A sharded tensor inside a container is saved under a key of its own, and this takes its place.
+# A sharded tensor inside a container is saved under a key of its own. A placeholder string, with
+# that key and the shape, takes its place in the container.
 _PLACEHOLDER = re.compile(r"sharded tensor (.*#\d+) of shape \[(.*)\]")
 _INNER_KEY = re.compile(r".*#\d+")
 
@@ -64,7 +65,8 @@ class ShardedUpdater(ClientUpdater):
         if not shards.mesh.links:
             masters = {piece: master.view(piece.slot.shape) for piece, master in masters.items()}
         super().__init__(nest, tables, buckets, masters, threads)
-        # One that stayed released would be lent its whole bucket, as it was before the step.
+        # Parameters with no elements get stand-ins too. If one stayed released during the step, a
+        # use of it would summon its whole bucket, with the weights from before the step.
         self._empty = {
             slot: torch.empty(slot.shape, device=bucket.master.resident().device)
             for bucket in buckets
@@ -73,7 +75,8 @@ class ShardedUpdater(ClientUpdater):
         }
         self._gradient_cells: list[weakref.ref[Cell]] = []
         self._has_gathered = False
-        self._blanks: dict[tuple[Slot, Optimizer, str], Tensor] = {}  # that a load may yet fill
+        # Vectors that `_import` made, by saved key, which a load may yet fill through `_vector`.
+        self._blanks: dict[tuple[Slot, Optimizer, str], Tensor] = {}
 
     def _shaped(self, slot: Slot, piece: Tensor) -> Tensor:
         layout = self._layouts[slot]
@@ -134,7 +137,7 @@ class ShardedUpdater(ClientUpdater):
         yield from map(self._finish, self._buckets)
 
     def _keep_gradients_in_state(self, sums: dict[Bucket, Gradients]) -> None:
-        """An optimizer may keep `param.grad` for the next step, whose sums would overwrite it."""
+        """Copy any `param.grad` that the optimizer kept, as the next sums would overwrite it."""
         cells, self._gradient_cells = self._gradient_cells, []
         for cell in filter(None, (reference() for reference in cells)):
             cell.leave_engine()
@@ -144,7 +147,10 @@ class ShardedUpdater(ClientUpdater):
                 tensor.data = tensor.clone()
 
     def _shard_plain_state(self) -> None:
-        """State from `torch.zeros(param.shape)` is whole. It is cut, unless it has another name."""
+        """Shard state that the optimizer made whole, as with `torch.zeros(param.shape)`.
+
+        A tensor that anything else refers to stays whole, since that alias would go stale.
+        """
         for table in self._tables if self._shards.mesh.links else ():
             for slot, layout in self._layouts.items():
                 own = table.live.get(slot.param, {})
@@ -157,7 +163,7 @@ class ShardedUpdater(ClientUpdater):
                         own[key] = from_piece(piece, layout, slot.shape, piece.dtype, piece.device)
 
     def run_on_masters(self, call: Callable[[], Any]) -> Any:
-        """Call a method that rewrites the weights from the state, and publish them. Collective."""
+        """Call an optimizer's method that rewrites the weights, then publish them. Collective."""
         with contextlib.ExitStack() as stack:
             for bucket in self._buckets:
                 stack.enter_context(bucket.assigning())
@@ -194,7 +200,10 @@ class ShardedUpdater(ClientUpdater):
         }
 
     def _export(self, piece: Piece, key: Any, value: Any) -> State:
-        """Collective only for a tensor that is sharded in another way, as a transposed one is."""
+        """Convert one entry of the optimizer's own state to entries of a `State`.
+
+        Collective only if a tensor is sharded unlike its parameter, as a transposed one is.
+        """
         layout = self._layouts[piece.slot]
         in_place = not isinstance(value, ShardedTensor) or value.lies_as(layout)
         if in_place and (name := elementwise_key(piece.slot, key, value)) is not None:
@@ -212,7 +221,7 @@ class ShardedUpdater(ClientUpdater):
         return inner | {key: as_whole(rest) if layout.is_sharded else rest}
 
     def _vector(self, piece: Piece, label: str) -> Tensor:
-        """As in `read_state`, which may need other ranks for the rest of the state."""
+        """Return one element-wise entry of `read_state`, which as a whole may be collective."""
         table = next(
             each for each in self._tables if each.owns(label) and piece.slot.param in each.params
         )
@@ -242,7 +251,8 @@ class ShardedUpdater(ClientUpdater):
         def sharded(key: Any, shape: Any) -> Tensor:
             vector = adopt("", state[key], device, owner)
             if _INNER_KEY.fullmatch(str(key)) and not self.replicates:
-                self._blanks[slot, owner, key] = vector  # a plain tensor would lose this name
+                # It becomes a plain tensor, which `_export` would not find under this key.
+                self._blanks[slot, owner, key] = vector
             return from_piece(vector, self._layouts[slot], shape, vector.dtype, device)
 
         def restore(key: Any, leaf: Any) -> Any:

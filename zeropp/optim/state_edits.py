@@ -1,4 +1,4 @@
-"""Putting state that is laid out as a torch optimizer's into an updater, and removing some."""
+"""Writing entries of a torch-style `optimizer.state` into the updaters, and removing them."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -24,11 +24,11 @@ class StateEditor:
         self._pieces = {piece.slot.param: piece for piece in pieces}
 
     def piece_of(self, slot: Slot) -> Piece:
-        """The part of a parameter whose state this rank has, which may be empty."""
+        """Return the piece of a parameter whose state this rank has, which may be empty."""
         return self._pieces.get(slot.param, Piece(slot, 0, 0, 0))
 
     def layout_of(self, key: str, slot: Slot) -> Layout:
-        """How the ranks share a parameter's element-wise state."""
+        """Return how a parameter's element-wise state is sharded over the ranks."""
         _, bucket = self.homes[slot.param]
         return self._shards.layout(key, slot, bucket.numel, self._updater_of[slot].owner_of(slot))
 
@@ -40,8 +40,9 @@ class StateEditor:
     ) -> None:
         """Take this rank's pieces of `entries`, after forgetting the keys that are `removed`.
 
-        Those are listed for each parameter, or None for all. Collective, if any tensor is sharded
-        in another way than this updater's. None may be a view of state that is overwritten.
+        `removed` maps a parameter to the names to forget, or to None for all of its state. No entry
+        may be a view of state that is overwritten. Collective, if any tensor is sharded in another
+        way than its updater's.
         """
         cut: dict[Any, State] = {}
         for param, state in entries.items():

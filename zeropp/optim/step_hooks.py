@@ -12,7 +12,7 @@ from zeropp.errors import UsageError
 
 
 class Guard:
-    """A hook of our own, which only torch is to call."""
+    """A step hook of zeropp's own. torch calls it, while `call_step_hooks` leaves it out."""
 
     def __init__(self, check: Callable[[Optimizer], None]) -> None:
         self._check = check
@@ -22,7 +22,7 @@ class Guard:
 
 
 class EngineMethod:
-    """Takes the place of the method `name` while an engine has its `owner`, and calls `call`."""
+    """Replaces the method `name` of `owner` while an engine has it. Calls `call(owner, ...)`."""
 
     _wrapped_by_lr_sched = True  # or a scheduler would put the class's `step` in its place
 
@@ -39,11 +39,11 @@ class EngineMethod:
         return functools.partial, (getattr(type(owner), self._name), owner)
 
 
-ENGINE_STEP = "_zeropp_step"  # keeps the engine's `step`, as a script may wrap `step` again
+ENGINE_STEP = "_zeropp_step"  # the attribute that keeps the engine's `step` if a script wraps it
 
 
 def replaced_step(optimizer: Optimizer) -> Callable[..., Any] | None:
-    """What the script had put in place of the class's `step` before `initialize`, if anything."""
+    """Return the `step` that the script had set on the instance before `initialize`, if any."""
     ours = vars(optimizer).get(ENGINE_STEP)
     step = ours.earlier if ours else vars(optimizer).get("step")
     # torch's schedulers wrap the class's method, only to see that it is called.
@@ -51,7 +51,7 @@ def replaced_step(optimizer: Optimizer) -> Callable[..., Any] | None:
 
 
 def step_hooks(owner: Optimizer | None, when: str) -> list[Callable[..., Any]]:
-    """The script's own. With no `owner`, those that torch calls for every optimizer."""
+    """Return the script's hooks on `owner`, or with no `owner`, torch's global hooks."""
     hooks = torch_private.optimizer_hooks(owner, when)
     return [hook for hook in hooks if not isinstance(hook, Guard)]
 

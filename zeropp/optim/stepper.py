@@ -51,17 +51,19 @@ class ScriptEdits(NamedTuple):
 
 
 class _Clipped(NamedTuple):
-    versions: list[int]  # of the sums
+    """A script's own clipping, which holds while the gradient sums have these `versions`."""
+
+    versions: list[int]
     norm: float
     limit: float
 
 
 class Survey(NamedTuple):
-    """What all ranks know before a step."""
+    """What the ranks have found out together before a step. It is the same on all of them."""
 
     clipping: float  # what the config's limit multiplies the gradient by
-    active: set[Slot]  # those that got a gradient on any rank
-    edited: set[Bucket]  # those whose weights any rank found edited since the last step
+    active: set[Slot]  # the slots that got a gradient on any rank
+    edited: set[Bucket]  # the buckets whose weights any rank found edited since the last step
 
 
 class Stepper:
@@ -84,10 +86,11 @@ class Stepper:
         self._policy, self._config = policy, config
         self._buckets, self.shards = buckets, shards
         self.exchanger: Exchanger | None = None  # see Note [Local steps]
-        self._counterparts: Counterparts | None = None  # which outlast it
-        # Carries over what a script has done to `optimizer.state`, before the state is used.
+        self._counterparts: Counterparts | None = None  # kept by `end`, for `follow_first_group`
+        # Called before the state is used, to apply a script's edits of `optimizer.state`.
         self.take_script_state: Callable[[], None] = lambda: None
-        self.show_state: Callable[[], None] = lambda: None  # after an updater has changed
+        # Called after an updater was replaced, to refresh `optimizer.state`.
+        self.show_state: Callable[[], None] = lambda: None
         self.has_ended = False
         self.overflow = False  # whether the last step was skipped
         self.grad_norm: float | None = None
@@ -105,13 +108,14 @@ class Stepper:
         self._make_updaters(parts)
         self._measured: tuple[list[int], Tensor] | None = None  # see `_own_squares`
         self._clipped: _Clipped | None = None
-        for table in self.tables:  # carry on from the state that it has, and free the whole copy
+        # Take this rank's pieces of any state that the optimizer has, and free the whole copy.
+        for table in self.tables:
             self.editor.put(table, dict(table.owner.state))
             dict.clear(table.owner.state)
 
     @property
     def _sums(self) -> dict[Bucket, Gradients]:
-        """Not kept, so that gradients are freed when the runtime stops training."""
+        """Each bucket's gradient sums. Not cached, so that they are freed when training stops."""
         return {bucket: bucket.gradients for bucket in self._buckets if bucket.gradients}
 
     def _make_updaters(self, parts: Iterable[Optimizer]) -> None:
@@ -151,10 +155,11 @@ class Stepper:
         return ShardedUpdater(nest, tables, buckets, self.shards, threads)
 
     def step_as_saved(self, saved: Collection[tuple[str, int, int]] | None) -> None:
-        """Ready the optimizers that get sharded tensors for state that fits only another way.
+        """Before a load, switch each `ShardedUpdater` to the stepping that made the saved state.
 
-        Such state was made on slices or on owners, for the pieces that this rank has `saved`, each
-        a name, a start and a length. None stands for its present ones. Collective.
+        State that was made on slices or on owners may fit no other updater. `saved` lists the
+        pieces of that state on this rank, each a name, a start and a length. None stands for this
+        rank's present pieces. Collective.
         """
         for part, stepping in list(self.parts.items()):
             if stepping is not Stepping.SHARDED or not self.shards.mesh.links:
@@ -166,7 +171,7 @@ class Stepper:
             what = Action.COMPARE_STATE()
             on_owners = self._mesh.any(what, theirs != ours)
             if on_owners and self._mesh.any(what, any(n != sizes[name] for name, _, n in theirs)):
-                continue  # it is of other ranks, and will be refused
+                continue  # saved with another number or order of ranks, so the load will refuse it
             self.parts[part] = Stepping.WHOLE if on_owners else Stepping.SLICES
             for table in self.tables_of(part):
                 table.live, table.shared_keys = defaultdict(dict), []
@@ -194,7 +199,7 @@ class Stepper:
 
     @property
     def _factor(self) -> float:
-        """What turns the sums into gradients. Until the update it is the same for all."""
+        """The factor that turns the sums into gradients. Until the update, all buckets share it."""
         return next((each.factor for each in self._sums.values()), 1.0)
 
     def _own_squares(self) -> Tensor:
@@ -211,7 +216,7 @@ class Stepper:
                     for bucket, each in self._sums.items()
                     if Sums.TOTAL in each.state and bucket.plan.contents.placement is placement
                 ]
-                # Windows, since a prefetch that an error cut short must not outlive this.
+                # Read through windows, so that a prefetch cut short by an error dies with them.
                 windows = reading_ahead((total.window(0, total.numel) for total in totals), 1)
                 values, numels = (each.read() for each in windows), [each.numel for each in totals]
                 if totals:
@@ -220,7 +225,7 @@ class Stepper:
         return self._measured[1]
 
     def _norm(self, reports: list[list[float]]) -> float:
-        """Of the whole model's gradient, from each rank's `_own_squares`. Collective."""
+        """Return the whole gradient's norm, from each rank's `_own_squares`. Collective."""
         # Every rank adds in the same order, so that all of them clip by the same factor.
         copies, rows = self._policy.sharding.copies, self._column.size
         squares = sum((replicated / rows + split) / copies for replicated, split, *_ in reports)
@@ -230,7 +235,7 @@ class Stepper:
         return math.hypot(*self._column.all_gather_object(Action.FIND_NORM(), norm))
 
     def clip(self, limit: float) -> float:
-        """Before the step, on a script's behalf. Returns the norm before that. Collective.
+        """Clip the gradient to `limit` for a script. Return the norm before clipping. Collective.
 
         Only the factor of the sums changes, so this takes no pass over them.
         """
@@ -247,8 +252,9 @@ class Stepper:
     ) -> Survey:
         """Share what the ranks know, with one wait for the device. Sets `grad_norm` and `overflow`.
 
-        `suspicions` are flags on the device. After the wait, `look_into` is told whether any rank
-        had one set. Only then may it find edits that other ranks need to hear of.
+        `suspicions` are flags on the device, each set if something needs a closer look, as edited
+        weights do. After the wait, `look_into` is told whether any rank had one set. Only in that
+        case may it find edits that other ranks need to hear of.
         """
         sums, mesh, what = self._sums, self._mesh, Action.STEP()
         device = mesh.world.device
@@ -259,7 +265,8 @@ class Stepper:
         # The hosts talk first, while the device still has backward to work on.
         active, edited, written = self._share_flags(what, edits)
         place = self._policy.optimizer_place.device
-        suspicious = suspicious.to(place)  # an offloaded gradient has arrived once this has
+        # With offload this copy blocks, so the gradients queued before it have reached the host.
+        suspicious = suspicious.to(place)
 
         own = self._own_squares()
         reports = mesh.all_gather_numbers(what, torch.cat([own, suspicious.to(own.dtype)[None]]))
@@ -270,7 +277,8 @@ class Stepper:
         if alarmed:
             active, edited, _ = self._share_flags(what, ScriptEdits())
         if any(Sums.TOTAL in g.state and active.isdisjoint(b.slots) for b, g in sums.items()):
-            mesh.world.agreement.relearn()  # a bucket has travelled with nothing in it
+            # A bucket was reduced although no rank had a gradient for it, so stop guessing that.
+            mesh.world.agreement.relearn()
 
         self.grad_norm = norm = self._norm(reports)
         self.overflow = self._skips_overflow and not math.isfinite(norm)
@@ -285,7 +293,10 @@ class Stepper:
     def _share_flags(
         self, what: Collective, edits: ScriptEdits
     ) -> tuple[set[Slot], set[Bucket], bool]:
-        """The slots with a gradient, the edited buckets, and whether any gradient was written."""
+        """Return the slots with a gradient, the edited buckets, and whether a script wrote a grad.
+
+        Each counts all ranks. In the usual step, they exchange only one bit to say so.
+        """
         sums = self._sums
         usual = all(each.agreed and not bucket.edited for bucket, each in sums.items())
         active = set().union(*(each.active for each in sums.values()))
@@ -300,7 +311,7 @@ class Stepper:
 
     @property
     def may_change_weights(self) -> bool:
-        """A group that skips a step still trades weights with the others."""
+        """With local steps, a shard group that skips a step still trades weights with the rest."""
         return not self.overflow or self.exchanger is not None
 
     def update(self, survey: Survey) -> Iterator[Bucket]:
@@ -339,7 +350,7 @@ class Stepper:
             log.warn(f"Step {number} was skipped: a gradient is Inf or NaN.{rescaled}")
 
     def end(self) -> None:
-        """There are no more steps. The state stays, but leaves the device to the next engine."""
+        """Stop stepping for good. Move the state to the host, to leave room for the next engine."""
         if self.exchanger is not None:
             self._counterparts, self.exchanger = self.exchanger.counterparts, None
         for store in () if self.has_ended else self.state_stores():
@@ -347,7 +358,7 @@ class Stepper:
         self.has_ended = True
 
     def follow_first_group(self) -> None:
-        """After the `end` of local steps: give every group the first one's state. Collective."""
+        """After the `end` of local steps, copy the first shard group's state to all. Collective."""
         if self._counterparts is None:
             return
         for piece in self.pieces:
@@ -364,7 +375,7 @@ def _clipping(norm: float, limit: float) -> float:
 
 
 def _check_alike(edits: set[ScriptEdits]) -> None:
-    """Each rank applies an edit to its own piece, so one that only some make would be a part."""
+    """Raise unless all ranks made the same edits, since each applies them to its piece only."""
     checksums = [each.checksum for each in edits]
     if len({each.targets for each in edits}) > 1:
         raise UsageError(
@@ -379,13 +390,16 @@ def _check_alike(edits: set[ScriptEdits]) -> None:
 
 
 def _listing(optimizer: Optimizer) -> dict[int, set[int]]:
-    """Which parameters each group has."""
+    """Return the ids of each parameter group's parameters, to detect later changes."""
     groups = enumerate(optimizer.param_groups)
     return {index: set(map(id, group["params"])) for index, group in groups if group["params"]}
 
 
 def _step_threads(place: Place, world: World) -> int | None:
-    """torchrun leaves a rank one thread, which would starve the host's step of a GPU run."""
+    """Return the threads for a GPU run's offloaded step, or None to keep torch's setting.
+
+    torchrun leaves a rank one thread, which would starve a step on the host.
+    """
     if world.device.type == "cpu" or not place.offloaded:
         return None
     threads = max(1, len(os.sched_getaffinity(0)) // world.ranks_per_node)

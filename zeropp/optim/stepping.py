@@ -1,7 +1,7 @@
 """Choosing how an optimizer is run: by our kernel, on slices, on owners, or on sharded tensors.
 
 Sharded tensors are right for any optimizer. The other ways are quicker or smaller, and are taken
-only for those that are known to suit them.
+only for optimizers that are known to suit them.
 """
 
 import enum
@@ -56,7 +56,7 @@ def has_kernel(optimizer: Optimizer) -> bool:
 
 
 def choose_stepping(client: Optimizer, config: Config, hosts: Mesh) -> dict[Optimizer, Stepping]:
-    """For each optimizer in `client`. Collective, and it refuses on every rank or on none."""
+    """Choose for each optimizer in `client`. Collective, and refuses on every rank or on none."""
     chosen = {part: _choose(part, config) for part in parts_of(client)}
     for part, stepping in chosen.items():
         if stepping is Stepping.FUSED:
@@ -89,7 +89,10 @@ def _class_with_step(kind: type) -> type:
 
 
 def _is_own_step(kind: type) -> bool:
-    """torch gives every class that it makes an instance of a wrapper of the `step` it inherits."""
+    """Whether `kind` defines `step` itself.
+
+    torch's first instance of a class sets a wrapper of the inherited `step` on that class.
+    """
     step = getattr(vars(kind)["step"], "__wrapped__", vars(kind)["step"])
     return not any(step is getattr(base, "step", None) for base in kind.__mro__[1:])
 
@@ -113,7 +116,10 @@ def _is_known(kind: type) -> bool:
 
 
 def _check_copies_of_weights(optimizer: Optimizer, hosts: Mesh) -> None:
-    """Lookahead makes them in its constructor, before every rank is given rank 0's weights."""
+    """Raise if the optimizer's state holds copies of the weights that differ between ranks.
+
+    Lookahead makes such copies in its constructor, before every rank is given rank 0's weights.
+    """
     checksums = [
         int(value.flatten().view(torch.uint8).sum())
         for table in nesting.state_tables(nesting.nested_optimizers(optimizer))

@@ -1,4 +1,4 @@
-"""What steps the masters, and keeps the optimizer's state."""
+"""The `Updater` interface, and the form in which updaters hand over an optimizer's state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,18 +15,20 @@ from zeropp.state.shards import Layout
 from zeropp.state.store import Store
 
 State = dict[str, Any]  # under torch's names: a slice of each element-wise tensor, and scalars
-Groups = dict[nn.Parameter, int]  # each trained parameter, with the index of its group
-ALREADY_FLAT = ".flat"  # ends the key of a vector that would pass for flattened state
+Groups = dict[nn.Parameter, int]  # each trained parameter's index of its parameter group
+# Ends the key of state that the optimizer itself keeps flat, so that it is not given the
+# parameter's shape when it is written back.
+ALREADY_FLAT = ".flat"
 _WHOLE = "whole vector"
 
 
 def is_elementwise(value: Any) -> bool:
-    """Whether this entry of a `State` has a value for each element of the piece."""
+    """Whether `value` may be element-wise state: a plain tensor, not a scalar, of any length."""
     return isinstance(value, Tensor) and value.dim() > 0 and not torch_private.is_wrapper(value)
 
 
 def plain_tensors(value: Any) -> Iterator[Tensor]:
-    """Those that hold the memory of an entry of a `State`, inside any containers and subclasses."""
+    """Yield the plain tensors in an entry of a `State`, inside any containers and subclasses."""
     for leaf in torch_private.tree_flatten(value)[0]:
         if torch_private.is_wrapper(leaf):
             yield from plain_tensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
@@ -35,7 +37,7 @@ def plain_tensors(value: Any) -> Iterator[Tensor]:
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """The same entry, with what `change` makes of each of its `plain_tensors`, in their order."""
+    """Return the entry with `change` applied to each of its `plain_tensors`, in their order."""
 
     def visit(tensor: Tensor) -> Any:
         return (
@@ -48,7 +50,10 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def as_whole(value: Any) -> Any:
-    """Marks a vector that is no slice, such as one value for each row, whatever its length."""
+    """Mark a vector that is not element-wise state, such as one with a value for each row.
+
+    Unmarked, it would be taken for a slice whenever its length happens to be the piece's.
+    """
     return (_WHOLE, value) if is_elementwise(value) and value.dim() == 1 else value
 
 
@@ -58,7 +63,7 @@ def from_whole(value: Any) -> Any:
 
 
 def elementwise_key(slot: Slot, key: Any, value: Any) -> Any:
-    """The key in a `State` for torch's entry, or None unless it has a value for each element."""
+    """Return the key in a `State` for torch's entry, or None if that is not element-wise."""
     is_tensor = isinstance(value, Tensor) and not torch_private.is_wrapper(value)
     # The count of steps would pass for element-wise state of a scalar.
     if not is_tensor or key == "step" or value.shape not in (slot.shape, (slot.numel,)):
@@ -73,7 +78,7 @@ def unflattened(key: Any) -> Any:
 class Updater(ABC):
     """Steps the masters, and owns the optimizer's state. A new kind of optimizer is a subclass."""
 
-    pieces: list[Piece]  # those whose state this rank has
+    pieces: list[Piece]  # the pieces whose state this rank has
     state_keys: tuple[str, ...] | None = None  # of element-wise state, if known before a step
     replicates = False  # whether every rank has all the state that is not element-wise
 
@@ -81,26 +86,26 @@ class Updater(ABC):
         """Raise if a step would ignore one of the optimizer's present settings."""
 
     def owner_of(self, slot: Slot) -> int | None:
-        """The index of the shard whose rank has all of its state, unless that is cut too."""
+        """Return the shard index of the rank with all of `slot`'s state, or None if sharded."""
         return None
 
     def has_state(self, piece: Piece) -> bool:
-        """False until a step, a load or a script has given it some."""
+        """False until a step, a load or a script has given `piece` some state."""
         return True
 
     def check_saveable(self) -> None:  # noqa: B027
         """Raise if `read_state` leaves out something that a resumed run would need."""
 
     def master_stores(self) -> list[Store]:
-        """Its own copies of masters."""
+        """Return the updater's own copies of masters, such as an owner's whole tensors."""
         return []
 
     def suspect_edits(self) -> Tensor | None:
-        """Whether those copies are out of date, as a flag that stays on the device."""
+        """Return a device flag that is set if the `master_stores` are out of date, or None."""
         return None
 
     def follow_edits(self, suspicious: bool) -> None:  # noqa: B027
-        """Update those copies, knowing whether any rank had any suspicion. Collective."""
+        """Refresh stale `master_stores`. `suspicious` is any rank's flag. Collective."""
 
     @abstractmethod
     def update(
@@ -110,16 +115,16 @@ class Updater(ABC):
 
         Like PyTorch, it skips the parameters that got no gradient, which are those not `active`.
         Each bucket is yielded once it is done, so that it can travel while the next is stepped.
-        With an overlapped step that is at once, and its stores wait for the rest.
+        An overlapped step yields every bucket at once, and users of its stores wait for the step.
         """
 
     @abstractmethod
     def stores(self) -> list[Store]:
-        """All the state but single numbers, to be counted or moved."""
+        """Return the stores of all the state except scalars, to be counted or moved."""
 
     @abstractmethod
     def read_state(self, piece: Piece) -> State:
-        """Callers must not write to the tensors."""
+        """Return the state of `piece`. Callers must not write to its tensors."""
 
     def outline_state(self, piece: Piece) -> State:
         """As `read_state`, but element-wise state may be blank: `read_elements` has its values."""
@@ -130,7 +135,7 @@ class Updater(ABC):
         return values
 
     def cut_state(self, slot: Slot, layout: Layout, state: State) -> State:
-        """This rank's `State`, from a parameter's entry in a torch optimizer. Collective.
+        """Return this rank's `State`, cut from a parameter's entry in torch's `state`. Collective.
 
         As torch's `load_state_dict` does, this casts to the dtype of what is stepped.
         """
