@@ -68,7 +68,7 @@ class LearntAgreement(Agreement):
         self._queue, self._store = queue, store
         self._everyone = History(range(dist.get_world_size()))
         self._nodes: list[History] = []  # smallest first; engines may be told different sizes
-        self._talking = threading.RLock()  # held by the thread that uses the host connections
+        self._control_lock = threading.RLock()  # held while a thread uses the host connections
         self._latest: tuple[Control, Call, bool] | None = None
         self._calls = 0
         self._guessed: Ranks = range(0)
@@ -99,7 +99,7 @@ class LearntAgreement(Agreement):
         ranks = control.ranks(inside_node)
         if len(ranks) == 1:
             return job(wanted) if wanted else None
-        with self._talking:
+        with self._control_lock:
             if self._queue.failure:
                 raise self._queue.failure
             self._latest, self._calls = (control, call, inside_node), self._calls + 1
@@ -115,7 +115,7 @@ class LearntAgreement(Agreement):
             return job(wanted) if wanted else None
         except dist.DistBackendError as error:
             # If the watchdog aborted NCCL, it records the real cause before it frees the lock.
-            with self._talking:
+            with self._control_lock:
                 raise self._queue.failure or self._silence() from error
 
     def _check(self, control: Control, call: Call, ranks: Ranks, wanted: Parts) -> Parts:
@@ -125,10 +125,12 @@ class LearntAgreement(Agreement):
             if node.ranks == ranks:
                 own = node
             elif _is_within(node.ranks, ranks):
-                self._pass(node, control, call._replace(routine=True), ALL_PARTS)
-        return self._pass(own, control, call, wanted)
+                self._check_against(node, control, call._replace(routine=True), ALL_PARTS)
+        return self._check_against(own, control, call, wanted)
 
-    def _pass(self, history: History, control: Control, call: Call, wanted: Parts) -> Parts:
+    def _check_against(
+        self, history: History, control: Control, call: Call, wanted: Parts
+    ) -> Parts:
         """Agree on `call` unless `history` expects it, and record it. Return the parts to run."""
         expected = history.routine_call()
         if call == expected:
@@ -160,7 +162,7 @@ class LearntAgreement(Agreement):
             if not self._has_posted:
                 self._store.append(departure[0], b"%d " % departure[1])
             self._has_posted = True
-        elif not self._is_finished and self._talking.acquire(blocking=False):
+        elif not self._is_finished and self._control_lock.acquire(blocking=False):
             try:
                 self._is_finished = not self._queue.is_busy()
                 if not self._is_finished and self._watched == self._calls:
@@ -169,7 +171,7 @@ class LearntAgreement(Agreement):
                 self._queue.fail(error)  # under the lock, so that `_launch` finds the real cause
                 raise
             finally:
-                self._talking.release()
+                self._control_lock.release()
 
     def _look_for_trouble(self) -> None:
         assert self._latest is not None

@@ -64,11 +64,11 @@ def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
     shard_size = config.shard_size(grid.row_per_node(ranks_per_node))
     row = job.connect(ranks_per_node, hpz_size(config), shard_size, grid)
     policy = choose_policy(config, row.hops, row.ranks_per_node, job.world.device)
-    group = row.innermost(len(policy.sharding.hops)) if policy.local_steps else row
+    step = row.innermost(len(policy.sharding.hops)) if policy.local_steps else row
 
     flat, nodes = config.zeropp.flat_collectives, row.size // row.ranks_per_node
     if not policy.local_steps and (nodes >= _FLAT_FROM_NODES if flat is None else flat):
-        group = group.with_flat_link()
-    if 0 < policy.sharding.working_depth < len(group.links):
-        group = group.with_gradients_aside(policy.sharding.working_depth)
-    return Meshes(job, row if policy.local_steps else group, group, job.among(grid.column)), policy
+        step = step.with_flat_link()
+    if 0 < policy.sharding.working_depth < len(step.links):
+        step = step.with_gradients_aside(policy.sharding.working_depth)
+    return Meshes(job, row if policy.local_steps else step, step, job.among(grid.column)), policy

@@ -73,10 +73,10 @@ def _summarize(answers: list[_Answer]) -> Roll:
 
 
 def _why_not_nccl(answers: list[_Answer]) -> str | None:
-    owners: dict[str, int] = {}
+    rank_of_card: dict[str, int] = {}
     for rank, answer in enumerate(answers):
         if answer.card is None:
             return f"Rank {rank}, on {answer.host}, has no GPU"
-        if owners.setdefault(answer.card, rank) != rank:
-            return f"Ranks {owners[answer.card]} and {rank} share {answer.card}"
+        if rank_of_card.setdefault(answer.card, rank) != rank:
+            return f"Ranks {rank_of_card[answer.card]} and {rank} share {answer.card}"
     return None

@@ -118,11 +118,11 @@ class FusedUpdater(Updater):
         # See Note [An overlapped step].
         done: dict[Bucket, Future[None]] = {bucket: Future() for bucket in sums}
         try:
-            lent = [work.give_to_step(done[work.bucket]) for work in works]
+            given = [work.give_to_step(done[work.bucket]) for work in works]
         except BaseException:  # as on Ctrl-C: no step will run, so release the stores' waiters
-            _report(iter(sums), done)
+            _resolve_futures(iter(sums), done)
             raise
-        self._worker.submit(_report, self._step(lent, grad_scale), done)
+        self._worker.submit(_resolve_futures, self._step(given, grad_scale), done)
         return iter(sums)
 
     def _plan(
@@ -199,7 +199,7 @@ def _seed(slot: Slot, step: int) -> int:
     return zlib.crc32(f"{step} {slot.name}".encode())
 
 
-def _report(stepped: Iterator[Bucket], done: dict[Bucket, Future[None]]) -> None:
+def _resolve_futures(stepped: Iterator[Bucket], done: dict[Bucket, Future[None]]) -> None:
     """Drive the step, and resolve each bucket's future when it is done or the step has failed."""
     try:
         for bucket in stepped:

@@ -45,12 +45,14 @@ class _InFlight(NamedTuple):
 
 
 class Exchanger:
-    def __init__(self, buckets: list[Bucket], settings: LocalSteps, job: Mesh, group: Mesh) -> None:
+    def __init__(
+        self, buckets: list[Bucket], settings: LocalSteps, job: Mesh, step_mesh: Mesh
+    ) -> None:
         """Collective over the whole `job`."""
         self._frozen = [bucket for bucket in buckets if not bucket.trainable]
         buckets = [bucket for bucket in buckets if bucket.trainable]
         self._settings, self._job = settings, job
-        self.counterparts = Counterparts(job, group.shards)
+        self.counterparts = Counterparts(job, step_mesh.shards)
         self._worker = ThreadPoolExecutor(1, "zeropp-exchange")
         self._turns = {bucket: index % settings.every for index, bucket in enumerate(buckets)}
         self._in_flight: dict[Bucket, _InFlight] = {}

@@ -42,20 +42,20 @@ class Moment(NamedTuple):
         return Codes(*opened) if self.scales else opened[0]
 
     def read(self, start: int, length: int) -> Tensor:
-        groups, inside = self._groups_around(start, length)
+        window, inside = self._window_around(start, length)
         with contextlib.ExitStack() as stack:
-            return self._decoded(groups.open(stack, Access.READ))[inside].float()
+            return self._decoded(window.open(stack, Access.READ))[inside].float()
 
     def write(self, start: int, values: Tensor) -> None:
-        groups, inside = self._groups_around(start, len(values))
+        window, inside = self._window_around(start, len(values))
         with contextlib.ExitStack() as stack:
-            stored = groups.open(stack, Access.UPDATE)
+            stored = window.open(stack, Access.UPDATE)
             floats = self._decoded(stored)
             floats[inside].copy_(values)
             if isinstance(stored, Codes):
                 recode(floats, stored, squares=self.squares, encodes=True)
 
-    def _groups_around(self, start: int, length: int) -> tuple["Moment", slice]:
+    def _window_around(self, start: int, length: int) -> tuple["Moment", slice]:
         """Return a window of whole quantization groups around a range, and the range within it."""
         first, stop = (
             start // QUANT_GROUP * QUANT_GROUP,

@@ -28,7 +28,7 @@ from zeropp.state.gradients import Gradients
 from zeropp.state.store import MemoryStore, Store
 
 
-class _Traveller(NamedTuple):
+class _RoutedTensor(NamedTuple):
     """A tensor that this rank sends, receives or passes on."""
 
     bucket: Bucket
@@ -52,12 +52,12 @@ class OwnerUpdater(ClientUpdater):
         self._mesh, _ = mesh.split(policy.sharding.shard_depth)
         self._weights_offloaded = policy.weights_place.offloaded
         self._name = type(nest[0]).__name__
-        self._turns: dict[int, list[_Traveller]] = defaultdict(list)
+        self._turns: dict[int, list[_RoutedTensor]] = defaultdict(list)
         self._owners: dict[Slot, int] = {}  # each owner's shard index; empty with one shard
         super().__init__(nest, tables, buckets, self._assign(), threads)
-        travellers = [each for turn in self._turns.values() for each in turn]
-        self._copies: list[Store] = [MemoryStore(t.copy) for t in travellers if t.copy is not None]
-        self._shared = list({each.bucket: None for each in travellers if each.piece.length})
+        all_routed = [each for turn in self._turns.values() for each in turn]
+        self._copies: list[Store] = [MemoryStore(t.copy) for t in all_routed if t.copy is not None]
+        self._shared = list({each.bucket: None for each in all_routed if each.piece.length})
         self._watches: list[Watch] | None = None  # None if the copies may be out of date
         if self._mesh.links:
             self._refresh_copies()
@@ -79,7 +79,7 @@ class OwnerUpdater(ClientUpdater):
                 whole = piece.of_shard(bucket.master.resident()) if copy is None else copy
                 masters[Piece(slot, 0, 0, slot.numel)] = whole.view(slot.shape)
             if route.travels:
-                self._turns[owner.turn].append(_Traveller(bucket, piece, route, copy))
+                self._turns[owner.turn].append(_RoutedTensor(bucket, piece, route, copy))
         return masters
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
@@ -142,8 +142,8 @@ class OwnerUpdater(ClientUpdater):
         """Send gradients to their owners. Return the whole ones that this rank has collected."""
         wholes: dict[Slot, Tensor] = {}
 
-        def move(traveller: _Traveller) -> Move | None:
-            bucket, piece, route, copy = traveller
+        def move(routed: _RoutedTensor) -> Move | None:
+            bucket, piece, route, copy = routed
             if bucket not in sums or piece.slot not in active:
                 return None
             total = sums[bucket].total.read()
@@ -157,8 +157,8 @@ class OwnerUpdater(ClientUpdater):
     def _move_masters(
         self, what: Collective, carry: Callable[[Mesh, Sequence[Move]], None], routine: bool
     ) -> None:
-        def move(traveller: _Traveller) -> Move:
-            bucket, piece, route, copy = traveller
+        def move(routed: _RoutedTensor) -> Move:
+            bucket, piece, route, copy = routed
             return Move(route, piece.of_shard(bucket.master.resident()), copy)
 
         self._carry(what, carry, move, routine)
@@ -168,7 +168,7 @@ class OwnerUpdater(ClientUpdater):
         self,
         what: Collective,
         carry: Callable[[Mesh, Sequence[Move]], None],
-        move: Callable[[_Traveller], Move | None],
+        move: Callable[[_RoutedTensor], Move | None],
         routine: bool,
     ) -> None:
         # Allocate outside the job: the caching allocator would keep memory that was allocated on

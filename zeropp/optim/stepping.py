@@ -73,9 +73,9 @@ def _choose(optimizer: Optimizer, config: Config) -> Stepping:
         return Stepping.FUSED
     if not config.zero_optimization.stage:
         return Stepping.SHARDED  # over one shard, which makes them plain tensors
-    stepper = _class_with_step(type(optimizer))
+    step_class = _class_with_step(type(optimizer))
     is_untouched = replaced_step(optimizer) is None
-    if is_untouched and stepper in TENSORWISE:
+    if is_untouched and step_class in TENSORWISE:
         return Stepping.WHOLE
     if is_untouched and type(optimizer) in _ELEMENTWISE:
         return Stepping.SLICES
@@ -99,15 +99,16 @@ def _is_own_step(kind: type) -> bool:
 
 def _is_known_by_name(optimizer: Optimizer) -> bool:
     """Whether it is another library's Muon, Shampoo or the like, which steps each tensor alone."""
-    stepper = _class_with_step(type(optimizer))
-    if stepper.__module__.partition(".")[0] in ("bitsandbytes", "torchao"):
+    step_class = _class_with_step(type(optimizer))
+    if step_class.__module__.partition(".")[0] in ("bitsandbytes", "torchao"):
         return len(nesting.nested_optimizers(optimizer)) == 1
-    overrides = any(_is_known(base) for base in stepper.__mro__[1:])
-    code = getattr(inspect.unwrap(vars(stepper)["step"]), "__code__", None)
+    overrides = any(_is_known(base) for base in step_class.__mro__[1:])
+    code = getattr(inspect.unwrap(vars(step_class)["step"]), "__code__", None)
     # Some LAMBs clip by the norm of all gradients, and some Muons share tensors out by themselves.
     clips = getattr(optimizer, "defaults", {}).get("max_grad_norm")
     looks_across = clips or (code and {"dist", "distributed"} & set(code.co_names))
-    return optimizer_names.needs_whole_tensors(stepper.__name__) and not (overrides or looks_across)
+    is_listed = optimizer_names.needs_whole_tensors(step_class.__name__)
+    return is_listed and not (overrides or looks_across)
 
 
 def _is_known(kind: type) -> bool:
