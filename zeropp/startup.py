@@ -32,7 +32,7 @@ from zeropp.plan.grid import Grid
 from zeropp.plan.packed import is_plain, with_parts
 from zeropp.state import awaited
 from zeropp.state.managers import Manager, drop_manager, manager_of
-from zeropp.training import adoption
+from zeropp.training import adoption, replicated
 from zeropp.training.builder import planned_buffers, shard_module
 from zeropp.training.preflight import check_disks, load_kernels
 from zeropp.training.runtime import Runtime
@@ -79,14 +79,13 @@ def initialize(
     passed = {"optimizer": optimizer, "scheduler": lr_scheduler}
     grid = meshes.find_grid(hosts, mpu)
     raw, settings = _agreed_settings(source, hosts, grid, passed)
-    row = hosts.among(grid.row)  # rows may have different models
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     for part in parts_of(client) if client else ():
         _drop_empty_groups(part, lr_scheduler)
     groups = group_indices(client)
-    adoption.check_same(row, "model", adoption.describe_model(model, groups))
-    earlier = _earlier_managers(model, row)
+    adoption.check_same(hosts, "model", adoption.describe_model(model, groups), grid.rows)
+    earlier = _earlier_managers(model, hosts.among(grid.row))
     adoption.check_model(model, set(groups))
     parts = choose_stepping(client, settings, hosts) if client else {}
     trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
@@ -97,7 +96,7 @@ def initialize(
     if client is not None:
         sharded, scaler = manager.runtime.model, manager.runtime.scaler
         for owner in dict.fromkeys(filter(None, map(owner_of, parts))):
-            owner.hand_over(sharded.step_mesh.shards, scaler)
+            owner.prepare_for_engine(sharded.step_mesh.shards, scaler)
         stepper = Stepper(
             client,
             parts,
@@ -151,7 +150,7 @@ def _agreed_settings(
         if refusal:
             raise ConfigError(f"Rank {rank} refused its config: {refusal}")
     shared = settings.model_dump(exclude=_MAY_DIFFER_BY_RANK)
-    adoption.check_same(hosts, "config", list(_lines(shared)))
+    adoption.check_same(hosts, "config", list(_lines(shared)), hosts.grid.rows)
     return raw, settings
 
 
@@ -242,6 +241,7 @@ def _shard(
             "now. Give the same mpu to zero.Init and to every zeropp.initialize."
         )
     connected, policy = meshes.connect(hosts, grid, settings)
+    replicated.check_layouts(model, settings, connected, policy)
     load_kernels(hosts, policy, trains=bool(trained))
     if policy.weights_place.disk or policy.optimizer_place.disk:
         buffers = planned_buffers(model, trained, states, settings, policy)
@@ -255,6 +255,7 @@ def _shard(
     runtime = Runtime(sharded, settings)
     if local := policy.local_steps:  # also with nothing to train: edits can part a teacher's groups
         runtime.exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.step_mesh)
+    replicated.compare_values(sharded)
     return make_manager(runtime)
 
 

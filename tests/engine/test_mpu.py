@@ -11,12 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import LOCO, config
+from ranks import Log
 from staging import CPU, separate_host_memory
 from torch import nn
 
 import zeropp
 from zeropp.cli.main import main
-from zeropp.errors import CheckpointError, UsageError
+from zeropp.errors import CheckpointError, ConfigError, RankError, UsageError
 from zeropp.integrations import names
 from zeropp.plan.grid import Grid, as_ranks
 
@@ -252,6 +253,29 @@ def test_deepspeeds_getters_follow_the_mpu(ranks):
     ranks.stop()  # the facade has patched their libraries
 
 
+def leave_a_bucket_idle_in_one_row(folder):
+    """On NCCL that row learns its routine afresh, and the other must not be expected to."""
+    mpu, model = mpu_of(strided(2, 2)), oracle.build(oracle.Stack, 0)
+    for param in model.blocks[1].parameters():
+        param.model_parallel = True
+    settings = config(2, zeropp={"timeout_seconds": 20})
+    engine, blocks = (
+        zeropp.initialize(None, model, oracle.sgd(model), mpu=mpu, config=settings)[0],
+        model.blocks,
+    )
+    for step in range(9):
+        used = blocks[::2] if step == 5 and mpu.model.rank() == 0 else blocks
+        model.run = nn.Sequential(*used).forward
+        advance(engine, [step])
+        if step in (1, 8):
+            engine.save_checkpoint(folder)
+    return engine.global_steps
+
+
+def test_rows_may_use_different_parameters(ranks, tmp_path):
+    assert ranks.run(4, leave_a_bucket_idle_in_one_row, tmp_path) == [9] * 4
+
+
 def overflow_in_one_row():
     engine = Job(strided(2, 2), 2).start()
     if dist.get_rank() == 1:
@@ -278,6 +302,22 @@ def make_mistakes(folder):
         model = build(mpu)
     with refused(UsageError, "same mpu to zero.Init"):
         zeropp.initialize(model=model, mpu=mpu, config=config(3))
+    with refused(RankError, "rank 3: nothing more"):
+        model = build(mpu)
+        model.extra = None if dist.get_rank() == 3 else nn.Linear(2, 2)
+        zeropp.initialize(model=model, mpu=mpu, config=config(2))
+    with refused(ConfigError, "would drift apart"):
+        model = build(mpu)
+        model.blocks[0].more = nn.Parameter(torch.ones(1 + 5000 * mpu.model.rank()))
+        model.blocks[0].more.model_parallel = True
+        merging = config(2, zero=LOCO | {"stage3_param_persistence_threshold": 4000})
+        zeropp.initialize(None, model, oracle.sgd(model), mpu=mpu, config=merging)
+    for differs in (False, True):
+        model = build(mpu)
+        model.head.bias.data[-1] += differs * mpu.model.rank()
+        with Log() as log:
+            zeropp.initialize(None, model, oracle.sgd(model), mpu=mpu, config=config(2))
+        assert ("one seed" in log.text) == (differs and dist.get_rank() == 0)
     Job(strided(2, 2), 2).start().save_checkpoint(folder)
     with refused(CheckpointError, "saved with 2 model-parallel ranks, and this job has 1"):
         zeropp.initialize(model=build(mpu), config=config(2))[0].load_checkpoint(folder)
@@ -291,7 +331,8 @@ def test_mistakes_are_named(ranks, tmp_path):
     ("data", "model", "tiles"),
     [
         ("02 13 02 13", "01 01 23 23", True),
-        ("03 12 12 03", "01 01 23 23", False),  # the row 03 has a first and a second member
+        ("03 12 12 03", "01 01 23 23", False),
+        ("01 01 23 23", "03 12 12 03", False),  # ranks 0 and 3 would load different batches
         ("012 012 012 3", "03 1 2 03", False),
         ("01 12 23 03", "02 13 02 13", False),
         ("02 13 02 13", "0 1 2 3", False),

@@ -42,7 +42,7 @@ def exchanger_of(state: TrainingState) -> Exchanger | None:
 def are_saved(state: TrainingState) -> bool:
     """Collective. The groups of an engine that trains nothing differ only after an edit."""
     exchanger = exchanger_of(state)
-    return bool(exchanger and _layout(state) and (state.stepper or exchanger.apart()))
+    return bool(exchanger and _layout(state) and (state.stepper or exchanger.differing_buckets()))
 
 
 def _pieces(state: TrainingState) -> Sequence[Piece]:
@@ -92,7 +92,7 @@ def own_state(
         for name, store in _weights(exchanger)
     }
     frozen = {}  # the pieces that a script has edited apart, as it does a teacher's
-    for bucket in (bucket for bucket in exchanger.apart() if not bucket.trainable):
+    for bucket in (bucket for bucket in exchanger.differing_buckets() if not bucket.trainable):
         for slot in (slot for slot in bucket.slots if slot in inventory.sharded):
             piece = bucket.piece_of(slot)
             frozen[slot.name] = piece.start, piece.length

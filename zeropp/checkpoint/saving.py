@@ -213,7 +213,11 @@ def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket
 def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]) -> Iterator[Slice]:
     # Values that are on NVMe or in 8 bits are fetched as they are written, a bucket at a time.
     exchanger = groups.exchanger_of(state)
-    means = {bucket: exchanger.mean(bucket) for bucket in exchanger.apart()} if exchanger else {}
+    means = (
+        {bucket: exchanger.mean(bucket) for bucket in exchanger.differing_buckets()}
+        if exchanger
+        else {}
+    )
 
     @functools.lru_cache(maxsize=1)
     def shard_of(bucket: Bucket) -> Tensor:

@@ -29,7 +29,7 @@ class WriteBehind(io.RawIOBase):
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._thread = ThreadPoolExecutor(1, "zeropp-write")
         self._pending: collections.deque[Future[int]] = collections.deque()
 
     def write(self, data: Any) -> int:

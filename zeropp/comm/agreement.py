@@ -54,8 +54,8 @@ class Agreement:
         """Return the largest set of ranks that a guessed call has involved, and reset it."""
         return range(0)
 
-    def relearn(self) -> None:
-        """Agree on each routine call once more, as some may no longer be needed. Collective."""
+    def relearn(self, ranks: Ranks) -> None:
+        """Have `ranks`, which must all call it, agree on each routine call once more."""
 
     def check_guesses(self) -> None:
         """From the watchdog: raise if a call that was launched on a guess will never finish."""
@@ -87,9 +87,10 @@ class LearntAgreement(Agreement):
         guessed, self._guessed = self._guessed, range(0)
         return guessed
 
-    def relearn(self) -> None:
+    def relearn(self, ranks: Ranks) -> None:
         for history in (*self._nodes, self._everyone):
-            history.forget()
+            if _is_within(history.ranks, ranks):  # a wider one is also kept by ranks that go on
+                history.forget()
 
     # On the thread that trains
 

@@ -49,7 +49,7 @@ class World:
         self.loss_scaling: LossScaling | None = None  # set while an engine runs a backward
         # Set during an engine's backward, to queue the reductions that other ranks may have begun
         # already. Any other engine calls it before its own collectives: see Note [Reduction order].
-        self.catch_up: Callable[[], None] | None = None
+        self.flush_reductions: Callable[[], None] | None = None
         self.mesh_numbers = itertools.count(1)
         self.host_group = new_host_group(timeout_seconds)
         self.uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()

@@ -129,7 +129,7 @@ class Exchanger:
 
     # Between steps, on every rank of the job, with the runtime settled
 
-    def apart(self) -> list[Bucket]:
+    def differing_buckets(self) -> list[Bucket]:
         """Return the buckets whose weights may differ among the shard groups.
 
         That is every trainable bucket after a step, and any frozen one that a script has edited
@@ -167,7 +167,7 @@ class Exchanger:
     def synchronize(self) -> list[Bucket]:
         """Give every shard group the mean weights. Return the buckets that this has set."""
         self.in_step = False  # the script may have edited the weights
-        for bucket in (apart := self.apart()):
+        for bucket in (apart := self.differing_buckets()):
             mean = self.mean(bucket)
             with bucket.assigning() as master:
                 master.copy_(mean.read())

@@ -278,7 +278,7 @@ class Stepper:
             active, edited, _ = self._share_flags(what, ScriptEdits())
         if any(Sums.TOTAL in g.state and active.isdisjoint(b.slots) for b, g in sums.items()):
             # A bucket was reduced although no rank had a gradient for it, so stop guessing that.
-            mesh.world.agreement.relearn()
+            mesh.world.agreement.relearn(mesh.control.ranks())
 
         self.grad_norm = norm = self._norm(reports)
         self.overflow = self._skips_overflow and not math.isfinite(norm)

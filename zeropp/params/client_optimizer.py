@@ -234,7 +234,7 @@ class ClientOptimizer:
                 "without one. Pass the model and the optimizer to zeropp.initialize again."
             )
 
-    def hand_over(self, group_size: int, scaler: LossScaler | None = None) -> None:
+    def prepare_for_engine(self, group_size: int, scaler: LossScaler | None = None) -> None:
         """Prepare the state for a new engine that steps `group_size` ranks together. Collective.
 
         If that differs from this engine's size, all ranks take the first shard group's state.
@@ -249,7 +249,7 @@ class ClientOptimizer:
 
     def give_back(self) -> None:
         """Leave the optimizer as torch would have it, with its state whole. Collective."""
-        self.hand_over(group_size=self._runtime.model.mesh.size)
+        self.prepare_for_engine(group_size=self._runtime.model.mesh.size)
         for table in self._stepper.tables:
             entries = table.installed()[0].items()
             whole = {key: _as_torch_keeps(table.owner, key, own) for key, own in entries}

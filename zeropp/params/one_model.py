@@ -50,11 +50,11 @@ class OneModel:
     def watch(self, engine: nn.Module) -> None:
         """Hook the model to average before each state dict or copy, until `end`.
 
-        If the script drops `engine` first, the next use of the weights averages them: see `owe`.
+        If the script drops `engine` first, the next use of the weights averages them.
         """
         if self._runtime.exchanger is None:
             return
-        self._engine = weakref.ref(engine, lambda _: self.owe())
+        self._engine = weakref.ref(engine, lambda _: self.defer_average())
 
         @ours
         def before_export(*_: Any) -> None:
@@ -110,10 +110,10 @@ class OneModel:
         if exchanger is not None and exchanger.in_step and self._is_between_passes:
             self._runtime.model.mesh.barrier(Action.AVERAGE())
             self._runtime.settled()
-            exchanger.in_step = not exchanger.apart()
+            exchanger.in_step = not exchanger.differing_buckets()
         self.ensure()
 
-    def owe(self) -> None:
+    def defer_average(self) -> None:
         """Leave `ensure` to the next use of the weights, since a finalizer must not communicate."""
         self._is_owed = self._is_apart
         if self._is_owed and self._runtime.model.policy.resident:
@@ -128,7 +128,7 @@ class OneModel:
             awaited.hold(params, wait)
 
     def catch_up(self) -> None:
-        """Do the averaging that `owe` put off, unless a forward, backward or step is running."""
+        """Do the averaging that `defer_average` put off, unless a pass or a step is running."""
         if self._is_owed and self._is_between_passes:
             self.synchronize()
 
@@ -137,7 +137,7 @@ class OneModel:
 
         If that fails because other ranks are gone, so does any later use of the weights.
         """
-        self.owe()
+        self.defer_average()
         self.ensure()
         self._runtime.exchanger = self._engine = None
         while self._hooks:

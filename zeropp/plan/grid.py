@@ -51,18 +51,17 @@ class Grid:
         """Build the grid from each rank's data-parallel and, if known, model-parallel group."""
         rows = list(dict.fromkeys(data))
         if model is not None and _tiles_the_ranks(data) and _tiles_the_ranks(model):
-            # Each model-parallel group must have one rank of every row, and all must order the rows
-            # alike.
-            places = [{model[member].index(member) for member in row} for row in rows]
-            if sorted(map(sorted, places)) == [[place] for place in range(len(model[0]))]:
-                return Grid(rank, tuple(sorted(rows, key=lambda row: model[row[0]].index(row[0]))))
+            # The model-parallel groups must be the table's columns: then their members have the
+            # same place in their rows, and so get the same batches.
+            if set(zip(*rows, strict=True)) == set(map(tuple, model)):
+                return Grid(rank, tuple(rows))
         elif model is None and _tiles_the_ranks(data):
             return Grid(rank, tuple(rows))
         raise UsageError(
             f"These groups do not tile the job's {len(data)} ranks:\n  data parallel: {_show(data)}"
             + (f"\n  model parallel: {_show(model)}" if model else "")
             + "\nEach rank must be in one group of each kind. Groups of a kind must be of one "
-            "size, and a data-parallel group must have the same member of every model-parallel one."
+            "size, and a model-parallel group must have the n-th rank of every data-parallel one."
         )
 
     @property

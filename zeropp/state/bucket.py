@@ -62,14 +62,14 @@ class Bucket:
         self.name, self.plan, self.slots, self._mesh = name, plan, slots, mesh
         self.numel, self.trainable = plan.numel, plan.training is not None
         self.dtype = plan.contents.element.dtype
-        # Three meshes. The masters are sharded over `sharding`. Publishing all-gathers over its
+        # Three meshes. The masters are sharded over `shard_mesh`. Publishing all-gathers over its
         # outer hops once a step, and gathering all-gathers over its inner hops at each use.
-        self.sharding, _ = mesh.split(plan.policy.sharding.shard_depth)
-        self.gathering, self.publishing = self.sharding.split(plan.policy.sharding.working_depth)
+        self.shard_mesh, _ = mesh.split(plan.policy.sharding.shard_depth)
+        self.gathering, self.publishing = self.shard_mesh.split(plan.policy.sharding.working_depth)
         self._gather_codec = make_weight_codec(plan.policy.gathering)
         self._publish_codec = make_weight_codec(plan.publishing)
-        self.shard_numel = self.numel // self.sharding.shards
-        self.pieces = cut_pieces(slots, own_range(self.numel, self.sharding.hops))
+        self.shard_numel = self.numel // self.shard_mesh.shards
+        self.pieces = cut_pieces(slots, own_range(self.numel, self.shard_mesh.hops))
 
         self.state = Weights.CURRENT
         self.generation = 0  # counts steps and assignments, so that backward can notice one
@@ -97,7 +97,7 @@ class Bucket:
         # Finds edits of the working shard. None if that shard is the master itself.
         self._watch: Watch | None = None
         if training := plan.training:
-            shard = self.sharding.own_part(initial)
+            shard = self.shard_mesh.own_part(initial)
             self.master = self._make_copy(training.master, shard)
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
@@ -296,7 +296,7 @@ class Bucket:
 
     def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
         """Join every rank's `shard` of anything that is laid out like the weights. Collective."""
-        return self.sharding.join(Action.READ_BUCKET(self.name), shard, dtype)
+        return self.shard_mesh.join(Action.READ_BUCKET(self.name), shard, dtype)
 
     @contextlib.contextmanager
     def assigning(self) -> Iterator[Tensor]:

@@ -55,14 +55,15 @@ class QuantizedBucket(Bucket):
         messages = take(self.working.numel * self.gathering.shards, torch.uint8)
         yield from EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
         whole = take(self.numel, self.dtype)
-        partition.decode(messages.view(self.sharding.shards, -1), whole, self._bits)
-        return Gathered(whole, Watch(self.gathering.own_part(whole)))
+        partition.decode(messages.view(self.shard_mesh.shards, -1), whole, self._bits)
+        return Gathered(whole, [Watch(self.gathering.own_part(whole))])
 
     def write_back_now(self, gathered: Gathered) -> None:
         # Quantizing dequantized values again may change the codes. So the stored codes are replaced
         # only if this rank's part was edited.
-        own = self.gathering.own_part(gathered.whole)
-        edited = gathered.as_received.changed_groups(own).any()
+        own, watches = self.gathering.own_part(gathered.whole), gathered.as_received
+        before, watches[0] = watches[0], Watch(own)  # it may be written back once more
+        edited = watches[0].differs_from(before)
         with self.working.open_on_device(Access.UPDATE, self._mesh.world.pool) as working:
             torch.where(edited, self._encode(own), working, out=working)
 

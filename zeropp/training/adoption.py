@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.keys import KEEP_IN_FP32
 from zeropp.errors import RankError, UsageError
+from zeropp.plan.grid import Ranks
 from zeropp.plan.layout import Slot, full_shape, is_distributed
 from zeropp.plan.packed import BYTES, is_plain
 from zeropp.plan.precision import Precision, matching
@@ -83,19 +84,20 @@ def digest(lines: list[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
-def check_same(mesh: Mesh, subject: str, lines: list[str]) -> None:
-    """Raise on every rank, naming the first difference, unless all ranks have the same lines."""
+def check_same(job: Mesh, subject: str, lines: list[str], rows: Sequence[Ranks]) -> None:
+    """Raise on every rank, naming the first difference, unless each row has the same lines."""
     what = Action.COMPARE(subject)
-    digests = mesh.all_gather_object(what, digest(lines))
-    other = next((rank for rank, each in enumerate(digests) if each != digests[0]), None)
-    if other is None:
+    digests = job.all_gather_object(what, digest(lines))
+    unlike = ((row[0], rank) for row in rows for rank in row if digests[rank] != digests[row[0]])
+    if (ranks := next(unlike, None)) is None:
         return
-    shared = mesh.all_gather_object(what, lines if mesh.rank in (0, other) else [])
-    pairs = itertools.zip_longest(shared[0], shared[other], fillvalue="nothing more")
+    shared = job.all_gather_object(what, lines if job.rank in ranks else [])
+    pairs = itertools.zip_longest(*(shared[rank] for rank in ranks), fillvalue="nothing more")
     ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
     raise RankError(
-        f"Ranks were given different {subject}s. The first difference:\n  rank 0: {ours}\n"
-        f"  rank {other}: {theirs}\nPass the same {subject} to zeropp.initialize on every rank."
+        f"Ranks were given different {subject}s. The first difference:\n  rank {ranks[0]}: {ours}\n"
+        f"  rank {ranks[1]}: {theirs}\nPass the same {subject} to zeropp.initialize on every rank"
+        + (" of a data-parallel group." if len(rows) > 1 else ".")
     )
 
 

@@ -78,7 +78,7 @@ def _with_own_piece(home: Home, dtype: torch.dtype | None) -> Tensor:
     _, bucket, slot = home
     if dtype is None or dtype.itemsize >= bucket.dtype.itemsize:
         dtype = bucket.dtype
-    flat = torch.empty(padded(length_of(slot)), dtype=dtype, device=bucket.sharding.world.device)
+    flat = torch.empty(padded(length_of(slot)), dtype=dtype, device=bucket.shard_mesh.world.device)
     flat[length_of(slot) :].zero_()
     piece = bucket.piece_of(slot)
     if length := piece.length * slot.width:

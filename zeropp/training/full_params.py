@@ -115,7 +115,7 @@ class FullParams:
         self._latest: Slot | None = None
 
     @property
-    def any_out(self) -> bool:
+    def any_gathered(self) -> bool:
         """Whether any parameter is summoned or pinned."""
         return bool(self._summoned or self._pinned)
 
@@ -233,7 +233,7 @@ class FullParams:
     def write_back(self) -> None:
         _write_back((self._summoned | self._pinned).values())
 
-    def take_back(self) -> None:
+    def drop_summoned(self) -> None:
         """Write back and drop the summoned parameters. Pinned ones stay pinned."""
         if self._summoned:
             _write_back(full for full in self._summoned.values() if not full.pins)

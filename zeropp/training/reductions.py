@@ -102,7 +102,7 @@ class Reductions:
         gradients.add(slot, grad)
         self._order.note_arrival(gradients)
         if self._policy.resident:
-            self._mesh.world.catch_up = self._catch_up
+            self._mesh.world.flush_reductions = self._catch_up
             if due := self._order.take_due(gradients):
                 self._submit(self._batcher.full(due), self._accumulation.at_boundary)
 
@@ -112,8 +112,8 @@ class Reductions:
         Call it before each collective that may run in a backward.
         """
         world = self._mesh.world
-        if world.catch_up is not None and world.catch_up != self._catch_up:
-            catch_up, world.catch_up = world.catch_up, None
+        if world.flush_reductions is not None and world.flush_reductions != self._catch_up:
+            catch_up, world.flush_reductions = world.flush_reductions, None
             catch_up()
 
     def _catch_up(self) -> None:
@@ -128,7 +128,7 @@ class Reductions:
     def finish(self, boundary: bool) -> None:
         """Reduce whatever is left of this backward, and wait for all of it."""
         self.take_turn()
-        self.left_partial, self._mesh.world.catch_up = not boundary, None
+        self.left_partial, self._mesh.world.flush_reductions = not boundary, None
         rest = self._order.take_rest() if self._policy.resident else ()
         self._submit(self._batcher.all(rest), boundary)
         self._wait_until_in_flight(0)
@@ -170,8 +170,8 @@ class Reductions:
             gradients.clear()
         self._batcher.take_held()
         self.left_partial = False
-        if self._mesh.world.catch_up == self._catch_up:  # a backward was interrupted
-            self._mesh.world.catch_up = None
+        if self._mesh.world.flush_reductions == self._catch_up:  # a backward was interrupted
+            self._mesh.world.flush_reductions = None
 
     def _submit(self, batches: Iterable[list[Gradients]], boundary: bool) -> None:
         for batch in batches:

@@ -80,7 +80,7 @@ class Runtime:
         self.restore_parked()
         if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
-        self._full_params.take_back()
+        self._full_params.drop_summoned()
         # The end of this forward confirms only its own guessed calls, so forget earlier ones.
         self.model.mesh.world.agreement.take_guessed()
 
@@ -306,7 +306,7 @@ class Runtime:
         self.phase = Phase.STEP
         try:
             self._wind_up()
-            if self._full_params.any_out:
+            if self._full_params.any_gathered:
                 self.settled()
             self.model.mesh.drain()
             self._publisher.reclaim(self.model.buckets)
@@ -374,7 +374,7 @@ class Runtime:
             self._wind_up()
         self.model.mesh.drain(host=True)
         if collective:
-            self._full_params.take_back()
+            self._full_params.drop_summoned()
         self._full_params.write_back()
         masters = self.model.buckets if masters is None else masters
         self._publisher.reclaim(masters)
