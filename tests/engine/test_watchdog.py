@@ -34,7 +34,8 @@ def test_the_lone_rank_learns_where_the_others_are(ranks, ranks_per_node, then):
     """The timeout is longer than the test's own."""
     with mock.patch("ranks.GRACE_SECONDS", 1):
         failure = ranks.attempt(2, read_alone, ranks_per_node, then)[0]
-    assert "RankError" in failure.kinds and "rank 0: waiting to read" in failure.message
+    assert "RankError" in failure.kinds
+    assert "rank 0: waiting to read the parameters of the root module (head" in failure.message
     assert f"rank 1: waiting to finish torch.distributed.{then}" in failure.message
 
 

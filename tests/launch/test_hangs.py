@@ -112,7 +112,7 @@ def freezing_in(owner, name, after):
 
     def note(self, what, *args):
         result = agree(self, what, *args)
-        agreed.append(what)
+        agreed.append(str(what))
         return result
 
     def freeze(*args, **kwargs):

@@ -206,7 +206,8 @@ class Control:
         lowest = highest = int.from_bytes(hashed.digest(), "little")
         # Ranks also find the earliest position that any is at, so that an error names the call
         # where they parted. A node's history and the job's count differently, so each has a field.
-        in_job, in_node = (position, _NEVER) if everyone else (_NEVER, position)
+        reached = position if history else _NEVER
+        in_job, in_node = (reached, _NEVER) if everyone else (_NEVER, reached)
         heard = bytearray(_VOTE.size)
         presence = self._presence
         presence.latest, presence.waiting_for = self, self._involved
