@@ -220,7 +220,9 @@ def two_nodes_of_two(folder):
         saving = start(config)
         tiny.train(saving, range(3))
         saving.save_checkpoint(own)
-        assert len(list((own / "global_step3").iterdir())) == 3
+        suffixes = sorted(file.suffix for file in (own / "global_step3").iterdir())
+        manifests = 2 if dist.get_rank() < 2 else 1  # the first node has the commit file too
+        assert suffixes == [".json"] * manifests + [".safetensors"] * 2
         assert_same(resume(config, own), (tiny.train(saving, range(3, 9)), weights(saving)))
 
 

@@ -262,7 +262,7 @@ def load_a_class_that_is_not_allowed(folder):
     try:
         with pytest.raises(CheckpointError, match=r"holds a torchao.*8bit\. Import the library"):
             engine.load_checkpoint(folder)
-        with pytest.raises(CheckpointError, match="loading this OptimState8bit would run code"):
+        with pytest.raises(CheckpointError, match="loading this OptimState8bit would run its code"):
             engine.save_checkpoint(folder)
     finally:
         torch.serialization.add_safe_globals(allowed)
