@@ -184,7 +184,10 @@ def test_a_hugging_face_config_is_planned_without_its_weights(capsys, tmp_path):
         (["7B", "--link-gbps", "nan"], "--link-gbps must be above 0"),
         (["7B", "--config", "missing.json"], "cannot be read"),
         ([__file__], "parameter count"),
-        (["7B", "--config", '{"zero_optimisation": {"stage": 3}}', "--dtype", "fp16"], "Did you mean"),
+        (
+            ["7B", "--config", '{"zero_optimisation": {"stage": 3}}', "--dtype", "fp16"],
+            "Did you mean",
+        ),
         (["7B", "--device-gb", "80", "--config", '{"train_batch_size": 12}'], "on 8 ranks"),
         (["7B", "--adapters", "few"], "such as 40M"),
         (["7B", "--write", "ds.json"], "--write needs --device-gb"),
