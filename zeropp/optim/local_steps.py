@@ -14,7 +14,6 @@ runs repeat.
 """
 
 import contextlib
-import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ from zeropp.formats import message_bytes
 from zeropp.ops import partition
 from zeropp.state import file_store
 from zeropp.state.bucket import Bucket
-from zeropp.state.edits import hash_groups
+from zeropp.state.edits import checksum
 from zeropp.state.store import Access, MemoryStore, Store
 
 _EXACT_AT_ONCE = 1 << 23  # values that `mean` gathers at once, from all shard groups together
@@ -139,9 +138,8 @@ class Exchanger:
         trained = [] if self.in_step else list(self.anchors)
         if not self._frozen:
             return trained
-        hashes = (hash_groups(bucket.shard()).cpu().numpy().data for bucket in self._frozen)
         what = Action.COMPARE_FROZEN()
-        own = torch.tensor(list(map(zlib.crc32, hashes)), device="cpu")
+        own = torch.tensor([checksum(bucket.shard()) for bucket in self._frozen], device="cpu")
         rows = self.counterparts.all_gather(what, own)
         differing = set((rows != own).any(0).nonzero().flatten().tolist())
         differing = self._job.all_reduce_object(what, differing, set.union)

@@ -67,12 +67,13 @@ class OneModel:
             self.catch_up()
 
         model = self._runtime.model
+        entries = {module for modules in model.entries.values() for module in modules}
         for module in model.module.modules():
             # A ScriptModule's own `register_*` methods raise, but it calls hooks added this way.
             self._hooks.append(nn.Module.register_state_dict_pre_hook(module, before_export))
             if not isinstance(module, torch.jit.ScriptModule):
                 self._hooks.append(keep_out_of_copies(module, first=before_export))
-                if any(module in modules for modules in model.entries.values()):
+                if module in entries:
                     hook = module.register_forward_pre_hook(before_forward, prepend=True)
                     self._hooks.append(hook)
 

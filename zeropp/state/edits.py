@@ -8,6 +8,7 @@ late as possible, a `Watch` on the working weights finds the edit and the master
 weights that are perturbed and then restored, as SAM does, never round the master.
 """
 
+import zlib
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -28,7 +29,7 @@ class Watch:
 
     def __init__(self, values: Tensor, home: torch.device | None = None) -> None:
         """Hash `values`. If they are being copied to a `home` on the host, copy the hashes too."""
-        self._hashes = hash_groups(values).to(home, non_blocking=True)
+        self._hashes = _hash_groups(values).to(home, non_blocking=True)
 
     def changed_groups(self, values: Tensor, start: int = 0) -> Tensor:
         """Return a flag for each quantization group of `values`: whether it has changed.
@@ -36,7 +37,7 @@ class Watch:
         `values` may be a part of the watched buffer that begins at its element `start`.
         """
         hashes = self._hashes[start // QUANT_GROUP : (start + values.numel()) // QUANT_GROUP]
-        return hash_groups(values) != hashes.to(values.device)
+        return _hash_groups(values) != hashes.to(values.device)
 
     def differs_from(self, other: "Watch") -> Tensor:
         return (self._hashes != other._hashes).any()
@@ -126,7 +127,12 @@ def reclaimed(slots: Sequence[Slot], whole: Tensor) -> Tensor:
     return whole
 
 
-def hash_groups(values: Tensor) -> Tensor:
+def checksum(values: Tensor) -> int:
+    """Return one number by which ranks can compare `values`. The host waits for it."""
+    return zlib.crc32(_hash_groups(values).cpu().numpy().data)
+
+
+def _hash_groups(values: Tensor) -> Tensor:
     """Return a 32-bit hash of each quantization group of `values`."""
     if not values.is_floating_point():  # the kernel takes floats, and bf16 holds any byte exactly
         values = values.bfloat16()

@@ -4,8 +4,6 @@ Nothing carries them from one row to another. They stay equal only if they start
 then does the same arithmetic on them.
 """
 
-import zlib
-
 from torch import nn
 
 from zeropp import log
@@ -16,7 +14,7 @@ from zeropp.errors import ConfigError
 from zeropp.plan.grid import Placement
 from zeropp.plan.policy import EXACT, Policy
 from zeropp.plan.units import plan_units
-from zeropp.state.edits import hash_groups
+from zeropp.state.edits import checksum
 from zeropp.training.model import ShardedModel
 
 
@@ -43,10 +41,9 @@ def compare_values(model: ShardedModel) -> None:
     if model.mesh.grid.model_size == 1:
         return
     own = {
-        tuple(slot.name for slot in bucket.slots): zlib.crc32(hashes.cpu().numpy().data)
+        tuple(slot.name for slot in bucket.slots): checksum(bucket.shard())
         for bucket in model.buckets
         if bucket.trainable and bucket.plan.contents.placement is Placement.REPLICATED
-        for hashes in [hash_groups(bucket.shard())]
     }
     what = Action.COMPARE("shared weight")
     rows = model.meshes.column.all_gather_object(what, own)
