@@ -39,10 +39,9 @@ def exchanger_of(state: TrainingState) -> Exchanger | None:
     return state.runtime.exchanger
 
 
-def are_saved(state: TrainingState) -> bool:
-    """Collective. The groups of an engine that trains nothing differ only after an edit."""
-    exchanger = exchanger_of(state)
-    return bool(exchanger and _layout(state) and (state.stepper or exchanger.differing_buckets()))
+def are_saved(state: TrainingState, differing: list[Bucket]) -> bool:
+    """The groups of an engine that trains nothing differ only after an edit."""
+    return bool(_layout(state) and (state.stepper or differing))
 
 
 def _pieces(state: TrainingState) -> Sequence[Piece]:
@@ -78,9 +77,9 @@ def _is_vector(key: Any, value: Any, piece: Piece) -> bool:
 
 
 def own_state(
-    state: TrainingState, inventory: Inventory, run: Any
+    state: TrainingState, inventory: Inventory, differing: list[Bucket], run: Any
 ) -> tuple[dict[str, Any], dict[str, Vector]]:
-    """This rank's record, and its vectors by their names. Collective."""
+    """This rank's record, and its vectors by their names."""
     exchanger = exchanger_of(state)
     assert exchanger is not None
 
@@ -92,7 +91,7 @@ def own_state(
         for name, store in _weights(exchanger)
     }
     frozen = {}  # the pieces that a script has edited apart, as it does a teacher's
-    for bucket in (bucket for bucket in exchanger.differing_buckets() if not bucket.trainable):
+    for bucket in (bucket for bucket in differing if not bucket.trainable):
         for slot in (slot for slot in bucket.slots if slot in inventory.sharded):
             piece = bucket.piece_of(slot)
             frozen[slot.name] = piece.start, piece.length

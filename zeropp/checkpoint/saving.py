@@ -101,8 +101,10 @@ def save(
     everyones = (
         list(_common(inventory, unsharded, offers, keys)) if mesh.rank % sharers == 0 else []
     )
-    shards = _own_turns(list(_shards(state, inventory, keys)), model, sharers)
-    slices += _of_group(state, inventory) if groups.are_saved(state) else ()
+    exchanger = groups.exchanger_of(state)
+    differing = exchanger.differing_buckets() if exchanger else []
+    shards = _own_turns(list(_shards(state, inventory, keys, differing)), model, sharers)
+    slices += _of_group(state, inventory, differing) if groups.are_saved(state, differing) else ()
     description = {
         "world_size": mesh.size,
         "stage": state.config.zero_optimization.stage,
@@ -210,14 +212,12 @@ def _pieces(state: TrainingState, inventory: Inventory) -> Iterator[tuple[Bucket
                 yield bucket, piece, name
 
 
-def _shards(state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]) -> Iterator[Slice]:
+def _shards(
+    state: TrainingState, inventory: Inventory, keys: dict[str, Sorted], differing: list[Bucket]
+) -> Iterator[Slice]:
     # Values that are on NVMe or in 8 bits are fetched as they are written, a bucket at a time.
     exchanger = groups.exchanger_of(state)
-    means = (
-        {bucket: exchanger.mean(bucket) for bucket in exchanger.differing_buckets()}
-        if exchanger
-        else {}
-    )
+    means = {bucket: exchanger.mean(bucket) for bucket in differing} if exchanger else {}
 
     @functools.lru_cache(maxsize=1)
     def shard_of(bucket: Bucket) -> Tensor:
@@ -289,9 +289,11 @@ def _own(state: TrainingState, inventory: Inventory, offers: list[_Offer]) -> It
             yield from _whole(f"{prefix}/buffers/{name}", tensor)
 
 
-def _of_group(state: TrainingState, inventory: Inventory) -> Iterator[Slice]:
+def _of_group(
+    state: TrainingState, inventory: Inventory, differing: list[Bucket]
+) -> Iterator[Slice]:
     rank = state.model.mesh.rank
-    record, vectors = groups.own_state(state, inventory, _run(state))
+    record, vectors = groups.own_state(state, inventory, differing, _run(state))
     yield from _record(groups.record_of(rank), values.encode(record, "The group's state"))
     for name, (dtype, length, source) in vectors.items():
         yield from _cut(f"local/{rank}/group/{name}", dtype, (length,), 0, length, source)
