@@ -1,5 +1,6 @@
 """MMEngine's runner with its DeepSpeed strategy, against plain PyTorch."""
 
+from importlib import import_module
 from importlib.util import find_spec
 
 import oracle
@@ -75,6 +76,12 @@ def plain():
         optimizer.step()
         scheduler.step()
     return model.weight.detach()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def yapf_grammar():
+    """MMEngine imports yapf, whose first import writes a cache that ranks would race for."""
+    import_module("yapf")
 
 
 @pytest.mark.parametrize("stage", [1, 3])
