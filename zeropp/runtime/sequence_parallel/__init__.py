@@ -1,0 +1,1 @@
+"""Re-exports at DeepSpeed's import paths."""

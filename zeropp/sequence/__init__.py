@@ -1,0 +1,1 @@
+"""Long sequences: cutting them among ranks (Ulysses), and into tiles on one rank."""
