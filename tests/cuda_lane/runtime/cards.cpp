@@ -136,6 +136,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int car
     case cudaDevAttrMultiProcessorCount:
       *value = kMultiprocessors;
       break;
+    case cudaDevAttrMaxGridDimX:
+      *value = INT_MAX;
+      break;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin:
       *value = kMostSharedBytes;
       break;
