@@ -1,0 +1,3 @@
+#include "cuda/run.h"
+
+#include "cross_entropy/kernels.h"
