@@ -49,6 +49,11 @@ class CPUAdamBuilder(OpBuilder):
     sources = _cpu_sources("adam")
 
 
+class CrossEntropyBuilder(OpBuilder):
+    name = "cross_entropy"
+    sources = _cpu_sources("cross_entropy")
+
+
 class SharedMemoryBuilder(OpBuilder):
     name = "shared_memory"
     sources = (Source("shared_memory/rings.cpp", _BINDING_FLAGS),)
@@ -77,16 +82,23 @@ class FusedAdamBuilder(CUDAOpBuilder):
     sources = _cuda_sources("adam")
 
 
+class CrossEntropyCudaBuilder(CUDAOpBuilder):
+    name = "cross_entropy_cuda"
+    sources = _cuda_sources("cross_entropy")
+
+
 ALL_OPS: dict[str, type[OpBuilder]] = {
     builder.name: builder
     for builder in (
         LocoQuantBuilder,
         PartitionGatherBuilder,
         CPUAdamBuilder,
+        CrossEntropyBuilder,
         SharedMemoryBuilder,
         AsyncIOBuilder,
         LocoQuantCudaBuilder,
         PartitionGatherCudaBuilder,
         FusedAdamBuilder,
+        CrossEntropyCudaBuilder,
     )
 }

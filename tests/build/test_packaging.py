@@ -15,7 +15,8 @@ from zeropp.op_builder import ALL_OPS, BuildError, prebuild
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[2]
-CPU_OPS = ["loco_quant", "partition_gather", "cpu_adam", "shared_memory", "async_io"]
+CPU_OPS = ["loco_quant", "partition_gather", "cpu_adam", "cross_entropy"]
+CPU_OPS += ["shared_memory", "async_io"]
 
 BUILD_WITHOUT_TORCH = """
 import sys

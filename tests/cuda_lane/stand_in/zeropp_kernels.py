@@ -11,6 +11,7 @@ from stand_in.tensors import CPU, locate_faults, on_cpu, record_access
 _WRITES = {
     "accumulate": lambda args: args[1],
     "copy": lambda args: args[2],
+    "cross_entropy": lambda args: (args[4:], None if args[3] is None else args[0]),
     "decode": lambda args: args[1],
     "encode": lambda args: args[1],
     "fingerprint": lambda args: args[1],
