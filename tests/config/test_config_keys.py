@@ -211,6 +211,7 @@ def test_hints_change_no_setting():
 def test_a_typo_in_any_setting_is_caught_if_it_matters():
     on = {f"{block}.enabled": True for block in ("fp16", "bf16", "torch_autocast")}
     on |= {f"{Z}offload_{name}.device": "cpu" for name in ("optimizer", "param")}
+    on[f"{keys.ACTIVATIONS}.device"] = "cpu"
     for key, default in schema_keys():
         if key.startswith(("optimizer.", "scheduler.", "aio.", *keys.REPORTS)):
             continue

@@ -7,6 +7,7 @@ from zeropp.config.findings import nearest
 from zeropp.config.values import Flag, Real, Size, is_auto, is_off, number_if_written_as_one
 
 ZERO = "zero_optimization."
+ACTIVATIONS = "zeropp.offload_activations"
 _OFFLOADS = (ZERO + "offload_optimizer.", ZERO + "offload_param.")
 
 
@@ -180,7 +181,7 @@ HINTS: dict[str, Hint] = {
 }
 
 # Configs carry these as boilerplate, so without NVMe they may hold anything.
-FOR_NVME = {"aio", *_each(None, "nvme_path buffer_count", _OFFLOADS)}
+FOR_NVME = {"aio", *_each(None, "nvme_path buffer_count", (*_OFFLOADS, ACTIVATIONS + "."))}
 
 # Here "auto" is a value, and nothing that Trainer or accelerate would fill in.
 KEEP_IN_FP32 = "data_types.keep_in_fp32_modules"
@@ -197,6 +198,7 @@ STRAY = {
 SWITCHES = {
     **_each("enabled", "fp16 bf16 torch_autocast tensorboard csv_monitor wandb"),
     **_each("device", "offload_optimizer offload_param", (ZERO,)),
+    ACTIVATIONS: "device",
 }
 # Settings and blocks that only say what is logged.
 REPORTS = {

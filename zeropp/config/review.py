@@ -5,9 +5,9 @@ from typing import Any
 
 from zeropp import log
 from zeropp.config.findings import Findings, printable
-from zeropp.config.keys import ZERO
+from zeropp.config.keys import ACTIVATIONS, ZERO
 from zeropp.config.reader import ConfigSource, read_config
-from zeropp.config.schema import Config, Zero
+from zeropp.config.schema import Config, Offload, Zero
 from zeropp.config.walk import settings_of
 from zeropp.errors import ConfigError
 from zeropp.formats import FP32
@@ -151,10 +151,18 @@ def _check_quantization(config: Config, found: Findings) -> None:
         found.ignore("zeropp.cross_node_every", "stages 0 and 1 reduce once a step anyway")
 
 
+def _offloads(config: Config) -> dict[str, Offload]:
+    return {
+        ZERO + "offload_optimizer": config.zero_optimization.offload_optimizer,
+        ZERO + "offload_param": config.zero_optimization.offload_param,
+        ACTIVATIONS: config.zeropp.offload_activations,
+    }
+
+
 def _check_offload(config: Config, found: Findings) -> None:
     zero, ours = config.zero_optimization, config.zeropp
-    for name in ("offload_optimizer", "offload_param"):
-        offload, key = getattr(zero, name), f"{ZERO}{name}.nvme_path"
+    for block, offload in _offloads(config).items():
+        key = f"{block}.nvme_path"
         # accelerate writes "none" for a path that was not given.
         if offload.device == "nvme" and offload.nvme_path in (None, "none"):
             found.refuse(key, f"{key} is missing. Name a folder on each node's NVMe drive.")
@@ -206,9 +214,8 @@ def _note_unused(config: Config, found: Findings) -> None:
     need(f"{_STAGE} 3", zero.stage == 3, ZERO, gathering)
     loco = zero.zeropp_loco_param is not None
     need(ZERO + "zeropp_loco_param", loco, "zeropp.", "save_loco_errors")
-    for name in ("offload_optimizer", "offload_param"):
-        offloaded = getattr(zero, name).device != "none"
-        need(f'{ZERO}{name}.device "cpu" or "nvme"', offloaded, f"{ZERO}{name}.", "pin_memory")
+    for block, offload in _offloads(config).items():
+        need(f'{block}.device "cpu" or "nvme"', offload.device != "none", f"{block}.", "pin_memory")
     if config.gradient_predivide_factor != 1:
         unscaled = not config.prescale_gradients
         need("prescale_gradients to be false", unscaled, "", "gradient_predivide_factor", warn=True)
