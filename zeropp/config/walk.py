@@ -15,10 +15,21 @@ _INVALID = object()
 def settings_of(raw: dict[str, Any], found: Findings) -> dict[str, Any]:
     """The valid settings of `raw`, under the schema's names. The rest goes to `found`."""
     settings = _walk(raw, kinds_of(Config), "", found)
+    _take_cpu_checkpointing(raw.get("activation_checkpointing"), settings, found)
     _excuse_blocks_that_are_off(settings, found)
     for stray in found.strays:
         strays.judge(stray, settings, found)
     return settings
+
+
+def _take_cpu_checkpointing(block: Any, settings: dict[str, Any], found: Findings) -> None:
+    """It is DeepSpeed's name for offloading activations to the host. Ours takes precedence."""
+    key = "activation_checkpointing.cpu_checkpointing"
+    value = block.get("cpu_checkpointing") if isinstance(block, dict) else None
+    if not (is_off(value) or is_auto(value)) and _validate(Flag, value, key, key, found) is True:
+        offload = settings.setdefault("zeropp", {}).setdefault("offload_activations", {})
+        offload.setdefault("device", "cpu")
+        del found.ignored["activation_checkpointing"]
 
 
 def _excuse_blocks_that_are_off(settings: dict[str, Any], found: Findings) -> None:
@@ -65,7 +76,8 @@ def _asks_for_nvme(raw: Any) -> bool:
     """Whether this offload block does, or one inside this config."""
     if not isinstance(raw, dict):
         return False
-    inner = (raw.get(name) for name in ("zero_optimization", "offload_optimizer", "offload_param"))
+    blocks = "zero_optimization offload_optimizer offload_param zeropp offload_activations"
+    inner = map(raw.get, blocks.split())
     return str(raw.get("device")).strip().lower() == "nvme" or any(map(_asks_for_nvme, inner))
 
 

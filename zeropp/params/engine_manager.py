@@ -18,6 +18,8 @@ from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.params.one_model import OneModel
 from zeropp.state import managers
 from zeropp.state.bucket import Bucket
+from zeropp.training.activation_hooks import hook_activations
+from zeropp.training.activations import Offloader
 from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.hooks import Hook, hook_gradients, hook_late_weights, hook_units, keep_alive
 from zeropp.training.packed_hooks import hook_packed_layers
@@ -36,10 +38,16 @@ class EngineManager(managers.Manager):
         self._before: dict[nn.Parameter, list[Tensor | None]] = defaultdict(list)
         self._handing_over: tuple[Bucket, Tensor] | None = None
         self._hooks: list[Hook] = hook_gradients(runtime) + hook_packed_layers(runtime)
-        if runtime.model.policy.resident and runtime.model.policy.overlaps_step:
-            self._hooks += hook_late_weights(runtime)
+        self._hooks += self._hook_weights()
+        place = runtime.model.policy.activations_place
+        self.offloader = Offloader(self.mesh.world.device, place) if place.offloaded else None
+        if self.offloader:
+            self._hooks += hook_activations(runtime.model, self.offloader)
         for param in self._homes:
             managers.set_manager(param, self)
+
+    def _hook_weights(self) -> list[Hook]:
+        return hook_late_weights(self.runtime) if self.runtime.model.policy.overlaps_step else []
 
     @property
     def stepper(self) -> Stepper | None:
@@ -77,6 +85,7 @@ class EngineManager(managers.Manager):
         while self._hooks:
             self._hooks.pop().remove()
         self.runtime.model.gradient_nodes.clear()
+        self.offloader = None
 
     def in_use(self, param: nn.Parameter) -> bool:
         return True
@@ -117,9 +126,8 @@ class EngineManager(managers.Manager):
 class GatheringManager(EngineManager):
     """The manager at stage 3. The module keeps it alive, as it has the module's weights."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime)
-        self._hooks += [*hook_units(runtime), keep_alive(runtime.model.module, self)]
+    def _hook_weights(self) -> list[Hook]:
+        return [*hook_units(self.runtime), keep_alive(self.runtime.model.module, self)]
 
     def in_use(self, param: nn.Parameter) -> bool:
         return self.runtime.schedule.running

@@ -11,6 +11,10 @@ def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
     A single rank plainly sends nothing, so its communication settings are not listed.
     """
     zero, ours, idle = config.zero_optimization, config.zeropp, {}
+    if ours.offload_activations.device == "cpu" and not policy.activations_place.offloaded:
+        idle["zeropp.offload_activations"] = (
+            'ranks without a GPU keep their activations on the host anyway. Use "device": "nvme"'
+        )
     if ours.local_steps and not policy.local_steps:
         idle["zeropp.local_steps"] = "all ranks are one group. Set a smaller zeropp.shard_size"
     if policy.local_steps and not policy.sharding.hops:
@@ -19,7 +23,8 @@ def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
             ZERO + "zero_quantized_weights": zero.zero_quantized_weights,
             "zeropp.weight_delta_bits": ours.weight_delta_bits,
         }
-        return dict.fromkeys(filter(asked.get, asked), "with local steps each rank is a group")
+        why = "with local steps each rank is a group"
+        return idle | dict.fromkeys(filter(asked.get, asked), why)
     if not policy.sharding.hops:
         return idle
     crossing = {hop.crosses_nodes for hop in policy.sharding.hops}

@@ -123,6 +123,7 @@ class Policy:
 
     weights_place: Place
     optimizer_place: Place
+    activations_place: Place
     overlaps_step: bool  # see Note [An overlapped step]
 
     wire_element: Element | None  # of exact gradients in transit; None means the weights'
@@ -197,6 +198,7 @@ def choose_policy(
         frozen=Encoding(8) if quantize_frozen else EXACT,
         weights_place=offload_place(device, zero.offload_param, config.aio),
         optimizer_place=offload_place(device, zero.offload_optimizer, config.aio),
+        activations_place=offload_place(device, config.zeropp.offload_activations, config.aio),
         overlaps_step=overlap and zero.offload_optimizer.device != "none",
         wire_element=config.wire_element,
         accumulation_element=config.accumulation_element,

@@ -117,17 +117,7 @@ def _hide_inner_hooks(region: nn.Module) -> None:
         for table in torch_private.forward_hooks(module):
             for key, hook in table.items():
                 if getattr(hook, "__module__", None) in (hooks.__name__, packed_hooks.__name__):
-                    table[key] = _unless_traced(hook)
-
-
-def _unless_traced(hook: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `hook` to do nothing under dynamo. A direct call of its module still needs it."""
-
-    def call(*args: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            hook(*args)
-
-    return call
+                    table[key] = hooks.unless_traced(hook)
 
 
 def _call(forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:

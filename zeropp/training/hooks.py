@@ -16,7 +16,7 @@ from zeropp.state import awaited
 from zeropp.state.parameter import is_released
 from zeropp.state.sharded import ShardedTensor
 from zeropp.training import refusals, scripted
-from zeropp.training.model import Home
+from zeropp.training.model import Home, ShardedModel
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_saved_tensors
 from zeropp.training.unit import Unit, UnitState
@@ -54,13 +54,23 @@ class _StateOfCopy:
         return value is self or (is_function and value.__module__ in _HOOKING)
 
 
-_HOOKING = [f"{__package__}.{name}" for name in ("hooks", "packed_hooks", "refusals", "compiling")]
+_HOOKING = [f"{__package__}.{name}" for name in ("hooks", "packed_hooks", "refusals")]
 
 
 def ours(hook: Callable[..., None]) -> Callable[..., None]:
     """Mark a hook from another file as ours, so that `keep_out_of_copies` leaves it out."""
     hook.__module__ = __name__
     return hook
+
+
+def unless_traced(hook: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `hook` to do nothing under dynamo. A direct call of its module still needs it."""
+
+    def call(*args: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            hook(*args)
+
+    return call
 
 
 def keep_out_of_copies(module: nn.Module, first: Callable[[], None] = lambda: None) -> Hook:
@@ -124,7 +134,7 @@ def hook_late_weights(runtime: Runtime) -> list[Hook]:
 
     # A ScriptModule's own `register_forward_hook` raises, but it calls hooks added this way.
     hooks: list[Hook] = [nn.Module.register_forward_hook(root, waiting_for(None))]
-    for unit, module in _hookable_entries(runtime):
+    for unit, module in hookable_entries(runtime.model):
         hooks.append(keep_out_of_copies(module))
         hooks.append(module.register_forward_pre_hook(waiting_for(unit), prepend=True))
     for module in scripted.script_modules(root):
@@ -138,8 +148,8 @@ def _awaiting(params: list[nn.Parameter], inputs: Iterable[Any]) -> Iterator[Non
     yield
 
 
-def _hookable_entries(runtime: Runtime) -> Iterator[tuple[Unit, nn.Module]]:
-    for unit, modules in runtime.model.entries.items():
+def hookable_entries(model: ShardedModel) -> Iterator[tuple[Unit, nn.Module]]:
+    for unit, modules in model.entries.items():
         yield from ((unit, m) for m in modules if not isinstance(m, torch.jit.ScriptModule))
 
 
@@ -151,7 +161,7 @@ def _wrap_methods(module: nn.Module, around: scripted.Around) -> list[Hook]:
 def hook_units(runtime: Runtime) -> list[Hook]:
     """At stage 3: gather each unit around the calls of its modules."""
     hooks: list[Hook] = []
-    for unit, module in _hookable_entries(runtime):
+    for unit, module in hookable_entries(runtime.model):
         hooks += _hook_module(runtime, module, unit)
     homes = runtime.model.homes
     for module in scripted.script_modules(runtime.model.module):

@@ -27,6 +27,12 @@ def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
     _on_every_rank(mesh, Action.LOAD_KERNELS(), load)
 
 
+def check_activations_disk(mesh: Mesh, policy: Policy) -> None:
+    """Check that the folder is writable. The room that it needs is not known yet. Collective."""
+    if settings := policy.activations_place.disk:
+        _on_every_rank(mesh, Action.USE_NVME(), lambda: disk_for(settings))
+
+
 def check_disks(mesh: Mesh, buffers: Iterable[Buffer], takes_over: bool) -> None:
     """Check that each NVMe folder is writable and has room for a node's `buffers`. Collective.
 
@@ -52,7 +58,7 @@ def check_disks(mesh: Mesh, buffers: Iterable[Buffer], takes_over: bool) -> None
     _on_every_rank(mesh, Action.USE_NVME(), check)
 
 
-def _on_every_rank(mesh: Mesh, action: Collective, attempt: Callable[[], None]) -> None:
+def _on_every_rank(mesh: Mesh, action: Collective, attempt: Callable[[], object]) -> None:
     """Run `attempt`, and raise on every rank if it fails on any."""
     what = Action.IN_INITIALIZE(action)
     try:

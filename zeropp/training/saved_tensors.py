@@ -37,6 +37,7 @@ from zeropp.state.bucket import Bucket
 from zeropp.state.parameter import is_released
 from zeropp.torch_private import Hooks
 from zeropp.training import refusals
+from zeropp.training.activations import is_offloader, modified_in_place
 from zeropp.training.runtime import Runtime
 from zeropp.training.schedule import Call, Place
 
@@ -117,13 +118,21 @@ def _outer_hooks(runtime: Runtime) -> Hooks | None:
     return enclosing.outer if enclosing and enclosing.runtime is runtime else hooks
 
 
+def hooks_beneath_stage_3() -> Hooks | None:
+    """Return the open hooks that would be given a saved tensor that is no engine's weight."""
+    hooks: Hooks | None = torch_private.current_saved_tensor_hooks()
+    while saver := _saver_of(hooks):
+        hooks = saver.outer
+    return hooks
+
+
 def _inside_call(hooks: Hooks, current: Hooks | None) -> Hooks:
     """Return the pair to open in place of `hooks`: see Note [The model's own hooks]."""
     enclosing = _saver_of(current)
     if enclosing is None:
         return hooks
-    # `save_on_cpu` unpacks the values that it packed, so weights may skip it and its host copy.
-    kind = _Saver if torch_private.is_save_on_cpu(hooks) else _InnerSaver
+    # These unpack the values that they packed, so weights may skip them and their host copies.
+    kind = _Saver if torch_private.is_save_on_cpu(hooks) or is_offloader(hooks) else _InnerSaver
     saver = kind(enclosing.runtime, enclosing.call, hooks)
     return saver.pack, saver.unpack
 
@@ -245,13 +254,8 @@ class _Saver:
         if self.outer:
             return self._unpack_by_hook(returned, saved)
         tensor: Tensor = saved[0]
-        version = torch_private.version(tensor)
-        if version != saved[1]:  # autograd leaves this check to whoever hooks in
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
-                f"version {version}; expected version {saved[1]} instead."
-            )
+        if torch_private.version(tensor) != saved[1]:
+            raise modified_in_place(tensor, saved[1])
         return tensor
 
     def _unpack_by_hook(self, returned: int, saved: Any) -> Tensor:

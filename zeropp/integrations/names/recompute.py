@@ -10,6 +10,7 @@ import torch.utils.checkpoint
 from zeropp import log
 from zeropp.config import ConfigSource, read_config
 from zeropp.config.keys import is_off
+from zeropp.training.activation_hooks import offloading_to_host
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
@@ -45,8 +46,7 @@ def is_configured() -> bool:
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function`, keep only its arguments, and call it again in backward."""
-    to_host = _settings.get("on_host") and torch.cuda.is_available()
-    with torch.autograd.graph.save_on_cpu(pin_memory=True) if to_host else contextlib.nullcontext():
+    with offloading_to_host() if _settings.get("on_host") else contextlib.nullcontext():
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
 
 
@@ -54,4 +54,25 @@ non_reentrant_checkpoint = checkpoint
 
 
 def reset() -> None:
-    """No buffer is kept between calls, so there is none to free."""
+    """Nothing of one call is kept for the next, so there is nothing to forget."""
+
+
+class CheckpointHiddenStatesOffload(contextlib.ExitStack):
+    """Inside this block, what autograd saves is offloaded to the host, as by `offload_activations`.
+
+    That finds for itself what to move and how much to keep, so only `use_pin_memory` has an effect.
+    """
+
+    def __init__(self, use_pin_memory: bool = True, *tuning: Any, **named_tuning: Any) -> None:
+        super().__init__()
+        self._pin_memory = use_pin_memory
+
+    def __enter__(self) -> "CheckpointHiddenStatesOffload":
+        self.enter_context(offloading_to_host(self._pin_memory))
+        return self
+
+    def mark(self, tensor: torch.Tensor) -> None:
+        """No tensor needs marking."""
+
+    def reset(self) -> None:
+        """Activations are freed with their graph."""
