@@ -34,7 +34,7 @@ from zeropp.state import awaited
 from zeropp.state.managers import Manager, drop_manager, manager_of
 from zeropp.training import adoption, replicated
 from zeropp.training.builder import planned_buffers, shard_module
-from zeropp.training.preflight import check_disks, load_kernels
+from zeropp.training.preflight import check_activations_disk, check_disks, load_kernels
 from zeropp.training.runtime import Runtime
 
 _MAY_DIFFER_BY_RANK = {"tensorboard", "csv_monitor", "wandb"}
@@ -243,6 +243,7 @@ def _shard(
     connected, policy = meshes.connect(hosts, grid, settings)
     replicated.check_layouts(model, settings, connected, policy)
     load_kernels(hosts, policy, trains=bool(trained))
+    check_activations_disk(hosts, policy)
     if policy.weights_place.disk or policy.optimizer_place.disk:
         buffers = planned_buffers(model, trained, states, settings, policy)
         check_disks(hosts, buffers, takes_over=bool(earlier))

@@ -97,13 +97,17 @@ def memory(flat):
 
 def places_on_a_gpu(flat):
     policy = choose_policy(load_config(nested(flat), 1), [], 1, torch.device("cuda"))
-    return policy.weights_place, policy.optimizer_place
+    return policy.weights_place, policy.optimizer_place, policy.activations_place.page_locked
 
 
 def disks(flat):
     bucket = start(flat)._runtime.model.buckets[-1]
     found = [store.disk.settings for store in (bucket.working, bucket.gradients.total)]
     return repr(found).replace(os.getcwd(), "")
+
+
+def activations_disk(flat):
+    return repr(start(flat)._runtime.model.policy.activations_place.disk).replace(os.getcwd(), "")
 
 
 def stepping_thread(flat):
@@ -212,6 +216,8 @@ ON_NVME = STAGE_3 | {
     for name in ("optimizer", "param")
     for key, value in (("device", "nvme"), ("nvme_path", "nvme"))
 }
+A = "zeropp.offload_activations."
+SPILLED = {A + "device": "nvme", A + "nvme_path": "nvme"}
 # Gradients so small that halving them before they travel in fp16 loses bits.
 TINY = FP16 | {"fp16.loss_scale": 2**-14}
 TWICE = {"gradient_accumulation_steps": 2}
@@ -248,6 +254,10 @@ ON_TWO_RANKS = {
     "bf16.bf16_optimizer_states": (True, memory, BF16),
     "zeropp.optimizer_state_bits": (8, memory, {}),
     "zeropp.overlap_step": (True, stepping_thread, OFFLOADED),
+    A + "device": ("cpu", places_on_a_gpu, {}),
+    A + "pin_memory": (False, places_on_a_gpu, {A + "device": "cpu"}),
+    A + "nvme_path": ("other", activations_disk, SPILLED),
+    A + "buffer_count": (2, activations_disk, SPILLED),
     "zeropp.shard_size": (1, memory, STAGE_2),
     Z + "mics_shard_size": (1, memory, STAGE_2),
     "zeropp.local_steps.every": (1, weights, LOCAL | {"zeropp.local_steps.delay": 0}),
