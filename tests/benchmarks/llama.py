@@ -16,7 +16,11 @@ class Shape(NamedTuple):
     vocabulary: int
 
 
-SHAPES = {"1B": Shape(22, 2048, 5632, 32, 4, 32_000), "tiny": Shape(2, 64, 176, 4, 2, 256)}
+SHAPES = {
+    "8B": Shape(32, 4096, 14336, 32, 8, 128_256),
+    "1B": Shape(22, 2048, 5632, 32, 4, 32_000),
+    "tiny": Shape(2, 64, 176, 4, 2, 256),
+}
 
 
 def rotate(x, cos, sin):
