@@ -6,7 +6,7 @@ GBIT = 1e9 / 8  # in bytes
 
 
 class Rates(NamedTuple):
-    """By default, nodes of H100s. Rates are per second, and a link has its rate in each direction."""
+    """By default, nodes of H100s. Rates are per second, and hold for each direction of a link."""
 
     arithmetic: float = 650e12  # FLOPs of a card
     memory: float = 3e12  # bytes that a card reads and writes

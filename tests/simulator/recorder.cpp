@@ -40,7 +40,7 @@ auto pass_on(Function* function, Arguments... arguments) {
   return result;
 }
 
-#define NEXT(function, ...)                                                              \
+#define NEXT(function, ...)                                                               \
   static auto* next = reinterpret_cast<decltype(&function)>(dlsym(RTLD_NEXT, #function)); \
   const auto result = pass_on(next __VA_OPT__(, ) __VA_ARGS__)
 
