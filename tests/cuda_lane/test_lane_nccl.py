@@ -1,12 +1,16 @@
-"""The stand-in's NCCL moves real data, with NCCL's arithmetic and its failures."""
+"""The stand-in's NCCL queues its calls and moves real data, with NCCL's arithmetic and its failures."""
 
 import math
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait as wait_for_all
 
 import pytest
 import torch
 import torch.distributed as dist
-from stand_in import take_faults
+from ranks import Ranks
+from stand_in import counting, running_ahead, take_faults
 
 
 def row_of(rank, size):
@@ -84,24 +88,116 @@ def test_reading_a_result_before_waiting_for_it_is_a_race(ranks):
     assert "a read by sum on stream 0 races a write by ncclAllReduce" in take_faults()
 
 
-def lose_a_peer():
-    values = torch.ones(4, device="cuda")
-    dist.all_reduce(values)
+def connected(backend="nccl"):
+    group = dist.new_group(backend=backend)
+    dist.all_reduce(torch.ones(1, device="cuda" if backend == "nccl" else "cpu"), group=group)
+    torch.cuda.synchronize()
+    return group
+
+
+def queue_before_the_peer_comes():
+    group, hosts = connected(), connected("gloo")
+    values, other = torch.ones(4, device="cuda"), torch.ones(4, device="cuda")
+    if dist.get_rank() == 1:
+        dist.barrier(hosts)
+    before = torch.cuda.current_stream().record_event()
+    dist.all_reduce(values, group=group)
+    dist.all_reduce(values, group=group)  # its input is the first one's output
+    other.mul_(2)
+    after, behind, apart = torch.cuda.Event(), torch.cuda.Stream(), torch.cuda.Stream()
+    after.record()
+    behind.wait_event(after)
+    ready = [each.query() for each in (before, apart, after, behind, torch.cuda.current_stream())]
+    if dist.get_rank() == 0:
+        dist.barrier(hosts)
+    return ready, (values + other).tolist(), after.query()
+
+
+def test_a_call_returns_before_its_peer_comes_and_holds_back_what_follows(ranks):
+    found = ranks.run(2, queue_before_the_peer_comes)[0]
+    assert found == ([True, True, False, False, False], [6.0] * 4, True)
+
+
+WAITS = {
+    "stream": lambda _: torch.cuda.current_stream().synchronize(),
+    "event": lambda _: torch.cuda.current_stream().record_event().synchronize(),
+    "card": lambda _: torch.cuda.synchronize(),
+    "copy": lambda values: values.cpu(),
+    "kernel": lambda values: values.neg(),
+}
+
+
+def abort_what_the_peer_never_joins():
+    group, hosts = connected(), connected("gloo")
+    if dist.get_rank() == 0:
+        values = torch.ones(4, device="cuda")
+        dist.all_reduce(values, group=group)
+        with running_ahead():
+            values.sum()
+        with ThreadPoolExecutor(len(WAITS)) as threads:
+            waits = [threads.submit(wait, values) for wait in WAITS.values()]
+            ended_early = wait_for_all(waits, timeout=0.3).done
+            group.abort()
+        assert not ended_early and not any(each.exception() for each in waits)
+        assert values.tolist() == [1.0] * 4
+    dist.barrier(hosts)
+
+
+def test_each_wait_blocks_until_an_abort_frees_it(ranks):
+    ranks.run(2, abort_what_the_peer_never_joins)
+    ranks.stop()
+
+
+def lose_a_peer(hosts):
+    os.environ["NCCL_HOSTID"] = hosts[dist.get_rank()]
+    group = connected()
     if dist.get_rank() == 1:
         os._exit(1)
-    dist.all_reduce(values)
+    work = dist.all_reduce(torch.ones(4, device="cuda"), group=group, async_op=True)
+    for _ in range(3000 if hosts == "ab" else 50):
+        if work.is_completed():  # torch's word for a call that has ended, or has an error
+            return "error"
+        time.sleep(0.01)
+    return "silence"
 
 
-def test_a_dead_peer_is_an_error(ranks):
-    assert "rank 1 exited" in ranks.attempt(2, lose_a_peer)[0].message
+@pytest.mark.parametrize(("hosts", "sign"), [("aa", "silence"), ("ab", "error")])
+def test_a_dead_peer_shows_only_over_the_network(hosts, sign):
+    ranks = Ranks(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_DIST_USE_NCCL2="0")
+    assert ranks.attempt(2, lose_a_peer, hosts)[0] == sign
+
+
+def launch_on_two_communicators(crossed):
+    groups = [connected(), connected()]
+    values = [torch.ones(4, device="cuda") for _ in groups]
+    order = (1, 0) if crossed and dist.get_rank() else (0, 1)
+    with counting() as counts:
+        works = [dist.all_reduce(values[n], group=groups[n], async_op=True) for n in order]
+    for work in works:
+        work.wait()
+    return torch.cat(values).tolist(), counts.unordered_collectives
+
+
+@pytest.mark.parametrize("implicit", [0, 1])
+def test_two_communicators_need_one_order(implicit):
+    ranks = Ranks(NCCL_LAUNCH_ORDER_IMPLICIT=str(implicit))
+    try:
+        assert ranks.run(2, launch_on_two_communicators, False) == [([2.0] * 8, 1 - implicit)] * 2
+        assert take_faults() == ""
+        ranks.run(2, launch_on_two_communicators, True)
+    finally:
+        ranks.stop()
+    assert "in opposite orders, which can deadlock" in take_faults()
 
 
 def disagree_on_the_size():
     dist.all_reduce(torch.ones(4 + dist.get_rank(), device="cuda"))
+    torch.cuda.synchronize()
 
 
 def test_mismatched_calls_are_a_fault(ranks):
     ranks.attempt(2, disagree_on_the_size)
+    ranks.stop()
     assert "ncclAllReduce(4 float32, sum) here, but ncclAllReduce(5 float32" in take_faults()
 
 

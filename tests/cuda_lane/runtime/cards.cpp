@@ -154,7 +154,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return cudaSuccess;
 }
 
-// No work is ever pending, so no error arrives after its call has returned.
+// A kernel has run when its launch returns, so no error arrives later.
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
 

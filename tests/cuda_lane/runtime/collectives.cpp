@@ -11,61 +11,73 @@ class Request {
  public:
   Request(const char* function, size_t count, ncclDataType_t type, ncclComm_t comm,
           cudaStream_t stream)
-      : size(comm->peers->size()),
-        rank(comm->peers->rank()),
+      : size(comm->peers.size()),
+        rank(comm->peers.rank()),
         function_(function),
         arguments_(std::to_string(count) + " " + name_of(type)),
         row_bytes_(count * size_of(type)),
-        comm_(*comm),
-        stream_(stream) {}
+        comm_(comm),
+        stream_(stream) {
+    comm->peers.check();
+  }
 
   const int size, rank;
 
   // Another argument that must be the same on every rank.
   void agree_on(const std::string& argument) { arguments_ += ", " + argument; }
 
-  void reads(const void* buffer, int rows) const { use(buffer, rows, Use::read); }
-  void writes(const void* buffer, int rows) const { use(buffer, rows, Use::write); }
+  void reads(const void* buffer, int rows) { use(buffer, rows, Use::read); }
+  void writes(const void* buffer, int rows) { use(buffer, rows, Use::write); }
 
-  [[nodiscard]] std::string row(const void* buffer, int index = 0) const {
-    if (cards_are_idle()) return {};
+  // These bytes are read only when the call's turn comes.
+  [[nodiscard]] std::string_view row(const void* buffer, int index = 0) const {
     return {static_cast<const char*>(buffer) + index * row_bytes_, row_bytes_};
   }
 
   // `data_for(peer)` is what goes to each rank.
-  void with_everyone(const std::function<std::string(int)>& data_for,
+  void with_everyone(const std::function<std::string_view(int)>& data_for,
                      const std::function<void(const Received&)>& finish) const {
     if (cards_are_idle()) return submit({});
-    Call call{comm_.peers, {}, finish};
-    for (int peer = 0; peer < size; ++peer) {
-      call.messages[peer] = {Role::collective, function_ + "(" + arguments_ + ")", data_for(peer)};
-    }
-    submit(std::move(call));
+    std::map<int, std::string_view> data;
+    for (int peer = 0; peer < size; ++peer) data[peer] = data_for(peer);
+    send(Role::collective, function_ + "(" + arguments_ + ")", data, finish);
   }
 
-  void with_one(int peer, Role role, const std::string& data,
+  void with_one(int peer, Role role, std::string_view data,
                 const std::function<void(const Received&)>& finish) const {
     if (peer < 0 || peer >= size) throw NcclError(ncclInvalidArgument, "there is no such rank");
     if (cards_are_idle()) return submit({});
-    submit({comm_.peers, {{peer, {role, "(" + arguments_ + ")", data}}}, finish});
+    send(role, "(" + arguments_ + ")", {{peer, data}}, finish);
   }
 
  private:
-  void use(const void* buffer, int rows, Use use) const {
+  void send(Role role, const std::string& signature, const std::map<int, std::string_view>& data,
+            const std::function<void(const Received&)>& finish) const {
+    const auto messages = [=] {
+      std::map<int, Message> made;
+      for (const auto& [peer, bytes] : data) made[peer] = {role, signature, std::string(bytes)};
+      return made;
+    };
+    submit({comm_, stream_, spans_, messages, finish});
+  }
+
+  void use(const void* buffer, int rows, Use use) {
     const Residence residence = residence_of(buffer);
     if (row_bytes_ > 0 &&
-        (residence.type != cudaMemoryTypeDevice || residence.card != comm_.card)) {
+        (residence.type != cudaMemoryTypeDevice || residence.card != comm_->card)) {
       const std::string text = function_ + " was given memory that is not on its card";
       report_fault(text);
       throw NcclError(ncclInvalidArgument, text);
     }
-    record_access(buffer, rows * row_bytes_, stream_, use, function_.c_str());
+    spans_.emplace_back(buffer, rows * row_bytes_, use);
+    record_queued_access(spans_.back(), stream_, function_.c_str());
   }
 
   std::string function_, arguments_;
   size_t row_bytes_;
-  ncclComm comm_;
+  ncclComm_t comm_;
   cudaStream_t stream_;
+  std::vector<Span> spans_;
 };
 
 // Writes whatever was received to `out`, in the order of the ranks.
@@ -89,7 +101,7 @@ extern "C" {
 ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   return guarded([&] {
-    const Request request("ncclAllGather", count, type, comm, stream);
+    Request request("ncclAllGather", count, type, comm, stream);
     request.reads(in, 1);
     request.writes(out, request.size);
     request.with_everyone([&](int) { return request.row(in); }, concatenate_into(out));
@@ -99,7 +111,7 @@ ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType
 ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream) {
   return guarded([&] {
-    const Request request("ncclAlltoAll", count, type, comm, stream);
+    Request request("ncclAlltoAll", count, type, comm, stream);
     request.reads(in, request.size);
     request.writes(out, request.size);
     request.with_everyone([&](int peer) { return request.row(in, peer); }, concatenate_into(out));
@@ -163,7 +175,7 @@ ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root
 ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return guarded([&] {
-    const Request request("ncclSend", count, type, comm, stream);
+    Request request("ncclSend", count, type, comm, stream);
     request.reads(in, 1);
     request.with_one(peer, Role::send, request.row(in), keep_nothing);
   });
@@ -172,7 +184,7 @@ ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int pee
 ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return guarded([&] {
-    const Request request("ncclRecv", count, type, comm, stream);
+    Request request("ncclRecv", count, type, comm, stream);
     request.writes(out, 1);
     request.with_one(peer, Role::receive, "", concatenate_into(out));
   });

@@ -3,13 +3,14 @@
 
 #include <functional>
 #include <map>
-#include <memory>
 
 #include "peers.h"
+#include "runtime.h"
 
-// The handle that nccl.h declares. An abort frees it while another thread may be in a call.
+// The handle that nccl.h declares. It is never freed, since one thread may abort a communicator
+// while another makes a call on it.
 struct ncclComm {
-  std::shared_ptr<stand_in::Peers> peers;
+  stand_in::Peers peers;
   int card;
 };
 
@@ -19,13 +20,16 @@ namespace stand_in {
 using Received = std::vector<std::string>;
 
 struct Call {
-  std::shared_ptr<Peers> peers;
-  std::map<int, Message> messages;  // by the rank that each goes to, which may be this one
+  ncclComm_t comm;
+  cudaStream_t stream;
+  std::vector<Span> spans;
+  // By the rank that each goes to, which may be this one. It is asked when the call's turn comes.
+  std::function<std::map<int, Message>()> messages;
   std::function<void(const Received&)> finish;
 };
 
-// Carries the call out now or, inside ncclGroupStart, at the matching ncclGroupEnd. On idle
-// cards it is only counted.
+// Queues the call now or, inside ncclGroupStart, at the matching ncclGroupEnd: see Note [Queued
+// calls]. On idle cards it is only counted.
 void submit(Call call);
 
 // Runs the body of one of NCCL's functions, and turns an NcclError into its result.

@@ -1,12 +1,5 @@
 // Streams and events, and the accesses to memory that they leave unordered.
-//
-// Note [Vector clocks]
-// Each stream, and the host, is a timeline that numbers its accesses 1, 2, 3 and so on. Each also
-// has a clock, which says for every timeline how many of its accesses are certain to be over when
-// this one's next begins. An event is a copy of a clock, and waiting for it raises the waiter's
-// clock to it. Two accesses race if they overlap, one of them writes, and the clock of the later
-// has not reached the number of the earlier. So a race is found whether or not it would have
-// bitten.
+// See Note [Vector clocks].
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -18,32 +11,12 @@
 #include <utility>
 #include <vector>
 
+#include "backlog.h"
 #include "runtime.h"
+#include "vector_clock.h"
 
 namespace stand_in {
 namespace {
-
-class Clock {
- public:
-  [[nodiscard]] bool has_reached(size_t timeline, uint64_t number) const {
-    return timeline < numbers_.size() && numbers_[timeline] >= number;
-  }
-
-  uint64_t advance(size_t timeline) {
-    numbers_.resize(std::max(numbers_.size(), timeline + 1));
-    return ++numbers_[timeline];
-  }
-
-  void wait_for(const Clock& other) {
-    numbers_.resize(std::max(numbers_.size(), other.numbers_.size()));
-    for (size_t timeline = 0; timeline < other.numbers_.size(); ++timeline) {
-      numbers_[timeline] = std::max(numbers_[timeline], other.numbers_[timeline]);
-    }
-  }
-
- private:
-  std::vector<uint64_t> numbers_;
-};
 
 // The host is timeline 0, the default stream is 1, and the other streams follow. A stream's handle
 // is a multiple of 16, since CUDA gives the smallest numbers to the default stream.
@@ -61,53 +34,62 @@ struct Event {
 
 Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
 
-struct Access {
-  const char *begin, *end;
-  size_t timeline;
-  uint64_t number;
-  Use use;
+struct Access : Span {
+  Mark mark;
   std::string what;
-
-  [[nodiscard]] bool conflicts_with(const Access& other) const {
-    return begin < other.end && other.begin < end && (use == Use::write || other.use == Use::write);
-  }
 
   // Whether all that would race `earlier` from now on would race this access too.
   [[nodiscard]] bool stands_for(const Access& earlier) const {
-    const bool same_kind = earlier.use == use && earlier.timeline == timeline;
+    const bool same_kind = earlier.use == use && earlier.mark.timeline == mark.timeline;
     return begin <= earlier.begin && earlier.end <= end && (use == Use::write || same_kind);
   }
 
   [[nodiscard]] std::string describe() const {
     return (use == Use::write ? "a write by " : "a read by ") + what + " on " +
-           (timeline == kHost ? "the host" : "stream " + std::to_string(timeline - 1));
+           (mark.timeline == kHost ? "the host" : "stream " + std::to_string(mark.timeline - 1));
   }
 };
 auto& in_flight = *new std::vector<Access>;
 
 thread_local bool just_waited_for_copy = false;
 
-void record(const void* pointer, size_t bytes, size_t timeline, Use use, const char* what) {
+// Returns the clock of the access, or an empty one if nothing can be in its way.
+Clock record(const Span& span, size_t timeline, const char* what) {
   const Lock lock(state_mutex);
   just_waited_for_copy = false;
-  if (cards_are_idle()) return;
+  if (cards_are_idle() || span.begin == span.end) return {};
   // No stream uses pageable memory after the call that named it has returned.
-  if (bytes == 0 || residence_of(pointer).type == cudaMemoryTypeUnregistered) return;
+  if (residence_of(span.begin).type == cudaMemoryTypeUnregistered) return {};
   Clock& clock = clocks[timeline];
   clock.wait_for(clocks[kHost]);  // what the host has seen finish precedes whatever it queues
-  const auto* begin = static_cast<const char*>(pointer);
-  Access access{begin, begin + bytes, timeline, clock.advance(timeline), use, what};
+  Access access{span, clock.advance(timeline), what};
 
   const auto raced = std::find_if(in_flight.begin(), in_flight.end(), [&](const Access& earlier) {
-    return access.conflicts_with(earlier) && !clock.has_reached(earlier.timeline, earlier.number);
+    return access.conflicts_with(earlier) && !clock.has_reached(earlier.mark);
   });
   if (raced != in_flight.end()) report_fault(access.describe() + " races " + raced->describe());
 
   std::erase_if(in_flight, [&](const Access& earlier) {
-    return clocks[kHost].has_reached(earlier.timeline, earlier.number) ||
-           access.stands_for(earlier);
+    return clocks[kHost].has_reached(earlier.mark) || access.stands_for(earlier);
   });
   if (timeline != kHost) in_flight.push_back(std::move(access));
+  return clock;
+}
+
+Clock clock_of(cudaStream_t stream) {
+  const Lock lock(state_mutex);
+  return clocks[timeline_of(stream)];
+}
+
+Clock clock_of(cudaEvent_t event) {
+  const Lock lock(state_mutex);
+  return event_of(event).clock;
+}
+
+void make_host_wait(const Clock& clock) {
+  wait_until_ready(clock);
+  const Lock lock(state_mutex);
+  clocks[kHost].wait_for(clock);
 }
 
 bool thread_is(std::string_view prefix) {
@@ -122,7 +104,20 @@ bool on_compute_thread() { return gettid() == getpid() || thread_is("pt_autograd
 
 void record_access(const void* pointer, size_t bytes, cudaStream_t stream, Use use,
                    const char* what) {
-  record(pointer, bytes, timeline_of(stream), use, what);
+  const Span span(pointer, bytes, use);
+  wait_for_bytes(record(span, timeline_of(stream), what), span);
+}
+
+void record_queued_access(const Span& span, cudaStream_t stream, const char* what) {
+  record(span, timeline_of(stream), what);
+}
+
+void place_on_stream(Launch& launch, cudaStream_t stream) {
+  const Lock lock(state_mutex);
+  Clock& clock = clocks[timeline_of(stream)];
+  clock.wait_for(clocks[kHost]);
+  launch.after.wait_for(clock);
+  launch.marks.push_back(clock.advance(timeline_of(stream)));
 }
 
 void wait_for_copy(cudaStream_t stream) {
@@ -134,8 +129,8 @@ extern "C" {
 
 void stand_in_access(void* pointer, size_t bytes, cudaStream_t stream, bool on_host, bool writes,
                      const char* what) {
-  record(pointer, bytes, on_host ? kHost : timeline_of(stream), writes ? Use::write : Use::read,
-         what);
+  const Span span(pointer, bytes, writes ? Use::write : Use::read);
+  wait_for_bytes(record(span, on_host ? kHost : timeline_of(stream), what), span);
 }
 
 // ---- Streams. As with all of torch's, none waits for the default stream unasked.
@@ -164,15 +159,18 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  const Lock lock(state_mutex);
-  clocks[kHost].wait_for(clocks[timeline_of(stream)]);
+  make_host_wait(clock_of(stream));
   if (!std::exchange(just_waited_for_copy, false)) count("host_waits");
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  const Lock lock(state_mutex);
-  for (const Clock& clock : clocks) clocks[kHost].wait_for(clock);
+  Clock all;
+  {
+    const Lock lock(state_mutex);
+    for (const Clock& clock : clocks) all.wait_for(clock);
+  }
+  make_host_wait(all);
   count("host_waits");
   return cudaSuccess;
 }
@@ -217,30 +215,32 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  const Lock lock(state_mutex);
-  clocks[kHost].wait_for(event_of(event).clock);
+  make_host_wait(clock_of(event));
   count("host_waits");
   return cudaSuccess;
 }
 
-// The answer is always "done", and torch's allocators reuse memory on the strength of it, so it
-// orders what the host queues next. NCCL's watchdog also polls, from a thread of its own. If its
-// answers counted, they would hide races at random.
+// torch's allocators reuse memory on the strength of a "done", so it orders what the host queues
+// next. NCCL's watchdog also polls, from a thread of its own. If its answers counted, they would
+// hide races at random.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (cards_are_idle()) return cudaSuccess;
   const Lock lock(state_mutex);
+  if (!is_ready(event_of(event).clock)) return cudaErrorNotReady;
   if (!thread_is("pt_nccl")) clocks[kHost].wait_for(event_of(event).clock);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   const Lock lock(state_mutex);
+  if (!is_ready(clocks[timeline_of(stream)])) return cudaErrorNotReady;
   if (on_compute_thread()) clocks[kHost].wait_for(clocks[timeline_of(stream)]);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   const Lock lock(state_mutex);
+  if (!is_ready(event_of(start).clock) || !is_ready(event_of(end).clock)) return cudaErrorNotReady;
   using Milliseconds = std::chrono::duration<float, std::milli>;
   *milliseconds = Milliseconds(event_of(end).time - event_of(start).time).count();
   return cudaSuccess;

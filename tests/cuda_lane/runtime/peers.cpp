@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <map>
+#include <utility>
 
 #include "runtime.h"
 
@@ -136,6 +138,32 @@ NcclError mismatch(const Message& ours, const Message& theirs, int peer) {
   return {ncclInvalidUsage, text};
 }
 
+// NCCL requires every rank to launch the calls of different communicators in one order, with or
+// without NCCL_LAUNCH_ORDER_IMPLICIT. On separate streams another order may work for a long time.
+void check_launch_order(const Peers& peers, int process, const Message& ours,
+                        const Message& theirs) {
+  struct Match {
+    const Peers* peers;
+    size_t ours, theirs;
+    std::string call;
+  };
+  constexpr size_t kRemembered = 256;
+  static auto& by_process = *new std::map<int, std::deque<Match>>;
+  if (ours.launch == 0) return;
+  const Lock lock(state_mutex);
+  std::deque<Match>& matches = by_process[process];
+  const auto crossed = std::ranges::find_if(matches, [&](const Match& other) {
+    return other.peers != &peers && ((other.ours < ours.launch && other.theirs > theirs.launch) ||
+                                     (other.ours > ours.launch && other.theirs < theirs.launch));
+  });
+  if (crossed != matches.end()) {
+    report_fault("two ranks launched " + describe(ours) + " and " + crossed->call +
+                 " on two communicators in opposite orders, which can deadlock");
+  }
+  matches.push_back({&peers, ours.launch, theirs.launch, describe(ours)});
+  if (matches.size() > kRemembered) matches.pop_front();
+}
+
 }  // namespace
 
 Peers::Peers(const std::string& name, int size, int rank) : rank_(rank), links_(size) {
@@ -143,26 +171,44 @@ Peers::Peers(const std::string& name, int size, int rank) : rank_(rank), links_(
   for (int peer = 0; peer < size; ++peer) {
     Link& link = links_[peer];
     link.socket = sockets[peer];
-    if (peer != rank) link.reader = std::thread([this, &link] { read_until_closed(link); });
+    if (peer == rank) continue;
+    write_number(link.socket, getpid());
+    try {
+      link.process = static_cast<int>(read_number(link.socket));
+    } catch (const Closed&) {
+      throw NcclError(ncclRemoteError, "a rank exited while joining the communicator");
+    }
+  }
+  for (Link& link : links_) {
+    if (link.socket >= 0) link.reader = std::thread([this, &link] { read_until_closed(link); });
   }
 }
 
-Peers::~Peers() {
-  hang_up();
+std::optional<NcclError> Peers::error() {
+  const std::lock_guard lock(mutex_);
+  return error_;
+}
+
+void Peers::check() {
+  const std::lock_guard lock(mutex_);
+  if (failed_) throw *error_;
+}
+
+void Peers::fail(const NcclError& error) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(failed_, true)) return;
+  if (!error_) error_ = error;
+  for (const Link& link : links_) shutdown(link.socket, SHUT_RDWR);
+  changed_.notify_all();
+}
+
+void Peers::release() {
   for (Link& link : links_) {
     if (!link.reader.joinable()) continue;
     link.reader.join();
     close(link.socket);
+    link.inbox.clear();
   }
-}
-
-void Peers::hang_up() {
-  const std::lock_guard lock(mutex_);
-  for (Link& link : links_) {
-    link.closed = true;
-    shutdown(link.socket, SHUT_RDWR);
-  }
-  changed_.notify_all();
 }
 
 void Peers::post(int peer, const std::vector<Message>& group) {
@@ -175,6 +221,7 @@ void Peers::post(int peer, const std::vector<Message>& group) {
   write_number(link.socket, group.size());
   for (const Message& message : group) {
     write_number(link.socket, static_cast<size_t>(message.role));
+    write_number(link.socket, message.launch);
     write_text(link.socket, message.signature);
     write_text(link.socket, message.data);
   }
@@ -186,6 +233,7 @@ void Peers::read_until_closed(Link& link) {
       std::vector<Message> group(read_number(link.socket));
       for (Message& message : group) {
         message.role = static_cast<Role>(read_number(link.socket));
+        message.launch = read_number(link.socket);
         message.signature = read_text(link.socket);
         message.data = read_text(link.socket);
       }
@@ -213,6 +261,7 @@ std::vector<std::string> Peers::collect(int peer, const std::vector<Message>& gr
     const auto theirs = std::ranges::find(link.inbox, counterpart(ours.role), &Message::role);
     if (theirs == link.inbox.end()) return false;
     if (theirs->signature != ours.signature) throw mismatch(ours, *theirs, peer);
+    check_launch_order(*this, link.process, ours, *theirs);
     answers[index] = std::move(theirs->data);
     link.inbox.erase(theirs);
     return true;
@@ -225,10 +274,17 @@ std::vector<std::string> Peers::collect(int peer, const std::vector<Message>& gr
     const Message& waiting = group[unanswered.front()];
     // The peer waits for a call that we have not made, as we do for it. See Note [Matching].
     if (!link.inbox.empty()) throw mismatch(waiting, link.inbox.front(), peer);
+    if (failed_) throw *error_;
     if (link.closed) {
-      throw NcclError(ncclRemoteError, who + " exited, or the communicator was aborted");
+      const NcclError lost(ncclRemoteError, who + " exited, or aborted the communicator");
+      if (waiting.launch == 0) throw lost;        // the hosts talk by sockets as they connect
+      if (link.remote && !error_) error_ = lost;  // see Note [Lost peers]
     }
-    if (Time::now() > deadline) throw too_late(who + " did not answer " + describe(waiting));
+    if (Time::now() > deadline) {
+      const NcclError late = too_late(who + " did not answer " + describe(waiting));
+      report_fault(late.what());  // the real one would wait for ever
+      throw late;
+    }
     changed_.wait_until(lock, deadline);
   }
 }

@@ -1,8 +1,9 @@
 // What the parts of the stand-in share. It is one library, preloaded in the place of the CUDA
 // runtime, the driver and NCCL. docs/gpu.md says what it does and does not prove.
 //
-// "Device" memory is host memory, and every call has done its work when it returns, so values are
-// always right. What a GPU could have reordered is found by bookkeeping: see Note [Vector clocks].
+// "Device" memory is host memory, and a kernel or a copy has done its work when it returns. Only
+// NCCL's calls are left for later: see Note [Queued calls]. What a GPU could have reordered is
+// found by bookkeeping: see Note [Vector clocks].
 //
 // torch still calls in while the process exits, so global containers are leaked, not destroyed.
 #pragma once
@@ -15,7 +16,7 @@
 
 namespace stand_in {
 
-// Guards the memory map, the clocks and the accesses in flight.
+// Guards the memory map, the clocks, the accesses in flight and the backlog.
 inline std::recursive_mutex state_mutex;
 using Lock = std::lock_guard<std::recursive_mutex>;
 
@@ -52,7 +53,22 @@ Residence residence_of(const void* pointer);
 
 enum class Use { read, write };
 
+struct Span {
+  Span(const void* pointer, size_t bytes, Use use)
+      : begin(static_cast<const char*>(pointer)), end(begin + bytes), use(use) {}
+
+  [[nodiscard]] bool conflicts_with(const Span& other) const {
+    return begin < other.end && other.begin < end && (use == Use::write || other.use == Use::write);
+  }
+
+  const char *begin, *end;
+  Use use;
+};
+
 // Queues a use of memory on a stream, and reports the earlier uses that it races.
+void record_queued_access(const Span& span, cudaStream_t stream, const char* what);
+
+// The same for a use that the caller is about to make. It blocks while NCCL needs those bytes.
 void record_access(const void* pointer, size_t bytes, cudaStream_t stream, Use use,
                    const char* what);
 

@@ -11,6 +11,9 @@ COUNTERS = (
     "host_waits",  # times that the host blocked on a stream, an event or the card
     "launches",  # zeropp's kernels, and one for each of torch's operators that has a CUDA kernel
     "collectives",  # NCCL calls; a group of calls, such as an all-to-all, counts as one
+    # Those launched beside another communicator's, with no stream, event, host wait or
+    # NCCL_LAUNCH_ORDER_IMPLICIT to order them. That can deadlock.
+    "unordered_collectives",
     "communicators",  # made by NCCL
     "to_device",  # bytes over the bus
     "to_host",
@@ -31,6 +34,19 @@ def counting():
     yield counts
     for name in COUNTERS:
         setattr(counts, name, library.stand_in_counter(name.encode()) - before[name])
+
+
+@contextmanager
+def running_ahead():
+    """In here no kernel or copy waits for NCCL, so the host gets as far as it would on a GPU.
+
+    They compute on whatever is in memory, so this is for tests of collectives that never finish.
+    """
+    library.stand_in_run_ahead(True)
+    try:
+        yield
+    finally:
+        library.stand_in_run_ahead(False)
 
 
 def take_faults():
