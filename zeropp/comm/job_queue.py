@@ -52,6 +52,7 @@ class JobQueue(ABC):
         self.failure: RankError | None = None  # once set, no further job runs
         self.failed_jobs = 0  # jobs that raised any other error, such as out of memory
         self.wait_seconds = 0.0
+        self.tell_peers: Callable[[RankError], None] = lambda _: None
         self.on_failure: Callable[[], None] = lambda: None
         self._submitted = self._started = self._finished = 0
         self._unreported: deque[tuple[int, Exception]] = deque()  # each with its job's number
@@ -92,6 +93,7 @@ class JobQueue(ABC):
         """From any thread: record that the ranks are out of step for good, and run no more jobs."""
         if self.failure is None:
             self.failure = error
+            self.tell_peers(error)
             self.on_failure()
 
     def close(self) -> None:  # noqa: B027 (only a thread needs closing)
@@ -196,8 +198,11 @@ class StreamQueue(JobQueue):
             self.wait(finished)
 
     def is_busy(self) -> bool:
-        """From any thread: whether some job has yet to finish on the device."""
-        return self._launching or not all(each.query() for each in list(self._streams.values()))
+        """From any thread: whether some job has yet to be launched, or to finish on the device."""
+        return self._launching or self.is_device_busy()
+
+    def is_device_busy(self) -> bool:
+        return not all(each.query() for each in list(self._streams.values()))
 
 
 def make_queue(device: torch.device) -> JobQueue:
