@@ -13,6 +13,11 @@ the result of a guessed call: at the end of each forward and backward.
 Nodes may differ in the calls that stay inside them. So a node has a history of all its calls, and
 the whole job has a history of the calls that cross nodes. A call that crosses nodes is checked
 against both.
+
+Note [NCCL waits in silence]
+A queued collective waits for ever for a rank that has died, stalled or aborted its communicators.
+So a rank that fails leaves its error in the job's store, and the watchdog of a rank whose device is
+stuck looks there. If it finds nothing, it gives up at the timeout.
 """
 
 import functools
@@ -35,6 +40,8 @@ from zeropp.plan.grid import Ranks
 Parts = int
 ALL_PARTS = -1
 PartialJob = Callable[[Parts], Any]
+
+_FAILURE_KEY = "failure"
 
 
 class Agreement:
@@ -66,6 +73,7 @@ class LearntAgreement(Agreement):
 
     def __init__(self, queue: StreamQueue, store: JobStore) -> None:
         self._queue, self._store = queue, store
+        queue.tell_peers = lambda error: store.set(_FAILURE_KEY, str(error))
         self._everyone = History(range(dist.get_world_size()))
         self._nodes: list[History] = []  # smallest first; engines may be told different sizes
         self._control_lock = threading.RLock()  # held while a thread uses the host connections
@@ -159,6 +167,7 @@ class LearntAgreement(Agreement):
             self._watched, self._since = self._calls, time.monotonic()
             self._is_finished = self._has_posted = False
         elif departure := self._departure:
+            self._since = time.monotonic()  # the agreement keeps its own time
             # The wait has lasted since the last look, so peers may have gone ahead on a guess.
             if not self._has_posted:
                 self._store.append(departure[0], b"%d " % departure[1])
@@ -173,6 +182,10 @@ class LearntAgreement(Agreement):
                 raise
             finally:
                 self._control_lock.release()
+        elif not self._is_finished and self._queue.is_device_busy():
+            self._give_up_if_due()  # the job that holds the lock may be waiting for the device
+        else:
+            self._since = time.monotonic()
 
     def _look_for_trouble(self) -> None:
         assert self._latest is not None
@@ -183,7 +196,14 @@ class LearntAgreement(Agreement):
                 # A peer left the routine at an earlier call. Join its agreement, which fails, so
                 # that every rank gets the same error.
                 control.agree(self._latest[1].what, 0, history.ranks, history)
-        if time.monotonic() - self._since > control.timeout_seconds:
+        self._give_up_if_due()
+
+    def _give_up_if_due(self) -> None:
+        """See Note [NCCL waits in silence]."""
+        assert self._latest is not None
+        if failure := self._store.get(_FAILURE_KEY):
+            raise RankError(failure.decode())
+        if time.monotonic() - self._since > self._latest[0].timeout_seconds:
             raise self._silence()
 
 
