@@ -1,4 +1,4 @@
-"""The stand-in's NCCL queues its calls and moves real data, with NCCL's arithmetic and its failures."""
+"""The stand-in's NCCL queues its calls, and moves real data with NCCL's arithmetic."""
 
 import math
 import os
