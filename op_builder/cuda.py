@@ -13,6 +13,8 @@ from .toolchain import BuildError, output_of
 
 Version = tuple[int, int]
 
+OLDEST_TOOLKIT = (12, 0)  # the oldest that has compiled the kernels
+
 # Built for when no card is visible and none is named, as far as the toolkit knows them.
 _COMMON_CARDS = [(7, 5), (8, 0), (9, 0), (10, 0), (12, 0)]
 _FAMILIES = {
@@ -69,6 +71,16 @@ def parse_archs(text: str) -> list[Arch]:
     return sorted(archs)
 
 
+def why_not_cuda() -> str | None:
+    """ROCm's torch calls AMD's cards "cuda" too. No torch is loaded while a wheel is built."""
+    if not (rocm := getattr(sys.modules.get("torch.version"), "hip", None)):
+        return None
+    return (
+        f"This torch is built for ROCm {rocm}, and zeropp's GPU kernels run only on NVIDIA's "
+        "cards. Set DS_ACCELERATOR=cpu to train on the CPU, or keep DeepSpeed on AMD's."
+    )
+
+
 def find_nvcc() -> Path:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         places, searched = [Path(home, "bin/nvcc")], f"in {home}, where CUDA_HOME points"
@@ -86,8 +98,15 @@ def find_nvcc() -> Path:
 
 
 def find_toolkit() -> Toolkit:
+    if reason := why_not_cuda():
+        raise BuildError(reason)
     nvcc = find_nvcc()
     release = re.search(r"release (\d+)\.(\d+)", output_of(str(nvcc), "--version"))
+    if release and (version := (int(release[1]), int(release[2]))) < OLDEST_TOOLKIT:
+        raise BuildError(
+            f"{nvcc} is of CUDA {dotted(version)}, and the kernels need {dotted(OLDEST_TOOLKIT)} "
+            "or later. Point CUDA_HOME to a newer toolkit, which need not match torch's CUDA."
+        )
     known = re.findall(r"compute_(\d+)(\d)\b", output_of(str(nvcc), "--list-gpu-arch"))
     if release is None or not known:
         raise BuildError(f"{nvcc} does not answer as nvcc does. Point CUDA_HOME to a toolkit.")
@@ -95,7 +114,7 @@ def find_toolkit() -> Toolkit:
     # The nvcc on PATH is often a wrapper script, far from its headers.
     top = re.search(r" TOP=(.+)", output_of(str(nvcc), "--dryrun", "-E", "-x", "cu", os.devnull))
     home = Path(top[1]).resolve() if top else nvcc.parent.parent
-    return Toolkit(nvcc, home, (int(release[1]), int(release[2])), capabilities)
+    return Toolkit(nvcc, home, version, capabilities)
 
 
 def find_driver() -> Driver | None:
@@ -152,6 +171,8 @@ def choose_archs(toolkit: Toolkit, driver: Driver | None, named: Sequence[Arch])
 
 def misfit(toolkit: Version, archs: Sequence[Arch], driver: Driver | None) -> str | None:
     """Why code built by this toolkit for these architectures cannot run on this driver."""
+    if reason := why_not_cuda():
+        return reason
     if driver is None or os.environ.get("DS_SKIP_CUDA_CHECK") == "1":
         return None
     too_new = (

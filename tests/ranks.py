@@ -129,6 +129,7 @@ def _join(rank, size, rendezvous):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")  # as `zeropp launch` does
     cards = torch.cuda.device_count()
     if cards:
         torch.cuda.set_device(rank % cards)

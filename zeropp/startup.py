@@ -241,6 +241,7 @@ def _shard(
             "now. Give the same mpu to zero.Init and to every zeropp.initialize."
         )
     connected, policy = meshes.connect(hosts, grid, settings)
+    meshes.connect_pairs(connected.step, policy, {settings.dtype or p.dtype for p in trained})
     replicated.check_layouts(model, settings, connected, policy)
     load_kernels(hosts, policy, trains=bool(trained))
     check_activations_disk(hosts, policy)

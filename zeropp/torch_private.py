@@ -447,33 +447,26 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
         dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
-def new_group_in_order(ranks: list[int]) -> Any:
-    """As `new_group`, but numbered as they are listed. Until 2.13, `new_group` sorts them."""
+def new_own_group(ranks: list[int], device: torch.device) -> Any:
+    """Return a connected process group of `ranks`, which include this one, numbered as listed.
+
+    All ranks call it together, each for its own group. `new_group` would have each rank go through
+    all the groups, with a split of the job's communicator for each, and until 2.13 it sorts ranks.
+    """
     c10d = dist.distributed_c10d
-    name = c10d._process_group_name(ranks, use_hashed_name=False)
-    backend, own = dist.get_backend(), dist.get_rank()
-    place: Any = ranks.index(own) if own in ranks else None
+    name: Any = f"{c10d._process_group_name(ranks, use_hashed_name=False)}-{ranks[0]}"
+    place, backend = ranks.index(dist.get_rank()), dist.get_backend()
+    options: dict[str, Any] = {"timeout": dist.default_pg_timeout, "device_id": device}
     group, _ = c10d._new_process_group_helper(
-        len(ranks), place, ranks, backend, default_store(), name, timeout=dist.default_pg_timeout
+        len(ranks), place, ranks, backend, default_store(), name, **options
     )
-    if place is not None:
-        c10d._world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
+    c10d._world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
     return group
-
-
-def abort_groups(groups: list[Any], device: torch.device) -> None:
-    """All at once, since NCCL's abort of one may wait for a kernel of another."""
-    if groups:
-        backend = groups[0]._get_backend(device)
-        backend._group_start()
-        for group in groups:
-            group.abort()
-        backend._group_end()
 
 
 @contextlib.contextmanager
 def coalescing(group: Any, device: torch.device) -> Iterator[None]:
-    """The group's collectives in here are launched as one."""
+    """The group's sends and receives in here are launched as one."""
     group._start_coalescing(device)
     try:
         yield

@@ -302,6 +302,7 @@ ON_TWO_RANKS = {
     "zeropp.cross_node_every": ("step", sent, STAGE_2 | NODES | TWICE),
     "zeropp.ranks_per_node": (1, sent, STAGE_2),
     "zeropp.flat_collectives": (True, said, {}),  # what it does on NCCL is tested in the CUDA lane
+    "zeropp.flat_bf16_sums": (True, said, {}),  # likewise
     "zeropp.optimizer_steps": ("slices", normed_weights, STAGE_2),
     "zeropp.timeout_seconds": (500, timeout, {}),
     "zeropp.save_loco_errors": (False, saved_bytes, LOCO),

@@ -10,10 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import LOCO, Stack, config, sgd
+from ranks import Log
 from stand_in import counting
 from torch import nn
 
-from zeropp.comm import nccl
+from zeropp import torch_private
+from zeropp.comm import launch_order
 from zeropp.comm.control import Control
 from zeropp.errors import RankError
 from zeropp.training import batcher
@@ -156,14 +158,16 @@ def queues_in_backward():
     """For gathers and for reductions: the streams and the communicators that they used."""
     engine = oracle.start(Stack, config(3, zero=HPZ, zeropp=NODES))
     oracle.advance(engine, range(1))
-    loss, used, launch = engine(oracle.draw(engine, 1, 0)), {}, nccl.NcclLink._launch
+    loss, used = engine(oracle.draw(engine, 1, 0)), {"all_gather": set(), "reduce_scatter": set()}
 
-    def note(link, collective, calls):
-        queues = {torch.cuda.current_stream().cuda_stream, link._group.group_name}
-        used.setdefault(collective.__name__, set()).update(queues)
-        launch(link, collective, calls)
+    def noting(name):
+        def note(group, *tensors, launch=getattr(torch_private, name)):  # noqa: B008
+            used[name] |= {torch.cuda.current_stream().cuda_stream, group.group_name}
+            launch(group, *tensors)
 
-    with mock.patch.object(nccl.NcclLink, "_launch", note):
+        return note
+
+    with mock.patch.multiple(torch_private, **{name: noting(name) for name in used}):
         engine.backward(loss)
     return used["all_gather"], used["reduce_scatter"]
 
@@ -171,6 +175,18 @@ def queues_in_backward():
 def test_gathers_inside_a_node_share_no_queue_with_reductions(ranks):
     for gathers, reductions in ranks.run(4, queues_in_backward):
         assert (len(gathers), len(reductions)) == (2, 3) and not gathers & reductions
+
+
+def queues_if_rank_3_is_unordered():
+    with mock.patch.object(launch_order, "is_ordered", lambda: dist.get_rank() != 3), Log() as log:
+        return *queues_in_backward(), log.text
+
+
+def test_one_rank_whose_launches_are_unordered_puts_all_on_one_stream(ranks):
+    results = ranks.run(4, queues_if_rank_3_is_unordered)
+    for gathers, reductions, _ in results:
+        assert len(gathers) == 2 and gathers < reductions
+    assert "set NCCL_LAUNCH_ORDER_IMPLICIT=1 on every rank" in results[0][2]
 
 
 def step_beside_queued_jobs():
@@ -274,7 +290,7 @@ def evaluate_one_batch_more(settings):
         if dist.get_rank() % 2:
             oracle.weights(engine)
         else:  # real NCCL only queues a call, and leaves anything in its output if it is aborted
-            with mock.patch.object(nccl.NcclLink, "_launch"):
+            with mock.patch.object(torch_private, "all_gather"):
                 engine(batch)
     return str(error.value)
 

@@ -52,12 +52,14 @@ def test_ranks_get_their_gpus_folder_arguments_and_variables(launch, tmp_path):
     (launch.folder / ".deepspeed_env").write_text("# note\n\nexport IN_BOTH='x $y; \"z\"'\r\n")
     names = "RANK WORLD_SIZE CUDA_VISIBLE_DEVICES AT_HOME IN_BOTH NCCL_DEBUG NCCL_HOSTID PRIVATE"
     env = {"NCCL_DEBUG": "WARN", "NCCL_HOSTID": "mine", "PRIVATE": "1", "IN_BOTH": "shell"}
+    env |= {"MLFLOW_RUN_ID": "7", "MV2_USE_CUDA": "1"}
+    names += " MLFLOW_RUN_ID MV2_USE_CUDA NCCL_LAUNCH_ORDER_IMPLICIT"
     env |= {"HOME": tmp_path, "PYTHON_REPORTS": names}
     hostfile = "# rack 2\ngpu09 slots=3  # new\n\ndown slots=8\ngpu08\tslots=1\n"
     text = ["two words", "", "$HOME `id` 'a' \"b\" ; *\nü", "--hostfile", "--"]
     flags = ["--exclude=down@gpu09:1", "--no_local_rank"]
     job = launch(hostfile, REPORT, *flags, "script.py", *text, env=env)
-    same = ["a=b", 'x $y; "z"', "WARN", None, None, str(launch.folder), *text]
+    same = ["a=b", 'x $y; "z"', "WARN", None, None, "7", "1", "1", str(launch.folder), *text]
     assert reports(job) == [
         ["gpu08", "2", "3", None, *same],
         ["gpu09", "0", "3", "0,2", *same],

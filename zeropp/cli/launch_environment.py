@@ -12,6 +12,8 @@ _PREFIXES = (
     "NCCL_",
     "GLOO_",
     "UCX_",
+    "MV2_",
+    "MLFLOW_",
     "TORCH_",
     "PYTORCH_",
     "PYTHON",

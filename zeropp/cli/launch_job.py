@@ -111,6 +111,7 @@ def _start_ranks(args: argparse.Namespace, ours: Request, address: str, seat: Se
     defaults = {
         "OMP_NUM_THREADS": max(1, len(os.sched_getaffinity(0)) // ours.ranks),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        "NCCL_LAUNCH_ORDER_IMPLICIT": 1,  # see comm/launch_order.py
     }
     shared = {
         "MASTER_ADDR": address,

@@ -10,16 +10,19 @@ import torch
 import torch.distributed as dist
 
 from zeropp import log
-from zeropp.comm import timeouts
+from zeropp.comm import launch_order, timeouts
 from zeropp.comm.control import connect_within
-from zeropp.comm.deadline import first_line, if_only_slow, within
+from zeropp.comm.deadline import connect_nccl_within, first_line, if_only_slow, within
 from zeropp.comm.discovery import discover, task_on_node
 from zeropp.comm.interfaces import choose_gloo_interface
 from zeropp.comm.roll_call import Roll, call_roll
 from zeropp.errors import RankError, UsageError
+from zeropp.op_builder.cuda import why_not_cuda
 from zeropp.plan.grid import Grid
 
 _GRACE_SECONDS = 2  # for torch's own timeout to come first, whose error counts the missing ranks
+# From this release on, NCCL connects as a process group is made, and ignores `set_device`.
+_CONNECTS_AT_ONCE = "2.15.0.dev0"
 
 
 def get_local_rank() -> int:
@@ -52,7 +55,8 @@ def local_device() -> torch.device:
     if "LOCAL_RANK" in os.environ:
         index = get_local_rank()
     else:  # the script may have chosen; if not, the tasks of a sweep must not all take GPU 0
-        index = torch.cuda.current_device() or task_on_node()
+        bound = getattr(dist.group.WORLD, "bound_device_id", None)
+        index = torch.cuda.current_device() or (bound and bound.index) or task_on_node()
     return torch.device("cuda", index % torch.cuda.device_count())
 
 
@@ -79,7 +83,10 @@ def init_distributed(
         discover(distributed_port, rank, world_size, needs_master)
     device = local_device()
     if device.type == "cuda":
+        if reason := why_not_cuda():
+            raise UsageError(reason)
         torch.cuda.set_device(device)
+        launch_order.ask_for_order()
     backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
     if dist.is_initialized():
         _choose_interface_unaided(dist.get_world_size())
@@ -89,9 +96,8 @@ def init_distributed(
             "Call torch.distributed.init_process_group first, or leave the argument out."
         )
     elif init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE") or 1)) == 1:
-        dist.init_process_group(
-            backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
-        )
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(backend, **alone, timeout=timeout, device_id=_card_for(backend))
     elif backend == "mpi":  # it finds the other ranks by itself
         dist.init_process_group(backend, timeout=timeout)
     else:
@@ -123,7 +129,19 @@ def _join(
     store.set_timeout(timeout or dist.default_pg_timeout)
     store = dist.PrefixStore("default_pg", store)
     options: dict[str, Any] = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
-    connect_within(seconds, lambda: dist.init_process_group(backend, **options))
+    card = _card_for(backend)
+    connect = connect_nccl_within if card else connect_within
+    connect(seconds, lambda: dist.init_process_group(backend, **options, device_id=card))
+
+
+def _card_for(backend: str) -> torch.device | None:
+    """Return the default process group's `device_id`, without which torch would guess a GPU.
+
+    Older releases follow `set_device` and get none. With one, they would hang a script that makes
+    a gloo group of some ranks: the others wait for those in a split of NCCL's communicator.
+    """
+    needed = "nccl" in backend and uses_gpu() and torch.__version__ >= _CONNECTS_AT_ONCE
+    return local_device() if needed else None
 
 
 def _meet(url: str, rank: int, size: int, seconds: float) -> tuple[dist.Store, int, int, Roll]:

@@ -8,12 +8,15 @@ Such a call cannot be interrupted, so a daemon thread makes it, and is left behi
 import atexit
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+from zeropp.errors import RankError
 
 Value = TypeVar("Value")
 
@@ -37,11 +40,15 @@ def within(seconds: float, call: Callable[[], Value]) -> Value:
 
     This starts a thread, so it is too slow to use in every step.
     """
-    outcome: Future[Value] = Future()
+    return all_within(seconds, [call])[0]
+
+
+def all_within(seconds: float, calls: Sequence[Callable[[], Value]]) -> list[Value]:
+    """As `within`, with a thread for each call. All get their time, even if one raises."""
     # CUDA keeps the current device and stream for each thread. Setting a stream sets both.
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
-    def make_the_call() -> None:
+    def make(call: Callable[[], Value], outcome: Future[Value]) -> None:
         try:
             if stream is not None:
                 torch.cuda.set_stream(stream)
@@ -49,13 +56,34 @@ def within(seconds: float, call: Callable[[], Value]) -> Value:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=make_the_call, name="zeropp-deadline", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not outcome.done():
-        _left_behind.append(thread)
+    outcomes: list[Future[Value]] = [Future() for _ in calls]
+    threads = [
+        threading.Thread(target=make, args=each, name="zeropp-deadline", daemon=True)
+        for each in zip(calls, outcomes, strict=True)
+    ]
+    for thread in threads:
+        thread.start()
+    end = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, end - time.monotonic()))
+    if not all(outcome.done() for outcome in outcomes):
+        _left_behind.extend(threads)
         raise dist.DistError(f"no answer in {seconds:g} s")
-    return outcome.result()
+    return [outcome.result() for outcome in outcomes]
+
+
+def connect_nccl_within(seconds: float, call: Callable[[], Value]) -> Value:
+    """Make a `call` that connects NCCL, or raise `RankError` after `seconds`.
+
+    NCCL blocks the host while it connects, and torch's watchdog sees only queued collectives.
+    """
+    try:
+        return within(seconds, call)
+    except dist.DistError as error:
+        raise RankError(
+            f"NCCL could not connect the ranks: {first_line(error)}\nSet NCCL_DEBUG=WARN to see "
+            f"why, and let each rank see all the GPUs of its node. {if_only_slow(seconds)}"
+        ) from error
 
 
 def first_line(error: Exception) -> str:

@@ -1,15 +1,21 @@
 """From an `mpu` and a config to an engine's meshes: one for each set of ranks that it talks to."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
+from zeropp import log
+from zeropp.comm import launch_order
 from zeropp.comm.collective import Action
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.nccl import NcclLink
+from zeropp.comm.reducer import flat_link_for
 from zeropp.config import Config
 from zeropp.errors import UsageError
 from zeropp.plan.grid import Grid, Ranks, as_ranks
-from zeropp.plan.policy import Policy, choose_policy, hpz_size
+from zeropp.plan.policy import EXACT, Policy, choose_policy, hpz_size
 
 # Megatron has renamed this method twice.
 _MODEL_GROUP = "get_model_parallel_group get_tensor_model_parallel_group get_slice_parallel_group"
@@ -67,8 +73,43 @@ def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
     step = row.innermost(len(policy.sharding.hops)) if policy.local_steps else row
 
     flat, nodes = config.zeropp.flat_collectives, row.size // row.ranks_per_node
-    if not policy.local_steps and (nodes >= _FLAT_FROM_NODES if flat is None else flat):
+    if flat is None:
+        flat = nodes >= _FLAT_FROM_NODES or policy.flat_bf16_sums
+    if flat and not policy.local_steps:
         step = step.with_flat_link()
-    if 0 < policy.sharding.working_depth < len(step.links):
+    if 0 < policy.sharding.working_depth < len(step.links) and _two_tracks_are_safe(job):
         step = step.with_gradients_aside(policy.sharding.working_depth)
     return Meshes(job, row if policy.local_steps else step, step, job.among(grid.column)), policy
+
+
+def _two_tracks_are_safe(job: Mesh) -> bool:
+    """Whether every rank's NCCL orders the launches of its communicators. Collective."""
+    if not job.world.uses_nccl:
+        return False
+    if unordered := job.any(Action.OPEN_LINK(), not launch_order.is_ordered()):
+        log.warn_once(
+            "Gathers inside a node will wait behind reductions, since running both at once could "
+            f"deadlock. To overlap them, use NCCL 2.26 or later and set {launch_order.VARIABLE}=1 "
+            "on every rank before torch.distributed starts, as zeropp launch does."
+        )
+    return not unordered
+
+
+def connect_pairs(step: Mesh, policy: Policy, dtypes: Collection[torch.dtype]) -> None:
+    """Prepare the links over which gradients of `dtypes` will go point to point. Collective.
+
+    See Note [Connecting pairs].
+    """
+    if not step.world.uses_nccl:
+        return
+    mesh = step.for_gradients
+    wires = {policy.wire_element.dtype if policy.wire_element else dtype for dtype in dtypes}
+    by_hops = [dtype for dtype in wires if not flat_link_for(mesh, policy, dtype)]
+
+    def connect_links() -> None:
+        for link, encoding in zip(mesh.links, policy.reducing, strict=True):
+            assert isinstance(link, NcclLink)
+            if any(encoding != EXACT or dtype != torch.float32 for dtype in by_hops):
+                link.connect_pairs()
+
+    mesh.run(Action.OPEN_LINK(), connect_links)

@@ -10,10 +10,21 @@ from zeropp.comm.gradient_codecs import (
     QuantizedGradients,
     Terms,
 )
+from zeropp.comm.links import Link
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import Transfer
 from zeropp.plan.bucket import TrainingPlan
 from zeropp.plan.policy import EXACT, Encoding, Policy
+
+
+def flat_link_for(mesh: Mesh, policy: Policy, wire_dtype: torch.dtype) -> Link | None:
+    """Return the link that reduces such gradients in one call, or None if they go hop by hop."""
+    # 16-bit terms go hop by hop, so that each node sends its sum: Note [Sums are made in fp32].
+    summed = wire_dtype == torch.float32 or (wire_dtype == torch.bfloat16 and policy.flat_bf16_sums)
+    # With `cross_node_every: "step"`, a node with a partial sum must finish it hop by hop.
+    # Other nodes may hold none, but must make the same calls, so none uses the flat link.
+    rests_midway = 0 < policy.sharding.partial_depth < len(policy.reducing)
+    return mesh.flat if summed and set(policy.reducing) == {EXACT} and not rests_midway else None
 
 
 class Reducer:
@@ -30,12 +41,7 @@ class Reducer:
             self._make_codec(mesh, depth, encoding, plan.wire_element.dtype)
             for depth, encoding in enumerate(encodings)
         ]
-        # 16-bit terms go hop by hop, so that each node sends its sum: Note [Sums are made in fp32].
-        summed_by_nccl = set(encodings) == {EXACT} and plan.wire_element.dtype == torch.float32
-        # With `cross_node_every: "step"`, a node with a partial sum must finish it hop by hop.
-        # Other nodes may hold none, but must make the same calls, so none uses the flat link.
-        rests_midway = 0 < policy.sharding.partial_depth < len(encodings)
-        flat = mesh.flat if summed_by_nccl and not rests_midway else None
+        flat = flat_link_for(mesh, policy, plan.wire_element.dtype)
         self._flat_codec = flat and ExactGradients(flat, mesh.world.pool, plan.wire_element.dtype)
 
     def _make_codec(

@@ -67,7 +67,7 @@ class World:
         store = JobStore(torch_private.default_store(), f"zeropp/{self.host_group.group_name}")
         if self.uses_nccl:
             assert isinstance(self.queue, StreamQueue)
-            self.queue.on_failure = lambda: nccl.abort(self._nccl_groups.values(), self.device)
+            self.queue.on_failure = lambda: nccl.abort([*self._nccl_groups.values()])
             self.agreement = LearntAgreement(self.queue, store)
         self._watchdog = Watchdog(
             store, self.agreement, self._presence, self.queue, self.device, self.control

@@ -159,6 +159,7 @@ class Zeropp(Block):
     local_steps: LocalSteps | None = None
     ranks_per_node: Positive | None = None
     flat_collectives: Flag | None = None
+    flat_bf16_sums: Flag = False
     save_loco_errors: Flag = True
     keep_checkpoints: Positive | None = None
     timeout_seconds: Annotated[PositiveReal, Field(le=10**8)] = 600

@@ -2,6 +2,7 @@
 
 from zeropp.config import Config
 from zeropp.config.keys import ZERO
+from zeropp.formats import BF16
 from zeropp.plan.policy import Policy
 
 
@@ -47,6 +48,23 @@ def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
         )
     if ours.cross_node_every == "step" and policy.stage >= 2 and True not in crossing:
         idle["zeropp.cross_node_every"] = "gradients stay in one node"
-    if ours.flat_collectives and (policy.device.type != "cuda" or len(policy.sharding.hops) < 2):
-        idle["zeropp.flat_collectives"] = "it needs NCCL, and several nodes of several ranks"
-    return idle
+    return idle | _idle_flat_settings(config, policy)
+
+
+def _idle_flat_settings(config: Config, policy: Policy) -> dict[str, str]:
+    ours, sharding = config.zeropp, policy.sharding
+    if policy.device.type != "cuda" or len(sharding.hops) < 2:
+        asked = (name for name in ("flat_collectives", "flat_bf16_sums") if getattr(ours, name))
+        why = "it needs NCCL, and several nodes of several ranks"
+        return {f"zeropp.{name}": why for name in asked}
+    by_hops = (
+        ours.flat_collectives is False
+        or policy.local_steps
+        or config.zero_optimization.zero_quantized_gradients
+        or 0 < sharding.partial_depth < len(sharding.hops)
+    )
+    if ours.flat_bf16_sums and by_hops:
+        return {"zeropp.flat_bf16_sums": "the other settings send gradients hop by hop"}
+    if ours.flat_bf16_sums and (policy.wire_element or config.element) not in (None, BF16):
+        return {"zeropp.flat_bf16_sums": "gradients do not travel in bf16"}
+    return {}

@@ -127,6 +127,7 @@ class Policy:
     overlaps_step: bool  # see Note [An overlapped step]
 
     wire_element: Element | None  # of exact gradients in transit; None means the weights'
+    flat_bf16_sums: bool  # whether NCCL may add bf16 gradients itself, in one call over all hops
     accumulation_element: Element
     master_element: Element  # used only if the working weights have this dtype too; otherwise fp32
     state_element: Element  # of the optimizer's element-wise state; bytes if it is quantized
@@ -201,6 +202,7 @@ def choose_policy(
         activations_place=offload_place(device, config.zeropp.offload_activations, config.aio),
         overlaps_step=overlap and zero.offload_optimizer.device != "none",
         wire_element=config.wire_element,
+        flat_bf16_sums=config.zeropp.flat_bf16_sums,
         accumulation_element=config.accumulation_element,
         master_element=config.master_element,
         state_element=config.state_element,
