@@ -1,9 +1,12 @@
 """Runs a job's ranks on idle cards, and collects the records of some of them."""
 
+import ctypes
+import gc
 import hashlib
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +14,7 @@ import tempfile
 from multiprocessing import connection
 from pathlib import Path
 
+_PR_SET_PDEATHSIG = 1
 _MOST_CARDS = 64  # in a node
 _RECORD_FILE = "SIMULATOR_RECORD"  # a variable, set for the ranks that are recorded
 
@@ -73,6 +77,7 @@ def record(train, ranks, nodes=1, recorded=(0,)):
         files, port = {rank: Path(folder, str(rank)) for rank in recorded}, server.getsockname()[1]
 
         def run(rank):
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # outlive no parent
             server.close()
             os.environ.update(_variables(rank, ranks, ranks // nodes, port))
             if rank in files:
@@ -81,6 +86,7 @@ def record(train, ranks, nodes=1, recorded=(0,)):
             train()
 
         processes = [fork.Process(target=run, args=(rank,)) for rank in range(ranks)]
+        gc.freeze()  # or each rank's collector would walk, and so copy, all that is imported
         for process in processes:
             process.start()
         try:
