@@ -111,6 +111,7 @@ def map_inner(change: Callable[[Tensor], Tensor], wrapper: Any) -> Any:
 
 # Tensor subclasses that have no memory, and see every operator
 
+DispatchMode = _python_dispatch.TorchDispatchMode  # sees every operator, on any tensor
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # What `torch.save` names for a tensor that is stored from the host and loads on its device.
 rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor
