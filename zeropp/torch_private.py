@@ -248,6 +248,26 @@ def inside_autograd_node() -> bool:
     return torch._C._current_autograd_node() is not None
 
 
+# Each thread numbers the nodes that it makes. A leaf's node has the largest number possible.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+# False inside the `forward` of a custom Function, unlike under a plain `no_grad`.
+forward_ad_is_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+
+
+@contextlib.contextmanager
+def without_tensor_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Set aside the hooks that `register_hook` has given these tensors."""
+    saved = [(table, dict(table)) for each in tensors if (table := each._backward_hooks)]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
+
+
 def call_when_graph_ends(callback: Callable[[], None]) -> None:
     """Call from a backward hook; `callback` runs after the last node of that backward."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -168,15 +168,15 @@ def hook_units(runtime: Runtime) -> list[Hook]:
         if own := [homes[param] for param in module.parameters() if param in homes]:
             unit = max((home.unit for home in own), key=lambda each: len(each.ancestors))
             tied = [home for home in own if home.unit is not unit]
-            hooks += _wrap_methods(module, functools.partial(_calling, runtime, module, unit, tied))
+            hooks += _wrap_methods(module, functools.partial(calling, runtime, module, unit, tied))
     return hooks
 
 
 @contextlib.contextmanager
-def _calling(
+def calling(
     runtime: Runtime, module: nn.Module, unit: Unit, tied: list[Home], inputs: Iterable[Any]
 ) -> Iterator[None]:
-    """Gather a ScriptModule's unit and tied weights around one method: Note [TorchScript]."""
+    """Gather a unit and tied weights around code that has no hooks, as in Note [TorchScript]."""
     try:
         _enter(runtime, module, unit, inputs)
         for home in tied:

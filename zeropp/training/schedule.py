@@ -16,8 +16,9 @@ at one call: the last of the recomputed ones, whichever tensor each rank asked f
 call's unit stays gathered meanwhile, as backward needs it next.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,6 +88,7 @@ class Schedule:
         self._borrowed: list[Unit] = []  # units borrowed by the call that backward has reached
         # For each trace, the call that backward may not pass yet: Note [A recompute across units].
         self._floors: dict[Trace, int] = {}
+        self._calls_borrow = False
 
     @property
     def running(self) -> bool:
@@ -101,6 +103,9 @@ class Schedule:
             self._restart_path()
         trace = self.stack[-1].trace if self.stack else Trace(recomputed=in_backward)
         inside_itself = any(call.units[:1] == [unit] for call in self.stack)
+        if self._calls_borrow and self.running and not inside_itself:
+            self.borrow(unit)
+            inside_itself = True
         call = Call(module, unit.is_outer, [] if inside_itself else [unit], trace)
         self.stack.append(call)
         if call.units:
@@ -159,6 +164,15 @@ class Schedule:
                 )
         self._fetch(unit, Action.GATHER(unit.name))
         self._bind(unit)
+
+    @contextlib.contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Calls in here borrow their units and move nothing, so any number of them cost as one."""
+        before, self._calls_borrow = self._calls_borrow, True
+        try:
+            yield
+        finally:
+            self._calls_borrow = before
 
     def place_of(self, tensor: Tensor) -> Place | None:
         """Return where the storage of `tensor` lies in a bucket, if it holds bound weights."""
