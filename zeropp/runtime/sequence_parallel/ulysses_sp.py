@@ -1,3 +1,5 @@
 """Sequence parallelism and tiles, at DeepSpeed's import path."""
 
-__all__: list[str] = []
+from zeropp.sequence.tiles.functions import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
+
+__all__ = ["TiledFusedLogitsLoss", "TiledMLP", "sequence_tiled_compute"]
