@@ -30,6 +30,7 @@ from zeropp.params.client_optimizer import owner_of
 from zeropp.params.engine_manager import EngineManager, make_manager
 from zeropp.plan.grid import Grid
 from zeropp.plan.packed import is_plain, with_parts
+from zeropp.sequence.tiles.models import set_tile_tokens
 from zeropp.state import awaited
 from zeropp.state.managers import Manager, drop_manager, manager_of
 from zeropp.training import adoption, replicated
@@ -91,6 +92,7 @@ def initialize(
     trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
     states = max((len(rule.state_keys) for rule in map(rule_for, parts) if rule), default=0)
     manager = None if client else _manager_in_training(model, timeout_seconds)
+    shares_model = manager is not None
     manager = manager or _shard(model, earlier, trainers, states, settings, hosts, grid)
     stepper = None
     if client is not None:
@@ -111,6 +113,8 @@ def initialize(
     scheduler = _scheduler(lr_scheduler, client, settings)
 
     engine = DeepSpeedEngine(manager, stepper, scheduler, settings, raw, mpu)
+    if settings.zeropp.tile_tokens or not shares_model:
+        set_tile_tokens(model, settings.zeropp.tile_tokens)
     if settings.compile.enabled:
         engine.compile(settings.compile.backend, settings.compile.kwargs)
     if settings.dump_state:
@@ -243,7 +247,7 @@ def _shard(
     connected, policy = meshes.connect(hosts, grid, settings)
     meshes.connect_pairs(connected.step, policy, {settings.dtype or p.dtype for p in trained})
     replicated.check_layouts(model, settings, connected, policy)
-    load_kernels(hosts, policy, trains=bool(trained))
+    load_kernels(hosts, policy, trains=bool(trained), tiles=bool(settings.zeropp.tile_tokens))
     check_activations_disk(hosts, policy)
     if policy.weights_place.disk or policy.optimizer_place.disk:
         buffers = planned_buffers(model, trained, states, settings, policy)

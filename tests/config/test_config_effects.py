@@ -304,6 +304,7 @@ ON_TWO_RANKS = {
     "zeropp.flat_collectives": (True, said, {}),  # what it does on NCCL is tested in the CUDA lane
     "zeropp.flat_bf16_sums": (True, said, {}),  # likewise
     "zeropp.optimizer_steps": ("slices", normed_weights, STAGE_2),
+    "zeropp.tile_tokens": (4, said, {}),  # this model is not from transformers
     "zeropp.timeout_seconds": (500, timeout, {}),
     "zeropp.save_loco_errors": (False, saved_bytes, LOCO),
     "zeropp.keep_checkpoints": (1, kept_checkpoints, {}),

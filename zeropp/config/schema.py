@@ -154,6 +154,7 @@ class Zeropp(Block):
     )
     optimizer_state_bits: Annotated[Literal[32, 8], Choice] = 32
     overlap_step: Flag | None = None
+    tile_tokens: Positive | None = None
     offload_activations: Offload = Offload()
     shard_size: Annotated[Positive | Literal["node"], Choice] | None = None
     local_steps: LocalSteps | None = None

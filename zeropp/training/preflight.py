@@ -8,17 +8,19 @@ from collections.abc import Callable, Iterable
 from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import ConfigError, RankError
-from zeropp.ops import partition, quant, step
+from zeropp.ops import loss, partition, quant, step
 from zeropp.plan.bucket import Buffer
 from zeropp.plan.policy import DiskSettings, Policy
 from zeropp.state.disk import disk_for
 
 
-def load_kernels(mesh: Mesh, policy: Policy, trains: bool) -> None:
+def load_kernels(mesh: Mesh, policy: Policy, trains: bool, tiles: bool) -> None:
     """Build and load the ops now, so that a missing compiler is not found mid-step. Collective."""
     needed = [(partition.OP, policy.device), (partition.OP, policy.weights_place.device)]
     if trains:
         needed += [(quant.OP, policy.device), (step.OP, policy.optimizer_place.device)]
+    if tiles:
+        needed.append((loss.OP, policy.device))
 
     def load() -> None:
         for op, device in dict.fromkeys(needed):
