@@ -386,6 +386,12 @@ def state_without_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> di
     return state
 
 
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether any hook, its own or a global one, sees the inputs or the outputs of its calls."""
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(vars(module)[name] or vars(nn.modules.module)["_global" + name] for name in tables)
+
+
 def script_methods(module: nn.Module) -> list[str]:
     """The names of a script module's compiled methods that Python can call, wrapped or not."""
     names = module._c._method_names()  # type: ignore[union-attr, operator]
