@@ -7,7 +7,9 @@ import json
 import logging
 import os
 import shutil
+import socket
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +20,7 @@ from .toolchain import BuildError
 LIBRARY = "op.so"
 PREBUILT = Path(__file__).resolve().parent / "prebuilt"
 _RECORD = "build.json"
+_ABANDONED_AFTER_SECONDS = 24 * 3600  # far longer than any build takes
 
 # Not zeropp.log: that imports torch and silences all ranks but one, and any rank may build.
 logger = logging.getLogger("zeropp")
@@ -96,26 +99,49 @@ def builds_in(folders: Iterable[Path], key: str) -> Iterator[Build]:
 
 @contextmanager
 def workspace(folder: Path, key: str) -> Iterator[Path]:
-    """An empty folder, held by one process at a time. The kernel unlocks for a killed holder."""
+    """An empty folder, held by one process at a time. The kernel unlocks for a killed holder.
+
+    NFS and Lustre can be mounted so that a lock holds only within a node. Each node then builds for
+    itself, so the folder is named after the node, and other nodes' folders may be in use.
+    """
+    ours = f".{key}.tmp{_node_name()}-"
     lock = os.open(folder / f".{key}.lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
         # Where a file system has no locks each process builds for itself, which is still safe.
         with suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
-            for abandoned in folder.glob(f".{key}.tmp*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=f".{key}.tmp", dir=folder) as scratch:
+            long_ago = time.time() - _ABANDONED_AFTER_SECONDS
+            for other in folder.glob(f".{key}.tmp*"):
+                if other.name.startswith(ours) or other.stat().st_mtime < long_ago:
+                    shutil.rmtree(other, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=ours, dir=folder) as scratch:
             yield Path(scratch)
     finally:
         os.close(lock)
 
 
+def _node_name() -> str:
+    """Containers on different nodes may have one host name, but their kernels' boot ids differ."""
+    boot_id = ""
+    with suppress(OSError):
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return digest(socket.gethostname(), boot_id)
+
+
 def publish(library: Path, folder: Path, key: str, facts: dict[str, Any]) -> Build:
-    home = folder / f"{key}-{digest(facts)}"
-    home.mkdir(exist_ok=True)
-    record = library.with_name(_RECORD)
+    """Move a build into the cache, unless another node was first.
+
+    A whole build is never replaced: on NFS that would crash the processes that have loaded it.
+    """
     checksum = hashlib.sha256(library.read_bytes()).hexdigest()
-    record.write_text(json.dumps({**facts, "checksum": checksum}))
-    library.replace(home / LIBRARY)
-    record.replace(home / _RECORD)  # a build exists once its record does
+    staged, home = library.with_name("staged"), folder / f"{key}-{digest(facts)}"
+    staged.mkdir()
+    library.rename(staged / LIBRARY)
+    (staged / _RECORD).write_text(json.dumps({**facts, "checksum": checksum}))
+    try:
+        staged.rename(home)
+    except OSError:
+        if not any(build.library.parent == home for build in builds_in([folder], key)):
+            for name in (LIBRARY, _RECORD):  # the one that is there is damaged
+                (staged / name).replace(home / name)
     return Build(home / LIBRARY, facts)

@@ -168,3 +168,23 @@ def test_built_without_a_gpu_and_loaded_without_a_toolkit(project, toolkit, monk
     put_in((7, 5))
     with pytest.raises(BuildError, match=r"(?s)nvcc was not found.*8.0;9.0.*capability 7.5"):
         project.cuda_builder().load()
+
+
+@pytest.mark.parametrize("release", ["10.2", "11.8"])
+def test_a_toolkit_that_is_too_old_is_named_before_compiling(project, monkeypatch, release):
+    nvcc = project.folder / "bin/nvcc"
+    nvcc.parent.mkdir()
+    nvcc.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "tools, release {release}, V"\n')
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(project.folder))
+    with pytest.raises(BuildError, match=f"is of CUDA {release}, and the kernels need 12.0"):
+        project.cuda_builder().load()
+
+
+def test_rocm_is_named_and_nobody_is_sent_for_nvcc(project, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", "/nowhere")
+    monkeypatch.setattr("torch.version.hip", "7.1")
+    state, why = project.cuda_builder().status()
+    assert state == "unavailable" and "ROCm 7.1" in why and "nvcc" not in why
+    assert "ROCm" in cuda.misfit((13, 0), cuda.parse_archs("9.0"), None)  # a prebuilt op
+    assert project.builder().status()[0] == "buildable"

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -111,6 +112,22 @@ def test_a_killed_build_delays_nobody(project):
         victim.kill()
         victim.stdout.close()
     assert not list(project.cache.glob(".*.tmp*"))
+
+
+def test_nodes_whose_locks_are_their_own_keep_each_others_work(project, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as it is across nodes
+    folder, key = cache.writable_folder(), project.builder()._key()
+    forgotten = folder / f".{key}.tmp-of-a-node-that-died"
+    forgotten.mkdir()
+    os.utime(forgotten, (0, 0))
+    with cache.workspace(folder, key) as slow_nodes:
+        (slow_nodes / "op.so").write_text("the same op, in other bytes")
+        monkeypatch.setattr(socket, "gethostname", lambda: "a faster node")
+        first = project.builder().build(folder)
+        loaded = first.library.stat().st_ino
+        assert cache.publish(slow_nodes / "op.so", folder, key, first.facts) == first
+    assert first.library.stat().st_ino == loaded and not forgotten.exists()
+    assert project.builder().load().answer == 42 and project.links() == 1
 
 
 @pytest.mark.parametrize("name", ["op.so", "build.json"])
