@@ -74,6 +74,22 @@ def test_a_large_bucket_is_not_copied_to_share_a_launch(ranks):
     assert launches == (18 + 15,) * 2  # each block is gathered twice, but the last
 
 
+def unordered_launches():
+    engine = oracle.start(Stack, config(3, zero={"zero_hpz_partition_size": 2}, zeropp=NODES))
+    with counting() as counts:
+        oracle.advance(engine, range(2))
+    return engine._manager.mesh.gradient_links is not None, counts.unordered_collectives
+
+
+@pytest.mark.parametrize(("switch", "two_tracks"), [("1", True), ("0", False)])
+def test_either_nccl_or_one_stream_orders_all_launches(switch, two_tracks):
+    pool = Ranks(NCCL_LAUNCH_ORDER_IMPLICIT=switch)
+    try:
+        assert pool.run(4, unordered_launches) == [(two_tracks, 0)] * 4
+    finally:
+        pool.stop()
+
+
 def links_with_pairs(settings, optimizer):
     """For the hops, and then any second communicator: after `initialize`, and after a step."""
     engine = oracle.start(Stack, settings, optimizer)

@@ -1,4 +1,4 @@
-"""The rules around NCCL that need no GPU to check: aborts, the order of launches, and packing."""
+"""The rules around NCCL that need no GPU to check: aborts, launch order, packing and ROCm."""
 
 import os
 import threading
@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from ranks import Log
 
+import zeropp
 from zeropp.comm import launch_order, nccl, packing
 from zeropp.comm.job_queue import ThreadQueue
-from zeropp.errors import RankError
+from zeropp.errors import RankError, UsageError
 
 
 def group(abort):
@@ -75,3 +76,10 @@ def test_packed_calls_give_what_each_would_alone(monkeypatch, alone_from, gather
     totals = [torch.zeros_like(own) for own in owns]
     packing.reduce_scatter(add, list(zip(totals, terms)), 3)
     assert len(launches) == gathers + sums and all(map(torch.equal, totals, (3 * x for x in owns)))
+
+
+def test_amds_cards_are_refused_before_any_rank_is_met(monkeypatch):
+    monkeypatch.setattr("torch.version.hip", "7.1")
+    monkeypatch.setattr("zeropp.comm.bootstrap.local_device", lambda: torch.device("cuda", 0))
+    with pytest.raises(UsageError, match="built for ROCm 7.1.*DS_ACCELERATOR=cpu"):
+        zeropp.init_distributed()
