@@ -303,6 +303,7 @@ ON_TWO_RANKS = {
     "zeropp.ranks_per_node": (1, sent, STAGE_2),
     "zeropp.flat_collectives": (True, said, {}),  # what it does on NCCL is tested in the CUDA lane
     "zeropp.flat_bf16_sums": (True, said, {}),  # likewise
+    "zeropp.init_on_device": (True, said, {}),  # likewise
     "zeropp.optimizer_steps": ("slices", normed_weights, STAGE_2),
     "zeropp.tile_tokens": (4, said, {}),  # this model is not from transformers
     "zeropp.timeout_seconds": (500, timeout, {}),

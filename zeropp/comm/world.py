@@ -18,6 +18,7 @@ from zeropp.comm import nccl, timeouts
 from zeropp.comm.agreement import Agreement, LearntAgreement
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
 from zeropp.comm.control import Control, Presence, new_host_group
+from zeropp.comm.cores import own_cores
 from zeropp.comm.job_queue import StreamQueue, make_queue
 from zeropp.comm.job_store import JobStore
 from zeropp.comm.links import HostLink, Link
@@ -57,6 +58,7 @@ class World:
         control = Control(self.host_group, self.size, timeout_seconds)
         control.connect()
         self.ranks_per_node = _count_ranks_per_node(control)
+        self.cores = own_cores(control)
         first = self.rank - self.rank % self.ranks_per_node
         node = range(first, first + self.ranks_per_node)
         self.shared_memory = connect_host(self.rank, node, control.all_gather_object)

@@ -118,7 +118,11 @@ HINTS: dict[str, Hint] = {
         (ZERO,),
     ),
     **_each(Hint(_PORTABLE, Flag), "load_from_fp32_weights elastic_checkpoint", (ZERO,)),
-    **_each(Hint(_PORTABLE), "load_universal parallel_write", ("checkpoint.",)),
+    **_each(
+        Hint(_PORTABLE),
+        "load_universal universal_skip_expert_fp32 parallel_write",
+        ("checkpoint.",),
+    ),
     **_each(
         Hint("the optimizer's step is always fused where it can be", Flag),
         "fused foreach set_grad_none",
@@ -221,11 +225,14 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "sequence_parallel_size": Unsupported(_DATA_PARALLEL, _splits()),
     "pipeline": Unsupported(_DATA_PARALLEL, _splits("stages")),
     "expert_parallel": Unsupported(_DATA_PARALLEL, _splits("autoep_size")),
-    "compression_training": Unsupported(_KEEP_DEEPSPEED, _enabled_inside),
+    "deterministic_mode": Unsupported(
+        "Call torch.use_deterministic_algorithms(True) in the script, and turn TF32 off there"
+    ),
+    **_each(Unsupported(_KEEP_DEEPSPEED, _enabled_inside), "compression_training quantization"),
     **_each(
         Unsupported(_KEEP_DEEPSPEED, _enabled),
         "autotuning elasticity quantize_training curriculum_learning data_efficiency "
-        "progressive_layer_drop eigenvalue hybrid_engine nebula",
+        "progressive_layer_drop eigenvalue hybrid_engine nebula hifloat8",
     ),
     **_each(
         Unsupported(_KEEP_DEEPSPEED),

@@ -161,6 +161,7 @@ class Zeropp(Block):
     ranks_per_node: Positive | None = None
     flat_collectives: Flag | None = None
     flat_bf16_sums: Flag = False
+    init_on_device: Flag = False
     save_loco_errors: Flag = True
     keep_checkpoints: Positive | None = None
     timeout_seconds: Annotated[PositiveReal, Field(le=10**8)] = 600

@@ -3,7 +3,7 @@
 from zeropp.config import Config
 from zeropp.config.keys import ZERO
 from zeropp.formats import BF16
-from zeropp.plan.policy import Policy
+from zeropp.plan.policy import Policy, has_own_memory
 
 
 def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
@@ -16,6 +16,8 @@ def idle_settings(config: Config, policy: Policy) -> dict[str, str]:
         idle["zeropp.offload_activations"] = (
             'ranks without a GPU keep their activations on the host anyway. Use "device": "nvme"'
         )
+    if ours.init_on_device and not has_own_memory(policy.on_device.device_name):
+        idle["zeropp.init_on_device"] = "there is no GPU"
     if ours.local_steps and not policy.local_steps:
         idle["zeropp.local_steps"] = "all ranks are one group. Set a smaller zeropp.shard_size"
     if policy.local_steps and not policy.sharding.hops:
