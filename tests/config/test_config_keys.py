@@ -22,6 +22,12 @@ def read(flat, ranks=4):
     return review(nested(flat), ranks, allow_auto=False)
 
 
+def test_deepspeeds_keys_that_ask_for_nothing_here_pass_without_a_warning():
+    off = {"deterministic_mode": False, "quantization.subchannel.fp8.enabled": False}
+    _, found = read(off | {"checkpoint.universal_skip_expert_fp32": True})
+    assert len(found.ignored) == 3 and not found.warnings and not found.errors
+
+
 def test_defaults_and_dtypes():
     config, found = read({})
     assert (config.gradient_clipping, config.zero_optimization.stage) == (1.0, 0)
@@ -86,6 +92,10 @@ def test_any_two_batch_sizes_give_the_third(micro, steps, ranks, blank):
         ({"optimizer": {"type": "Adam", "scheduler": {"type": "WarmupLR"}}}, "at the top level"),
         ({Z + "offload_optimiser.device": "cpu"}, "Did you mean offload_optimizer"),
         ({"zeropp.xyzzy": 1}, "zeropp.xyzzy is not a known key. This block takes gradient_bits"),
+        ({"deterministic_mode": True}, "not supported. Call torch.use_deterministic_algorithms"),
+        ({"quantization.subchannel.fp8.enabled": True}, "quantization is not supported"),
+        ({"quantization.torchao.fp8.enabled": True}, "quantization is not supported"),
+        ({"hifloat8.enabled": True}, "hifloat8 is not supported"),
         ({"hybrid_engine.enable": True}, "hybrid_engine is not supported"),
         ({"hybrid_engin.enabled": True}, "Did you mean hybrid_engine"),
         ({"tensor_parallel.autotp_size": 2}, "splits no model"),

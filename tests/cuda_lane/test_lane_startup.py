@@ -1,14 +1,19 @@
 """What building a model and `initialize` do on the CUDA path."""
 
+import contextlib
+from unittest import mock
+
 import oracle
 import pytest
 import torch
 import torch.distributed as dist
 from oracle import LOCO, Stack, config
+from ranks import Log
 from stand_in import counting
 from torch import nn
 
 import zeropp
+from zeropp.params import init
 from zeropp.zero import GatheredParameters, Init
 
 WIDTH, LAYERS = 256, 4
@@ -79,3 +84,38 @@ def timeouts_of_nccl_during_steps():
 def test_nccl_gets_the_timeout_of_the_engine_that_uses_it(ranks):
     """With half a minute more, in which zeropp's own timeout names the cause."""
     assert ranks.run(2, timeouts_of_nccl_during_steps) == [[5030, 100, 9030]] * 2
+
+
+def where_initialisers_run(ours, outer="cpu"):
+    """transformers opens the block itself, with the config, and a second one for a submodel."""
+    settings = config(3, zeropp=ours)
+    chosen = contextlib.nullcontext() if outer == "cpu" else torch.device(outer)
+    always_slow = mock.patch.object(init, "_SLOW_SECONDS", 0)
+    with Log() as log, counting() as counts, chosen, always_slow, Init(config=settings):
+        with Init(config=settings):
+            model = layers()
+        inside = torch.empty(1).device.type
+    after = torch.empty(1).device.type
+    if outer == "cpu":
+        weights = oracle.weights(zeropp.initialize(model=model, config=settings)[0])
+        assert all(0.95 < weight.std() < 1.05 for weight in weights.values())
+    return inside, after, counts.to_device > 0, "Set zeropp.init_on_device" in log.text
+
+
+def test_initialisers_run_on_the_card_only_if_the_config_asks(ranks):
+    asked = {"init_on_device": True}
+    assert ranks.run(2, where_initialisers_run, {})[0] == ("cpu", "cpu", True, True)
+    assert ranks.run(2, where_initialisers_run, asked) == [("cuda", "cpu", False, False)] * 2
+    assert ranks.run(2, where_initialisers_run, asked, "meta")[0] == ("meta", "cpu", False, False)
+
+
+def threads_of_the_offloaded_step(masks):
+    with mock.patch("os.sched_getaffinity", return_value=set(masks[dist.get_rank()])):
+        engine = oracle.start(Stack, config(2, zero={"offload_optimizer": {"device": "cpu"}}))
+    return engine._stepper._threads
+
+
+def test_ranks_that_are_bound_to_their_own_cores_step_on_all_of_them(ranks):
+    ranks.stop()  # a process counts its cores once
+    assert ranks.run(2, threads_of_the_offloaded_step, [range(6), range(6, 10)]) == [6, 4]
+    ranks.stop()

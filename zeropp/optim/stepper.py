@@ -1,7 +1,6 @@
 """One update: the gradient's norm, the choice to clip or to skip, and the updater's work."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -402,6 +401,5 @@ def _step_threads(place: Place, world: World) -> int | None:
     """
     if world.device.type == "cpu" or not place.offloaded:
         return None
-    threads = max(1, len(os.sched_getaffinity(0)) // world.ranks_per_node)
-    log.info(f"The offloaded optimizer step uses {threads} threads a rank.")
-    return threads
+    log.info(f"The offloaded optimizer step uses {world.cores} threads a rank.")
+    return world.cores

@@ -1,7 +1,9 @@
 """`zero.Init`: building a model that no rank could hold whole."""
 
 import contextlib
+import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
+from zeropp import log
 from zeropp.comm import timeouts
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.mesh import Mesh
@@ -26,6 +29,7 @@ from zeropp.training.adoption import cast_buffers
 
 # A model may be built in one block and resized in another, so blocks on one grid share a manager.
 _managers: dict[Grid | None, InitManager] = {}
+_SLOW_SECONDS = 60
 
 
 class Init(contextlib.ContextDecorator):
@@ -62,8 +66,15 @@ class Init(contextlib.ContextDecorator):
         placing = {"zero_optimization": {"stage": 3, "offload_param": block}}
         self._placing = load_config(placing | {"aio": settings.get("aio")}, 1, allow_auto=True)
         self._dtype = dtype or _dtype_of(settings)
-        data_types = {"data_types": settings.get("data_types")}
-        self._data_types = load_config(data_types, 1, allow_auto=True).data_types
+        ours = settings.get("zeropp")
+        on_device = ours.get("init_on_device") if isinstance(ours, dict) else None
+        building = {
+            "data_types": settings.get("data_types"),
+            "zeropp": {"init_on_device": on_device},
+        }
+        parsed = load_config(building, 1, allow_auto=True)
+        self._data_types, self._on_device = parsed.data_types, parsed.zeropp.init_on_device
+        self._devices: list[contextlib.ExitStack] = []  # for each entry, as a decorator may nest
         self._settings, self._enabled = settings, enabled
         self._hooks: list[Any] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -77,6 +88,8 @@ class Init(contextlib.ContextDecorator):
             device = self._manager.connect(self._settings).world.device
             offload = self._placing.zero_optimization.offload_param
             self._place = offload_place(device, offload, self._placing.aio)
+            self._devices.append(contextlib.ExitStack())
+            self._devices[-1].enter_context(_building_for(device, self._on_device))
             self._manager.open_blocks += 1
             if self._manager.open_blocks == 1:
                 self._hooks = [
@@ -102,6 +115,7 @@ class Init(contextlib.ContextDecorator):
     def __exit__(self, error_type: object, *details: object) -> None:
         if not self._enabled:
             return
+        self._devices.pop().close()
         self._manager.open_blocks -= 1
         if self._manager.open_blocks:
             return
@@ -156,6 +170,20 @@ class Init(contextlib.ContextDecorator):
             self._modules.add(module)
             for param_name, param in module.named_parameters(recurse=False):
                 self._on_parameter(module, param_name, param)
+
+
+@contextlib.contextmanager
+def _building_for(device: torch.device, on_device: bool) -> Iterator[None]:
+    """With `on_device`, make new tensors there, unless the script chose a device, like "meta"."""
+    has_choice = device.type != "cpu" and torch.get_default_device().type == "cpu"
+    began = time.monotonic()
+    with device if has_choice and on_device else contextlib.nullcontext():
+        yield
+    if has_choice and not on_device and (seconds := time.monotonic() - began) > _SLOW_SECONDS:
+        log.info(
+            f"zero.Init took {seconds:.0f} s. Initialisers run on one CPU core, as in a plain "
+            "build. Set zeropp.init_on_device to run them on the GPU, as DeepSpeed does."
+        )
 
 
 def _gather_for_trace(module: nn.Module, args: Any) -> None:
