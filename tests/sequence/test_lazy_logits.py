@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from zeropp.errors import UsageError
-from zeropp.sequence.tiles.forwards import HeadForward
+from zeropp.sequence.tiles.head import HeadForward
 
 TILE = 4
 LABELS = torch.arange(3 * 7).view(3, 7) * 5 % VOCABULARY

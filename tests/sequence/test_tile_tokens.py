@@ -12,6 +12,7 @@ from ranks import Log
 from tile_models import FAMILIES, VOCABULARY, Language, Watch, autocast, gradients, pretrained
 from torch import nn
 
+from zeropp.errors import UsageError
 from zeropp.sequence.tiles.models import set_tile_tokens
 
 pytestmark = pytest.mark.slow
@@ -138,7 +139,7 @@ def work_of_a_step(family, recompute, tile):
     return watch.flops
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "granite", "gpt2", "t5"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "granite", "gpt2", "t5", "gemma2", "olmo2"])
 def test_with_recompute_tiles_add_no_matrix_product(family):
     assert work_of_a_step(family, "plain", TILE) == work_of_a_step(family, "plain", None)
 
@@ -147,6 +148,41 @@ def test_without_recompute_they_add_all_but_the_last_product_of_each_mlp():
     added = work_of_a_step("llama", None, TILE) - work_of_a_step("llama", None, None)
     layers, products = 2, 2
     assert added == layers * products * 2 * TOKENS.numel() * 16 * 24
+
+
+class Doubling(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+
+def run_mlp_and_norm(use, hooked=False):
+    model = oracle.build(partial(pretrained, "gemma2"), 0)
+    layer, x = model.model.layers[0], torch.randn(2, 13, 16, requires_grad=True)
+    layer.mlp.act_fn = nn.Dropout()
+    if hooked:
+        layer.mlp.register_forward_hook(lambda *_: None)
+    set_tile_tokens(model, TILE)
+    output = use(layer.mlp(x), layer.post_feedforward_layernorm)
+    output.sin().sum().backward()
+    return output, x.grad, gradients(layer.mlp)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, norm: norm(y) * y,
+        lambda y, norm: y * norm(y),
+        lambda y, norm: y.shape[0] * norm(x=y),
+        lambda y, norm: norm(y.mul_(2) + 1) + norm(y),
+    ],
+)
+def test_the_result_of_an_mlp_may_go_elsewhere_than_to_its_norm(use):
+    """With a hook on it, the MLP does not wait for the norm."""
+    torch.testing.assert_close(run_mlp_and_norm(use), run_mlp_and_norm(use, hooked=True))
+
+
+def test_but_not_where_its_gradient_would_be_lost():
+    with pytest.raises(UsageError, match="custom autograd Function"):
+        run_mlp_and_norm(lambda y, _: Doubling.apply(y))
 
 
 class ShiftingMLP(nn.Module):

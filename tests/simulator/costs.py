@@ -67,6 +67,8 @@ def of_zeropp_kernel(name, args):
         values, out, received, _, _, add = args
         read = size_of([values, received]) * out.numel() / max(values.numel(), 1)
         return read + size_of(out) * (1 + add)
+    if name == "cross_entropy":  # it reads the logits for the loss, and again to overwrite them
+        return size_of(args) + 2 * size_of(args[0]) * (args[3] is not None)
     also_read = {
         "copy": lambda: args[2] if args[4] else None,
         "decode": lambda: args[1] if args[3] else None,

@@ -16,6 +16,7 @@ from torch import nn
 _MLP = re.compile(r"MLP|Mlp|FeedForward|FFN|LayerFF|Dense(Gated)?ActDense")
 _NORM = re.compile(r"(RMS|Layer)Norm$")
 _ROUTES_TOKENS = re.compile(r"Router|Gate$|Gating$|Experts$")
+_AFTER_MLP = re.compile(r"post_(feedforward|mlp|ffn)_(layer)?norm$")  # the name of the attribute
 _EXPERTS_ARGUMENTS = 3  # the hidden states, and each token's experts and their weights
 
 
@@ -28,6 +29,19 @@ class TokenWise(enum.Enum):
 def token_wise_modules(model: Any) -> dict[nn.Module, TokenWise]:
     """Return those that seem to treat each token alone, but for the head."""
     return dict(_search(model, model.get_output_embeddings()))
+
+
+def norms_after_mlps(model: Any) -> dict[nn.Module, nn.Module]:
+    """Return the norm that seems to take an MLP's result, for each MLP that has one."""
+    kinds = token_wise_modules(model)
+    return {
+        mlp: norm
+        for layer in model.modules()
+        for name, norm in layer.named_children()
+        if _AFTER_MLP.match(name) and kinds.get(norm) is TokenWise.NORM
+        for mlp in layer.children()
+        if kinds.get(mlp) is TokenWise.MLP
+    }
 
 
 def _search(module: nn.Module, head: object) -> Iterator[tuple[nn.Module, TokenWise]]:

@@ -67,6 +67,11 @@ def check_unedited(tensor: Tensor, version: int) -> None:
         )
 
 
+def inside_custom_function() -> bool:
+    """Whether this is the `forward` of an autograd Function, whose results get its backward."""
+    return not (torch_private.forward_ad_is_enabled() or torch.is_inference_mode_enabled())
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 

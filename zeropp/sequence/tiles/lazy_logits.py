@@ -132,7 +132,7 @@ class LazyLogits(Tensor):
 
         lazy = [x for x in torch_private.tree_flatten((args, kwargs))[0] if isinstance(x, cls)]
         # What a custom Function computes gets that Function's backward, which no term would know.
-        if all(each.source.whole is None for each in lazy) and not inside_custom_function():
+        if all(each.source.whole is None for each in lazy) and not graphs.inside_custom_function():
             result = _without_whole(func, name, args, kwargs, lazy)
             if result is not NotImplemented:
                 return result
@@ -145,10 +145,6 @@ class LazyLogits(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain("pickle").__reduce_ex__(protocol)
-
-
-def inside_custom_function() -> bool:
-    return not (torch_private.forward_ad_is_enabled() or torch.is_inference_mode_enabled())
 
 
 def _is_a_query(func: Any, name: str) -> bool:

@@ -31,7 +31,7 @@ class OneCall:
         return len({homes[param].unit for param in self._params}) > 1
 
     @contextlib.contextmanager
-    def forward(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+    def forward(self, inputs: Sequence[object]) -> Iterator[None]:
         if self._runtime is None:
             yield
             return
