@@ -4,6 +4,7 @@ import contextlib
 import copy
 import errno
 import gc
+import os
 import pickle
 import random
 from functools import partial
@@ -22,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zeropp import torch_private
 from zeropp.config import load_config
-from zeropp.errors import ConfigError
+from zeropp.errors import ConfigError, UsageError
 from zeropp.integrations.names import recompute
 from zeropp.plan.policy import Place
 from zeropp.state.arena import Arena
@@ -73,6 +74,15 @@ def test_all_but_the_last_few_leave_the_device():
         loss = chain(x, 12, seen)
     assert alive(seen) == [9, 10, 11]
     assert torch.equal(*(torch.autograd.grad(each, x)[0] for each in (loss, chain(x, 12))))
+
+
+def test_a_large_one_at_the_end_stays_although_small_ones_follow():
+    x = torch.randn(8 * KB, requires_grad=True)
+    with watching() as (sent, _), offloader().hooks():
+        loss = x.repeat(64).sin().sum() + chain(x, 6)
+        assert max(sent) < 2 * x.nbytes
+        loss = loss + chain(x, 12)
+        assert max(sent) == 64 * x.nbytes
 
 
 def test_each_is_fetched_once_and_before_backward_asks_for_it_across_forwards():
@@ -368,12 +378,15 @@ def test_mistakes_in_the_config():
 def said_at_the_start(folder):
     with pytest.raises(ConfigError, match="cannot hold a file"):
         oracle.start(Stack, offloading(config(2), "nvme", folder))
+    engine = oracle.start(Stack, offloading(config(2), "nvme", os.path.dirname(folder)))
+    with pytest.raises(UsageError, match="fixed addresses"):
+        engine.compile("cudagraphs")
     with Log() as log:
         oracle.start(Stack, config(2, zeropp={"offload_activations": CPU}))
     return log.text
 
 
-def test_a_bad_folder_and_a_host_that_is_the_device_are_told_at_once(ranks, tmp_path):
+def test_what_cannot_work_is_told_at_once(ranks, tmp_path):
     (file := tmp_path / "file").touch()
     (said,) = ranks.run(1, said_at_the_start, str(file))
     assert ("offload_activations has no effect" in said) != torch.cuda.is_available()

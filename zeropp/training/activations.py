@@ -6,9 +6,10 @@ tensors that were saved twice move once, and come back with their strides and th
 Nothing can write to a storage while it is copied. And weights, buffers, caches and the script's
 batch stay where they are, since moving them would free nothing.
 
-Storages are looked at whenever a later tensor is saved. So the last ones of a forward, such as the
-loss's, never leave: backward needs them first. Backward asks for tensors in about the reverse of
-the order in which they were saved, across forwards too, and storages are prefetched in that order.
+Backward asks for tensors in about the reverse of the order in which they were saved, across
+forwards too, and storages are prefetched in that order. The last ones of a forward, such as the
+loss's, would have to come straight back. So a storage stays until later ones, of a quarter of its
+size together, have been saved.
 
 At stage 3 these hooks lie beneath those of `saved_tensors.py`, which keep the weights from them.
 """
@@ -47,10 +48,11 @@ def modified_in_place(tensor: Tensor, saved_version: int) -> RuntimeError:
 class _Storage:
     """The memory of one or more saved tensors, which keep this object alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.due = 0  # it may leave once so many bytes have been saved in all
         self.saves: list[weakref.ref[_Saved]] = []
         self.streams: set[torch.Stream] = set()  # on which it was saved
-        self.nbytes = 0
         self.room: Room | None = None  # set once it has left
         self.copy: Copy | None = None  # set while it is on the device all the same
         self.reads = 0  # since it was last dropped from the device
@@ -76,7 +78,7 @@ class _Saved:
 class Offloader:
     def __init__(self, device: torch.device, place: Place) -> None:
         self._device, self.arena, self._mover = device, Arena(place), Mover(device, place)
-        self._numbers = itertools.count()
+        self._numbers, self._bytes_saved = itertools.count(), 0
         # Everything here is held weakly, so a graph that is dropped takes its activations along.
         self._saved: list[tuple[int, weakref.ref[_Saved]]] = []
         self._tidy_at = _SCANNED
@@ -93,17 +95,20 @@ class Offloader:
     @torch_private.outside_transforms
     def pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(tensor)
-        if torch_private.autograd_is_running():  # a recompute, whose tensors are needed at once
+        # In backward this is a recompute, whose tensors are needed at once.
+        if torch_private.autograd_is_running() or not self._is_movable(tensor):
             return saved
+        key = torch_private.storage_id(tensor)
+        known = self._in_use.pop(key, None)
+        if (storage := known and known()) is None:
+            storage = _Storage(tensor.untyped_storage().nbytes())
+            self._bytes_saved += storage.nbytes
         self._send_idle()
-        if self._is_movable(tensor):
-            key = torch_private.storage_id(tensor)
-            known = self._in_use.pop(key, None)
-            saved.storage = (known and known()) or _Storage()
-            saved.storage.saves.append(weakref.ref(saved))
-            saved.storage.streams |= self._mover.current_streams()
-            self._in_use[key] = weakref.ref(saved.storage)
-            self._note(saved)
+        storage.saves.append(weakref.ref(saved))
+        storage.streams |= self._mover.current_streams()
+        storage.due = self._bytes_saved + storage.nbytes // 4
+        saved.storage, self._in_use[key] = storage, weakref.ref(storage)
+        self._note(saved)
         return saved
 
     def _is_movable(self, tensor: Tensor) -> bool:
@@ -131,10 +136,11 @@ class Offloader:
         idle = []
         for key in list(itertools.islice(reversed(self._in_use), _WATCHED)):
             storage = self._in_use[key]()
-            saves = storage.live_saves() if storage else []
-            if not saves or _holds_alone(saves):
+            if storage is None or not (saves := storage.live_saves()):
                 del self._in_use[key]
-                idle += [(storage, saves)] if storage and saves else []
+            elif storage.due <= self._bytes_saved and _holds_alone(saves):
+                del self._in_use[key]
+                idle.append((storage, saves))
         if idle:
             self._free_sent()
         for storage, saves in reversed(idle):

@@ -22,6 +22,7 @@ import torch
 from torch import nn
 
 from zeropp import log, torch_private
+from zeropp.errors import UsageError
 from zeropp.plan.layout import full_shape
 from zeropp.plan.units import has_forward
 from zeropp.state.managers import manager_of
@@ -37,6 +38,11 @@ _BEFORE_SCRIPTING = "__prepare_scriptable__"  # torch.jit.script scripts what th
 
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
     """Compile each region with `torch.compile`'s `options`, replacing any earlier compilation."""
+    if model.policy.activations_place.offloaded and torch_private.uses_cuda_graphs(options):
+        raise UsageError(
+            "A CUDA graph keeps its activations at fixed addresses, so offload_activations cannot "
+            'move them. Compile in the mode "default" or "max-autotune-no-cudagraphs".'
+        )
     unit_of = {module: unit for unit, modules in model.entries.items() for module in modules}
     regions = dict.fromkeys(_find_regions(model.module, unit_of[model.module], unit_of))
     alike: dict[object, list[nn.Module]] = defaultdict(list)
