@@ -29,6 +29,7 @@ NEEDED_BY = {
     "open-instruct": "utils.groups",
     "scripts at large": "runtime.utils ops.op_builder comm utils runtime.zero zero "
     "runtime.activation_checkpointing.checkpointing runtime.fp16.onebit.adam "
+    "runtime.activation_checkpointing.offload_activations "
     "runtime.fp16.onebit.lamb runtime.fp16.onebit.zoadam",
 }
 ABSENT = {

@@ -72,6 +72,9 @@ NAMES: dict[str, dict[str, Any]] = {
     "ops.lamb": {"FusedLamb": engines.FusedLamb},
     "ops.op_builder": _public(op_builder),
     "runtime.activation_checkpointing.checkpointing": _public(recompute),
+    "runtime.activation_checkpointing.offload_activations": {
+        "CheckpointHiddenStatesOffload": recompute.CheckpointHiddenStatesOffload,
+    },
     "runtime.base_optimizer": {"DeepSpeedOptimizer": ShardedOptimizer},
     "runtime.fp16.onebit": {n: absent.kind(n, *_ONE_BIT) for n in _ONE_BIT_CLASSES.values()},
     "runtime.utils": {"see_memory_usage": devices.see_memory_usage},
