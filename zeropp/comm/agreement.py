@@ -54,6 +54,15 @@ class Agreement:
         wanted = control.agree(call.what, wanted, control.ranks(inside_node))
         return job(wanted) if wanted else None
 
+    def carry_out_agreed(
+        self, control: Control, call: Call, inside_node: bool, job: PartialJob
+    ) -> Any:
+        """Inside a queued job: run `job`, for whose `call` a ballot has vouched."""
+        return job(ALL_PARTS)
+
+    def record(self, call: Call, ranks: Ranks) -> None:
+        """Note a `call` that all `ranks` are known to make."""
+
     def add_node(self, node: Ranks) -> None:
         """Prepare for calls that only the ranks of `node` take part in. Collective."""
 
@@ -118,6 +127,25 @@ class LearntAgreement(Agreement):
             if not call.routine:
                 return self._launch(job, wanted)
         return self._launch(job, wanted)
+
+    def carry_out_agreed(
+        self, control: Control, call: Call, inside_node: bool, job: PartialJob
+    ) -> Any:
+        with self._control_lock:
+            if self._queue.failure:
+                raise self._queue.failure
+            self._latest, self._calls = (control, call, inside_node), self._calls + 1
+            self.record(call, control.ranks(inside_node))
+            if not call.routine:
+                return self._launch(job, ALL_PARTS)
+        return self._launch(job, ALL_PARTS)
+
+    def record(self, call: Call, ranks: Ranks) -> None:
+        with self._control_lock:
+            for history in (*self._nodes, self._everyone):
+                if _is_within(history.ranks, ranks):
+                    history.add(call if history.ranks == ranks else call._replace(routine=True))
+                    history.agreed = history.length
 
     def _launch(self, job: PartialJob, wanted: Parts) -> Any:
         try:

@@ -145,7 +145,7 @@ class Control:
         shared_memory: SharedMemory | None = None,
         presence: Presence | None = None,
     ) -> None:
-        self._presence = presence or Presence()
+        self.presence = presence or Presence()
         self._group, self.timeout_seconds, self.number = group, timeout_seconds, number
         self.ranks_per_node, self._shared_memory = ranks_per_node, shared_memory
         # Ask the process group, not torch's globals: the watchdog may build a `Control` while the
@@ -209,7 +209,7 @@ class Control:
         reached = position if history else _NEVER
         in_job, in_node = (reached, _NEVER) if everyone else (_NEVER, reached)
         heard = bytearray(_VOTE.size)
-        presence = self._presence
+        presence = self.presence
         presence.latest, presence.waiting_for = self, self._involved
         presence.agreements += 1
         presence.met.add(self._involved)

@@ -70,6 +70,15 @@ def _interfaces() -> dict[str, list[str]]:
     return found
 
 
+def gloo_address() -> str:
+    """Where gloo listens: on its chosen interface, or else where the host's name points."""
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    if addresses := _interfaces().get(chosen):
+        return addresses[-1]  # IPv4, if it has one
+    host = socket.gethostname()
+    return (is_own(host) and resolve(host)) or "127.0.0.1"
+
+
 def _allowed_by(setting: str, names: list[str]) -> list[str]:
     """Return the `names` that NCCL_SOCKET_IFNAME's `setting` allows.
 

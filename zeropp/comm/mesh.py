@@ -3,10 +3,11 @@
 Every collective is a job given to `submit`, so this file alone decides how ranks agree on it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -16,13 +17,15 @@ from torch import Tensor
 
 from zeropp.comm import timeouts
 from zeropp.comm.agreement import ALL_PARTS, PartialJob
+from zeropp.comm.ballots import Unanswered
 from zeropp.comm.collective import Action, Collective
 from zeropp.comm.control import Control
 from zeropp.comm.history import Call
-from zeropp.comm.job_queue import Job, Ticket
+from zeropp.comm.job_queue import Job, Ticket, refuse_forked_child
 from zeropp.comm.links import Link
 from zeropp.comm.transfer import Transfer, alone
 from zeropp.comm.world import World
+from zeropp.errors import RankError
 from zeropp.plan.grid import Grid, Ranks, as_ranks
 from zeropp.plan.topology import Hop, fan_out, own_part, owners, plan_hops
 
@@ -77,8 +80,8 @@ class Mesh:
                 link.connect()
 
         self.run(what, open_connections)
-        world.agreement.add_node(control.ranks(inside_node=True))
-        world.agreement.add_node(control.ranks())
+        world.add_ranks(control.ranks(inside_node=True))
+        world.add_ranks(control.ranks())
         return Mesh(world, grid, control, links)
 
     def among(self, ranks: Ranks, ranks_per_node: int = 1) -> "Mesh":
@@ -89,7 +92,7 @@ class Mesh:
         control = self.control.within(ranks, ranks_per_node)
         if len(ranks) > 1:
             self.run(Action.CONNECT_GROUP(), control.connect)
-            self.world.agreement.add_node(ranks)
+            self.world.add_ranks(ranks)
         return Mesh(self.world, self.grid, control)
 
     def innermost(self, depth: int) -> "Mesh":
@@ -184,7 +187,7 @@ class Mesh:
         A `routine` job is part of every step, and may be launched on a guess instead. It must use
         only the links, and not the host connections of `control`.
         """
-        return self._submit(what, routine, lambda: ALL_PARTS, lambda _: job())
+        return self._submit(what, routine, lambda: ALL_PARTS, lambda _: job(), self.world.vouched)
 
     def submit_parts(
         self,
@@ -207,9 +210,18 @@ class Mesh:
         return self._submit(what, True, wanted, run)
 
     def _submit(
-        self, what: Collective, routine: bool, wanted: Callable[[], int], job: PartialJob
+        self,
+        what: Collective,
+        routine: bool,
+        wanted: Callable[[], int],
+        job: PartialJob,
+        vouched: bool = False,
     ) -> Ticket:
         queue, agreement, control = self.world.queue, self.world.agreement, self.control
+        if self.world.ballots:
+            self.world.ballots.count(control.ranks(self.inside_node))
+
+        failed_before = queue.failed_jobs
 
         def agree_and_run() -> Any:
             # A job that failed on only some ranks left them out of step. Agreeing on the number of
@@ -218,9 +230,58 @@ class Mesh:
             call = Call(
                 Action.AFTER_FAILURES(what, failures) if failures else what, control.number, routine
             )
+            if vouched and failures == failed_before:
+                return agreement.carry_out_agreed(control, call, self.inside_node, job)
             return agreement.carry_out(control, call, self.inside_node, wanted(), job)
 
         return queue.submit(agree_and_run, self.aside)
+
+    def together(
+        self, what: Collective, order: int = 0, flags: int = 0, patient: bool = False
+    ) -> int | None:
+        """Return the OR of the `flags` if all ranks have come to `what`, or None to go alone.
+
+        See Note [Together or alone]. If ranks come to different calls, those with a lower `order`
+        go alone while the others wait. A `patient` caller waits for a slow rank until the timeout.
+        """
+        world, control = self.world, self.control
+        ranks, queue = control.ranks(self.inside_node), world.queue
+        if world.ballots is None or len(ranks) == 1:
+            return flags
+        refuse_forked_child(queue.process)
+        if queue.has_jobs() or queue.failure:
+            self.wait(self.submit_local(lambda: None))
+        if world.script.has_left:
+            return None
+        control.presence.agreements += 1
+        call = Action.ON_MESH(what, control.number, queue.failed_jobs)
+        seconds = control.timeout_seconds
+        try:
+            united = world.ballots.hold(
+                ranks, call, order, flags, patient, seconds, lambda: queue.failure
+            )
+        except Unanswered:
+            raise self.fail_in_silence(what) from None
+        if united is not None:
+            world.agreement.record(Call(what, control.number, routine=False), ranks)
+        return united
+
+    def fail_in_silence(self, what: Collective) -> RankError:
+        """A rank did not answer about `what`. Fail the queue, and return the error to raise."""
+        queue = self.world.queue
+        if queue.failure is None:
+            queue.fail(self.control.silence(what, self.control.ranks(self.inside_node)))
+        assert queue.failure is not None
+        return queue.failure
+
+    @contextlib.contextmanager
+    def agreed(self) -> Iterator[None]:
+        """In this block `submit` needs no agreement, as `together` has vouched for its jobs."""
+        before, self.world.vouched = self.world.vouched, True
+        try:
+            yield
+        finally:
+            self.world.vouched = before
 
     def submit_local(self, job: Job) -> Ticket:
         """Queue a job that involves no other rank."""

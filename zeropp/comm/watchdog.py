@@ -1,4 +1,4 @@
-"""The one thread that speaks for a rank whose script is stuck, so that all ranks get an error.
+"""A look each second, on the server's thread, at whether this rank is stuck for good.
 
 It looks for two kinds of trouble. One is a collective that was launched on a guess and will never
 finish: see Note [Agree once]. The other is a call that the other ranks have gone past.
@@ -12,30 +12,26 @@ more, and is stuck in the last, has passed that point. Its watchdog joins the ag
 and so fails it. A rank that is only slow is never stuck further on.
 """
 
-import atexit
+import asyncio
 import itertools
 import json
 import math
-import sys
-import threading
-import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 
-from zeropp import log, torch_private
+from zeropp import log
 from zeropp.comm.agreement import Agreement
 from zeropp.comm.collective import Action
 from zeropp.comm.control import Control, Presence
 from zeropp.comm.job_queue import JobQueue
 from zeropp.comm.job_store import JobStore
+from zeropp.comm.script import Script
 from zeropp.errors import RankError
 from zeropp.plan.grid import Ranks
 
 _LOOK_SECONDS = 1.0
-_TORCH_DISTRIBUTED = dist.distributed_c10d.__file__
 # The calls that no rank can finish before all have made them. gloo counts sends too, so in a call
 # that one rank can finish long before another, such as a broadcast, a higher count proves nothing.
 _MEETINGS = {"barrier", "monitored_barrier", "all_reduce", "all_gather", "destroy_process_group"}
@@ -56,41 +52,29 @@ class Watchdog:
         agreement: Agreement,
         presence: Presence,
         queue: JobQueue,
-        device: torch.device,
+        script: Script,
         control: Callable[[int, float], Control],
     ) -> None:
         self._store, self._agreement, self._presence = store, agreement, presence
         self._queue, self._make_control = queue, control
-        self._group, self._rank = dist.group.WORLD, dist.get_rank()
-        self._script = threading.get_ident()
+        self._script, self._rank = script, dist.get_rank()
         self._seen: object = None  # how things stood at the last look
         self._heard: dict[Ranks, _Claim] = {}
-        self._closed = threading.Event()
-        self._thread = threading.Thread(
-            target=self._watch, args=[device], name="zeropp-watchdog", daemon=True
-        )
-        self._thread.start()
-        atexit.register(self.close)
 
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        self._closed.set()
-        self._thread.join(_LOOK_SECONDS)
-
-    def _watch(self, device: torch.device) -> None:
-        if device.type == "cuda":  # or this thread's calls would take memory on the first card
-            torch.cuda.set_device(device)
+    async def watch(self) -> None:
+        """Keep looking, until the queue has failed."""
         for look in itertools.count():
-            if self._closed.wait(_LOOK_SECONDS) or self._queue.failure:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if self._queue.failure:
                 return
             try:
                 self._agreement.check_guesses()
-                if dist.group.WORLD is self._group:
+                if not self._script.has_left:
                     self._check_passed_calls(look)
             except RankError as error:
                 log.logger.error(str(error))  # the script is in no call that could raise it
                 self._queue.fail(error)
-            except RuntimeError:  # some backends count no collectives
+            except RuntimeError:  # the script may be destroying the process group just now
                 continue
 
     def _check_passed_calls(self, look: int) -> None:
@@ -108,18 +92,12 @@ class Watchdog:
 
     def _collectives(self) -> float:
         ending = self._stuck_in() == "destroy_process_group"
-        return math.inf if ending else torch_private.collectives_made(self._group)
+        return math.inf if ending else self._script.collectives()
 
     def _stuck_in(self) -> str | None:
         """Return the name of the call in `_MEETINGS`, on all ranks, that the script is in."""
-        innermost = sys._current_frames().get(self._script)
-        for frame, _ in traceback.walk_stack(innermost) if innermost else ():
-            if frame.f_code.co_filename == _TORCH_DISTRIBUTED:
-                of_all = frame.f_locals.get("group") in (None, self._group)
-                return (
-                    frame.f_code.co_name if of_all and frame.f_code.co_name in _MEETINGS else None
-                )
-        return None
+        name, of_all = self._script.call() or ("", False)
+        return name if of_all and name in _MEETINGS else None
 
     def _answer(self, ranks: Ranks, stuck: str, timeout_seconds: float) -> None:
         """Raise if one of `ranks` is still waiting at a call that this rank has passed."""

@@ -1,13 +1,22 @@
 """What all engines of a process share: the device, the queue and the connections to other ranks.
 
 These are resources, not settings. Whatever an engine's config decides is in its own `Mesh`.
+
+Note [Staying to the end]
+Rank 0 may still be saving the model when the other ranks' scripts end, and it needs their shards.
+So a rank that ends well stays until all have. It leaves at once if it raised, if another has died,
+or if another is waiting for it in a collective, which then fails as it should.
 """
 
+import atexit
+import contextlib
 import functools
 import itertools
 import math
+import multiprocessing.util
 import os
 import socket
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +25,9 @@ import torch.distributed as dist
 from zeropp import log, torch_private
 from zeropp.comm import nccl, timeouts
 from zeropp.comm.agreement import Agreement, LearntAgreement
+from zeropp.comm.ballots import LAST_ORDER, Ballots, Unanswered
 from zeropp.comm.bootstrap import get_local_rank, init_distributed, local_device
+from zeropp.comm.collective import Action
 from zeropp.comm.control import Control, Presence, new_host_group
 from zeropp.comm.cores import own_cores
 from zeropp.comm.job_queue import StreamQueue, make_queue
@@ -24,11 +35,15 @@ from zeropp.comm.job_store import JobStore
 from zeropp.comm.links import HostLink, Link
 from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
+from zeropp.comm.script import Script
+from zeropp.comm.server import Server
 from zeropp.comm.shared_memory import connect_host
 from zeropp.comm.watchdog import Watchdog
 from zeropp.errors import RankError
-from zeropp.plan.grid import Grid
+from zeropp.plan.grid import Grid, Ranks
 from zeropp.plan.topology import Hop, owners
+
+_LONGEST_SILENCE_AT_THE_END = 600.0  # seconds, of a rank that neither answers nor dies
 
 
 class LossScaling(NamedTuple):
@@ -63,7 +78,10 @@ class World:
         node = range(first, first + self.ranks_per_node)
         self.shared_memory = connect_host(self.rank, node, control.all_gather_object)
         self.queue, self.agreement = make_queue(self.device), Agreement()
-        self._presence, self._watchdog = Presence(), None
+        self._presence, self.script = Presence(), Script(counts_sends=not self.uses_nccl)
+        self.ballots: Ballots | None = None  # as the server, only if there are other ranks
+        self._server: Server | None = None
+        self.vouched = False  # whether jobs need no agreement: see `Mesh.agreed`
         if self.size == 1:
             return
         store = JobStore(torch_private.default_store(), f"zeropp/{self.host_group.group_name}")
@@ -71,9 +89,36 @@ class World:
             assert isinstance(self.queue, StreamQueue)
             self.queue.on_failure = lambda: nccl.abort([*self._nccl_groups.values()])
             self.agreement = LearntAgreement(self.queue, store)
-        self._watchdog = Watchdog(
-            store, self.agreement, self._presence, self.queue, self.device, self.control
-        )
+        self._server = server = Server(self.device, control.all_gather_object)
+        self.ballots = Ballots(server, self.script, self.rank)
+        self.ballots.add(range(self.size))
+        server.soon(lambda: server.spawn(self._watch(store, server)))
+        server.start()
+        atexit.register(self._end)
+        if multiprocessing.parent_process():  # a forked worker runs no `atexit` handlers
+            multiprocessing.util.Finalize(self, _end_world, exitpriority=0)
+
+    async def _watch(self, store: JobStore, server: Server) -> None:
+        watched = store, self.agreement, self._presence, self.queue, self.script
+        await Watchdog(*watched, self.control).watch()
+        server.close()  # this rank has failed, and the others must not wait for its votes
+
+    def _end(self) -> None:
+        """See Note [Staying to the end]."""
+        if self.ballots is None or self._server is None or self.queue.process != os.getpid():
+            return
+        raised = hasattr(sys, "last_value") or sys.exc_info()[1] is not None
+        if self._server.is_running and not (raised or self.queue.failure):
+            everyone, seconds = range(self.size), _LONGEST_SILENCE_AT_THE_END
+            with contextlib.suppress(Unanswered):
+                self.ballots.hold(everyone, Action.END(), LAST_ORDER, 0, True, seconds, bool)
+        self._server.close()
+
+    def add_ranks(self, ranks: Ranks) -> None:
+        """Prepare for collectives among only `ranks`, which must all call it."""
+        self.agreement.add_node(ranks)
+        if self.ballots:
+            self.ballots.add(ranks)
 
     def control(self, ranks_per_node: int, timeout_seconds: float, number: int = 0) -> Control:
         """Return a new host channel among all ranks, for jobs on the queue."""
@@ -115,8 +160,9 @@ class World:
         return error
 
     def close(self) -> None:
-        if self._watchdog:
-            self._watchdog.close()
+        atexit.unregister(self._end)
+        if self._server:
+            self._server.close()
         self.queue.close()
         if self.shared_memory:
             self.shared_memory.close()
@@ -135,6 +181,11 @@ def _count_ranks_per_node(control: Control) -> int:
 
 
 _world: World | None = None
+
+
+def _end_world() -> None:
+    if _world is not None:
+        _world._end()
 
 
 def current_world(timeout_seconds: float | None = None, *, even_if_failed: bool = False) -> World:
