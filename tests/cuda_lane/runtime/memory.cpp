@@ -31,7 +31,8 @@ size_t forget(void* pointer) {
 cudaError_t allocate(void** pointer, size_t bytes, cudaMemoryType type) {
   *pointer = nullptr;
   if (bytes == 0) return cudaSuccess;
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (cards_are_idle() ? MAP_NORESERVE : 0);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (start == MAP_FAILED) return cudaErrorMemoryAllocation;
   // CUDA does not clear memory. These bytes are NaN in every float type, so reading them shows.
   *pointer = cards_are_idle() ? start : memset(start, 0xff, bytes);
@@ -105,7 +106,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (!cards_are_idle() || (target != cudaMemoryTypeDevice && source != cudaMemoryTypeDevice)) {
     memmove(to, from, bytes);
   } else if (target != cudaMemoryTypeDevice) {
-    memset(to, 0, bytes);
+    // Pages that are dropped read as zeros too, and take no memory.
+    const bool whole_pages = (reinterpret_cast<size_t>(to) | bytes) % 4096 == 0;
+    const bool droppable = whole_pages && target == cudaMemoryTypeHost;
+    if (!droppable || madvise(to, bytes, MADV_DONTNEED) != 0) memset(to, 0, bytes);
   }
   // Despite its name, this call blocks when it copies into pageable memory.
   if (target == cudaMemoryTypeUnregistered) wait_for_copy(stream);
