@@ -42,6 +42,8 @@ function_modes = torch.overrides._get_current_function_mode_stack  # those that 
 rebuild_tensor = torch._utils._rebuild_tensor_v3  # the function that `torch.save` names in a file
 
 
+# Views that are made in here share no history with their base, which makes them quicker to make.
+untracked_views = torch._C._AutoDispatchBelowADInplaceOrView
 has_storage = torch._C._has_storage
 # A number that is the same for all views of one buffer.
 storage_id: Callable[[Tensor], int] = getattr(torch._C, "_storage_address", None)  # type: ignore[assignment]
