@@ -12,7 +12,7 @@ class SettingGetters:
     _accumulation: Accumulation
 
     def train_batch_size(self) -> int:
-        return self._micro_batch * self._accumulation.micro_batches * self._grid.data_size
+        return self._micro_batch * self._accumulation.micro_batches * self._grid.batches
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._micro_batch

@@ -239,11 +239,10 @@ def test_codes_keep_the_rows_copies_equal_and_resume_exactly(ranks, tmp_path, st
 
 
 def ask_for_the_groups():
-    mpu, getters = mpu_of(strided(2, 2)), names.NAMES["utils.groups"]
+    mpu = mpu_of(strided(2, 2))
     engine = names.engines.initialize(model=build(mpu), mpu=mpu, config=config(0))[0]
     asked = "data_parallel_rank", "data_parallel_world_size", "model_parallel_world_size"
-    found = [getters[f"get_{name}"]() for name in asked]
-    names.engines.groups.mpu = None
+    found = [getattr(zeropp.utils.groups, f"get_{name}")() for name in asked]
     return [*found, engine.dp_world_size, engine.mp_world_size, engine.world_size]
 
 

@@ -26,7 +26,6 @@ NEEDED_BY = {
     "DeepSpeedExamples": "moe.layer moe.utils compression.helper get_accelerator accelerator",
     "DiffSynth": "checkpointing.is_configured",
     "MMEngine": "ops.lamb runtime.fp16.onebit",
-    "open-instruct": "utils.groups",
     "scripts at large": "runtime.utils ops.op_builder comm utils runtime.zero zero "
     "runtime.activation_checkpointing.checkpointing runtime.fp16.onebit.adam "
     "runtime.activation_checkpointing.offload_activations "
@@ -36,7 +35,6 @@ ABSENT = {
     "moe.layer.MoE": "expert parallelism",
     "runtime.fp16.onebit.OnebitAdam": "1-bit optimizers",
     "runtime.fp16.onebit.zoadam.ZeroOneAdam": "1-bit optimizers",
-    "utils.groups._get_sequence_parallel_group": "sequence parallelism",
 }
 
 

@@ -77,6 +77,15 @@ class Action(enum.Enum):
     FINISH_LAST_BACKWARD = "finish the step's last backward"
     ORDER_REDUCTIONS = "order the reductions"
 
+    # Sequence parallelism
+    SHARE_BATCH = "take the next batch from the sequence group's loader"
+    JOIN_SLICES = "start a forward on the sequence group's slices"
+    LEAVE_SLICES = "finish a forward on the sequence group's slices"
+    TO_HEADS = "trade tokens for heads in {}"
+    TO_TOKENS = "trade heads for tokens in {}"
+    SUM_SLICES = "sum {} over the sequence group"
+    IN_BACKWARD = "{}, in backward"
+
     # The step
     FIND_INF = "look for Inf in the gradients"
     CLIP = "clip the gradients"

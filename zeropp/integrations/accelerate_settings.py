@@ -30,7 +30,7 @@ from zeropp.config.precedence import (
     takes,
 )
 from zeropp.config.values import number_if_written_as_one, zero_if_unlimited
-from zeropp.integrations import own_objects
+from zeropp.integrations import own_objects, sequence_parallel
 from zeropp.optim.group_rates import unscheduled_rates
 from zeropp.runtime.lr_schedules import VALID_LR_SCHEDULES
 
@@ -98,12 +98,13 @@ def settling_batch(accelerator: Any, objects: Sequence[Any]) -> Iterator[None]:
     config = accelerator.state.deepspeed_plugin.deepspeed_config
     own = accelerator.gradient_accumulation_steps
     before = _accumulation_at_set_up.pop(accelerator, None)
+    batches = sequence_parallel.count_batches(config, accelerator, accelerator.num_processes)
     if before and not is_trainers(accelerator):
         steps = Statement("the Accelerator's gradient_accumulation_steps", own, 1, own != before[0])
         if not steps.later and not same(config.get(ACCUMULATION), before[1]):
             steps = steps._replace(value=stated(config, ACCUMULATION).value, default=None)
         micro = _loaders_batch(accelerator, config, objects)
-        _, own = precedence.settle_batch(config, micro, steps, accelerator.num_processes)
+        _, own = precedence.settle_batch(config, micro, steps, batches)
     if isinstance(config.get(ACCUMULATION), int):  # or it would warn of the difference
         accelerator.gradient_accumulation_steps = config[ACCUMULATION]
     try:

@@ -28,6 +28,7 @@ from zeropp.integrations import (
     preparing_again,
     pretrained,
     quantized,
+    sequence_parallel,
     trainer_calls,
     updates,
 )
@@ -61,6 +62,7 @@ def apply() -> None:
     preparing.apply()
     updates.apply()
     preparing_again.apply()
+    sequence_parallel.apply()
     _refresh_imports()
 
 
@@ -84,6 +86,7 @@ def _apply_to_config_class(cls: type) -> None:
             wrap(trainer.Trainer, name, _on_one_model)
         wrap(trainer.Trainer, "train", _end_on_one_model)
         trainer_calls.apply(trainer)
+        sequence_parallel.apply_to_trainer(trainer)
 
 
 def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> None:

@@ -25,7 +25,7 @@ from zeropp.config.precedence import (
     takes,
 )
 from zeropp.config.values import zero_if_unlimited
-from zeropp.integrations import own_objects
+from zeropp.integrations import own_objects, sequence_parallel
 
 _RATE, _BETAS = "optimizer.params.lr", "optimizer.params.betas"
 _WARMUP, _LENGTH = "scheduler.params.warmup_num_steps", "scheduler.params.total_num_steps"
@@ -105,9 +105,9 @@ def _statement(args: Any, *names: str) -> Statement:
 def _settle(self: Any, args: Any, theirs: dict[str, Statement]) -> None:
     config = self.config
     config.setdefault(CLIPPING, "auto")  # or the config's own default would apply on top
-    batch = precedence.settle_batch(
-        config, theirs[MICRO_BATCH], theirs[ACCUMULATION], args.world_size
-    )
+    sequence_parallel.follow_config(config, args)
+    batches = sequence_parallel.count_batches(config, args, args.world_size)
+    batch = precedence.settle_batch(config, theirs[MICRO_BATCH], theirs[ACCUMULATION], batches)
     values: dict[str, Any] = dict(zip((MICRO_BATCH, ACCUMULATION), batch, strict=True))
     values[_RATE] = precedence.settle_rate(config, theirs[_RATE])
     for key in [key for key in _FIELDS if key not in values]:

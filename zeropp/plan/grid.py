@@ -5,6 +5,9 @@ The ranks form a table. Those of one *row* hold the same parameters and get diff
 that is the data axis, along which ZeRO shards. The rows hold different parts of the model and get
 the same batches: that is the model axis, which an `mpu` describes. Usually there is one row.
 
+With sequence parallelism, each `sequence_size` neighbours in a row share a batch, and have a slice
+of its tokens each. They still shard together, so only the count of batches changes.
+
 Nearly all of zeropp works inside a row, and numbers ranks by their places in it. Only the
 gradient's norm and a checkpoint's commit span the rows.
 """
@@ -41,6 +44,7 @@ class Grid:
 
     rank: int  # of this process, in `torch.distributed`
     rows: tuple[Ranks, ...]  # in the order of the model axis
+    sequence_size: int = 1
 
     @staticmethod
     def of_one_row(rank: int, size: int) -> "Grid":
@@ -71,6 +75,11 @@ class Grid:
     @property
     def data_size(self) -> int:
         return len(self.rows[0])
+
+    @property
+    def batches(self) -> int:
+        """How many different micro-batches the job works on at once."""
+        return self.data_size // self.sequence_size
 
     @property
     def model_size(self) -> int:

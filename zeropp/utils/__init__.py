@@ -17,9 +17,11 @@ from zeropp.params.access import (
     safe_set_local_optimizer_state,
 )
 from zeropp.plan.units import set_z3_leaf_modules
+from zeropp.utils import groups
 
 __all__ = [
     "RepeatingLoader",
+    "groups",
     "logger",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",

@@ -28,21 +28,7 @@ def _public(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
-def _data_group() -> Any:
-    return engines.data_group_of(engines.groups.mpu)
-
-
 _ZERO = {"unregister_external_parameter": zero.register_external_parameter}  # neither is needed
-_GROUPS = {
-    "get_data_parallel_group": _data_group,
-    "get_data_parallel_rank": lambda: _data_group().rank(),
-    "get_data_parallel_world_size": lambda: _data_group().size(),
-    "get_sequence_data_parallel_group": _data_group,
-    "get_model_parallel_world_size": lambda: dist.get_world_size() // _data_group().size(),
-    "get_sequence_parallel_world_size": lambda: 1,
-    "get_sequence_parallel_rank": lambda: 0,
-    "get_sequence_parallel_group": absent.function("sequence parallelism"),
-}
 _ONE_BIT = "the 1-bit optimizers", "Use AdamW with zero_quantized_gradients"
 _ONE_BIT_CLASSES = {"adam": "OnebitAdam", "lamb": "OnebitLamb", "zoadam": "ZeroOneAdam"}
 _NO_MOE = "expert parallelism", "Experts in plain modules train, sharded like other weights"
@@ -87,7 +73,6 @@ NAMES: dict[str, dict[str, Any]] = {
     # transformers swaps the second out and back around `Init`, and calls it only if `Init` does.
     "runtime.zero.partition_parameters": _ZERO | {"zero_wrapper_for_fp_tensor_constructor": None},
     "utils": _public(modules) | {"log_dist": _log_dist},
-    "utils.groups": _GROUPS | {f"_{name}": value for name, value in _GROUPS.items()},
     "utils.logging": {"logger": log.logger, "log_dist": _log_dist},
     "utils.zero_to_fp32": {
         "get_model_state_file": files.get_model_state_file,

@@ -4,15 +4,14 @@ import contextlib
 import enum
 import functools
 import time
-import types
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import zeropp
+from zeropp.comm.latest_groups import data_group_of
 from zeropp.config import read_config
 from zeropp.errors import UsageError
 from zeropp.integrations import consolidated, frameworks, lightning
@@ -26,11 +25,6 @@ OffloadStateTypeEnum = enum.Enum(  # type: ignore[misc]
     "OffloadStateTypeEnum", {name: name for name in _STATES}, type=str
 )
 _WARM_UP_STEPS = 2
-groups = types.SimpleNamespace(mpu=None)  # DeepSpeed's getters follow the latest engine's
-
-
-def data_group_of(mpu: Any) -> Any:
-    return dist.group.WORLD if mpu is None else mpu.get_data_parallel_group()
 
 
 class FusedLamb(Lamb):
@@ -54,7 +48,6 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     frameworks.apply()
     engine, *others = zeropp.initialize(*args, **kwargs)
     DeepSpeedEngine.extend(engine)
-    groups.mpu = engine.mpu
     return engine, *others
 
 
@@ -182,7 +175,7 @@ class _Extras:
 
     @property
     def dp_world_size(self) -> int:
-        return self._engine._grid.data_size
+        return self._engine._grid.batches
 
     def scale(self, loss: Tensor) -> Tensor:
         self._engine._require_stepper("scale a loss")
