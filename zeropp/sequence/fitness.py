@@ -63,11 +63,11 @@ def probe(model: Any, device: torch.device) -> Traits:
     counted = torch.arange(_TOKENS, device=device)[None]
 
     first = _Probe(model, poisons=True)
-    output = first.run(input_ids=tokens, position_ids=counted)[0]
+    output = _main_tensor(first.run(input_ids=tokens, position_ids=counted))
     if first.spreader is not None:
         kind = type(first.spreader).__name__
         refuse(model, f"{first.names[first.spreader]}, a {kind}, mixes tokens outside attention")
-    if not isinstance(output, Tensor) or output.shape[:2] != tokens.shape or output.ndim < 3:
+    if output is None or output.shape[:2] != tokens.shape or output.ndim < 3:
         refuse(model, "it has no output for each token, as it pools them or adds some of its own")
     if not first.queries:
         refuse(model, "it does not use transformers' attention interface")
@@ -83,6 +83,13 @@ def probe(model: Any, device: torch.device) -> Traits:
     third.run(input_ids=tokens, attention_mask=(counted >= _POISONED).long())
     counts_from_zero = _alike(third.queries[0][:, :, -1], first.queries[0][:, :, -1])
     return Traits(loss is not None and bool(loss > 0), counts_from_zero)
+
+
+def _main_tensor(output: Any) -> Tensor | None:
+    """Return the first tensor of a module's output that is not a loss."""
+    values = output.values() if isinstance(output, dict) else output
+    values = values if isinstance(output, dict | tuple | list) else [output]
+    return next((each for each in values if isinstance(each, Tensor) and each.ndim), None)
 
 
 def _alike(ours: Tensor, theirs: Tensor) -> bool:
@@ -118,9 +125,8 @@ class _Probe(Forward, Mask):
                 refuse(model, f"it does not just pass positions and masks to attention ({said})")
 
     def _look(self, module: nn.Module, _: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple | dict) and 0 < len(output) else output
-        per_token = isinstance(output, Tensor) and output.shape[:2] == (1, _TOKENS)
-        if per_token and self.spreader is None:
+        output = _main_tensor(output)
+        if output is not None and output.shape[:2] == (1, _TOKENS) and self.spreader is None:
             poisoned = output.isnan().reshape(_TOKENS, -1).any(dim=1).tolist()
             self.spreader = module if sum(poisoned) > poisoned[_POISONED] else None
 

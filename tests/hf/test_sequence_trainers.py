@@ -1,0 +1,193 @@
+"""Sequence parallelism as accelerate, Trainer and TRL ask for it, against one plain process."""
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, ParallelismConfig
+from hf_runs import arguments, config_for, logged, start_afresh
+from sequence_runs import build, draw, farthest, weights_of
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+
+import zeropp.integrations
+from zeropp.errors import UsageError
+from zeropp.utils import safe_get_full_fp32_param
+
+pytestmark = pytest.mark.slow
+
+SGD = {"optim": "sgd", "learning_rate": 0.05, "weight_decay": 0, "max_grad_norm": 0}
+SGD |= {"lr_scheduler_type": "constant", "warmup_steps": 0, "train_sampling_strategy": "sequential"}
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistral")
+    build("mistral").save_pretrained(folder)
+    return folder
+
+
+def whole_weights(model):
+    return {name: safe_get_full_fp32_param(p).cpu() for name, p in model.named_parameters()}
+
+
+def in_one_process(model, batches, per_step):
+    """Under sequence parallelism, Trainer's loss is the mean of the micro-batches' means."""
+    optimizer = torch.optim.SGD(model.train().parameters(), 0.05)
+    for number, batch in enumerate(batches, 1):
+        (model(**batch, use_cache=False).loss / per_step).backward()
+        if number % per_step == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights_of(model)
+
+
+def first(rows):
+    return rows[0]
+
+
+def train(folder, output, stage, size, by_config, resume=None):
+    ranks = torch.distributed.get_world_size()
+    config = config_for(stage) | {"zero_allow_untested_optimizer": True}
+    asked = {"parallelism_config": ParallelismConfig(sp_size=size)}
+    if by_config:
+        config, asked = config | {"sequence_parallel_size": size}, {}
+    args = arguments(
+        output,
+        config,
+        **SGD | asked,
+        per_device_train_batch_size=1,
+        per_device_eval_batch_size=1,
+        gradient_accumulation_steps=3,
+        max_steps=4,
+        save_strategy="steps",
+        save_steps=1,
+        remove_unused_columns=False,
+    )
+    data = [draw("padded", number) for number in range(12 * ranks // size)]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    trainer = Trainer(model, args, first, data, [draw("padded", 0)] * 4)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.evaluate()
+    return logged(trainer)["eval_loss"][-1], whole_weights(model)
+
+
+def trainers_order(ranks, size):
+    """Rank r loads batches r, r + ranks, ..., and a group takes those of its ranks in turn."""
+    groups = ranks // size
+    return [
+        turn // size * ranks + group * size + turn % size
+        for turn in range(12)
+        for group in range(groups)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "size", "stage", "by_config"), [(2, 2, 3, False), (4, 2, 2, True), (4, 4, 1, False)]
+)
+def test_trainer_trains_evaluates_and_resumes(
+    hf_ranks, mistral, tmp_path, ranks, size, stage, by_config
+):
+    model = build("mistral")
+    batches = [draw("padded", number) for number in trainers_order(ranks, size)]
+    expected = in_one_process(model, batches, 3 * ranks // size)
+    final_loss = model(**draw("padded", 0)).loss.item()
+    for resume in (None, str(tmp_path / "checkpoint-1")):  # in the middle of a group's turns
+        runs = hf_ranks.run(ranks, train, mistral, tmp_path, stage, size, by_config, resume)
+        for loss, weights in runs:
+            assert farthest(weights, expected) < 2e-5
+            assert loss == pytest.approx(final_loss, rel=1e-4)
+
+
+def smooth_labels(folder, output):
+    config = config_for(1) | {"sequence_parallel_size": 2}
+    args = arguments(output, config, label_smoothing_factor=0.1)
+    trainer = Trainer(AutoModelForCausalLM.from_pretrained(folder), args, first, [draw("plain", 0)])
+    with pytest.raises(UsageError, match="does not apply label_smoothing_factor"):
+        trainer.train()
+
+
+def test_a_loss_that_trainer_would_ignore_is_refused(pair, mistral, tmp_path):
+    pair.run(smooth_labels, mistral, tmp_path)
+
+
+def with_accelerate():
+    start_afresh()
+    zeropp.integrations.enable()
+    config = config_for(3) | {"zero_allow_untested_optimizer": True}
+    accelerator = Accelerator(
+        deepspeed_plugin=zeropp.integrations.ZeroppPlugin(hf_ds_config=config),
+        parallelism_config=ParallelismConfig(sp_size=2),
+        gradient_accumulation_steps=2,
+    )
+    model, data = build("llama"), [draw("packed", number) for number in range(4)]
+    loader = torch.utils.data.DataLoader(data, collate_fn=first)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    engine, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for batch in loader:
+        with accelerator.accumulate(engine):
+            loss = engine(**batch, labels=batch["shift_labels"]).loss
+            accelerator.backward(engine.mpu.sequence_mean(loss, batch["shift_labels"]))
+            optimizer.step()
+            optimizer.zero_grad()
+    return whole_weights(model)
+
+
+def test_accelerate(pair):
+    expected = in_one_process(build("llama"), [draw("packed", number) for number in range(4)], 2)
+    assert all(farthest(weights, expected) < 2e-5 for weights in pair.run(with_accelerate))
+
+
+def fine_tune_packed(family, pretrained, output, stage, size):
+    import trl
+    from datasets import Dataset
+
+    zeropp.integrations.enable()
+    args = arguments(
+        output,
+        config_for(stage) | {"zero_allow_untested_optimizer": True},
+        trl.SFTConfig,
+        **SGD,
+        parallelism_config=ParallelismConfig(sp_size=size),
+        max_steps=2,
+        bf16=False,
+        packing=True,
+        max_length=15,
+        router_aux_loss_coef=0.5,
+    )
+    texts = [draw("plain", n)["input_ids"][0, : 2 + n * 5 % 9].tolist() for n in range(48)]
+    model, seen = build(family), []
+    tokenizer = AutoTokenizer.from_pretrained(pretrained)
+    data = Dataset.from_dict({"input_ids": texts})
+    trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
+    trainer.remove_callback(transformers.PrinterCallback)
+    names = "input_ids", "position_ids", "shift_labels"
+    step = trainer.training_step
+
+    def record(model, inputs, *args):
+        seen.append({name: inputs[name].cpu() for name in names})
+        return step(model, inputs, *args)
+
+    trainer.training_step = record
+    trainer.train()
+    return seen, whole_weights(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "size", "stage"), [("mistral", 2, 2, 3), ("qwen3_moe", 4, 2, 2)]
+)
+def test_trls_sft_with_packing(hf_ranks, pretrained, tmp_path, family, ranks, size, stage):
+    pytest.importorskip("trl")
+    runs = hf_ranks.run(ranks, fine_tune_packed, family, pretrained, tmp_path, stage, size)
+    batches = []
+    for turn in zip(*(seen for seen, _ in runs), strict=True):
+        for start in range(0, ranks, size):
+            parts = turn[start : start + size]
+            tokens, positions = (
+                torch.cat([part[name] for part in parts], 1)
+                for name in ("input_ids", "position_ids")
+            )
+            assert (positions == 0).sum() > 2
+            labels = tokens.masked_fill(positions == 0, -100)
+            batches.append({"input_ids": tokens, "position_ids": positions, "labels": labels})
+    expected = in_one_process(build(family), batches, 2 * ranks // size)
+    assert all(farthest(weights, expected) < 2e-5 for _, weights in runs)
