@@ -51,6 +51,13 @@ def test_recompute_and_lora(pair, lora, recompute, stage):
     assert_same(pair.run(run.on_slices, 2, stage), expected(run))
 
 
+@pytest.mark.parametrize(("family", "stage"), [("qwen3_moe", 2), ("gemma2", 3)])
+def test_with_tiles_and_offloaded_activations(pair, family, stage):
+    run = Run(family, "padded", recompute="non-reentrant")
+    ours = {"tile_tokens": 5, "offload_activations": {"device": "cpu"}}
+    assert_same(pair.run(run.on_slices, 2, stage, zeropp=ours), expected(run))
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_loco_stays_near_the_exact_run(hf_ranks, stage):
     run = Run(steps=3)
