@@ -321,16 +321,21 @@ def test_what_would_be_wrong_is_refused_by_name(pair):
     pair.run(be_refused)
 
 
-def leave_a_peer_waiting():
+def leave_a_peer_waiting(instead):
     engine = Run().start(2, 2)
     batch = next(iter(slices([draw("plain", 0)], engine.mpu)))
     loss = engine(**batch, labels=batch["shift_labels"]).loss
     if dist.get_rank() == 0:
+        engine.set_timeout(600 if instead == "a forward" else 1)
         engine.backward(loss)
-    engine.step()
+    elif instead == "a forward":
+        engine(**batch)
 
 
-def test_a_rank_that_skips_backward_is_named(hf_ranks):
-    for failure in hf_ranks.attempt(2, leave_a_peer_waiting):
-        assert "RankError" in failure.kinds, failure
-        assert "trade heads for tokens in model.layers.1.self_attn, in backward" in failure.message
+@pytest.mark.parametrize(
+    ("instead", "words"), [("a forward", "Ranks disagree"), ("nothing", "stopped answering")]
+)
+def test_a_rank_that_skips_backward_is_an_error(hf_ranks, instead, words):
+    failure = hf_ranks.attempt(2, leave_a_peer_waiting, instead)[0]
+    assert "RankError" in failure.kinds and words in failure.message, failure
+    assert "trade heads for tokens in model.layers.1.self_attn, in backward" in failure.message

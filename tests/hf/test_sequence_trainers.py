@@ -5,7 +5,7 @@ import torch
 import transformers
 from accelerate import Accelerator, ParallelismConfig
 from hf_runs import arguments, config_for, logged, start_afresh
-from sequence_runs import build, draw, farthest, weights_of
+from sequence_runs import FAMILIES, build, draw, farthest, weights_of
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 import zeropp.integrations
@@ -152,7 +152,7 @@ def fine_tune_packed(family, pretrained, output, stage, size):
         bf16=False,
         packing=True,
         max_length=15,
-        router_aux_loss_coef=0.5,
+        router_aux_loss_coef=FAMILIES[family].get("router_aux_loss_coef", 0.0),
     )
     texts = [draw("plain", n)["input_ids"][0, : 2 + n * 5 % 9].tolist() for n in range(48)]
     model, seen = build(family), []

@@ -9,6 +9,7 @@ told from a whole one, so it counts as a slice in training mode, or always witho
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -172,9 +173,15 @@ def _runtime_of(module: nn.Module) -> Runtime | None:
     return next((each.runtime for each in managers if isinstance(each, EngineManager)), None)
 
 
-def _reduce_passed_buckets(attention: nn.Module) -> None:
+def _follow_timeout(group: SequenceGroup, runtime: Runtime) -> None:
+    """All models share the group, and `engine.set_timeout` may be called at any time."""
+    group.mesh.control.timeout_seconds = runtime.model.mesh.control.timeout_seconds
+
+
+def _reduce_passed_buckets(group: SequenceGroup, attention: nn.Module) -> None:
     """See Note [Exchanges among reductions]."""
     if runtime := _runtime_of(attention):
+        _follow_timeout(group, runtime)
         homes = filter(None, map(runtime.model.homes.get, attention.parameters()))
         runtime.reach_exchange({home.unit for home in homes})
 
@@ -192,7 +199,7 @@ class _Sliced(Forward):
         if runtime := _runtime_of(model):
             if runtime.model.gradients and runtime.model.mesh.grid.sequence_size != group.size:
                 raise UsageError(_PASS_THE_MPU.format(type(model).__name__))
-            group.mesh.control.timeout_seconds = runtime.model.mesh.control.timeout_seconds
+            _follow_timeout(group, runtime)
         rows, given = inputs.get("input_ids", inputs.get("inputs_embeds")).shape[:2]
         self._is_filler = mark is not None and not mark.tokens
         length, mask = 0 if self._is_filler else given, inputs.get("attention_mask")
@@ -270,7 +277,7 @@ class _Sliced(Forward):
         return WholeMask(
             whole,
             self.names,
-            _reduce_passed_buckets,
+            functools.partial(_reduce_passed_buckets, whole.group),
             pattern,
             packed,
             padded,
