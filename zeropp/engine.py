@@ -142,7 +142,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         samples = accumulation.samples + micro_batches * self._micro_batch
         if accumulation.update_is_due:
             try:
-                self._update(stepper, samples * self._grid.data_size, lr_kwargs or {})
+                self._update(stepper, samples * self._grid.batches, lr_kwargs or {})
             finally:
                 if self._runtime.grads.spent and not keep_gradients:
                     self._runtime.grads.clear()
@@ -400,7 +400,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> DataLoader[Any]:
-        return build_loader(
+        loader = build_loader(
             dataset,
             batch_size or self._micro_batch,
             self._grid.data_rank,
@@ -411,10 +411,11 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             pin_memory=pin_memory and self.device.type == "cuda",
             num_workers=num_local_io_workers or 0,
         )
+        return self.mpu.slices_of(loader) if self._grid.sequence_size > 1 else loader
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of micro-batches a step, keeping their size."""
-        unit = self._micro_batch * self._grid.data_size
+        unit = self._micro_batch * self._grid.batches
         if train_batch_size <= 0 or train_batch_size % unit:
             raise UsageError(f"train_batch_size must be a multiple of micro-batch × ranks, {unit}.")
         self._runtime.finish_open_backward()

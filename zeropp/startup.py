@@ -30,6 +30,7 @@ from zeropp.params.client_optimizer import owner_of
 from zeropp.params.engine_manager import EngineManager, make_manager
 from zeropp.plan.grid import Grid
 from zeropp.plan.packed import is_plain, with_parts
+from zeropp.sequence import starting
 from zeropp.sequence.tiles.models import set_tile_tokens
 from zeropp.state import awaited
 from zeropp.state.managers import Manager, drop_manager, manager_of
@@ -66,8 +67,6 @@ def initialize(
         model = model.module
     if not isinstance(model, nn.Module):
         raise UsageError("initialize needs a torch.nn.Module: zeropp.initialize(model=...).")
-    if mesh_param is not None:
-        raise UsageError("zeropp has no sequence parallelism: leave out mesh_param.")
     source = _config_source(args, config, config_params)
     with contextlib.suppress(ConfigError):  # raised below, once the other ranks can be told
         source = read_config(source)
@@ -79,11 +78,13 @@ def initialize(
     hosts = Mesh.of_hosts(world, timeout_seconds)
     passed = {"optimizer": optimizer, "scheduler": lr_scheduler}
     grid = meshes.find_grid(hosts, mpu)
-    raw, settings = _agreed_settings(source, hosts, grid, passed)
+    raw, settings = _agreed_settings(source, hosts, grid, passed, mpu, mesh_param)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     for part in parts_of(client) if client else ():
         _drop_empty_groups(part, lr_scheduler)
+    size, trains = settings.sequence_parallel_size, client is not None
+    mpu, grid = starting.prepare(model, mpu, size, hosts, grid, trains)
     groups = group_indices(client)
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups), grid.rows)
     earlier = _earlier_managers(model, hosts.among(grid.row))
@@ -138,15 +139,14 @@ def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
 
 
 def _agreed_settings(
-    source: ConfigSource, hosts: Mesh, grid: Grid, passed: dict[str, Any]
+    source: ConfigSource, hosts: Mesh, grid: Grid, passed: dict[str, Any], mpu: Any, mesh_param: Any
 ) -> tuple[dict[str, Any], Config]:
     """The config as given and as parsed."""
     what = Action.READ_CONFIG()
     try:
         raw = read_config(source)
-        settings = load_config(
-            _blocks_in_use(raw, passed), grid.data_size, model_size=grid.model_size
-        )
+        in_use = starting.with_size(_blocks_in_use(raw, passed), mpu, mesh_param, grid.size)
+        settings = load_config(in_use, grid.data_size, model_size=grid.model_size)
     except ConfigError as error:
         hosts.all_gather_object(what, str(error))
         raise

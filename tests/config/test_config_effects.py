@@ -229,6 +229,7 @@ ON_TWO_RANKS = {
     "train_micro_batch_size_per_gpu": (2, batches, {}),
     "gradient_accumulation_steps": (2, weights, {}),
     "managed_gradient_accumulation": (False, weights, TWICE),
+    "sequence_parallel_size": (2, started, {}),  # which refuses a model with no attention
     "dataloader_drop_last": (True, batches, {"train_micro_batch_size_per_gpu": 2}),
     "optimizer.type": ("Lion", weights, {}),
     "optimizer.params": ({"lr": 0.1}, weights, {}),

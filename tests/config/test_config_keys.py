@@ -101,7 +101,6 @@ def test_any_two_batch_sizes_give_the_third(micro, steps, ranks, blank):
         ({"tensor_parallel.autotp_size": 2}, "splits no model"),
         ({"tensor_parallel.tp.tp_size": "2"}, "splits no model"),
         ({"pipeline.stages": 2}, "splits no model"),
-        ({"sequence_parallel_size": 2}, "splits no model"),
         ({"compression_training.head_pruning.shared_parameters.enabled": True}, "not supported"),
         ({Z + "offload_param.devise": "cpu"}, "Did you mean device"),
         ({"fp16": True}, "should be a block"),

@@ -36,7 +36,7 @@ class Meshes(NamedTuple):
 def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
     """Return the grid of `mpu`, or else of `data_group`'s rows, or else of one row. Collective."""
     own: tuple[Ranks, Ranks | None] | str = job.grid.row, None
-    if mpu is not None:
+    if mpu is not None and not hasattr(mpu, "sequence_group"):  # whose ranks all shard together
         own = _groups_of(mpu)
     elif data_group is not None:
         own = _ranks_of(data_group), None

@@ -174,10 +174,8 @@ HINTS: dict[str, Hint] = {
         Hint("zeropp leaves Python's collector and the level of its logger to the script", Any, ()),
         "disable_python_gc log_level",
     ),
-    **_each(
-        Hint("it tunes a kind of parallelism that zeropp lacks"),
-        "seq_parallel_communication_data_type use_data_before_expert_parallelism",
-    ),
+    "use_data_before_expert_parallelism": Hint("it tunes a kind of parallelism that zeropp lacks"),
+    "seq_parallel_communication_data_type": Hint("gradients are always added in fp32"),
     ZERO + "mics_hierarchical_params_gather": Hint("gathers always go hop by hop"),
     ZERO + "log_trace_cache_warnings": Hint("there is no trace cache", Flag),
     ZERO + "cpu_offload_use_pin_memory": Hint("set pin_memory in the offload block", Flag, ()),
@@ -222,7 +220,6 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "tensor_parallel": Unsupported(
         _DATA_PARALLEL, _splits("autotp_size", "tp_size", "tp", "tensor_parallel")
     ),
-    "sequence_parallel_size": Unsupported(_DATA_PARALLEL, _splits()),
     "pipeline": Unsupported(_DATA_PARALLEL, _splits("stages")),
     "expert_parallel": Unsupported(_DATA_PARALLEL, _splits("autoep_size")),
     "deterministic_mode": Unsupported(

@@ -8,6 +8,7 @@ from zeropp.config.findings import Findings, printable
 from zeropp.config.keys import ACTIVATIONS, ZERO
 from zeropp.config.reader import ConfigSource, read_config
 from zeropp.config.schema import Config, Offload, Zero
+from zeropp.config.values import is_off
 from zeropp.config.walk import settings_of
 from zeropp.errors import ConfigError
 from zeropp.formats import FP32
@@ -40,8 +41,12 @@ def review(
     source: ConfigSource, world_size: int, *, allow_auto: bool, model_size: int = 1
 ) -> tuple[Config, Findings]:
     found = Findings()
-    settings = settings_of(read_config(source), found)
-    _resolve_batch(settings, world_size, allow_auto, found)
+    raw = read_config(source)
+    if is_off(raw.get("sequence_parallel_size")):
+        raw.pop("sequence_parallel_size", None)
+    settings = settings_of(raw, found)
+    batches = max(world_size // settings.get("sequence_parallel_size", 1), 1)
+    _resolve_batch(settings, batches, allow_auto, found)
     if not allow_auto:
         _check_auto(found)
     _drop_idle_settings(settings.get("zero_optimization", {}), found)
@@ -227,6 +232,7 @@ def _check_groups(config: Config, data_size: int, model_size: int, found: Findin
         "zeropp.ranks_per_node": config.zeropp.ranks_per_node,
         "zeropp.shard_size": config.zeropp.shard_size,
         _MICS: config.zero_optimization.mics_shard_size,
+        "sequence_parallel_size": config.sequence_parallel_size,
     }
     for key, size in sizes.items():
         ranks = data_size * model_size if key == "zeropp.ranks_per_node" else data_size

@@ -173,6 +173,7 @@ class Config(Block):
     train_batch_size: Positive = 1
     train_micro_batch_size_per_gpu: Positive = 1
     gradient_accumulation_steps: Positive = 1
+    sequence_parallel_size: Positive = 1
     managed_gradient_accumulation: Flag = True
     dataloader_drop_last: Flag = False
     optimizer: Named | None = None

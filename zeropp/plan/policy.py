@@ -176,7 +176,14 @@ def choose_policy(
     into_replica = Encoding(delta_bits, delta=True) if delta_bits else weights
     quantize_frozen = zero.stage == 3 and zero.zero_quantized_nontrainable_weights
 
-    divisor = fan_out(hops) if config.gradient_allreduce_op == "mean" else 1
+    # The ranks of a sequence group have terms of one gradient, which are added and not averaged.
+    batches, straddling = divmod(fan_out(hops), config.sequence_parallel_size)
+    if straddling and local_steps:
+        raise ConfigError(
+            f"With zeropp.local_steps, groups of {fan_out(hops)} ranks step on their own, so "
+            f"sequence_parallel_size must divide that. It is {config.sequence_parallel_size}."
+        )
+    divisor = max(batches, 1) if config.gradient_allreduce_op == "mean" else 1
     early_divisor = divisor if config.prescale_gradients else config.gradient_predivide_factor
     scale_before_sum = 1 / early_divisor if hops else 1.0
 

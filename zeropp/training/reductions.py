@@ -63,6 +63,9 @@ class _Order:
         end = place + 1 if receiving.all_arrived else patient_end
         return self._take(end) if end > self.sent else ()
 
+    def take_before(self, receiving: Iterable[Gradients]) -> Iterable[Gradients]:
+        return self._take(min((self._places.get(each, 0) for each in receiving), default=0))
+
     def take_rest(self) -> Iterable[Gradients]:
         return self._take(len(self._list))
 
@@ -103,8 +106,18 @@ class Reductions:
         self._order.note_arrival(gradients)
         if self._policy.resident:
             self._mesh.world.flush_reductions = self._catch_up
-            if due := self._order.take_due(gradients):
+            if self._mesh.grid.sequence_size == 1 and (due := self._order.take_due(gradients)):
                 self._submit(self._batcher.full(due), self._accumulation.at_boundary)
+
+    def reach(self, buckets: Iterable[Bucket]) -> None:
+        """Reduce what backward has passed on its way to `buckets`, in place of `receive`.
+
+        See Note [Exchanges among reductions].
+        """
+        self.take_turn()
+        if self._policy.resident:
+            due = self._order.take_before(each.gradients for each in buckets if each.gradients)
+            self._submit(self._batcher.full(due), self._accumulation.at_boundary)
 
     def take_turn(self) -> None:
         """Have any other engine queue the rest of its reductions: see Note [Reduction order].

@@ -148,6 +148,11 @@ class Runtime:
             self._ask_for_graph_end()
         self._reductions.receive(gradients, home.slot, grad)
 
+    def reach_exchange(self, units: Iterable[Unit]) -> None:
+        """Backward has come to an exchange of sequence parallelism inside `units`."""
+        if self.phase is Phase.BACKWARD:
+            self._reductions.reach(bucket for unit in units for bucket in unit.buckets)
+
     def retrace(self, trace: Trace, index: int) -> None:
         if not self._engine_runs_backward:
             self._ask_for_graph_end()
