@@ -7,7 +7,6 @@ rank 0 is recorded. docs/gpu.md gives the assumed rates.
 """
 
 import argparse
-import itertools
 import logging
 import pickle
 import re
@@ -32,6 +31,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import zeropp.startup
 
 NETWORKS = (400, 100, 10)  # in Gbit/s
+LOCO = {"zero_quantized_gradients": True, "zeropp_loco_param": {}}
 
 
 def make_model(shape, dtype):
@@ -40,7 +40,7 @@ def make_model(shape, dtype):
     return model.to_empty(device="cuda")
 
 
-def compute_alone(shape, _per_node):
+def forward_and_backward(shape, _per_node):
     if dist.get_rank():
         return None
     model = make_model(shape, torch.bfloat16)
@@ -52,9 +52,9 @@ def compute_alone(shape, _per_node):
     return step
 
 
-def compute_and_update(shape, per_node):
-    """Adds one rank's share of the update, on a flat shard, as torch's fused AdamW makes it."""
-    if not (compute := compute_alone(shape, per_node)):
+def compute_alone(shape, per_node):
+    """A step with no communication: torch's norm and fused AdamW run on one rank's flat shard."""
+    if not (compute := forward_and_backward(shape, per_node)):
         return None
     with torch.device("meta"):
         numel = sum(param.numel() for param in Llama(shape).parameters())
@@ -70,10 +70,8 @@ def compute_and_update(shape, per_node):
     return step
 
 
-def ours(shape, per_node, stage, hpz=False, loco=False, **settings):
-    zero = {"stage": stage, "zero_hpz_partition_size": per_node if hpz else 1}
-    if loco:
-        zero |= {"zero_quantized_gradients": True, "zeropp_loco_param": {}}
+def ours(shape, per_node, stage, hpz=False, zero=(), **settings):
+    zero = {"stage": stage, "zero_hpz_partition_size": per_node if hpz else 1, **dict(zero)}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 1.0,
@@ -120,9 +118,8 @@ def fsdp2_settings(hybrid, reshard):
 
 
 # Each row shows the fastest of its settings.
-ANYWHERE = {
-    "forward and backward alone": [compute_alone],
-    "with a rank's share of AdamW": [compute_and_update],
+ALONE = {"forward and backward alone": [forward_and_backward], "compute alone": [compute_alone]}
+ANYWHERE = ALONE | {
     "stage 2": [partial(ours, stage=2)],
     "stage 3": [partial(ours, stage=3)],
     "FSDP2, fully sharded": fsdp2_settings(hybrid=False, reshard=True),
@@ -131,7 +128,7 @@ ANYWHERE = {
 ACROSS_NODES = {
     "stage 3, hpZ": [partial(ours, stage=3, hpz=True)],
     "stage 3, hybrid": [partial(ours, stage=3, shard_size="node")],
-    "stage 3, LoCo and deltas": [partial(ours, stage=3, loco=True, weight_delta_bits=4)],
+    "stage 3, LoCo and deltas": [partial(ours, stage=3, zero=LOCO, weight_delta_bits=4)],
     "FSDP2, hybrid": fsdp2_settings(hybrid=True, reshard=True),
     "FSDP2, hybrid, no resharding": fsdp2_settings(hybrid=True, reshard=False),
 }
@@ -141,13 +138,15 @@ CONTENDERS = ANYWHERE | ACROSS_NODES
 def record(contender, shape, tokens, per_node, nodes):
     def train():
         logging.disable(logging.WARNING)
-        zeropp.init_distributed() if contender_is_ours else dist.init_process_group("nccl")
+        if getattr(contender, "func", None) is ours:
+            zeropp.init_distributed()
+        else:  # without the ordered launches that zeropp asks for
+            dist.init_process_group("nccl")
         batch = torch.empty(2, 1, tokens, dtype=torch.long, device="cuda").unbind()
         if step := contender(shape, per_node):
             for _ in simulator.steps():
                 step(batch)
 
-    contender_is_ours = getattr(contender, "func", None) is ours
     return simulator.record(train, nodes * per_node, nodes)
 
 
@@ -170,28 +169,45 @@ def file_name(text, suffix):
     return "-".join(re.findall(r"\w+", text)) + "." + suffix
 
 
-def columns(nodes, factors):
-    """The title of each column, and its rates with the slowest link at each of `factors`."""
-    usual = simulator.Rates()
-    if nodes == 1:
-        return {"1 node": [usual._replace(nvlink=usual.nvlink * each) for each in factors]}
-    return {
-        f"{nodes} nodes, {gbit} Gbit/s": [usual._replace(network=gbit * GBIT * f) for f in factors]
-        for gbit in NETWORKS
-    }
+def fastest(settings, rates):
+    timelines = (simulator.replay(records, rates) for records in settings)
+    return min(timelines, key=lambda timeline: timeline.seconds)
 
 
-def cells(name, nodes, args):
-    settings = records_of(name, nodes, args)
-    for title, all_rates in columns(nodes, (1,) if args.one_rate else (1, 0.5, 2)).items():
-        best = [
-            min((simulator.replay(each, rates) for each in settings), key=lambda t: t.seconds)
-            for rates in all_rates
-        ]
-        if args.traces:
-            best[0].write_trace(args.traces / file_name(f"{name} {title}", "json"))
-        usual, *others = (f"{1e3 * timeline.seconds:,.0f}" for timeline in best)
-        yield f"{usual} ({'; '.join(others)})" if others else usual
+def columns(all_nodes):
+    """The title of each column, its nodes and its rates."""
+    for nodes in all_nodes:
+        if nodes == 1:
+            yield "1 node", 1, simulator.Rates()
+        for gbit in NETWORKS if nodes > 1 else ():
+            yield f"{nodes} nodes, {gbit} Gbit/s", nodes, simulator.Rates(network=gbit * GBIT)
+
+
+def print_table(title, rows, shown, cell):
+    print(f"\n{title}:\n")
+    print_header("", *(heading for heading, _, _ in shown))
+    for name, by_nodes in rows.items():
+        cells = (
+            cell(by_nodes[nodes], rates, f"{name} {heading}") if nodes in by_nodes else ""
+            for heading, nodes, rates in shown
+        )
+        print_row(name, *cells)
+
+
+def milliseconds(timeline):
+    return f"{1e3 * timeline.seconds:,.0f}"
+
+
+def time_and_idle(traces, settings, rates, label):
+    timeline = fastest(settings, rates)
+    if traces:
+        timeline.write_trace(traces / file_name(label, "json"))
+    return f"{milliseconds(timeline)} ({1e3 * timeline.idle().total():,.0f})"
+
+
+def half_and_double(link, settings, rates, _label):
+    changed = (rates._replace(**{link: getattr(rates, link) * factor}) for factor in (0.5, 2))
+    return "; ".join(milliseconds(fastest(settings, each)) for each in changed)
 
 
 def main():
@@ -207,15 +223,21 @@ def main():
     parser.add_argument("--records", type=Path, help="a folder that keeps records for later runs")
     args = parser.parse_args()
 
-    print("Simulated ms a step. In brackets, with the slowest link at half and at double its rate.")
-    print_header("", *itertools.chain.from_iterable(columns(nodes, ()) for nodes in args.nodes))
-    for name in CONTENDERS:
-        if any(re.search(pattern, name) for pattern in args.only):
-            row = (
-                cells(name, nodes, args) if nodes > 1 or name in ANYWHERE else [""]
-                for nodes in args.nodes
-            )
-            print_row(name, *itertools.chain.from_iterable(row))
+    rows = {
+        name: {n: records_of(name, n, args) for n in args.nodes if n > 1 or name in ANYWHERE}
+        for name in CONTENDERS
+        if any(re.search(pattern, name) for pattern in args.only)
+    }
+    shown = list(columns(args.nodes))
+    title = "Simulated ms a step, and in brackets those in which the compute stream is idle"
+    print_table(title, rows, shown, partial(time_and_idle, args.traces))
+    if args.one_rate:
+        return
+    rows = {name: each for name, each in rows.items() if name not in ALONE}
+    for link, those in ("nvlink", shown), ("network", [each for each in shown if each[1] > 1]):
+        if those:
+            title = f"With {link} at half its rate, and at double"
+            print_table(title, rows, those, partial(half_and_double, link))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ the kernels of torch and of zeropp, and notes where on the recorder's tape each 
 
 import contextlib
 import ctypes
+import math
 import os
 import threading
 import warnings
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.dlpack import from_dlpack
 
 from simulator import costs, records
+from zeropp.comm.ballots import Ballots
 from zeropp.comm.control import Control
 from zeropp.ops import native
 
@@ -118,7 +120,7 @@ class Recording:
         return run
 
     def _wrap_zeropp(self):
-        real_call, real_exchange = native.Op.call, Control.exchange
+        real_call, real_exchange, real_hold = native.Op.call, Control.exchange, Ballots.hold
 
         def call(op, name, device, *args, **options):
             def cost(_):
@@ -134,6 +136,16 @@ class Recording:
                 self._added[_recorder.recorder_lines()].append(records.HostMessages(*peers))
             return real_exchange(control, sends, receives, *args, **options)
 
+        def hold(ballots, ranks, *args, **options):
+            outcome = real_hold(ballots, ranks, *args, **options)
+            if outcome is not None:  # votes go up a tree with 8 branches, and the result down
+                meeting = records.HostMeeting(
+                    tuple(ranks), 2 * math.ceil(math.log2(len(ranks)) / 3)
+                )
+                self._added[_recorder.recorder_lines()].append(meeting)
+            return outcome
+
+        self._undo.enter_context(mock.patch.object(Ballots, "hold", hold))
         self._undo.enter_context(mock.patch.object(native.Op, "call", call))
         self._undo.enter_context(mock.patch.object(Control, "exchange", exchange))
 

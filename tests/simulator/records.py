@@ -57,6 +57,13 @@ class HostMessages(NamedTuple):
     sources: tuple[int, ...]
 
 
+class HostMeeting(NamedTuple):
+    """The hosts of `ranks` wait for each other, and then for so many messages in a row."""
+
+    ranks: tuple[int, ...]
+    messages: int
+
+
 class StepEnd(NamedTuple):
     stream: int  # the one that the script computes on
 

@@ -90,6 +90,8 @@ class Rank:
                     yield from self._block("wait for the card", self._awaited(entry))
                 case records.HostMessages():
                     yield from self._block("meet other hosts", self._exchange(entry))
+                case records.HostMeeting():
+                    yield from self._block("meet other hosts", self._meet(entry))
         self.unfinished.pop("the host", None)
 
     def _awaited(self, wait):
@@ -104,12 +106,16 @@ class Rank:
         yield from signals
         self.spans.append(Span(None, name, start, self._simulation.now))
 
+    def _message_seconds(self, peer):
+        return self._rates.near_message if self._is_near(peer) else self._rates.far_message
+
+    def _meet(self, entry):
+        yield self._cluster.arrive(self._numbered("hosts", entry.ranks), entry.ranks)
+        yield self._simulation.after(entry.messages * max(map(self._message_seconds, entry.ranks)))
+
     def _exchange(self, entry):
         simulation, cluster, rank = self._simulation, self._cluster, self.record.rank
-
-        def seconds(peer):
-            return self._rates.near_message if self._is_near(peer) else self._rates.far_message
-
+        seconds = self._message_seconds
         for peer in entry.to:
             message = cluster.messages[self._numbered(rank, peer)]
             simulation.later(seconds(peer), lambda message=message: simulation.fire(message))

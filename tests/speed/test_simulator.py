@@ -8,6 +8,7 @@ from simulator.records import (
     Call,
     Collective,
     Copy,
+    HostMeeting,
     HostMessages,
     HostWait,
     Kernel,
@@ -124,6 +125,8 @@ def test_a_collective_and_a_message_wait_for_the_last_rank():
     messages = records(lambda peer: HostMessages((peer,), (peer,)))
     timeline = replay(messages, RATES._replace(far_message=3))
     assert (timeline.seconds, timeline.idle(0), timeline.idle(1)) == (15, {"the host": 7}, {})
+    meetings = records(lambda _: HostMeeting((0, 1), messages=2))
+    assert replay(meetings, RATES._replace(far_message=3)).seconds == 5 + 2 * 3 + 7
 
 
 def test_one_recorded_rank_gives_the_time_of_all_if_they_are_alike():
