@@ -174,7 +174,7 @@ def queues_in_backward():
 
 def test_gathers_inside_a_node_share_no_queue_with_reductions(ranks):
     for gathers, reductions in ranks.run(4, queues_in_backward):
-        assert (len(gathers), len(reductions)) == (2, 3) and not gathers & reductions
+        assert (len(gathers), len(reductions)) == (2, 4) and not gathers & reductions
 
 
 def queues_if_rank_3_is_unordered():

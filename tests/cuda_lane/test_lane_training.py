@@ -184,8 +184,8 @@ def train_without_waits(of_compute):
         compute = Impatient.of(torch.cuda.current_stream())
         patch = mock.patch.object(torch_private, "current_stream", lambda _: compute)
     else:
-        streams = engine._manager.mesh.world.queue._streams
-        patch = mock.patch.dict(streams, {key: Impatient.of(each) for key, each in streams.items()})
+        track = engine._manager.mesh.world.queue._tracks[False]
+        patch = mock.patch.object(track, "streams", list(map(Impatient.of, track.streams)))
     with patch:
         oracle.advance(engine, range(2))
 

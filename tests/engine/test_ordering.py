@@ -54,7 +54,7 @@ class HostileQueue(job_queue.JobQueue):
         self.most_reductions = 0
         self.sites = set()
 
-    def submit(self, job, aside=False):
+    def submit(self, job, aside=False, uses=None):
         result = []
         self.jobs.append((job, result, self.called_by(reduce)))
         reductions = sum(is_reduction for _, _, is_reduction in self.jobs)

@@ -9,7 +9,8 @@ which start after the compute that read it. Memory that compute allocated stays 
 job's ticket, which its owner keeps until it has waited. Lasting buffers are freed behind a `fence`.
 
 A stream queue has a second track for the jobs that are submitted `aside`. All of the above holds
-within each track, and only `drain` orders one after the other.
+within each track, and only `drain` orders one after the other. Two neighbours on a track may also
+run at once, if they say what they use: see Note [Overlapping jobs].
 """
 
 import atexit
@@ -26,6 +27,8 @@ from typing import Any
 import torch
 
 from zeropp import torch_private
+from zeropp.comm import launch_order
+from zeropp.comm.track import Track, Uses
 from zeropp.errors import RankError, UsageError
 
 Job = Callable[[], Any]
@@ -58,7 +61,7 @@ class JobQueue(ABC):
         self._unreported: deque[tuple[int, Exception]] = deque()  # each with its job's number
 
     @abstractmethod
-    def submit(self, job: Job, aside: bool = False) -> Ticket: ...
+    def submit(self, job: Job, aside: bool = False, uses: Uses = None) -> Ticket: ...
 
     def has_jobs(self) -> bool:
         """From any thread: whether the host has yet to finish some job."""
@@ -132,7 +135,7 @@ class ThreadQueue(JobQueue):
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, job: Job, aside: bool = False) -> Ticket:
+    def submit(self, job: Job, aside: bool = False, uses: Uses = None) -> Ticket:
         future: futures.Future[Any] = futures.Future()
         self._submitted += 1
         self._jobs.put((job, future))
@@ -154,23 +157,24 @@ class StreamQueue(JobQueue):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._streams = {False: torch.Stream(device, priority=-1)}  # by `aside`
+        self._tracks = {False: Track(device)}  # by `aside`
         self._compute = torch_private.current_stream(device)  # as of the latest job
         self._launching = False
 
-    def submit(self, job: Job, aside: bool = False) -> Ticket:
+    def submit(self, job: Job, aside: bool = False, uses: Uses = None) -> Ticket:
         refuse_forked_child(self.process)
-        if aside not in self._streams:
-            self._streams[aside] = torch.Stream(self._device, priority=-1)
-        stream, self._compute = self._streams[aside], torch_private.current_stream(self._device)
+        if aside not in self._tracks:
+            self._tracks[aside] = Track(self._device)
+        track, self._compute = self._tracks[aside], torch_private.current_stream(self._device)
+        # Jobs that overlap run two communicators at once, which only ordered launches make safe.
+        stream = track.begin_job(uses if uses and launch_order.is_ordered() else None)
         stream.wait_stream(self._compute)
         self._launching, self._submitted = True, self._submitted + 1
         try:
             with stream:
                 result = self._execute(job)
         finally:
-            self._launching = False
-        done = stream.record_event()
+            self._launching, done = False, track.end_job()
 
         # The default argument keeps the job, and so the buffers that it reads, alive.
         def ticket(_inputs: Job = job) -> Any:
@@ -179,14 +183,17 @@ class StreamQueue(JobQueue):
 
         return ticket
 
+    def _streams(self) -> list[torch.Stream]:
+        return [stream for track in list(self._tracks.values()) for stream in track.streams]
+
     def fence(self) -> None:
-        for stream in list(self._streams.values()):
+        for stream in self._streams():
             self._compute.wait_stream(stream)
 
     def drain(self, *, host: bool = False) -> None:
-        for aside, stream in self._streams.items():
+        for aside, track in self._tracks.items():
             self.wait(self.submit(lambda: None, aside))
-            last = stream
+            last = track.streams[0]
         # The last job waited for compute, which had waited for the other track. So the host need
         # only synchronize with the last stream.
         if host:
@@ -202,7 +209,7 @@ class StreamQueue(JobQueue):
         return self._launching or self.is_device_busy()
 
     def is_device_busy(self) -> bool:
-        return not all(each.query() for each in list(self._streams.values()))
+        return not all(each.query() for each in self._streams())
 
 
 def make_queue(device: torch.device) -> JobQueue:

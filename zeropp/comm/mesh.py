@@ -23,6 +23,7 @@ from zeropp.comm.control import Control
 from zeropp.comm.history import Call
 from zeropp.comm.job_queue import Job, Ticket, refuse_forked_child
 from zeropp.comm.links import Link
+from zeropp.comm.track import Uses
 from zeropp.comm.transfer import Transfer, alone
 from zeropp.comm.world import World
 from zeropp.errors import RankError
@@ -181,13 +182,17 @@ class Mesh:
 
     # Jobs: see Note [The job queue], Note [Agree first] and Note [Agree once]
 
-    def submit(self, what: Collective, job: Job, *, routine: bool = False) -> Ticket:
+    def submit(
+        self, what: Collective, job: Job, *, routine: bool = False, uses: Uses = None
+    ) -> Ticket:
         """Queue a collective `job`, which runs once all ranks have agreed on `what`.
 
         A `routine` job is part of every step, and may be launched on a guess instead. It must use
-        only the links, and not the host connections of `control`.
+        only the links, and not the host connections of `control`. For what it `uses`, see
+        Note [Overlapping jobs].
         """
-        return self._submit(what, routine, lambda: ALL_PARTS, lambda _: job(), self.world.vouched)
+        vouched = self.world.vouched
+        return self._submit(what, routine, lambda: ALL_PARTS, lambda _: job(), vouched, uses)
 
     def submit_parts(
         self,
@@ -207,7 +212,7 @@ class Mesh:
         def run(bits: int) -> None:
             job([part for bit, part in enumerate(parts) if bits >> bit & 1])
 
-        return self._submit(what, True, wanted, run)
+        return self._submit(what, True, wanted, run, uses=parts)
 
     def _submit(
         self,
@@ -216,6 +221,7 @@ class Mesh:
         wanted: Callable[[], int],
         job: PartialJob,
         vouched: bool = False,
+        uses: Uses = None,
     ) -> Ticket:
         queue, agreement, control = self.world.queue, self.world.agreement, self.control
         if self.world.ballots:
@@ -234,7 +240,7 @@ class Mesh:
                 return agreement.carry_out_agreed(control, call, self.inside_node, job)
             return agreement.carry_out(control, call, self.inside_node, wanted(), job)
 
-        return queue.submit(agree_and_run, self.aside)
+        return queue.submit(agree_and_run, self.aside, uses if len(self.links) > 1 else None)
 
     def together(
         self, what: Collective, order: int = 0, flags: int = 0, patient: bool = False

@@ -419,7 +419,7 @@ def publish(buckets: list[Bucket], exact: Container[Bucket] = ()) -> Ticket | No
         # Exact messages differ from coded ones, so the ranks must agree on which they send.
         if any(bucket in exact for bucket in buckets):
             what = Action.AFTER_EDIT(what)
-        return mesh.submit(what, job, routine=True)
+        return mesh.submit(what, job, routine=True, uses=buckets)
     if any(bucket.master.offloaded or bucket.working.offloaded for bucket in buckets):
         return mesh.submit_local(job)
     without_autograd(job)  # nothing travels, so a job would cost more than it hides
