@@ -96,8 +96,9 @@ def share_of_fsdp2(samples, name):
     return spread([(own - bare) / (peer - bare) for own, peer, bare in zip(*steps)], ".2f")
 
 
-def print_steps(setting, dtype, size, rounds):
-    crews = {name: make_crew(setting, name, dtype, size) for name in CONTENDERS}
+def print_steps(setting, dtype, size, rounds, stages):
+    names = ["no sharding", *(f"zeropp {stage}" for stage in stages), "FSDP2"]
+    crews = {name: make_crew(setting, name, dtype, size) for name in names}
     samples = take_turns(crews, rounds, STEPS_A_TURN)
     for name, found in samples.items():
         print_row(
@@ -134,6 +135,7 @@ def main():
     parser.add_argument("device", choices=SETTINGS)
     parser.add_argument("--ranks", type=int, nargs="+", help="default: 1 2 8 on cuda, 2 on cpu")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--stages", type=int, nargs="+", choices=(2, 3), default=(2, 3))
     parser.add_argument("--rounds", type=int, default=8, help="turns for each contender")
     parser.add_argument(
         "--profile", choices=CONTENDERS, help="profile it instead, on the first ranks and dtype"
@@ -161,7 +163,7 @@ def main():
     )
     for size in sizes:
         for dtype in args.dtypes:
-            print_steps(setting, dtype, size, args.rounds)
+            print_steps(setting, dtype, size, args.rounds, args.stages)
 
 
 if __name__ == "__main__":
