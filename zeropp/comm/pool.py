@@ -17,13 +17,14 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._on_host = device, device.type == "cpu"
+        self._nothing = torch.empty(0, device=device)  # its `new_empty` beats `torch.empty`
         self._blocks: list[Tensor] = []
         self._lock = threading.Lock()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Return an uninitialized buffer. For queued jobs, which are never in inference mode."""
         if not self._on_host:  # the caching allocator is a pool already
-            return torch.empty(numel, dtype=dtype, device=self.device)
+            return self._nothing.new_empty(numel, dtype=dtype)
         size = numel * dtype.itemsize
         with self._lock:
             # `.data` drops the version counter that the block's earlier users bumped.

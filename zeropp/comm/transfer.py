@@ -23,6 +23,8 @@ Transfer = Generator[Exchange, None, Value]
 
 def together(transfers: Sequence[Transfer[Value]]) -> list[Value]:
     """Inside a job: carry out `transfers`, which must be the same on every rank."""
+    if len(transfers) == 1:
+        return [alone(transfers[0])]
     results: list[Any] = [None] * len(transfers)
     running = dict(enumerate(transfers))
     while running:
@@ -43,4 +45,11 @@ def together(transfers: Sequence[Transfer[Value]]) -> list[Value]:
 
 
 def alone(transfer: Transfer[Value]) -> Value:
-    return together([transfer])[0]
+    while True:
+        try:
+            send, buffers = next(transfer)
+        except StopIteration as end:
+            result: Value = end.value
+            return result
+        send([buffers])
+        del buffers  # or they stay out of the pool for another round

@@ -1,5 +1,6 @@
 """Calls the build of an op that serves a device. The op checks every tensor that it is given."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -24,15 +25,20 @@ class Op(NamedTuple):
 
     def call(self, name: str, device: torch.device, *args: Any, threads: int | None = None) -> None:
         """Runs a function of the op now, or on CUDA queues it on the device's current stream."""
-        threads = torch.get_num_threads() if threads is None else threads
-        function = getattr(self.load(device), name)
-        if device.type == "cpu":
-            function((threads, -1, 0), *args)
-        elif (stream := torch_private.raw_cuda_stream(device.index)) is not None:
-            function((threads, device.index, stream), *args)
+        function, card = _function(self, name, device)
+        if card is None:
+            function((torch.get_num_threads() if threads is None else threads, -1, 0), *args)
+        elif (stream := torch_private.raw_cuda_stream(card)) is not None:
+            function((1, card, stream), *args)
         else:
             with torch.cuda.device(device):
                 self.call(name, device, *args, threads=threads)
+
+
+@functools.cache
+def _function(op: Op, name: str, device: torch.device) -> tuple[Any, int | None]:
+    """Return a function of the op, and the number of the card that it runs on, if any."""
+    return getattr(op.load(device), name), None if device.type == "cpu" else device.index
 
 
 def export(tensor: Tensor | None) -> Any:

@@ -13,7 +13,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeropp.errors import UsageError
-from zeropp.ops.step import Coefficients, Rule, Segment, fused_step, unsupported_options
+from zeropp.ops.step import (
+    Buffers,
+    Coefficients,
+    Rule,
+    Segment,
+    fused_step,
+    step_buffers,
+    unsupported_options,
+)
 from zeropp.optim.moments import Moment
 from zeropp.optim.updaters import Groups, State, Updater
 from zeropp.plan.layout import Piece, Slot
@@ -85,9 +93,12 @@ class FusedUpdater(Updater):
         groups: Groups,
         threads: int | None,
     ) -> None:
-        self._client, self._rule, self._groups = client, rule, groups
+        self._client, self._rule = client, rule
         self.state_keys, self._threads = rule.state_keys, threads
         self.pieces = [piece for bucket in buckets for piece in bucket.pieces]
+        self._group_of = {
+            slot: groups[slot.param] for slot, *_ in self.pieces if slot.param in groups
+        }
         self._steps: dict[Slot, int] = {}  # the step count of each slot that has state
         self._stores: list[Store] = []
         self._state: dict[Slot, dict[str, Moment]] = {}  # a bucket's slots share one dict
@@ -98,6 +109,12 @@ class FusedUpdater(Updater):
             self._stores += [store for moment in state.values() for store in moment.stores()]
         overlaps = any(bucket.plan.policy.overlaps_step for bucket in buckets)
         self._worker = ThreadPoolExecutor(1, "zeropp-step") if overlaps else None
+        # On a GPU each call costs the host a launch. So one call steps all buckets, unless a
+        # finished one can be on its way to the peers while the next is stepped.
+        self._at_once = all(
+            bucket.steps_in_place and bucket.plan.policy.optimizer_place.device.type == "cuda"
+            for bucket in buckets
+        )
 
     def check_usage(self) -> None:
         if options := unsupported_options(self._client.param_groups):
@@ -114,7 +131,8 @@ class FusedUpdater(Updater):
         coefficients = functools.cache(lambda group, step: rule.coefficients(groups[group], step))
         works = [self._plan(bucket, each, active, coefficients) for bucket, each in sums.items()]
         if self._worker is None:
-            return self._step(works, grad_scale)
+            step = self._step_at_once if self._at_once and works else self._step
+            return step(works, grad_scale)
         # See Note [An overlapped step].
         done: dict[Bucket, Future[None]] = {bucket: Future() for bucket in sums}
         try:
@@ -137,9 +155,23 @@ class FusedUpdater(Updater):
                 # Stochastic rounding is seeded by name, step and element, never by rank or stage,
                 # so a run gives the same bits however it is sharded.
                 seed = (_seed(slot, step) + start) % 2**32 if narrow else None
-                own = coefficients(self._groups[slot.param], step)
+                own = coefficients(self._group_of[slot], step)
                 segments.append(Segment(offset, length, own, seed))
         return _Work(bucket, bucket.master, gradients.total, moments, bucket.step_copy, segments)
+
+    def _step_at_once(self, works: list[_Work], grad_scale: float) -> Iterator[Bucket]:
+        buffers = [
+            Buffers(
+                master.resident(),
+                grad.resident(),
+                [moment.resident() for moment in moments],
+                copy and copy.resident(),
+                segments,
+            )
+            for _, master, grad, moments, copy, segments, _ in works
+        ]
+        step_buffers(self._rule, buffers, grad_scale, self._threads)
+        return (work.bucket for work in works)
 
     def _step(self, works: list[_Work], grad_scale: float) -> Iterator[Bucket]:
         disks = {store.disk for work in works for store in work.stores() if store.disk}

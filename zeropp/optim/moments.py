@@ -41,6 +41,10 @@ class Moment(NamedTuple):
         opened = [stack.enter_context(store.open(access)) for store in self.stores()]
         return Codes(*opened) if self.scales else opened[0]
 
+    def resident(self) -> Tensor | Codes:
+        values = self.values.resident()
+        return Codes(values, self.scales.resident()) if self.scales else values
+
     def read(self, start: int, length: int) -> Tensor:
         window, inside = self._window_around(start, length)
         with contextlib.ExitStack() as stack:

@@ -1,7 +1,8 @@
 """Where each parameter lies in a flat buffer, and which pieces of them a shard holds."""
 
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,6 +46,22 @@ class Slot:
 
     def view(self, flat: Tensor) -> Tensor:
         return (flat.view(self.dtype) if self.dtype else flat).as_strided(*self._place)
+
+
+class Slots(list[Slot]):
+    """Slots of one buffer, with the lists that every bind and release reads made in advance."""
+
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        super().__init__(slots)
+        self.params = [slot.param for slot in self]
+        self._places = None if any(slot.dtype for slot in self) else [s._place for s in self]
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Return each slot's view of `flat`, for use as `.data`: autograd does not know of them."""
+        with torch_private.untracked_views():
+            if self._places is None:
+                return [slot.view(flat) for slot in self]
+            return list(itertools.starmap(flat.as_strided, self._places))
 
 
 class Piece(NamedTuple):

@@ -10,7 +10,7 @@ The others queue a job.
 import contextlib
 import enum
 import functools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
 from zeropp.formats import QUANT_GROUP
 from zeropp.plan.bucket import Alias, BucketPlan, Buffer
-from zeropp.plan.layout import Piece, Slot, cut_pieces
+from zeropp.plan.layout import Piece, Slot, Slots, cut_pieces
 from zeropp.plan.policy import EXACT
 from zeropp.plan.topology import own_range
 from zeropp.state import file_store, parameter
@@ -82,6 +82,9 @@ class Bucket:
             dtype: torch.empty(0, dtype=dtype or self.dtype, device=mesh.world.device)
             for dtype in {slot.dtype for slot in slots}
         }
+        self._all_slots, self._empties = Slots(slots), [self._empty[s.dtype] for s in slots]
+        own = own_range(self.numel, self.gathering.hops)
+        self._own = slice(own.start, own.stop)  # this rank's part of a gathered buffer
 
         self.working = file_store.zeros(plan.working)
         self._working_shard = self.working.part(self.publishing.hops)
@@ -103,6 +106,13 @@ class Bucket:
                 self.step_copy = self._make_copy(training.step_copy, shard)
             self.gradients = Gradients(name, plan, slots, mesh.for_gradients)
             self._restart_watch()
+        # Whether the step itself writes all the working weights, so that publishing moves nothing.
+        self.steps_in_place = (
+            self.trainable
+            and (self.step_copy or self.master) is self._working_shard
+            and self._publish_codec is EXACT_WEIGHTS
+            and not (self.publishing.links or self.working.offloaded)
+        )
 
     def _make_copy(self, planned: Buffer | Alias, shard: Tensor) -> Store:
         if planned is Alias.WORKING_SHARD:
@@ -153,17 +163,18 @@ class Bucket:
     # Binding and releasing the parameters
 
     @property
-    def unpinned_slots(self) -> list[Slot]:
-        return [s for s in self.slots if s not in self.pinned] if self.pinned else self.slots
+    def unpinned_slots(self) -> Slots:
+        if not self.pinned:
+            return self._all_slots
+        return Slots(slot for slot in self.slots if slot not in self.pinned)
 
     def unpin(self, slot: Slot) -> None:
         del self.pinned[slot]
         parameter.release(slot.param, self._empty[slot.dtype])
 
     def bind(self, whole: Tensor) -> None:
-        self.whole = whole
-        for slot in self.unpinned_slots:
-            parameter.bind(slot.param, slot.view(whole))
+        self.whole, slots = whole, self.unpinned_slots
+        parameter.bind_all(slots.params, slots.views(whole))
 
     def bind_for_good(self) -> None:
         """Below stage 3: make the parameters permanent views of the working weights.
@@ -200,29 +211,33 @@ class Bucket:
             self._bind_with_own_storage(slot)
 
     def release(self) -> None:
-        self.whole = None
-        for slot in self.unpinned_slots:
-            parameter.release(slot.param, self._empty[slot.dtype])
+        self.whole, slots = None, self.unpinned_slots
+        empties = [self._empty[slot.dtype] for slot in slots] if self.pinned else self._empties
+        parameter.release_all(slots.params, empties)
 
-    def set_grads(self, grads: Sequence[tuple[Slot, Tensor]]) -> None:
-        """Set `.grad` of many parameters, as `parameter.set_grad` does but quicker.
+    def set_grads(self, grads: Iterable[Tensor | None]) -> None:
+        """Set each parameter's `.grad`, as `parameter.set_grad` does but quicker. None skips one.
 
         Call it inside `torch_private.plain_tensor_behaviour()`.
         """
-        for slot, grad in grads:
-            if self.whole is None and slot not in self.pinned:
-                set_data(slot.param, self._blanks[slot])
-                set_grad(slot.param, grad)
-                set_data(slot.param, self._empty[slot.dtype])
+        released = self.whole is None
+        for slot, grad, blank, empty in zip(self.slots, grads, self._blanks, self._empties):
+            param = slot.param
+            if grad is None:
+                continue
+            if released and slot not in self.pinned:
+                set_data(param, blank)
+                set_grad(param, grad)
+                set_data(param, empty)
             else:
-                set_grad(slot.param, grad)
+                set_grad(param, grad)
 
     @functools.cached_property
-    def _blanks(self) -> dict[Slot, Tensor]:
+    def _blanks(self) -> list[Tensor]:
         """For each slot, a tensor of its full shape with memory for only one element."""
         with torch.inference_mode(False):
             one = self._empty[None].new_empty(())
-            return {slot: one.expand(slot.shape) for slot in self.slots}
+            return [one.expand(slot.shape) for slot in self.slots]
 
     # From the masters to the parameters
 
@@ -239,6 +254,12 @@ class Bucket:
             yield from codec.all_gather(self.publishing, own, working)
             self._restart_watch(working)
 
+    def publish_in_place(self) -> None:
+        """Publish a bucket that `steps_in_place`. It needs no job."""
+        if self._watch:
+            without_autograd(self._restart_watch)
+        self.state = Weights.CURRENT
+
     def gather_now(self) -> Transfer[Gathered]:
         """All-gather the ranks' working weights into the whole buffer."""
         if self.gathers_in_place:
@@ -248,7 +269,7 @@ class Bucket:
         yield from self._gather_codec.all_gather(self.gathering, self.working.read(), whole)
         if self._gather_codec is EXACT_WEIGHTS:
             return Gathered(whole)
-        own = self.gathering.own_part(whole)
+        own = whole[self._own]
         return Gathered(whole, take(own.numel(), self.dtype).copy_(own))
 
     def write_back_now(self, gathered: Gathered) -> None:
@@ -258,7 +279,10 @@ class Bucket:
         the gather was quantized, only the edited elements are copied, so that the others keep their
         precision. Only offloaded weights need this to be inside a job.
         """
-        own, before = self.gathering.own_part(gathered.whole), gathered.as_received
+        own, before = gathered.whole[self._own], gathered.as_received
+        if before is None and not self.working.offloaded:
+            self.working.write(own)
+            return
         access = Access.WRITE if before is None else Access.UPDATE
         with self.working.open_on_device(access, self._mesh.world.pool) as working:
             if before is None:
@@ -281,7 +305,9 @@ class Bucket:
         self._mesh.drain(host=True)
         if self.plan.policy.resident:
             self.reclaim()
-        return self.unshard(self.edited_shard(), self.dtype)
+        whole = self.unshard(self.edited_shard(), self.dtype)
+        self._mesh.drain(host=True)  # this raises if the gather is aborted, and leaves garbage
+        return whole
 
     def edited_shard(self, part: range | None = None) -> Tensor:
         """Return `shard(part)` with the edits that it has not absorbed yet laid over it.

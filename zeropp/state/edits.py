@@ -29,7 +29,9 @@ class Watch:
 
     def __init__(self, values: Tensor, home: torch.device | None = None) -> None:
         """Hash `values`. If they are being copied to a `home` on the host, copy the hashes too."""
-        self._hashes = _hash_groups(values).to(home, non_blocking=True)
+        self._hashes = _hash_groups(values)
+        if home is not None and home != values.device:
+            self._hashes = self._hashes.to(home, non_blocking=True)
 
     def changed_groups(self, values: Tensor, start: int = 0) -> Tensor:
         """Return a flag for each quantization group of `values`: whether it has changed.
@@ -52,7 +54,7 @@ def any_changed(watched: Sequence[tuple[Watch, Tensor]]) -> Tensor | None:
         return None
     before = torch.cat([watch._hashes.to(values.device) for watch, values in watched])
     now = torch.empty_like(before)
-    places = now.split([len(watch._hashes) for watch, _ in watched])
+    places = now.split_with_sizes([watch._hashes.numel() for watch, _ in watched])
     for (_, values), hashes in zip(watched, places, strict=True):
         partition.fingerprint(values, hashes)
     return (now != before).any()
@@ -110,7 +112,7 @@ class CastWatch:
 def replaced(slots: Sequence[Slot], whole: Tensor) -> list[Slot]:
     """Return the slots whose parameters no longer view `whole`, after `param.data = values`."""
     start, itemsize = whole.data_ptr(), whole.element_size()
-    return [s for s in slots if s.numel and s.param.data_ptr() != start + s.offset * itemsize]
+    return [s for s in slots if s.param.data_ptr() != start + s.offset * itemsize and s.numel]
 
 
 def reclaimed(slots: Sequence[Slot], whole: Tensor) -> Tensor:
@@ -136,6 +138,6 @@ def _hash_groups(values: Tensor) -> Tensor:
     """Return a 32-bit hash of each quantization group of `values`."""
     if not values.is_floating_point():  # the kernel takes floats, and bf16 holds any byte exactly
         values = values.bfloat16()
-    hashes = torch.empty(values.numel() // QUANT_GROUP, dtype=torch.int32, device=values.device)
+    hashes = values.new_empty(values.numel() // QUANT_GROUP, dtype=torch.int32)
     partition.fingerprint(values, hashes)
     return hashes

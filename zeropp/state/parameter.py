@@ -12,6 +12,7 @@ import functools
 import itertools
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class ZeroParamStatus(enum.Enum):
     INFLIGHT = 3
 
 
-# Looking up an enum member takes longer than the rest of `bind`.
+# Looking up an enum member takes longer than binding a parameter.
 _AVAILABLE, _NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
 
 
@@ -67,21 +68,36 @@ def unmark(param: nn.Parameter) -> None:
         vars(param).pop(name, None)
 
 
+_plain_classes: dict[type, type[nn.Parameter]] = {}  # by the class that each has when released
+
+
+def bind_all(params: Iterable[nn.Parameter], values: Iterable[Tensor]) -> None:
+    for param, own in zip(params, values):
+        if plain := _plain_classes.get(type(param)):
+            param.__class__ = plain  # type: ignore[assignment]
+            attributes = param.__dict__
+            attributes["ds_status"] = _AVAILABLE
+            if "ds_memory" in attributes:
+                del attributes["ds_memory"]
+        param.data = own
+
+
+def release_all(params: Iterable[nn.Parameter], empties: Iterable[Tensor]) -> None:
+    for param, empty in zip(params, empties):
+        if type(param) in _plain_classes:
+            bind(param, empty)
+        else:
+            param.data = empty
+        param.__dict__["ds_status"] = _NOT_AVAILABLE
+        param.__class__ = _released_class(type(param))
+
+
 def bind(param: nn.Parameter, values: Tensor) -> None:
-    if isinstance(param, _Released):
-        param.__class__ = param.plain_class  # type: ignore[assignment]
-        param.__dict__["ds_status"] = _AVAILABLE
-        param.__dict__.pop("ds_memory", None)
-    param.data = values
+    bind_all([param], [values])
 
 
 def release(param: nn.Parameter, empty: Tensor) -> None:
-    if isinstance(param, _Released):
-        bind(param, empty)
-    else:
-        param.data = empty
-    param.__class__ = _released_class(type(param))
-    param.__dict__["ds_status"] = _NOT_AVAILABLE
+    release_all([param], [empty])
 
 
 def set_grad(param: nn.Parameter, grad: Tensor | None) -> None:
@@ -360,7 +376,10 @@ def _released_class(plain: type[nn.Parameter]) -> type[nn.Parameter]:
     # A subclass's `to` may wrap the data in a new parameter, which would stay empty. And PEFT
     # knows a quantized weight by the name of its class.
     name = "ShardedParameter" if plain is nn.Parameter else plain.__name__
-    return type(name, (plain, _Released), ours | {"to": Tensor.to, "__repr__": Tensor.__repr__})
+    ours |= {"to": Tensor.to, "__repr__": Tensor.__repr__}
+    released = type(name, (plain, _Released), ours)
+    _plain_classes[released] = plain
+    return released
 
 
 def _copy_of(param: nn.Parameter, requires_grad: bool) -> nn.Parameter:

@@ -170,7 +170,8 @@ class MemoryStore(Store):
         return min(self._tensor.nbytes, self._tensor.untyped_storage().nbytes())
 
     def resident(self) -> Tensor:
-        self._wait_for_step()
+        if self._step is not None:
+            self._wait_for_step()
         return self._tensor
 
     read = resident

@@ -16,7 +16,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from itertools import chain, repeat
+from itertools import chain, compress, count, repeat
 from typing import Any
 
 import torch
@@ -157,17 +157,19 @@ class GradViews:
 
     def show(self) -> None:
         """Fill each `.grad` that the script has not touched since it was last hidden."""
-        shown, views, get_grad = self._shown, self._views, torch_private.get_grad
+        shown, found = self._shown, self._found()
         with torch_private.plain_tensor_behaviour():
             for bucket, indices in self._ranges.items():
                 assert bucket.gradients is not None
-                active, due = bucket.gradients.active, []
+                active, views = bucket.gradients.active, self._views
+                due: list[Tensor | None] = []
                 for index, slot in zip(indices, bucket.slots):
-                    if slot in active and shown[index] is None and get_grad(slot.param) is None:
+                    grad = None
+                    if found[index] is shown[index] is None and slot in active:
                         shown[index] = grad = (
                             views[index] if index in views else self._make_view(index)
                         )
-                        due.append((slot, grad))
+                    due.append(grad)
                 bucket.set_grads(due)
         for param, unreduced in self._unreduced.items():
             if param in self.reached or param.grad is not None:
@@ -324,7 +326,7 @@ class GradViews:
     def collect(self) -> None:
         """Take the gradients that a backward has put straight into `.grad`, as a kernel may."""
         found = self._found()
-        for index in [at for at, grad in enumerate(found) if grad is not None]:
+        for index in compress(count(), map(operator.is_not, found, repeat(None))):
             self._gradients(index).add(self._homes[index].slot, found[index])  # type: ignore[arg-type]
             parameter.set_grad(self._params[index], None)
 

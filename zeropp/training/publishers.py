@@ -170,7 +170,11 @@ class GatheredPublisher(Publisher):
     def follow_step(self, stepped: Iterable[Bucket], survey: Survey) -> None:
         for bucket in stepped:
             self._begin(bucket)
-            if not (bucket.publishes_to_peers or self._model.policy.overlaps_step):
+            if bucket.publishes_to_peers or self._model.policy.overlaps_step:
+                continue
+            if bucket.steps_in_place:
+                bucket.publish_in_place()
+            else:
                 publish([bucket])
 
 
