@@ -102,7 +102,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_others_raise_and_are_given_no_garbage(ranks, case):
+def test_the_others_raise_and_are_given_no_garbage(ranks, case, monkeypatch):
+    monkeypatch.setattr("ranks.GRACE_SECONDS", 2 * HANG_SECONDS)
     size, settings, *rest, nodes = CASES[case]
     settings = settings | {"zeropp": {"ranks_per_node": size // nodes}}
     ranks.stop()  # NCCL reads the name of its host as it starts

@@ -89,6 +89,12 @@ class JobQueue(ABC):
         """Order compute, and with `host` this thread too, after every job so far."""
         self.wait(self.submit(lambda: None))
 
+    def confirm_results(self) -> None:  # noqa: B027 (a thread's `wait` has seen the job end)
+        """Raise if a job that compute has waited for is aborted, and so leaves garbage.
+
+        The host must wait for the device to know. Call it before weights are given to a script.
+        """
+
     def fence(self) -> None:  # noqa: B027 (a thread's queue keeps what its jobs use alive)
         """Make it safe for compute to free what queued jobs use. For any thread; never raises."""
 
@@ -185,6 +191,11 @@ class StreamQueue(JobQueue):
 
     def _streams(self) -> list[torch.Stream]:
         return [stream for track in list(self._tracks.values()) for stream in track.streams]
+
+    def confirm_results(self) -> None:
+        torch_private.current_stream(self._device).synchronize()
+        if self.failure:
+            raise self.failure
 
     def fence(self) -> None:
         for stream in self._streams():

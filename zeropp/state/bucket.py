@@ -305,9 +305,7 @@ class Bucket:
         self._mesh.drain(host=True)
         if self.plan.policy.resident:
             self.reclaim()
-        whole = self.unshard(self.edited_shard(), self.dtype)
-        self._mesh.drain(host=True)  # this raises if the gather is aborted, and leaves garbage
-        return whole
+        return self.unshard(self.edited_shard(), self.dtype)
 
     def edited_shard(self, part: range | None = None) -> Tensor:
         """Return `shard(part)` with the edits that it has not absorbed yet laid over it.
@@ -322,7 +320,9 @@ class Bucket:
 
     def unshard(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
         """Join every rank's `shard` of anything that is laid out like the weights. Collective."""
-        return self.shard_mesh.join(Action.READ_BUCKET(self.name), shard, dtype)
+        whole = self.shard_mesh.join(Action.READ_BUCKET(self.name), shard, dtype)
+        self._mesh.world.queue.confirm_results()
+        return whole
 
     @contextlib.contextmanager
     def assigning(self) -> Iterator[Tensor]:
