@@ -55,6 +55,7 @@ class Copies:
         flats: list[Tensor] | None = self._mesh.wait(self._ticket)
         if flats is None:
             raise ZeroppError(f"An earlier error ended the attempt to {self._what}. Start again.")
+        self._mesh.world.queue.confirm_results()
         return flats
 
 
