@@ -271,3 +271,56 @@ def test_units_may_be_smaller_than_a_layer(ranks, most, recompute):
     config = settings(3, {"stage3_max_live_parameters": most})
     make = partial(Language, "llama", recompute)
     oracle.check(ranks, 2, make, config, optimizer=oracle.sgd, steps=2)
+
+
+def read_after_the_step(stage):
+    """Only rank 0 reads them, when the weights have changed and been released."""
+    engine = oracle.start(partial(pretrained, "qwen3"), settings(stage), oracle.sgd)
+    tokens = TOKENS.to(engine.device)
+    for _ in range(2):
+        output = engine(input_ids=tokens, labels=tokens)
+        engine.backward(output.loss)
+        engine.step()
+    return output.logits.cpu().clone() + 0 if engine.global_rank == 0 else None
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_one_rank_may_read_the_logits_after_the_step(ranks, stage):
+    expected = oracle.build(partial(pretrained, "qwen3"), 0)(TOKENS).logits
+    torch.testing.assert_close(ranks.run(2, read_after_the_step, stage)[0], expected)
+
+
+class Buffered(Language):
+    """Its fp32 buffer meets 16-bit weights inside a tile."""
+
+    def __init__(self):
+        super().__init__("gemma2", "plain")
+        self.model.model.layers[0].mlp.act_fn = nn.Sequential(nn.SiLU(), Scale())
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.linspace(0.5, 1.5, 24))
+
+    def forward(self, x):
+        return x * self.scale
+
+
+MODES = {
+    "bf16": ({"bf16": {"enabled": True}}, 4e-3),
+    "fp16": ({"fp16": {"enabled": True, "initial_scale_power": 10}}, 5e-4),
+    "autocast": ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, 4e-3),
+    "compiled": ({"compile": {"enabled": True, "backend": "aot_eager"}}, 1e-5),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_other_settings_train_as_they_do_without_tiles(ranks, mode):
+    changes, tolerance = MODES[mode]
+    configs = settings(3, **changes), oracle.config(3, accumulation=2, **changes)
+    configs[1].pop("compile", None)
+    tiled, plain = (
+        ranks.run(2, oracle.train_sharded, Buffered, each, oracle.sgd, steps=1) for each in configs
+    )
+    oracle.assert_same(tiled, plain[0], tolerance)
