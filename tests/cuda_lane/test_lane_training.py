@@ -186,8 +186,8 @@ def train_without_waits(of_compute):
     else:
         track = engine._manager.mesh.world.queue._tracks[False]
         patch = mock.patch.object(track, "streams", list(map(Impatient.of, track.streams)))
-    with patch:
-        oracle.advance(engine, range(2))
+    with patch:  # no step, since a race may leave garbage in the norm
+        engine.backward(engine(oracle.draw(engine, 0, 0)))
 
 
 @pytest.mark.parametrize("of_compute", [True, False], ids=["of compute", "of communication"])

@@ -246,6 +246,7 @@ class InitManager(managers.Manager):
         record, shape = self._records[param], full_shape(param)
         shard = record.shard.read().view(BYTES)  # NCCL lacks some of the dtypes of packed weights
         whole = self.mesh.join(Action.GATHER_BUILT(record.name, tuple(shape)), shard)
+        self.mesh.world.queue.confirm_results()
         return whole.view(record.shard.dtype)[: shape.numel()].view(shape).data
 
     def _show(self, param: nn.Parameter) -> None:
