@@ -95,6 +95,7 @@ IN_TILES = {
     "detached part": lambda x: (x.softmax(-1).detach() * x).sum(-1),
     "no_grad first": with_no_grad_first,
     "last token": lambda x: x[:, -1].to(copy=True, dtype=torch.float32).cumsum(0),
+    "one answer": lambda x: x[:, -1, 5].float().sigmoid() + x[0, 0, 1].item(),
     "transposed tokens": lambda x: x.transpose(0, 1)[1::2].sum(-1),
     "recomputed": lambda x: checkpoint(lambda y: loss(y * 2), x, use_reentrant=False),
     "Trainer's smoothing": pytest.param(smoothed, marks=pytest.mark.slow),
@@ -124,6 +125,7 @@ class Cube(torch.autograd.Function):
 
 def edited_through_a_view(logits):
     earlier, flat = logits * 2, logits.view(-1, VOCABULARY)
+    logits[1, -1].float().t().add_(1)
     logits[0, :2].mul_(3)
     logits[:, :, 5] = -1.0
     logits /= 2
@@ -223,6 +225,15 @@ def test_dropping_them_frees_the_copy_of_the_weight_while_the_loss_lives():
         assert weight() is None and kept.requires_grad
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_the_gradient_of_a_tile_takes_the_place_of_its_logits(reduction):
+    head, hidden = head_and_hidden(tiled=True)
+    head, hidden = head.bfloat16(), hidden.bfloat16()
+    with Watch() as watch:
+        loss(head(hidden).float(), reduction=reduction).sum().backward()
+    assert watch.makers == {"addmm"}
 
 
 def test_a_kept_graph_gives_the_same_gradients_again():

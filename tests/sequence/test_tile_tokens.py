@@ -14,6 +14,7 @@ from torch import nn
 
 from zeropp.errors import UsageError
 from zeropp.sequence.tiles.models import set_tile_tokens
+from zeropp.utils import safe_get_full_grad
 
 pytestmark = pytest.mark.slow
 
@@ -311,7 +312,6 @@ MODES = {
     "bf16": ({"bf16": {"enabled": True}}, 4e-3),
     "fp16": ({"fp16": {"enabled": True, "initial_scale_power": 10}}, 5e-4),
     "autocast": ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, 4e-3),
-    "compiled": ({"compile": {"enabled": True, "backend": "aot_eager"}}, 1e-5),
 }
 
 
@@ -319,8 +319,24 @@ MODES = {
 def test_other_settings_train_as_they_do_without_tiles(ranks, mode):
     changes, tolerance = MODES[mode]
     configs = settings(3, **changes), oracle.config(3, accumulation=2, **changes)
-    configs[1].pop("compile", None)
     tiled, plain = (
         ranks.run(2, oracle.train_sharded, Buffered, each, oracle.sgd, steps=1) for each in configs
     )
     oracle.assert_same(tiled, plain[0], tolerance)
+
+
+def compile_and_step():
+    config = settings(3, compile={"enabled": True, "backend": "eager"})
+    engine = oracle.start(partial(pretrained, "gemma2", num_hidden_layers=1), config, oracle.sgd)
+    output = engine(input_ids=TOKENS.to(engine.device), labels=LABELS.to(engine.device))
+    engine.backward(output.loss)
+    grads = {name: safe_get_full_grad(p).cpu() for name, p in engine.module.named_parameters()}
+    return type(output.logits).__name__, grads
+
+
+def test_a_compiled_model_is_tiled_too(ranks):
+    plain = oracle.build(partial(pretrained, "gemma2", num_hidden_layers=1), 0)
+    step(plain, scale=0.5)
+    ((kind, grads),) = ranks.run(1, compile_and_step)
+    assert kind == "LazyLogits"
+    torch.testing.assert_close(grads, gradients(plain))

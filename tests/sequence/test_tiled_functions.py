@@ -97,10 +97,14 @@ def test_backward_runs_under_the_autocast_of_forward(dtype):
     torch.testing.assert_close(found, expected, rtol=0, atol=4 * torch.finfo(dtype).eps)
 
 
-def test_a_loss_scale_saves_fp16_gradients_from_underflow():
-    weight = nn.Parameter(torch.ones(4, dtype=torch.float16))
-    x, y = torch.ones(1, 6, 4, dtype=torch.float16), torch.zeros(1, 6)
-    tiny = lambda _, x, y: (x * weight).float().sum() * 2.0**-30  # noqa: E731
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["given", "cast inside"])
+def test_a_loss_scale_saves_fp16_gradients_from_underflow(dtype):
+    weight = nn.Parameter(torch.ones(4, dtype=dtype))
+    x, y = torch.ones(1, 6, 4, dtype=dtype), torch.zeros(1, 6)
+
+    def tiny(_, x, y):
+        return (x.half() * weight.half()).float().sum() * 2.0**-30
+
     (TiledFusedLogitsLoss.apply(tiny, None, x, y, None, 3, [weight], "sum") * 2**20).backward()
     assert weight.grad.tolist() == [6 * 2**-10] * 4
 
@@ -194,6 +198,10 @@ def test_mistakes_are_named():
     dropping.eval()
     with pytest.raises(UsageError, match="ran differently in backward"):
         output.sum().backward()
+    tiled = TiledBlock()
+    others = {name: 2 * param for name, param in tiled.named_parameters()}
+    with pytest.raises(UsageError, match="functional_call"):
+        torch.func.functional_call(tiled, others, (x, 2, True)).sum().backward()
     output = TiledMLP.apply(oracle.Block.forward, block, edited := x * 1, 2)
     edited += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -75,6 +75,7 @@ class Watch(TorchDispatchMode):
     """Counts the work of matrix products, and finds the most tokens that any logits had."""
 
     flops = tokens = 0
+    makers = frozenset()  # the operators that allocated a tile's logits
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -84,6 +85,8 @@ class Watch(TorchDispatchMode):
             is_real = type(tensor) is torch.Tensor and not tensor.is_meta
             if is_real and tensor.shape[-1:] == (VOCABULARY,) and tensor.shape != (16, VOCABULARY):
                 self.tokens = max(self.tokens, tensor.numel() // VOCABULARY)
+                if tensor.numel() > VOCABULARY and not func.is_view:
+                    self.makers |= {func.overloadpacket.__name__}
         return result
 
 

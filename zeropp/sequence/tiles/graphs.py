@@ -48,14 +48,20 @@ def saving(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> It
         hooks.remove()
 
 
-def saving_in_place() -> contextlib.AbstractContextManager[None]:
+def saving_in_place(
+    check: Callable[[Tensor], None] = lambda _: None,
+) -> contextlib.AbstractContextManager[None]:
     """Autograd keeps what it saves in here where it is, as if no hooks were open."""
+
+    def pack(tensor: Tensor) -> tuple[Tensor, int]:
+        check(tensor)
+        return tensor.detach(), torch_private.version(tensor)
 
     def unpack(saved: tuple[Tensor, int]) -> Tensor:
         check_unedited(*saved)
         return saved[0]
 
-    return saving(lambda tensor: (tensor.detach(), torch_private.version(tensor)), unpack)
+    return saving(pack, unpack)
 
 
 def check_unedited(tensor: Tensor, version: int) -> None:

@@ -165,7 +165,7 @@ def _without_whole(func: Any, name: str, args: Any, kwargs: Any, lazy: list[Lazy
             return result
     if name in _ADDRESSES_MEMORY or name in _NEEDS_OWN_GRADIENT or "out" in kwargs:
         return NotImplemented
-    if all(each.tokens <= each.head.tile_tokens for each in lazy):
+    if lazy and all(each.tokens <= each.head.tile_tokens for each in lazy):
         return _read_few_tokens(func, name, args, kwargs, lazy)
     return RULES[name](func, args, kwargs) if name in RULES else NotImplemented
 
@@ -197,14 +197,23 @@ def _read_few_tokens(func: Any, name: str, args: Any, kwargs: Any, lazy: list[La
     """Compute only these tokens' logits, as for the last position of a prompt."""
     if name.endswith("_") != name.endswith("__") or name == "__setitem__" or name[:3] == "__i":
         return NotImplemented  # an edit must reach every view
-    found = {each: each.term() for each in lazy}
-    if not lazy or None in found.values():
-        return NotImplemented
-    values = {each: _computed(term, each.shape) for each, term in found.items() if term}
+    values = {}
+    for each in lazy:
+        term = each.term()
+        if term is None and each.like.numel() <= each.head.tile_tokens:  # one class of each token
+            term = each.unsqueeze(-1).term()  # type: ignore[attr-defined]
+        if term is None:
+            return NotImplemented
+        values[each] = _computed(term, each.shape)
     result = _call_with(values.__getitem__, func, args, kwargs)
     if any(torch_private.version(each) for each in values.values()):
         return NotImplemented
-    lazy[0].head.bypassed |= any(each.requires_grad for each in values.values())
+    results = [x for x in torch_private.tree_flatten(result)[0] if isinstance(x, Tensor)]
+    memory = {torch_private.storage_id(x) for x in results if torch_private.has_storage(x)}
+    for each, computed in values.items():
+        if torch_private.storage_id(computed) in memory:  # as must an edit of the result
+            return each if result is computed else NotImplemented
+        each.head.bypassed |= computed.requires_grad
     return result
 
 

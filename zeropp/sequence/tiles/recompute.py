@@ -42,7 +42,7 @@ def run_tiles(
             return [function(*tile) for tile in _split(inputs, size, dim)]
         sums = _WideSums(weights)
         inputs = sums.attach(inputs)
-        job = _Job(function, inputs, size, dim, call)
+        job = _Job(function, inputs, size, dim, call, weights)
         outputs = []
         for index, tile in enumerate(_split(inputs, size, dim)):
             first_number, recomputed = torch_private.next_node_number(), _Tile(job, index)
@@ -75,15 +75,24 @@ class _Job:
         size: int,
         dim: int,
         call: OneCall,
+        weights: Sequence[Tensor],
     ) -> None:
         self.function, self.call, self.device = function, call, inputs[0].device
         self.autocast_dtype = graphs.autocast_dtype(self.device)
         self._size, self._dim = size, dim
+        self._weight_ids = {*map(id, weights)} - {id(torch_private.view_base(x)) for x in inputs}
         self._differentiable = [each.requires_grad for each in inputs]
         self._versions = [(_without_memory(each), torch_private.version(each)) for each in inputs]
         anchor = torch.empty(0, device="cpu", requires_grad=True)
         self._kept = _Keep.apply(anchor, *(each.detach() for each in inputs))
         self._unpacked: Sequence[Tensor] | None = None
+
+    def kind_of(self, saved: Tensor) -> tuple[object, ...]:
+        """What must be the same in a recompute. That includes which weight a tensor is, if any."""
+        base = torch_private.view_base(saved)
+        original = torch_private.leaf_copied_to(base)
+        source = id(base if original is None else original)
+        return saved.shape, saved.dtype, source in self._weight_ids and source
 
     def tile(self, index: int) -> list[Tensor]:
         if self._unpacked is None:  # checkpointing lets a tensor be unpacked only once
@@ -115,11 +124,11 @@ class _Tile:
     def __init__(self, job: _Job, index: int) -> None:
         self._job, self._index = job, index
         self._random = RandomState(job.device)
-        self._kinds: list[tuple[torch.Size, torch.dtype]] = []  # of the tensors that it saved
+        self._kinds: list[object] = []  # of the tensors that it saved
         self._recomputed: dict[int, Tensor] = {}
 
     def pack(self, tensor: Tensor) -> int:
-        self._kinds.append((tensor.shape, tensor.dtype))
+        self._kinds.append(self._job.kind_of(tensor))
         return len(self._kinds) - 1
 
     def unpack(self, position: int) -> Tensor:
@@ -128,10 +137,11 @@ class _Tile:
         return self._recomputed.pop(position)
 
     def _recompute(self) -> None:
-        job, saved = self._job, []
+        job, saved, kinds = self._job, [], []
 
         def keep(tensor: Tensor) -> None:
             saved.append(tensor.detach())
+            kinds.append(job.kind_of(tensor))
             if len(saved) == len(self._kinds):
                 raise _HasAllItNeeds
 
@@ -145,10 +155,11 @@ class _Tile:
             graphs.saving(keep, _never_unpacked),
         ):
             job.function(*tile)
-        if [(each.shape, each.dtype) for each in saved] != self._kinds:
+        if kinds != self._kinds:
             raise UsageError(
                 "A tile ran differently in backward than in forward. Between the two, do not "
-                "change what its function does, as by `eval()` or by switching adapters."
+                "change what its function does, as by `eval()`, switching adapters or swapping "
+                "weights, which `torch.func.functional_call` does."
             )
         self._recomputed = dict(enumerate(saved))
         saved.clear()  # `keep` may outlive this call, in a graph that a hook has held on to

@@ -9,6 +9,7 @@ That is too late for fp16, whose small gradients underflow unless they are scale
 scale would do, since one that overflows could not be lowered. So fp16 tiles are recomputed instead.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,11 +24,6 @@ from zeropp.sequence.tiles.recompute import run_tiles
 from zeropp.sequence.tiles.units import OneCall
 
 
-def can_find_gradients_now(tensors: Sequence[Tensor]) -> bool:
-    dtypes = {graphs.autocast_dtype(tensors[0].device), *(each.dtype for each in tensors)}
-    return torch.is_grad_enabled() and torch.float16 not in dtypes
-
-
 def sum_tiles(
     function: Callable[..., Tensor],
     inputs: Sequence[Tensor],
@@ -38,12 +34,8 @@ def sum_tiles(
 
     Returns the sum, in fp32 at least, and the dtype of its terms.
     """
-    if can_find_gradients_now([*inputs, *weights]):
-        try:
-            return sum_with_gradients(function, inputs, size, weights=weights)
-        except _ReadsAnotherGraph:
-            pass
-    return _total(run_tiles(function, inputs, size, weights=weights))
+    summed = try_sum_with_gradients(function, inputs, size, weights=weights)
+    return summed or _total(run_tiles(function, inputs, size, weights=weights))
 
 
 def _total(losses: list[Tensor]) -> tuple[Tensor, torch.dtype]:
@@ -51,18 +43,40 @@ def _total(losses: list[Tensor]) -> tuple[Tensor, torch.dtype]:
     return torch.stack(losses).sum(0, dtype=torch.promote_types(dtype, torch.float32)), dtype
 
 
-class _ReadsAnotherGraph(Exception):
-    """The function uses a computed tensor that it was not given, so no edge can be made to it."""
+class _MustWaitForBackward(Exception):
+    """The function uses fp16, or a computed tensor that it was not given and no edge can reach."""
 
 
-def sum_with_gradients(
+def _refuse_fp16(*tensors: Tensor) -> None:
+    if any(each.dtype is torch.float16 for each in tensors):
+        raise _MustWaitForBackward
+
+
+def try_sum_with_gradients(
     function: Callable[..., Tensor],
     inputs: Sequence[Tensor],
     size: int,
     shared: Sequence[Tensor] = (),
     weights: Sequence[Tensor] = (),
+) -> tuple[Tensor, torch.dtype] | None:
+    """As `sum_tiles`, or None where Note [Gradients in forward] cannot apply.
+
+    `function` is given `shared` whole, after its tile.
+    """
+    if torch.is_grad_enabled() and graphs.autocast_dtype(inputs[0].device) is not torch.float16:
+        with contextlib.suppress(_MustWaitForBackward):
+            _refuse_fp16(*inputs, *shared, *weights)
+            return _sum_with_gradients(function, inputs, size, shared, weights)
+    return None
+
+
+def _sum_with_gradients(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    size: int,
+    shared: Sequence[Tensor],
+    weights: Sequence[Tensor],
 ) -> tuple[Tensor, torch.dtype]:
-    """As `sum_tiles`, by Note [Gradients in forward]. `shared` are passed whole after the tile."""
     device, losses = inputs[0].device, []
     stand_ins = [each.detach().requires_grad_(each.requires_grad) for each in shared]
     rows = {at: torch.zeros_like(each) for at, each in enumerate(inputs) if each.requires_grad}
@@ -70,7 +84,7 @@ def sum_with_gradients(
     with (
         OneCall(weights).forward(inputs),
         graphs.autocast(device, graphs.autocast_dtype(device)),
-        graphs.saving_in_place(),
+        graphs.saving_in_place(check=_refuse_fp16),
     ):
         for start in range(0, max(len(inputs[0]), 1), size):
             tile = [
@@ -103,7 +117,7 @@ def _differentiate(
     edges = dict.fromkeys(each.target for each in graphs.exits_of(loss, first_number))
     leaves = [getattr(node, "variable", None) for node in edges]
     if any(leaf is None for leaf in leaves):
-        raise _ReadsAnotherGraph
+        raise _MustWaitForBackward
     if not leaves:
         return loss, {}
     # A hook on a weight is for its whole gradient, which comes later.

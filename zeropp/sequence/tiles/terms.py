@@ -42,7 +42,7 @@ def leaves_of(term: Term) -> list[Leaf]:
     return sorted(found, key=lambda leaf: not leaf.per_token)
 
 
-def requires_grad(term: Term) -> bool:
+def requires_grad(term: Term | Leaf) -> bool:
     def of_term(term: Term, operands: list[bool]) -> bool:
         return term.differentiable and any(operands)
 
