@@ -20,6 +20,7 @@ from torch import Tensor
 from zeropp.comm.collective import Action
 from zeropp.comm.job_queue import Ticket
 from zeropp.comm.mesh import Mesh
+from zeropp.comm.pulls import mark_device
 from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.comm.weight_codecs import EXACT_WEIGHTS, make_weight_codec
 from zeropp.formats import QUANT_GROUP
@@ -30,6 +31,7 @@ from zeropp.plan.topology import own_range
 from zeropp.state import file_store, parameter
 from zeropp.state.edits import Watch, replaced
 from zeropp.state.gradients import Gradients
+from zeropp.state.shelf import Shelf
 from zeropp.state.store import Access, MemoryStore, Store
 from zeropp.torch_private import (
     holders,
@@ -89,6 +91,9 @@ class Bucket:
         self.working = file_store.zeros(plan.working)
         self._working_shard = self.working.part(self.publishing.hops)
         self._write_working(self.gathering.own_part(initial))
+        self.shelf = Shelf(self.working, own_range(self.working.numel, self.publishing.hops))
+        self.offer = mesh.offer("weights")  # see Note [Pulls]
+        self.source = self.offer.add(self.shelf.answer)
         # Whether the working weights are whole, and can be used as they are.
         self.gathers_in_place = (
             not self.gathering.links and not self.working.offloaded and plan.stored == EXACT
@@ -104,6 +109,9 @@ class Bucket:
             self.master = self._make_copy(training.master, shard)
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
+            stores = self.master, self.step_copy or self.master
+            own = (None if store is self._working_shard else store for store in stores)
+            self.shelf.master, self.shelf.source = own
             self.gradients = Gradients(name, plan, slots, mesh.for_gradients)
             self._restart_watch()
         # Whether the step itself writes all the working weights, so that publishing moves nothing.
@@ -327,13 +335,16 @@ class Bucket:
     @contextlib.contextmanager
     def assigning(self) -> Iterator[Tensor]:
         """Yield this rank's master shard to write to, and then publish it exactly. Collective."""
-        with self._open_shard() as shard:
-            yield shard
-        self.state = Weights.CURRENT
-        self.generation += 1
         what = Action.SET_BUCKET(self.name)
-        self._mesh.submit(what, lambda: alone(self.publish_now(exact=True)))
-        self._mesh.drain(host=True)
+        with self._mesh.writing():
+            self._mesh.barrier(what)  # a rank may still be reading the old values alone
+            with self._open_shard() as shard:
+                yield shard
+            self.state = Weights.CURRENT
+            self.generation += 1
+            self._mesh.submit(what, lambda: alone(self.publish_now(exact=True)))
+            self._mesh.drain(host=True)
+            self.shelf.note_published(self.generation, lambda: True)
 
     @contextlib.contextmanager
     def _open_shard(self) -> Iterator[Tensor]:
@@ -393,6 +404,7 @@ class Bucket:
         if self.has_own_master:
             working = self.working.read() if working is None else working
             self._watch = Watch(self.publishing.own_part(working), self.working.device)
+            self.shelf.hashes = None if self.plan.publishing == EXACT else self._watch.hashes
 
     # Checkpoints
 
@@ -460,3 +472,6 @@ def publish_now(buckets: list[Bucket], exact: Container[Bucket] = ()) -> None:
         for bucket in buckets:
             bucket.state = Weights.UNPUBLISHED
         raise
+    is_done = mark_device(buckets[0].shard_mesh.world.device)
+    for bucket in buckets:
+        bucket.shelf.note_published(bucket.generation, is_done)

@@ -23,6 +23,7 @@ from torch import Tensor
 from zeropp import log
 from zeropp.comm import heap
 from zeropp.comm.pool import Pool
+from zeropp.comm.pulls import mark_device
 from zeropp.comm.world import World, current_world
 from zeropp.errors import ConfigError
 from zeropp.op_builder import AsyncIOBuilder
@@ -49,6 +50,7 @@ class _Write(NamedTuple):
     extent: Extent
     span: range  # of the file
     request: Future[Any]  # gives the I/O op's request, or None if the write was called off
+    is_due: Callable[[], bool] | None  # of a late write: whether the device has made its values
 
 
 class Disk:
@@ -97,9 +99,12 @@ class Disk:
                 block = self._pool.take(size + PAGE, torch.uint8)
             return block[-block.data_ptr() % PAGE :][:size]
 
-    def read(self, offset: int, pages: Tensor) -> Callable[[], None]:
-        """Start reading into `pages`, and return a function that waits for the read."""
-        self._wait_for_writes(range(offset, offset + len(pages)))
+    def read(self, offset: int, pages: Tensor, as_it_is: bool = False) -> Callable[[], None]:
+        """Start reading into `pages`, and return a function that waits for the read.
+
+        With `as_it_is` the read overtakes writes whose values the device has yet to make.
+        """
+        self._wait_for_writes(range(offset, offset + len(pages)), as_it_is)
         request = self._submit(offset, pages, writes=False)
 
         def wait() -> None:
@@ -125,8 +130,9 @@ class Disk:
             request = self._late_writer.submit(
                 lambda: self._submit(offset, pages) if when() else None
             )
+        is_due = None if when is None else mark_device(self._world.device)
         with self._lock:
-            self._writes.append(_Write(extent, span, request))
+            self._writes.append(_Write(extent, span, request, is_due))
             excess = sum(len(write.span) for write in self._writes)
             excess -= self.settings.buffer_count * _PENDING_BYTES_PER_BUFFER
             earlier = list(self._writes)[:-1]
@@ -143,11 +149,14 @@ class Disk:
         self.bytes_moved += len(pages)
         return self._queue.submit(export(pages), offset, writes)
 
-    def _wait_for_writes(self, span: range) -> None:
+    def _wait_for_writes(self, span: range, only_due: bool = False) -> None:
         """Wait for the writes that overlap `span`, and forget any others that are done."""
         with self._lock:
             writes = list(self._writes)
+        is_held_up = False  # late writes are made in order
         for write in writes:
+            if only_due and write.is_due and (is_held_up := is_held_up or not write.is_due()):
+                continue
             overlaps = write.span.start < span.stop and span.start < write.span.stop
             if overlaps or _is_done(write.request):
                 self._finish(write)

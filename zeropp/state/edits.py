@@ -29,20 +29,20 @@ class Watch:
 
     def __init__(self, values: Tensor, home: torch.device | None = None) -> None:
         """Hash `values`. If they are being copied to a `home` on the host, copy the hashes too."""
-        self._hashes = _hash_groups(values)
+        self.hashes = _hash_groups(values)
         if home is not None and home != values.device:
-            self._hashes = self._hashes.to(home, non_blocking=True)
+            self.hashes = self.hashes.to(home, non_blocking=True)
 
     def changed_groups(self, values: Tensor, start: int = 0) -> Tensor:
         """Return a flag for each quantization group of `values`: whether it has changed.
 
         `values` may be a part of the watched buffer that begins at its element `start`.
         """
-        hashes = self._hashes[start // QUANT_GROUP : (start + values.numel()) // QUANT_GROUP]
+        hashes = self.hashes[start // QUANT_GROUP : (start + values.numel()) // QUANT_GROUP]
         return _hash_groups(values) != hashes.to(values.device)
 
     def differs_from(self, other: "Watch") -> Tensor:
-        return (self._hashes != other._hashes).any()
+        return (self.hashes != other.hashes).any()
 
 
 def any_changed(watched: Sequence[tuple[Watch, Tensor]]) -> Tensor | None:
@@ -52,9 +52,9 @@ def any_changed(watched: Sequence[tuple[Watch, Tensor]]) -> Tensor | None:
     """
     if not watched:
         return None
-    before = torch.cat([watch._hashes.to(values.device) for watch, values in watched])
+    before = torch.cat([watch.hashes.to(values.device) for watch, values in watched])
     now = torch.empty_like(before)
-    places = now.split_with_sizes([watch._hashes.numel() for watch, _ in watched])
+    places = now.split_with_sizes([watch.hashes.numel() for watch, _ in watched])
     for (_, values), hashes in zip(watched, places, strict=True):
         partition.fingerprint(values, hashes)
     return (now != before).any()

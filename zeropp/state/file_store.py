@@ -62,6 +62,12 @@ class FileStore(Store):
     def read(self) -> Tensor:
         return self._values(self._stage(Access.READ))
 
+    def peek(self, start: int, stop: int) -> Tensor:
+        window = self.window(start, stop)
+        pages = self.disk.staging(whole_pages(window._stop) - window._first_page, page_locked=False)
+        self.disk.read(self._extent.offset + window._first_page, pages, as_it_is=True)()
+        return window._values(pages)
+
     def write(self, values: Tensor) -> None:
         for window, part in zip(self._windows(), values.expand(self.numel).split(WINDOW)):
             with window.open(Access.WRITE) as staged:

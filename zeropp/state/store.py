@@ -10,6 +10,7 @@ import contextlib
 import copy
 import enum
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,8 @@ from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
 from zeropp.plan.topology import Hops, own_range
 from zeropp.state.disk import Disk
+
+_parking = threading.Lock()  # held while a store's memory is freed, or copied by the server
 
 
 class Access(enum.Flag):
@@ -91,6 +94,10 @@ class Store(ABC):
     @abstractmethod
     def read(self) -> Tensor:
         """The values, on the device or the host. Callers must not write to them."""
+
+    @abstractmethod
+    def peek(self, start: int, stop: int) -> Tensor:
+        """On the server's thread: copy a range to the host, even if parked. See Note [Pulls]."""
 
     @abstractmethod
     def write(self, values: Tensor) -> None: ...
@@ -176,6 +183,13 @@ class MemoryStore(Store):
 
     read = resident
 
+    def peek(self, start: int, stop: int) -> Tensor:
+        values = self.resident()
+        with _parking:
+            if (parked := self._parked) is not None:
+                values = parked.view(self.dtype)[values.storage_offset() :]
+            return values.view(-1)[start:stop].to("cpu", copy=True)
+
     def write(self, values: Tensor) -> None:
         self.resident().copy_(values)
 
@@ -213,9 +227,11 @@ class MemoryStore(Store):
         storage = self.resident().untyped_storage()
         if storage.nbytes() and policy.has_own_memory(self.device):
             host = policy.choose_place(self.device, "cpu", page_locked)
-            self._parked = _allocate(Buffer(storage.nbytes(), BYTE, host))
-            self._parked.untyped_storage().copy_(storage)
-            storage.resize_(0)
+            parked = _allocate(Buffer(storage.nbytes(), BYTE, host))
+            parked.untyped_storage().copy_(storage)
+            with _parking:
+                self._parked = parked
+                storage.resize_(0)
 
     def restore(self) -> None:
         if self._parked is not None:
