@@ -316,7 +316,8 @@ class Runtime:
             self.model.mesh.drain()
             self._publisher.reclaim(self.model.buckets)
             self._check_usage(stepper)
-            self._update(stepper, number)
+            with self.model.step_mesh.writing():
+                self._update(stepper, number)
         finally:
             self.phase = Phase.IDLE
         self.accumulation.restart()
