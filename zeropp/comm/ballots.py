@@ -28,7 +28,7 @@ from dataclasses import dataclass, field
 from zeropp.comm.collective import Collective
 from zeropp.comm.script import Script
 from zeropp.comm.server import Server, as_line
-from zeropp.comm.tally import Party, Tally, Verdict, judge
+from zeropp.comm.tally import Party, Tally, Verdict, is_passed, judge
 from zeropp.plan.grid import Ranks
 
 LAST_ORDER = 1 << 30  # that of a rank which has nothing left to do
@@ -74,7 +74,9 @@ class _Circle:
         self.unsent: dict[int, list[bytes]] = {}  # to neighbours that have yet to connect
         self.collectives = collectives  # the script's count when the ranks last went on together
         self.alone_at: tuple[int, int] | None = None  # where this rank last went alone
+        self.dropped: set[str] = set()  # by this rank, but perhaps not by all
         self.is_broken = False
+        self.latest: Tally | None = None
         self.number = 0  # of the ballot in progress, which the fields below describe
         self.tallies: list[Tally] = []
         self.is_hurried = self.has_voted = False
@@ -106,6 +108,7 @@ class Ballots:
         self._circles: dict[Ranks, _Circle] = {}
         self.positions: dict[str, int] = {}  # the collectives begun with each set of ranks, by name
         self._caller: _Caller | None = None
+        self.on_dropped_by_all: Callable[[str], None] = lambda _: None
         server.services["ballots"] = self._meet_child
 
     # On the script's thread
@@ -139,9 +142,9 @@ class Ballots:
         Raises `Unanswered` if a rank is dead, or nothing has happened for `seconds`.
         """
         circle, collectives = self._circles[ranks], self._script.collectives()
-        here = self._position(circle), collectives
+        here = self.position(ranks), collectives
         text = b"%s %d %d " % (circle.name.encode(), here[0], order) + what.encode()
-        in_a_run = circle.alone_at == here and not patient
+        in_a_run = circle.alone_at == here
         caller = _Caller(
             circle,
             hashlib.blake2b(text, digest_size=8).hexdigest(),
@@ -175,8 +178,31 @@ class Ballots:
             if is_late or has_failed() or not self._server.is_running:
                 raise Unanswered
 
-    def _position(self, circle: _Circle) -> int:
-        return self.positions[circle.name]
+    # On any thread
+
+    def position(self, ranks: Ranks, positions: dict[str, int] | None = None) -> int:
+        """How many collectives this rank, or the one with `positions`, has begun with `ranks`."""
+        circle = self._circles.get(ranks)
+        return (positions or self.positions)[circle.name] if circle else 0
+
+    def drop(self, name: str, ranks: Ranks) -> None:
+        """Tell `ranks` that this one has dropped `name`, and wait a moment for all of them to."""
+        if (circle := self._circles.get(ranks)) is None:
+            self.on_dropped_by_all(name)
+            return
+        circle.dropped.add(name)
+        first, deadline = circle.number + 1, time.monotonic() + _PATIENCE
+        collectives, pause = self._script.collectives() - circle.collectives, 0.001
+        while name in circle.dropped and not circle.is_broken and time.monotonic() < deadline:
+            self._server.soon(lambda: self._hurry(circle, circle.number))
+            if self._server.is_this_thread or self._caller:
+                return
+            time.sleep(pause := min(2 * pause, _LOOK_SECONDS))
+            tally = circle.latest if circle.number > first else None
+            if tally and (tally.parties or is_passed(tally, self.positions, collectives)):
+                return
+        if circle.is_broken:
+            self.on_dropped_by_all(name)
 
     # On the server's thread
 
@@ -217,6 +243,8 @@ class Ballots:
     def _break(self, circle: _Circle) -> None:
         """A neighbour is gone. Hanging up on the others spreads the news through the tree."""
         circle.is_broken = True
+        for name in list(circle.dropped):
+            self.on_dropped_by_all(name)
         for writer in circle.writers.values():
             writer.close()
         if (caller := self._caller) and caller.circle is circle:
@@ -263,31 +291,30 @@ class Ballots:
 
     def _own_vote(self, circle: _Circle, is_here: bool) -> Tally:
         positions = {name: (count, count) for name, count in self.positions.items()}
-        parties = {}
+        parties, dropped = {}, list(circle.dropped)
         if caller := self._caller:  # even one that waits with other ranks may have precedence
             waited = time.monotonic() - caller.came
             fields = caller.order, 1, self._rank, caller.flags, waited, caller.patience
-            parties[caller.digest] = Party(self._position(circle), *fields)
+            parties[caller.digest] = Party(self.position(circle.ranks), *fields)
         if is_here:
-            return Tally(parties, positions)
+            return Tally(parties, positions, dropped)
         script, call = self._script, self._script.call()
         if script.has_left or (call and call[0] == "destroy_process_group"):
-            return Tally(parties, positions, left=True)
+            return Tally(parties, positions, dropped, left=True)
         made = script.collectives() - circle.collectives
         is_sure = call is not None or not script.counts_sends
-        return Tally(parties, positions, made if is_sure else -1, made, call is not None)
+        return Tally(parties, positions, dropped, made if is_sure else -1, made, call is not None)
 
     def _finish(self, circle: _Circle, tally: Tally) -> None:
         circle.send(circle.children, "tally", tally)
         if circle.timer:
             circle.timer.cancel()
-        voter = circle.voter
-        circle.number, circle.tallies, circle.voter, circle.timer = (
-            circle.number + 1,
-            [],
-            None,
-            None,
-        )
+        for name in tally.dropped:
+            self.on_dropped_by_all(name)
+            circle.dropped.discard(name)
+        voter, circle.latest = circle.voter, tally
+        circle.number += 1
+        circle.tallies, circle.voter, circle.timer = [], None, None
         circle.is_hurried = circle.has_voted = False
         if voter is not None and voter is self._caller:
             self._conclude(voter, tally)

@@ -70,6 +70,7 @@ class Action(enum.Enum):
     START_PASS = "start {}"
     MOVE = "{}, as move {} of {}"
     LEARN_ROUTINE = "compare the paths that the ranks took"
+    GENERATE = "generate a token"
     FINISH_FORWARD = "finish a forward"
     REDUCE = "reduce the gradients of {}"
     INSIDE_NODE = "{} inside the node"

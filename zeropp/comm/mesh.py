@@ -23,6 +23,7 @@ from zeropp.comm.control import Control
 from zeropp.comm.history import Call
 from zeropp.comm.job_queue import Job, Ticket, refuse_forked_child
 from zeropp.comm.links import Link
+from zeropp.comm.pulls import Answer, Offer, Request
 from zeropp.comm.track import Uses
 from zeropp.comm.transfer import Transfer, alone
 from zeropp.comm.world import World
@@ -304,6 +305,41 @@ class Mesh:
     def run(self, what: Collective, job: Callable[[], Value]) -> Value:
         result: Value = self.wait(self.submit(what, job))
         return result
+
+    # Reading alone: see Note [Pulls]
+
+    def offer(self, kind: str) -> Offer:
+        """Return the offer under which this mesh's engine serves one `kind` of data."""
+        name, pulls = f"{kind} {self.control.number}", self.world.pulls
+        ranks = self.control.ranks()
+        return pulls.offer(name, ranks) if pulls else Offer(name, ranks)
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        """In this block all ranks change what they offer, so a pull from beyond it must wait."""
+        pulls = self.world.pulls
+        return pulls.writing(self.control.ranks()) if pulls else contextlib.nullcontext()
+
+    def pull(
+        self,
+        what: Collective,
+        offer: Offer,
+        source: int,
+        requests: Sequence[tuple[int, Sequence[Any]]],
+    ) -> list[Answer]:
+        """Ask a `source` of `offer`, for each request, on the rank with that shard of this mesh."""
+        assert self.world.pulls is not None, "a rank that has no peers never goes alone"
+        self.drain(host=True)  # this rank's own server may be among those asked
+        asked = [Request(self._shard_owners[shard], source, rest) for shard, rest in requests]
+        try:
+            return self.world.pulls.pull(offer, asked, self.control.timeout_seconds)
+        except Unanswered:
+            raise self.fail_in_silence(what) from None
+
+    @cached_property
+    def _shard_owners(self) -> list[int]:
+        """Torch's rank of the owner of each shard, among the ranks that this one's links reach."""
+        first = self.grid.data_rank - sum(hop.position * hop.ranks.step for hop in self.hops)
+        return [self.grid.row[first + offset] for offset in owners(self.hops)]
 
     # Collectives on Python values
 

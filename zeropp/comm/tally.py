@@ -4,7 +4,7 @@ See Note [Together or alone], in `ballots.py`.
 """
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Party(NamedTuple):
@@ -37,6 +37,7 @@ class Tally(NamedTuple):
     parties: dict[str, Party]  # by a digest of their call
     # For each set of ranks: the fewest and the most collectives that a member has begun with it.
     positions: dict[str, tuple[int, int]]
+    dropped: list[str]  # what all these ranks have dropped: see Note [Dropped too early]
     # The rest is about the absent ranks. The counts are of their scripts' own collectives.
     surely_made: int = -1
     perhaps_made: int = -1  # gloo counts sends too, so only a rank that is blocked is sure
@@ -50,10 +51,12 @@ class Tally(NamedTuple):
         for name, (low, high) in other.positions.items():
             ours = positions.get(name, (low, high))
             positions[name] = min(low, ours[0]), max(high, ours[1])
-        return Tally(parties, positions, *map(max, self[2:], other[2:]))  # type: ignore[arg-type]
+        dropped = [name for name in self.dropped if name in other.dropped]
+        absent: Any = map(max, self[3:], other[3:])
+        return Tally(parties, positions, dropped, *absent)
 
     @staticmethod
-    def from_json(fields: list) -> "Tally":  # type: ignore[type-arg]
+    def from_json(fields: list[Any]) -> "Tally":
         return Tally({digest: Party(*each) for digest, each in fields[0].items()}, *fields[1:])
 
 
@@ -64,6 +67,12 @@ class Verdict(enum.Enum):
     UNDECIDED = enum.auto()  # the others may only be slow
 
 
+def is_passed(tally: Tally, positions: dict[str, int], collectives: int) -> bool:
+    """Whether some rank has begun a collective, of ours or of the script's, that this has not."""
+    ahead = (tally.positions.get(name, (0, 0))[1] > count for name, count in positions.items())
+    return any(ahead) or tally.surely_made > collectives
+
+
 def judge(
     tally: Tally, digest: str, size: int, positions: dict[str, int], collectives: int
 ) -> Verdict:
@@ -71,11 +80,8 @@ def judge(
     own = tally.parties[digest]
     if own.size == size and all(low == high for low, high in tally.positions.values()):
         return Verdict.TOGETHER
-    if (
-        any(party.precedence > own.precedence for party in tally.parties.values())
-        or any(tally.positions[name][1] > count for name, count in positions.items())
-        or tally.surely_made > collectives
-    ):
+    gives_way = any(party.precedence > own.precedence for party in tally.parties.values())
+    if gives_way or is_passed(tally, positions, collectives):
         return Verdict.ALONE
     doubtful = tally.blocked or tally.perhaps_made > collectives
     return Verdict.DOUBTFUL if doubtful else Verdict.UNDECIDED

@@ -35,6 +35,7 @@ from zeropp.comm.job_store import JobStore
 from zeropp.comm.links import HostLink, Link
 from zeropp.comm.nccl import FlatLink, NcclGroup, NcclLink
 from zeropp.comm.pool import Pool
+from zeropp.comm.pulls import Pulls
 from zeropp.comm.script import Script
 from zeropp.comm.server import Server
 from zeropp.comm.shared_memory import connect_host
@@ -80,6 +81,7 @@ class World:
         self.queue, self.agreement = make_queue(self.device), Agreement()
         self._presence, self.script = Presence(), Script(counts_sends=not self.uses_nccl)
         self.ballots: Ballots | None = None  # as the server, only if there are other ranks
+        self.pulls: Pulls | None = None
         self._server: Server | None = None
         self.vouched = False  # whether jobs need no agreement: see `Mesh.agreed`
         if self.size == 1:
@@ -92,6 +94,7 @@ class World:
         self._server = server = Server(self.device, control.all_gather_object)
         self.ballots = Ballots(server, self.script, self.rank)
         self.ballots.add(range(self.size))
+        self.pulls = Pulls(server, self.ballots, self.rank, self.device)
         server.soon(lambda: server.spawn(self._watch(store, server)))
         server.start()
         atexit.register(self._end)
@@ -161,8 +164,9 @@ class World:
 
     def close(self) -> None:
         atexit.unregister(self._end)
-        if self._server:
+        if self._server and self.pulls:
             self._server.close()
+            self.pulls.close()
         self.queue.close()
         if self.shared_memory:
             self.shared_memory.close()

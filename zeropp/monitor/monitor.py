@@ -44,6 +44,7 @@ class Monitor:
         self._model, self._stepper, self._config = model, stepper, config
         self._world = model.mesh.world
         self._waited_before = self._world.queue.wait_seconds
+        self._pulled_before = self._pulled()
         self._writers = open_writers(config, model.meshes.job) if stepper else []
         self._watching = bool(stepper and (self._writers or config.wall_clock_breakdown))
         # Since the last update. Events and losses are read only then, to keep a GPU busy.
@@ -115,7 +116,15 @@ class Monitor:
             "bytes_on_nvme": sum(store.nbytes for store in on_disk),
             "bytes_moved_on_nvme": sum(disk.bytes_moved for disk in disks),
         }
-        return {**self._counters(), **(nvme if disks else {}), "memory": self._memory()}
+        pulled = {key: n - self._pulled_before[key] for key, n in self._pulled().items()}
+        return {**self._counters(), **pulled, **(nvme if disks else {}), "memory": self._memory()}
+
+    def _pulled(self) -> dict[str, float]:
+        pulls = self._world.pulls
+        return {
+            "bytes_pulled": pulls.bytes if pulls else 0,
+            "pull_seconds": pulls.seconds if pulls else 0.0,
+        }
 
     def _counters(self) -> dict[str, float]:
         mesh, group = self._model.mesh, self._model.step_mesh
