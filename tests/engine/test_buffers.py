@@ -17,6 +17,7 @@ from ranks import Log
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torchscript import HAS_TORCHSCRIPT
 
 import zeropp
 
@@ -259,8 +260,9 @@ def outputs_of_copies(stage):
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     expected = with_cast_weights(oracle.build(Table, 0).to(x.device), x.dtype).by_hand(x, x.dtype)
     model.table.zero_()  # a copy that called the original would show this
-    with pytest.raises(zeropp.ZeroppError, match="torch.jit.script would"):
-        torch.jit.script(model)
+    if HAS_TORCHSCRIPT:
+        with pytest.raises(zeropp.ZeroppError, match="torch.jit.script would"):
+            torch.jit.script(model)
     assert all(each.linear(x.float()).dtype == x.dtype for each in copies)
     return [torch.equal(each(x), expected) for each in copies]
 

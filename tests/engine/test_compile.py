@@ -20,6 +20,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from torchscript import needs_torchscript
 
 import zeropp
 
@@ -265,6 +266,7 @@ def script_after_compiling():
         assert ("has undone engine.compile" in log.text) == (model is engine.module)
 
 
+@needs_torchscript
 def test_a_compiled_model_and_its_copies_can_be_scripted(ranks):
     ranks.run(1, script_after_compiling)
 

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from staging import CPU, separate_host_memory
 from torch import nn
+from torchscript import needs_torchscript
 
 import zeropp
 from zeropp.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -268,5 +269,6 @@ def export_a_script_module():
     assert_same(values(model.student.state_dict().items()), mean)
 
 
+@needs_torchscript
 def test_the_state_dict_of_a_script_module_is_the_mean(ranks):
     ranks.run(2, export_a_script_module)

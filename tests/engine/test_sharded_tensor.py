@@ -56,7 +56,7 @@ GATHERING = [
     ],
     lambda a, b, c, w: a.addmm_(b, c.t() @ w, alpha=0.1),
     lambda a, b, c, w: a[:2].add_(a[2:4]),
-    lambda a, b, c, w: a.__setitem__(b > 0, 0),
+    lambda a, b, c, w: [a.__setitem__(b > 0, 0), a.__setitem__(b[:, 0] > 0, w[0])],
     lambda a, b, c, w: [torch.cat([a, w]), a.t().reshape(-1), a[2, 3], a.sort().values],
     lambda a, b, c, w: torch.tensor([torch.equal(a, a.clone()), torch.equal(a, b), bool(a[0, 0])]),
     lambda a, b, c, w: a.view(torch.int32).sub_(1 << 23).view(torch.float32),

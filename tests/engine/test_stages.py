@@ -122,5 +122,6 @@ def call_each_collective_alone():
     return mesh.run(Action.START(), job).tolist()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="NCCL needs a GPU")
 def test_the_backend_accepts_each_collective_on_one_rank(ranks):
     assert ranks.run(1, call_each_collective_alone) == [list(range(8))]

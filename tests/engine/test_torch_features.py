@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch_features import FEATURES, WIDTH
+from torchscript import HAS_TORCHSCRIPT
 
 import zeropp
 
@@ -89,6 +90,8 @@ def train_or_refuse(make, stage, loop):
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.slow
 def test_feature_matches_pytorch_or_is_refused(ranks, feature, place, stage):
+    if not HAS_TORCHSCRIPT and feature.startswith(("traced", "scripted", "forked")):
+        pytest.skip("this torch has no TorchScript")
     make, loop = PLACES[place](feature)
     results = ranks.run(2, train_or_refuse, make, stage, loop)
     places, words = REFUSED.get(feature, ((), ""))

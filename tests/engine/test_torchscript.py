@@ -10,10 +10,11 @@ import torch
 from oracle import Block, Stack, config, sgd
 from torch import nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
+from torchscript import needs_torchscript
 
 import zeropp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = [needs_torchscript, pytest.mark.filterwarnings("ignore:.*torch.jit")]
 
 
 def traced(module):
