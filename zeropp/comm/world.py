@@ -99,7 +99,7 @@ class World:
         server.start()
         atexit.register(self._end)
         if multiprocessing.parent_process():  # a forked worker runs no `atexit` handlers
-            multiprocessing.util.Finalize(self, _end_world, exitpriority=0)
+            multiprocessing.util.Finalize(None, _end_world, exitpriority=0)
 
     async def _watch(self, store: JobStore, server: Server) -> None:
         watched = store, self.agreement, self._presence, self.queue, self.script
