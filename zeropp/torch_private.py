@@ -8,10 +8,11 @@ import contextlib
 import functools
 import gc
 import operator
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -246,6 +247,11 @@ def running_graph() -> int | None:
     return None if graph == -1 else graph
 
 
+def backward_reaches_all_leaves() -> bool:
+    """Whether the running backward is a plain one: not `autograd.grad`, and with no `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
 def inside_autograd_node() -> bool:
     return torch._C._current_autograd_node() is not None
 
@@ -318,6 +324,33 @@ def is_save_on_cpu(hooks: Hooks) -> bool:
 
 def saved_tensor_hooks_allowed() -> bool:
     return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
+
+
+class CollectiveHook:
+    """Until `remove`, `hook` runs before this thread's collectives of `torch.distributed`."""
+
+    _threads: ClassVar[dict[Callable[[], None], int]] = {}
+
+    def __init__(self, hook: Callable[[], None]) -> None:
+        self._install()
+        self._hook, self._threads[hook] = hook, threading.get_ident()
+
+    def remove(self) -> None:
+        self._threads.pop(self._hook, None)
+
+    @classmethod
+    @functools.cache
+    def _install(cls) -> None:
+        def checking(check: Callable[..., None], *arguments: Any) -> None:
+            for hook, thread in list(cls._threads.items()):
+                if thread == threading.get_ident():
+                    hook()
+            check(*arguments)
+
+        # torch has no such hook, but every collective on tensors first checks them by these.
+        functions = vars(torch.distributed.distributed_c10d)
+        for name in ("_check_single_tensor", "_check_tensor_list"):
+            functions[name] = functools.partial(checking, functions[name])
 
 
 class SavedTensorHooks:

@@ -96,10 +96,9 @@ def test_a_program_that_once_failed_matches_pytorch(ranks, tmp_path, name):
     assert not players.check(ranks, {name: REGRESSIONS[name]}, tmp_path)
 
 
-@pytest.mark.xfail(strict=True, reason="a known fault: the ranks stop with 'Ranks disagree'")
 @pytest.mark.parametrize("how", ["recompute", "reentrant"])
 def test_one_checkpoint_around_two_blocks_that_some_ranks_skip(ranks, tmp_path, how):
-    players.check(ranks, {how: at_stage_3([f"{how} 1 0"])}, tmp_path)
+    assert not players.check(ranks, {how: at_stage_3([f"{how} 1 0"])}, tmp_path)
 
 
 def plain_backward_in_fp16(program, name, *_):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp.engine import DeepSpeedEngine
-from zeropp.integrations import lightning, pretrained
+from zeropp.integrations import lightning, lockstep, pretrained
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.engine_manager import EngineManager
 from zeropp.state.managers import manager_of
@@ -24,6 +24,7 @@ def apply() -> None:
     """Call it whenever a library may have been imported since, as before making an engine."""
     for name in filter(sys.modules.get, _ADAPTERS):
         _adapt_once(name)
+    lockstep.restore_layer_drop()
 
 
 @functools.cache
@@ -89,6 +90,7 @@ def _adapt_mmengine(logging: ModuleType) -> None:
 
 _ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "transformers.modeling_utils": pretrained.adapt_transformers,
+    "transformers.generation.utils": lockstep.adapt_generation,
     "peft.peft_model": pretrained.adapt_peft,
     "lightning.pytorch.strategies.deepspeed": lightning.adapt_trainer,
     "pytorch_lightning.strategies.deepspeed": lightning.adapt_trainer,

@@ -19,7 +19,7 @@ from zeropp.errors import UsageError
 from zeropp.plan.layout import full_shape
 
 _LEAF_MARK = "_z3_leaf"
-_DEFAULT_LARGEST_UNIT = 10**9
+DEFAULT_LIVE_PARAMETERS = 10**9
 _NEVER_WORTH_SPLITTING = 10**7
 _LISTS = (nn.ModuleList, nn.Sequential)
 
@@ -90,7 +90,7 @@ class _Planner:
         self._leaves = zero.leaf_module
         self._smallest = zero.param_persistence_threshold
         self.largest = min(
-            zero.max_live_parameters or _DEFAULT_LARGEST_UNIT,
+            zero.max_live_parameters or DEFAULT_LIVE_PARAMETERS,
             max(_NEVER_WORTH_SPLITTING, _size(model.parameters()) // 2),
         )
         self.units = [UnitPlan("the root module", None, split_root)]

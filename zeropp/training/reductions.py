@@ -8,11 +8,12 @@ a gradient. It then waits for the last round of the backward, which the ranks ag
 So a wrong guess costs time, never correctness.
 
 One backward may run through the models of several engines, which share a queue. As the timing is a
-rank's own, an engine sends the rest of its list before another starts on its collectives.
+rank's own, an engine sends the rest of its list before another starts on its collectives. At stage
+3 it makes the moves that its routine has up to there.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -92,6 +93,7 @@ class Reductions:
         self._batcher: Batcher[Gradients] = Batcher(model)
         self._scale = 1.0
         self._in_flight: deque[Ticket] = deque()
+        self._give_way: Callable[[], None] | None = None  # see `take_turn`
         self.left_partial = False  # whether the last backward stopped short of the totals
 
     def begin(self, scale: float) -> None:
@@ -101,11 +103,10 @@ class Reductions:
             gradients.fresh, gradients.agreed = set(), False
 
     def receive(self, gradients: Gradients, slot: Slot, grad: Tensor) -> None:
-        self.take_turn()
         gradients.add(slot, grad)
         self._order.note_arrival(gradients)
         if self._policy.resident:
-            self._mesh.world.flush_reductions = self._catch_up
+            self.take_turn(self._catch_up)
             if self._mesh.grid.sequence_size == 1 and (due := self._order.take_due(gradients)):
                 self._submit(self._batcher.full(due), self._accumulation.at_boundary)
 
@@ -119,15 +120,23 @@ class Reductions:
             due = self._order.take_before(each.gradients for each in buckets if each.gradients)
             self._submit(self._batcher.full(due), self._accumulation.at_boundary)
 
-    def take_turn(self) -> None:
-        """Have any other engine queue the rest of its reductions: see Note [Reduction order].
+    def take_turn(self, give_way: Callable[[], None] | None = None) -> None:
+        """Have any other engine catch up with its peers: see Note [Reduction order].
 
-        Call it before each collective that may run in a backward.
+        Call it before each collective of a forward or backward. Another engine will in turn call
+        `give_way`, if it comes before `end_turn`.
         """
         world = self._mesh.world
-        if world.flush_reductions is not None and world.flush_reductions != self._catch_up:
+        if world.flush_reductions is not None and world.flush_reductions is not self._give_way:
             catch_up, world.flush_reductions = world.flush_reductions, None
             catch_up()
+        if give_way is not None:
+            world.flush_reductions = self._give_way = give_way
+
+    def end_turn(self) -> None:
+        if self._mesh.world.flush_reductions is self._give_way:
+            self._mesh.world.flush_reductions = None
+        self._give_way = None
 
     def _catch_up(self) -> None:
         self._submit(self._batcher.all(self._order.take_rest()), self._accumulation.at_boundary)
@@ -141,9 +150,24 @@ class Reductions:
     def finish(self, boundary: bool) -> None:
         """Reduce whatever is left of this backward, and wait for all of it."""
         self.take_turn()
-        self.left_partial, self._mesh.world.flush_reductions = not boundary, None
+        self.left_partial = not boundary
+        if self._policy.resident:
+            self.end_turn()
         rest = self._order.take_rest() if self._policy.resident else ()
         self._submit(self._batcher.all(rest), boundary)
+        while self._reduce_late(boundary, goes_on=False):
+            pass
+
+    def finish_early(self) -> None:
+        """Have the ranks that are in `finish` reduce what has arrived here, and wait for more."""
+        boundary = self._accumulation.at_boundary
+        self._submit(self._batcher.all(()), boundary)
+        self._reduce_late(boundary, goes_on=True)
+        for gradients in self._all:
+            gradients.agreed = False
+
+    def _reduce_late(self, boundary: bool, goes_on: bool) -> bool:
+        """Reduce the gradients that missed their turn. Return whether any rank `goes_on`."""
         self._wait_until_in_flight(0)
         left = {
             index
@@ -153,38 +177,38 @@ class Reductions:
         for gradients in self._all:
             gradients.active |= gradients.fresh
         if boundary or self._policy.sharding.partial_depth:  # otherwise nothing leaves this rank
-            left = self._agree(
-                Action.FINISH_LAST_BACKWARD() if boundary else Action.FINISH_BACKWARD(), left
-            )
+            what = Action.FINISH_LAST_BACKWARD() if boundary else Action.FINISH_BACKWARD()
+            left, goes_on = self._agree(what, left, goes_on)
             self._learn_order()  # here, since the ranks are exchanging messages anyway
         late = (self._all[index] for index in sorted(left, reverse=True))
         self._submit(self._batcher.all(late), boundary)
         self._wait_until_in_flight(0)
+        return goes_on
 
-    def _agree(self, what: Collective, left: set[int]) -> set[int]:
-        """Return the indices of the buckets that any rank has `left` to reduce. Collective.
+    def _agree(self, what: Collective, left: set[int], goes_on: bool) -> tuple[set[int], bool]:
+        """Return the buckets that any rank has `left` to reduce, and if any `goes_on`. Collective.
 
         Ranks also learn which parameters got a gradient on any of them.
         """
         unused = any(len(each.fresh) < len(each.slots) for each in self._all)
-        if self._mesh.any(what, bool(left) or unused):
+        if self._mesh.any(what, bool(left) or unused or goes_on):
             kinds = (each.fresh for each in self._all), (each.active for each in self._all)
-            own: Any = left, *(flag_bits(self._slots, set().union(*sets)) for sets in kinds)
-            left, *united = self._mesh.all_reduce_object(what, own, unite)
+            slots = (flag_bits(self._slots, set().union(*sets)) for sets in kinds)
+            own: Any = left, goes_on, *slots
+            left, goes_on, *united = self._mesh.all_reduce_object(what, own, unite)
             fresh, active = (flagged(self._slots, bits) for bits in united)
             for each in self._all:
                 each.fresh, each.active = fresh & set(each.slots), active & set(each.slots)
         for each in self._all:
             each.agreed = True
-        return left
+        return left, goes_on
 
     def clear(self) -> None:
         for gradients in self._all:
             gradients.clear()
         self._batcher.take_held()
         self.left_partial = False
-        if self._mesh.world.flush_reductions == self._catch_up:  # a backward was interrupted
-            self._mesh.world.flush_reductions = None
+        self.end_turn()  # a backward may have been interrupted
 
     def _submit(self, batches: Iterable[list[Gradients]], boundary: bool) -> None:
         for batch in batches:

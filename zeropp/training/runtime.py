@@ -20,7 +20,6 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
-from zeropp.comm.collective import Action
 from zeropp.comm.world import LossScaling
 from zeropp.config import Config
 from zeropp.errors import UsageError
@@ -34,6 +33,7 @@ from zeropp.training.accumulation import Accumulation
 from zeropp.training.full_params import FullParams
 from zeropp.training.grad_views import GradViews
 from zeropp.training.model import Home, ShardedModel
+from zeropp.training.mover import Mover
 from zeropp.training.publishers import make_publisher
 from zeropp.training.reductions import Reductions
 from zeropp.training.schedule import Call, Schedule, Trace
@@ -53,8 +53,8 @@ class Runtime:
         self.model, self.phase = model, Phase.IDLE
         self.accumulation, self.scaler = Accumulation(config), LossScaler(config)
         self._reductions = Reductions(model, self.accumulation)
-        prefetch_budget = config.zero_optimization.prefetch_bucket_size
-        self.schedule = Schedule(model.units, self._reductions, prefetch_budget)
+        self._mover = Mover(model, self._reductions, config)
+        self.schedule = Schedule(model.units, self._mover)
         self._full_params = FullParams(model)
         self._publisher = make_publisher(model)
         self._parked: list[Store] = []
@@ -73,6 +73,8 @@ class Runtime:
         if not self.schedule.running:
             self._prepare_forward()
             self.phase = Phase.FORWARD
+        elif not self.schedule.stack:  # a recompute
+            self._ask_for_graph_end()
         return self.schedule.enter(module, unit)
 
     def _prepare_forward(self) -> None:
@@ -81,8 +83,6 @@ class Runtime:
         if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
         self._full_params.drop_summoned()
-        # The end of this forward confirms only its own guessed calls, so forget earlier ones.
-        self.model.mesh.world.agreement.take_guessed()
 
     @torch_private.outside_transforms
     def leave_module(self, module: nn.Module) -> None:
@@ -94,8 +94,6 @@ class Runtime:
             finally:
                 if ends_forward:
                     self.phase = Phase.IDLE
-            if ends_forward:
-                self.model.step_mesh.confirm_guesses(Action.FINISH_FORWARD())
 
     @torch_private.outside_transforms
     def await_weights(self, unit: Unit | None = None) -> None:
@@ -144,8 +142,7 @@ class Runtime:
             self._join_backward()
         if grad.requires_grad:
             self.grads.lost_graph = True
-        if not self._engine_runs_backward:
-            self._ask_for_graph_end()
+        self._ask_for_graph_end()
         self._reductions.receive(gradients, home.slot, grad)
 
     def reach_exchange(self, units: Iterable[Unit]) -> None:
@@ -154,8 +151,7 @@ class Runtime:
             self._reductions.reach(bucket for unit in units for bucket in unit.buckets)
 
     def retrace(self, trace: Trace, index: int) -> None:
-        if not self._engine_runs_backward:
-            self._ask_for_graph_end()
+        self._ask_for_graph_end()
         if not self.schedule.has_reached(trace, index):
             self.schedule.retrace(trace, index)
 
@@ -178,7 +174,7 @@ class Runtime:
         self._begin_backward(self.scaler.cur_scale * share / factor, own=False)
 
     def _ask_for_graph_end(self) -> None:
-        graph = torch_private.running_graph()
+        graph = None if self._engine_runs_backward else torch_private.running_graph()
         if graph is not None and graph != self._graph_to_end:
             self._graph_to_end = graph
             torch_private.call_when_graph_ends(self._graph_ended)
@@ -212,7 +208,7 @@ class Runtime:
     def _finish_backward(self) -> None:
         in_backward = self.phase is Phase.BACKWARD
         if in_backward or self.schedule.is_retracing:
-            self.schedule.finish_retracing()
+            self.schedule.finish_retracing(has_gradients=in_backward)
         if in_backward:
             self.phase = Phase.FORWARD if self.schedule.stack else Phase.IDLE
             self.grads.collect()
@@ -409,7 +405,7 @@ class Runtime:
     def summon(self, home: Home) -> Tensor:
         """Return the tensor for an operation to use in place of a released parameter."""
         if self.schedule.running:
-            self.schedule.borrow(home.unit)
+            self._borrow(home.unit)
             return home.slot.param
         self._set_aside(home.unit)
         return self._full_params.summon(home)
@@ -423,7 +419,7 @@ class Runtime:
         running = self.schedule.running
         for unit in dict.fromkeys(home.unit for home in homes):
             if running:
-                self.schedule.borrow(unit)
+                self._borrow(unit)
             else:
                 self._set_aside(unit)
         if not running:
@@ -435,10 +431,14 @@ class Runtime:
             self._set_aside(unit)
         self._full_params.unpin(homes, modifier_rank)
 
+    def _borrow(self, unit: Unit) -> None:
+        self._ask_for_graph_end()  # which releases it, if this is in a backward
+        self.schedule.borrow(unit)
+
     def _set_aside(self, unit: Unit) -> None:
         """Release `unit` before the script gets its weights: a prefetched copy would miss edits."""
         self.restore_parked()
-        self.schedule.release(unit)
+        self._mover.release(unit)
 
     def park(self, stores: Iterable[Store], page_locked: bool) -> None:
         """Move `stores` to the host until anything next needs the engine's state."""
@@ -463,7 +463,7 @@ class Runtime:
         for bucket in self.model.buckets:
             bucket.gradients = None
         self.grads = GradViews(self.model, self._settle_gradients, scales_loss=False)
-        self._reductions = self.schedule.reductions = Reductions(self.model, self.accumulation)
+        self._reductions = self._mover.reductions = Reductions(self.model, self.accumulation)
         self.model.mesh.world.pool.trim()
         if self.phase is Phase.BACKWARD:
             self.phase = Phase.IDLE

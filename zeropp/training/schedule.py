@@ -1,10 +1,10 @@
-"""Stage 3: when units are gathered, prefetched, released and reduced.
+"""Stage 3: this rank's path, which says when it needs each unit and when it is done with it.
 
-Note [One path for all ranks]
+Note [Backward retraces forward]
 The schedule only ever *moves* to a unit: it gathers that one and the next ones seen last time,
 and releases the rest. Forward moves as modules are called. Backward retraces those calls in
 reverse, and passes through every one even where this rank's graph skips it. So ranks that call
-the same units issue the same collectives, however they branch inside them. A unit that a call
+the same units want the same moves, however they branch inside them. A unit that a call
 *borrows*, by reading its weights from outside, stays gathered from the read to the call's end,
 and in backward over the same stretch: whether autograd asks for it can differ between ranks.
 
@@ -20,31 +20,23 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from zeropp import log
-from zeropp.comm.collective import Action, Collective
 from zeropp.state.bucket import Bucket
 from zeropp.torch_private import (
+    CollectiveHook,
     SavedTensorHooks,
     autograd_is_running,
     outside_transforms,
     storage_id,
 )
-from zeropp.training.prefetch import Direction, Path
-from zeropp.training.reductions import Reductions
+from zeropp.training.mover import Mover, Place
+from zeropp.training.moves import Kind
 from zeropp.training.unit import Unit, UnitState
 
 _MOST_BORROWED_QUIETLY = 4
-
-
-class Place(NamedTuple):
-    """Where some memory lies in a bucket."""
-
-    bucket: Bucket
-    start: int  # in bytes; 0 except for a pinned parameter, which has memory of its own
 
 
 @dataclass(eq=False)
@@ -75,13 +67,12 @@ class Call:
 
 
 class Schedule:
-    def __init__(self, units: list[Unit], reductions: Reductions, prefetch_budget: int) -> None:
-        self.reductions = reductions
+    def __init__(self, units: list[Unit], mover: Mover) -> None:
+        self.mover = mover
         self._unit_of = {bucket: unit for unit in units for bucket in unit.buckets}
-        self._path = Path(prefetch_budget)
         self.stack: list[Call] = []
-        self._live: dict[Unit, None] = {}  # unreleased units, in the same order on every rank
-        self._places_by_storage: dict[int, Place] = {}  # the bound units' buffers
+        self._hook: CollectiveHook | None = None  # during a forward
+        self._at: tuple[Unit, bool] | None = None  # of the last move, and if it was in a backward
         # For each trace, the index of the earliest call that backward has reached.
         self._cursors: dict[Trace, int] = {}
         self._retracing: Trace | None = None
@@ -98,9 +89,7 @@ class Schedule:
     # Forward
 
     def enter(self, module: nn.Module, unit: Unit) -> Call:
-        in_backward = autograd_is_running()
-        if not self.running:
-            self._restart_path()
+        in_backward, starts = autograd_is_running(), not self.running
         trace = self.stack[-1].trace if self.stack else Trace(recomputed=in_backward)
         inside_itself = any(call.units[:1] == [unit] for call in self.stack)
         if self._calls_borrow and self.running and not inside_itself:
@@ -108,11 +97,20 @@ class Schedule:
             inside_itself = True
         call = Call(module, unit.is_outer, [] if inside_itself else [unit], trace)
         self.stack.append(call)
+        if starts:
+            self._at, self._borrowed = None, []
+            self.mover.start_forward(module)
+            self._hook = CollectiveHook(self._before_collective)
         if call.units:
-            direction = Direction.BACKWARD if in_backward else Direction.FORWARD
             # A non-reentrant recompute leaves units before they get gradients, so it reduces none.
-            self._move_to(call.units, direction, reduces=in_backward and not self._floors)
+            backward = Kind.RECOMPUTE if self._floors else Kind.BACKWARD
+            self._move_to(call.units, backward if in_backward else Kind.FORWARD)
         return call
+
+    def _before_collective(self) -> None:
+        """The script makes a collective. Between units, peers may need the skipped ones first."""
+        if self.stack[-1].is_outer and not autograd_is_running():
+            self.mover.give_way()
 
     def leave(self) -> None:
         call = self.stack.pop()
@@ -122,17 +120,22 @@ class Schedule:
         if self.running:
             return
         self._cursors.pop(call.trace, None)  # from a `torch.autograd.grad` inside this forward
-        if call.trace.calls:  # what is still gathered is what backward needs first
-            self._places_by_storage.clear()
-            for unit in self._live:
-                unit.unbind()
-        else:
-            self.release_all()
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+        try:
+            self.mover.end_forward()
+        finally:
+            if call.trace.calls:  # what is still gathered is what backward needs first
+                self.mover.unbind_all()
+            else:
+                self.release_all()
+        self.mover.await_guesses(backward_may_follow=bool(call.trace.calls))
 
     def _unbind_unused(self) -> None:
         """Unbind the units that no open call uses, so that a later read of one must borrow it."""
         in_use = self._units_in_use()
-        for unit in self._live:
+        for unit in self.mover.held:
             if unit not in in_use:
                 unit.unbind()
 
@@ -162,8 +165,7 @@ class Schedule:
                     "...) without calling them, so they all stay gathered until it returns. To "
                     "save that memory, call those modules rather than their methods or children."
                 )
-        self._fetch(unit, Action.GATHER(unit.name))
-        self._bind(unit)
+        self.mover.borrow(unit)
 
     @contextlib.contextmanager
     def borrowing(self) -> Iterator[None]:
@@ -176,7 +178,7 @@ class Schedule:
 
     def place_of(self, tensor: Tensor) -> Place | None:
         """Return where the storage of `tensor` lies in a bucket, if it holds bound weights."""
-        return self._places_by_storage.get(storage_id(tensor))
+        return self.mover.places_by_storage.get(storage_id(tensor))
 
     def in_use(self, bucket: Bucket) -> bool:
         """Whether the unit of `bucket` belongs to an open call, or is borrowed by one."""
@@ -231,7 +233,7 @@ class Schedule:
             self._cursors[trace] = position
             if not trace.recomputed:
                 self._borrowed = trace.calls[position][1:]
-            self._move_to(trace.calls[position], Direction.BACKWARD, reduces=True)
+            self._move_to(trace.calls[position], Kind.BACKWARD)
 
     @outside_transforms
     def borrow_weights(self, bucket: Bucket) -> Tensor:
@@ -241,92 +243,47 @@ class Schedule:
 
     @property
     def is_retracing(self) -> bool:
-        return bool(self._cursors)
+        return bool(self._cursors) or self.mover.in_backward
 
-    def finish_retracing(self) -> None:
+    def finish_retracing(self, has_gradients: bool = False) -> None:
         """Pass through the calls that autograd has not reached, then reduce and release all."""
         for trace in list(self._cursors):
             self._walk_back(trace, 0)
         self._cursors, self._retracing = {}, None
-        self._reduce(list(self._live))
-        self.release_all()
+        try:
+            self.mover.finish_backward(has_gradients)
+        finally:
+            self.release_all()
 
     # Moving
 
-    def _move_to(self, units: list[Unit], direction: Direction, reduces: bool) -> None:
-        """Bind `units`, prefetch the next ones, and release those that are no longer needed.
-
-        If it `reduces`, the gradients of the released units are reduced too.
-        """
-        unit = units[0]
-        if self._is_at(unit, direction) and all(
+    def _move_to(self, units: list[Unit], kind: Kind) -> None:
+        """Bind `units`, prefetch the next ones, and release those that are no longer needed."""
+        unit, backward = units[0], kind is not Kind.FORWARD
+        if self._is_at(unit, backward) and all(
             each.state is UnitState.BOUND or not each.buckets for each in units
         ):
             return
-        ahead = self._path.arrive(direction, unit)
-        needed = {*units, *ahead, *unit.ancestors, *self._borrowed, *self._units_in_use()}
-        if not reduces:
-            needed.update(*(trace.calls[self._cursors[trace]] for trace in self._waiting_traces()))
-        finished = [each for each in self._live if each not in needed]
-        for each in finished:
-            self.release(each)
-        way = direction.value
-        for each in units:
-            self._fetch(each, Action.GATHER_FOR(each.name, way))
-        for each in ahead:
-            self._fetch(each, Action.PREFETCH(each.name, way, unit.name))
-        if reduces:  # after the gathers, which compute will need sooner
-            self._reduce(finished)
-        for each in units:
-            self._bind(each)
+        self._at = unit, backward
+        kept = {*self._borrowed, *self._units_in_use()}
+        if kind is not Kind.BACKWARD and self._floors:
+            kept.update(*(trace.calls[self._cursors[trace]] for trace in self._waiting_traces()))
+        self.mover.move_to(kind, units, kept)
 
     def _waiting_traces(self) -> list[Trace]:
         """Return the traces whose backward has stopped at a call to wait for a recompute."""
         return [t for t in self._floors if self._cursors.get(t, len(t.calls)) < len(t.calls)]
 
-    def _is_at(self, unit: Unit, direction: Direction) -> bool:
+    def _is_at(self, unit: Unit, backward: bool) -> bool:
         """Whether the schedule is at `unit` already.
 
         In backward an enclosing unit comes up between its children, which does not count as a move.
         """
-        stop = self._path.current
-        if stop is None or stop.direction is not direction:
+        if self._at is None or self._at[1] is not backward:
             return False
-        return unit is stop.unit or (
-            direction is Direction.BACKWARD and unit in stop.unit.ancestors
-        )
-
-    def _restart_path(self) -> None:
-        self._path.restart()
-        self._borrowed = []
-
-    def _reduce(self, units: list[Unit]) -> None:
-        self.reductions.reduce(bucket for unit in units for bucket in unit.buckets)
-
-    def _fetch(self, unit: Unit, what: Collective) -> None:
-        self.reductions.take_turn()
-        unit.fetch(what)
-        self._live[unit] = None
-
-    def _bind(self, unit: Unit) -> None:
-        unit.bind()
-        for bucket in unit.buckets:
-            if bucket.whole is not None:
-                self._places_by_storage[storage_id(bucket.whole)] = Place(bucket, 0)
-            for slot, flat in bucket.pinned.items():
-                start = (slot.offset - int(flat.storage_offset())) * flat.itemsize
-                self._places_by_storage[storage_id(flat)] = Place(bucket, start)
-
-    def release(self, unit: Unit) -> None:
-        self._live.pop(unit, None)
-        self._places_by_storage = {
-            storage: place
-            for storage, place in self._places_by_storage.items()
-            if self._unit_of[place.bucket] is not unit
-        }
-        unit.release()
+        return unit is self._at[0] or (backward and unit in self._at[0].ancestors)
 
     def release_all(self) -> None:
-        for unit in list(self._live):
-            self.release(unit)
-        self._restart_path()
+        self._at, self._borrowed = None, []
+        for unit in list(self.mover.held):
+            self.mover.release(unit)

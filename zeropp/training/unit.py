@@ -8,8 +8,10 @@ from zeropp.comm.collective import Action, Collective
 from zeropp.comm.job_queue import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.transfer import together
+from zeropp.errors import UsageError
 from zeropp.state.bucket import Bucket, Gathered, Weights, publish_now
-from zeropp.state.edits import reclaimed
+from zeropp.state.edits import Watch, any_changed, reclaimed
+from zeropp.state.pulls import pull_weights
 from zeropp.torch_private import span, without_autograd
 
 
@@ -37,10 +39,14 @@ class Unit:
         self.state = UnitState.RELEASED
         self._ticket: Ticket | None = None  # while FETCHING
         self._gathered: list[Gathered] = []  # while FETCHED or BOUND
+        self._as_pulled: list[Watch] = []  # on each of those, if they were pulled
 
     def fetch(self, what: Collective) -> None:
-        """Queue the all-gather, if the unit is released. It first publishes a step's changes."""
-        if self.state is not UnitState.RELEASED or not self.buckets:
+        """Queue the all-gather, which first publishes a step's changes.
+
+        A rank that has the weights already takes part for the others' sake, and drops the result.
+        """
+        if not self.buckets:
             return
         stepped = [bucket for bucket in self.buckets if bucket.state is Weights.UNPUBLISHED]
         for bucket in stepped:
@@ -54,11 +60,16 @@ class Unit:
 
         # Gathering from a node's replica involves no other node, but publishing into it does.
         mesh = self._mesh if stepped else self.buckets[0].gathering
-        self._ticket = mesh.submit(Action.AFTER_STEP(what) if stepped else what, job, routine=True)
-        self.state = UnitState.FETCHING
+        ticket = mesh.submit(Action.AFTER_STEP(what) if stepped else what, job, routine=True)
+        if self.state is UnitState.RELEASED:
+            self._ticket, self.state = ticket, UnitState.FETCHING
 
     def bind(self) -> None:
-        """Wait for the fetched weights, and make the parameters views of them."""
+        """Wait for the fetched weights, or else pull them. Make the parameters views of them."""
+        if self.state is UnitState.RELEASED and self.buckets:
+            self._gathered = [Gathered(pull_weights(bucket)) for bucket in self.buckets]
+            self._as_pulled = [Watch(gathered.whole) for gathered in self._gathered]
+            self.state = UnitState.FETCHED
         while self.state is UnitState.FETCHING:
             self._finish_fetch()
         if self.state is UnitState.FETCHED:
@@ -86,8 +97,21 @@ class Unit:
         finally:
             for bucket in self.buckets:
                 bucket.release()
-        if self._is_copy:
+        if self._as_pulled:
+            self._refuse_edits()
+        elif self._is_copy:
             self._write_back()
+
+    def _refuse_edits(self) -> None:
+        """Each rank keeps only its own part of an edit, so one that a rank makes alone is lost."""
+        wholes = (gathered.whole for gathered in self._gathered)
+        if any_changed(list(zip(self._as_pulled, wholes, strict=True))):
+            self._gathered, self._as_pulled, self.state = [], [], UnitState.RELEASED
+            raise UsageError(
+                f"The forward of {self.name} edits its weights, but rank {self._mesh.rank} ran it "
+                "when the other ranks did not, so the edit cannot be kept. Have every rank call "
+                "that module, or keep the edited values in a buffer."
+            )
 
     def _write_back(self) -> None:
         """Copy this rank's part of the gathered weights back to the working weights.
@@ -114,6 +138,7 @@ class Unit:
             self.unbind()
         finally:
             self._ticket, self._gathered, self.state = None, [], UnitState.RELEASED
+            self._as_pulled = []
 
 
 def _with_replaced_data(bucket: Bucket, gathered: Gathered) -> Gathered:

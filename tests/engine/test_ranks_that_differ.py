@@ -1,0 +1,165 @@
+"""What it costs at stage 3 when ranks take different paths. test_drawn_paths.py checks results."""
+
+from unittest import mock
+
+import oracle
+import paths
+import pytest
+import torch
+import torch.distributed as dist
+from paths import of_paths
+
+import zeropp
+from zeropp.training import routine, unit
+
+TRUNK = ["call 0", "call 1", "call 2", "call 3"]
+BOTH = ["call 4", "call 5", *TRUNK]
+
+
+def costs(program):
+    """For each micro-batch: the buckets that were pulled, and the bytes sent by collectives."""
+    engine, player = paths.start(program)
+    rows = []
+    for batch in program.batches:
+        sent = engine.stats()["bytes_inside_node"]
+        with mock.patch.object(unit, "pull_weights", wraps=unit.pull_weights) as pull:
+            paths.train(engine, player, [batch])
+        rows.append((pull.call_count, engine.stats()["bytes_inside_node"] - sent))
+    engine.destroy()
+    return rows
+
+
+def pulls(ranks, program):
+    by_rank = ranks.run(program.ranks, costs, program)
+    return [sum(row[0] for row in rows) for rows in zip(*by_rank)]
+
+
+def test_a_path_that_appears_late_is_pulled_once_and_then_joins_the_routine(ranks):
+    program = of_paths(
+        *[(TRUNK, TRUNK)] * 2, (TRUNK, BOTH), (BOTH, TRUNK), (TRUNK, TRUNK), (BOTH, BOTH)
+    )
+    paths.check(ranks, {"late": program})
+    counts = pulls(ranks, program)
+    assert counts[2] > 0 and counts[:2] + counts[3:] == [0] * 5
+
+
+def test_layers_that_are_dropped_from_the_first_step_on_are_never_pulled(ranks):
+    steps = [(TRUNK[:2], TRUNK[1:]), (TRUNK[::2], TRUNK), ([], TRUNK[3:]), (TRUNK, TRUNK[:1])]
+    paths.check(ranks, {"dropped": of_paths(*steps)})
+    assert pulls(ranks, of_paths(*steps)) == [0] * 4
+
+
+def test_ranks_that_change_their_path_alike_neither_pull_nor_gather_a_union(ranks):
+    steps = [(path, path) for path in (BOTH, BOTH, TRUNK, TRUNK, TRUNK[::-1], BOTH, BOTH)]
+    rows = ranks.run(2, costs, of_paths(*steps))[0]
+    assert [row[0] for row in rows] == [0] * 7
+    assert rows[3][1] < rows[1][1] == rows[6][1]
+
+
+def costs_with_quick_reviews(program):
+    with mock.patch.object(routine, "_REVIEW_EVERY", 2):
+        return costs(program)
+
+
+def test_a_path_that_no_rank_takes_any_more_leaves_the_routine(ranks):
+    steps = [(TRUNK, TRUNK)] * 2 + [(TRUNK, BOTH)] * 2 + [(TRUNK, TRUNK)] * 7
+    sent = [row[1] for row in ranks.run(2, costs_with_quick_reviews, of_paths(*steps))[0]]
+    assert sent[4] > sent[1] == sent[-1]
+
+
+def test_a_collective_of_the_script_may_follow_skipped_units(ranks):
+    skips, calls = ["meet", "call 3"], ["call 0", "call 1", "call 2", "meet", "call 3"]
+    program = of_paths((calls, calls), (skips, calls), (calls, skips), (skips, calls))
+    paths.check(ranks, {"meet": program})
+    assert pulls(ranks, program) == [0] * 4
+
+
+def most_waiting_and_warnings(program):
+    engine, player = paths.start(program)
+    model, waiting = engine._runtime.model, []
+
+    def count(*_):
+        waiting.append(sum(bool(each.arrived) for each in model.gradients))
+
+    for number in range(paths.BLOCKS):
+        player.model.block(number).register_full_backward_pre_hook(count)
+    with mock.patch.object(zeropp.log, "warn_once") as warn:
+        paths.train(engine, player, program.batches)
+    return max(waiting), {call.args[0] for call in warn.call_args_list}
+
+
+def test_gradients_off_the_routine_are_bounded_and_the_bound_is_named(ranks):
+    steps = (["call 0"], ["call 0"]), (["call 0"], BOTH)
+    bounded = of_paths(*steps, zero={"stage3_max_live_parameters": 800})
+    paths.check(ranks, {"bounded": bounded})
+    most, warnings = ranks.run(2, most_waiting_and_warnings, bounded)[1]
+    unbounded, no_warnings = ranks.run(2, most_waiting_and_warnings, of_paths(*steps))[1]
+    assert most <= 3 < unbounded
+    assert any("stage3_max_live_parameters (800)" in text for text in warnings - no_warnings)
+
+
+def evaluate_alone_then_together(zero, ours):
+    program = of_paths((TRUNK, BOTH), (BOTH, BOTH), zero=zero, ours=ours, frozen=("trunk.1",))
+    engine, player = paths.start(program)
+    paths.train(engine, player, program.batches)
+    x = torch.ones(2, paths.WIDTH, device=engine.device)
+    with torch.no_grad():
+        alone = engine(x, BOTH).item() if dist.get_rank() == 0 else None
+        dist.barrier()
+        return alone, engine(x, BOTH).item()
+
+
+@pytest.mark.parametrize(
+    "zero, ours",
+    [
+        ({"zero_quantized_weights": True, "zero_quantized_nontrainable_weights": True}, {}),
+        ({}, {"ranks_per_node": 1, "weight_delta_bits": 4}),
+    ],
+    ids=["quantized", "deltas"],
+)
+def test_a_lone_forward_sees_the_same_codes_as_a_gather(ranks, zero, ours):
+    alone, together = ranks.run(2, evaluate_alone_then_together, zero, ours)[0]
+    assert alone == together
+
+
+def edit_in_a_lone_forward():
+    engine, player = paths.start(of_paths((TRUNK, TRUNK)))
+    norm = player.model.trunk[1].norm
+
+    def edit(*_):
+        norm.weight.data.add_(1)
+
+    norm.register_forward_hook(edit)
+    if dist.get_rank() == 0:
+        with torch.no_grad(), pytest.raises(zeropp.UsageError, match="trunk.1 edits its weights"):
+            engine(player.rows(), TRUNK)
+    dist.barrier()
+    return zeropp.utils.safe_get_full_fp32_param(norm.weight).tolist()
+
+
+def test_an_edit_in_a_lone_forward_is_refused_and_changes_nothing(ranks):
+    assert ranks.run(2, edit_in_a_lone_forward) == [[1.0] * paths.WIDTH] * 2
+
+
+def train_through_two_engines(steps):
+    """The first model's output is the second's input, as with a generator and its critic."""
+    models = [paths.build(of_paths(*steps), oracle.device()) for _ in range(2)]
+    sharded, ranks = dist.is_initialized(), range(len(steps[0]))
+    if sharded:
+        config, ranks = oracle.config(3), [dist.get_rank()]
+        engines = [zeropp.initialize(model=m, optimizer=o, config=config)[0] for m, o in models]
+    x = torch.ones(2, paths.WIDTH, device=oracle.device())
+    for step in steps:
+        for rank in ranks:
+            loss = models[1][0](x * models[0][0](x + rank, step[rank]), step[rank])
+            engines[0].backward(loss) if sharded else (loss / len(ranks)).backward()
+        for stepped in engines if sharded else [optimizer for _, optimizer in models]:
+            stepped.step()
+            stepped.zero_grad()
+    return [{k: v.cpu().clone() for k, v in model.state_dict().items()} for model, _ in models]
+
+
+def test_paths_may_differ_in_a_backward_through_two_engines(ranks):
+    steps = [(TRUNK, TRUNK), (TRUNK[3:], TRUNK), (BOTH, TRUNK[2:]), (TRUNK, BOTH), ([], BOTH)]
+    for weights in ranks.run(2, train_through_two_engines, steps):
+        torch.testing.assert_close(weights, train_through_two_engines(steps), rtol=0, atol=2e-5)

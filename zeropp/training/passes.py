@@ -1,0 +1,93 @@
+"""Stage 3: telling passes apart, and guessing the moves of one that has no routine yet.
+
+Ranks must come to the same names and guesses, so only passes that all have made count here. See
+Note [Ranks that differ].
+"""
+
+import functools
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from zeropp.training.model import ShardedModel
+from zeropp.training.moves import Kind, Move, Moves
+from zeropp.training.routine import Pass
+from zeropp.training.unit import Unit
+
+# When ranks want different passes, those whose pass is lower in this order go alone.
+_NO_GRAPH, _BACKWARD, _GRAPH = (level << 20 for level in (1, 2, 3))
+_MOST_REPEATS = 4  # of one module's forward before a backward, that get routines of their own
+
+
+def _inside_out(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for child_name, child in module.named_children():
+        yield from _inside_out(f"{name}.{child_name}", child)
+    yield name, module
+
+
+class Passes:
+    def __init__(self, model: ShardedModel) -> None:
+        self._model = model
+        self._numbers = {unit: number for number, unit in enumerate(model.units)}
+        self._forwards: list[Pass] = []  # that have recorded a graph since the last backward
+        self._repeats: Counter[nn.Module] = Counter()
+        self._modules = {
+            module: (name, place)
+            for place, (name, module) in enumerate(_inside_out("model", model.module))
+        }
+
+    def forward(self, module: nn.Module, records: bool) -> tuple[str, int]:
+        """Return the name and order of a forward of `module`, which `records` a graph or not."""
+        name, place = self._modules[module]
+        if not records:
+            return f"a forward of {name} without gradients", _NO_GRAPH + place
+        return f"forward {self._repeats[module] + 1} of {name}", _GRAPH + place
+
+    def note_forward(self, module: nn.Module, started: Pass) -> None:
+        if self._repeats[module] < _MOST_REPEATS:
+            self._repeats[module] += 1
+            self._forwards.append(started)
+
+    def backward(self, trains: bool) -> tuple[str, int]:
+        forwards = zlib.crc32(" ".join(each.name for each in self._forwards).encode())
+        return f"{'a backward' if trains else 'autograd.grad'} ({forwards:08x})", _BACKWARD
+
+    def units_under(self, module: nn.Module) -> list[Unit]:
+        modules = set(module.modules())
+        return [unit for unit, each in self._model.entries.items() if not modules.isdisjoint(each)]
+
+    def guess_forward(self, module: nn.Module, made: list[Move]) -> Moves:
+        """Guess that `module` calls each unit inside it once, in the order of definition."""
+        units = self.units_under(module)
+        return _without(made, [Move(Kind.FORWARD, self._numbers[unit]) for unit in units])
+
+    def take_backward_guess(self) -> Callable[[list[Move]], Moves]:
+        forwards, self._forwards, self._repeats = self._forwards, [], Counter()
+        return functools.partial(self._guess_backward, forwards)
+
+    def _guess_backward(self, forwards: list[Pass], made: list[Move]) -> Moves:
+        """Guess that it retraces all of `forwards`, or else the whole model."""
+        units, moves = self._model.units, []
+        for called in reversed([each.made for each in forwards] or [self._whole_forward()]):
+            entered: set[Unit] = set()
+            for unit in (units[move.unit] for move in called[::-1] if move.kind is Kind.FORWARD):
+                # An outer unit's call returns after those inside it, so backward meets it first.
+                stops = [each for each in (*unit.ancestors[::-1], unit) if each not in entered]
+                entered.update(each for each in stops if each.is_outer)
+                moves += [Move(Kind.BACKWARD, self._numbers[each]) for each in stops]
+        return _without(made, [*moves, Move(Kind.FLUSH)])
+
+    def _whole_forward(self) -> list[Move]:
+        return list(self.guess_forward(self._model.module, []))
+
+
+def _without(made: list[Move], moves: list[Move]) -> Moves:
+    """Return `moves`, less one for each that has been `made` already."""
+    left, rest = Counter(move[:2] for move in made), []
+    for move in moves:
+        left[move[:2]] -= 1
+        if left[move[:2]] < 0:
+            rest.append(move)
+    return tuple(rest)
