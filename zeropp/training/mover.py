@@ -62,6 +62,10 @@ class Mover:
         return self._in_pass and not self._in_forward
 
     @property
+    def is_alone(self) -> bool:
+        return self._pass is None
+
+    @property
     def _trains(self) -> bool:
         return any(bucket.gradients for bucket in self._model.buckets)
 

@@ -155,8 +155,9 @@ class Reductions:
             self.end_turn()
         rest = self._order.take_rest() if self._policy.resident else ()
         self._submit(self._batcher.all(rest), boundary)
-        while self._reduce_late(boundary, goes_on=False):
-            pass
+        with self._mesh.writing():
+            while self._reduce_late(boundary, goes_on=False):
+                pass
 
     def finish_early(self) -> None:
         """Have the ranks that are in `finish` reduce what has arrived here, and wait for more."""

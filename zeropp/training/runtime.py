@@ -70,19 +70,23 @@ class Runtime:
 
     @torch_private.outside_transforms
     def enter_module(self, module: nn.Module, unit: Unit) -> Call:
-        if not self.schedule.running:
-            self._prepare_forward()
-            self.phase = Phase.FORWARD
-        elif not self.schedule.stack:  # a recompute
-            self._ask_for_graph_end()
-        return self.schedule.enter(module, unit)
+        if self.schedule.running:
+            if not self.schedule.stack:  # a recompute
+                self._ask_for_graph_end()
+            return self.schedule.enter(module, unit)
+        self._prepare_forward()
+        self.phase = Phase.FORWARD
+        call = self.schedule.enter(module, unit)
+        if not self._mover.is_alone:  # a pull needs their edits, which a peer may not have made yet
+            self._full_params.drop_summoned()
+        return call
 
     def _prepare_forward(self) -> None:
         self.finish_open_backward()
         self.restore_parked()
         if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
-        self._full_params.drop_summoned()
+        self._full_params.write_back()
 
     @torch_private.outside_transforms
     def leave_module(self, module: nn.Module) -> None:

@@ -60,7 +60,8 @@ class Unit:
 
         # Gathering from a node's replica involves no other node, but publishing into it does.
         mesh = self._mesh if stepped else self.buckets[0].gathering
-        ticket = mesh.submit(Action.AFTER_STEP(what) if stepped else what, job, routine=True)
+        what = Action.AFTER_STEP(what) if stepped else what
+        ticket = mesh.submit(what, job, routine=True, uses=self.buckets)
         if self.state is UnitState.RELEASED:
             self._ticket, self.state = ticket, UnitState.FETCHING
 
