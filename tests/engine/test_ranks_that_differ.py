@@ -10,6 +10,7 @@ import torch.distributed as dist
 from paths import of_paths
 
 import zeropp
+from zeropp.errors import UsageError
 from zeropp.training import routine, unit
 
 TRUNK = ["call 0", "call 1", "call 2", "call 3"]
@@ -131,7 +132,7 @@ def edit_in_a_lone_forward():
 
     norm.register_forward_hook(edit)
     if dist.get_rank() == 0:
-        with torch.no_grad(), pytest.raises(zeropp.UsageError, match="trunk.1 edits its weights"):
+        with torch.no_grad(), pytest.raises(UsageError, match="trunk.1 edits its weights"):
             engine(player.rows(), TRUNK)
     dist.barrier()
     return zeropp.utils.safe_get_full_fp32_param(norm.weight).tolist()

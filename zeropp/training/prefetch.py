@@ -29,6 +29,8 @@ class Path:
         self._successors: dict[Stop, Stop] = {}
 
     def restart(self) -> None:
+        if self.current is not None:  # a longer pass may once have gone on from there
+            self._successors.pop(self.current, None)
         self.current = None
         self._visits.clear()
 
