@@ -322,26 +322,24 @@ def train(engine, player, batches):
         player.read(number, batch, "stepped")
 
 
-def play(name, program):
-    with tempfile.TemporaryDirectory() as folder:
-        engine, player = start(program, folder)
-        try:
-            train(engine, player, program.batches)
-        except Exception as error:
-            raise AssertionError(f"{name}: {program}") from error
-        dist.barrier()
-        weights = {key: value.cpu() for key, value in engine.named_weights()}
-        engine.destroy()
+def play(name, program, folder):
+    engine, player = start(program, folder)
+    try:
+        train(engine, player, program.batches)
+    except Exception as error:
+        raise AssertionError(f"{name}: {program}") from error
+    weights = {key: value.cpu() for key, value in engine.named_weights()}
+    engine.destroy()
     return player.seen, weights
 
 
-def play_all(programs):
-    return {name: play(name, program) for name, program in programs.items()}
+def play_all(programs, folder):
+    return {name: play(name, program, folder) for name, program in programs.items()}
 
 
 def check(ranks, programs):
-    size = next(iter(programs.values())).ranks
-    results = ranks.run(size, play_all, programs)
+    with tempfile.TemporaryDirectory() as folder:
+        results = ranks.run(next(iter(programs.values())).ranks, play_all, programs, folder)
     for name, program in programs.items():
         reads, weights = play_plainly(program)
         for rank, result in enumerate(results):
