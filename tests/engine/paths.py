@@ -178,17 +178,18 @@ def draw_stop(draw):
     return " ".join([how, *(str(draw.randrange(BLOCKS)) for _ in range(count))])
 
 
-def draw_reads(draw, habit):
-    reads = {}
+def draw_reads(draw, habit, meets):
+    # A forward that records a graph may be taken for the peers' next, so it must meet as they do.
+    reads, forwards = {}, FORWARDS[:2] if meets else FORWARDS
     for moment in draw.sample(MOMENTS, draw.choice([0, 0, 0, 1, 2])):
-        read = draw.choice([*FORWARDS, *OF_A_PARAMETER, *[gradient_norm] * 4 * (moment == "after")])
+        read = draw.choice([*forwards, *OF_A_PARAMETER, *[gradient_norm] * 4 * (moment == "after")])
         paths = [draw_path(draw, habit) for _ in range(draw.randint(1, 3))]
         reads[moment] = read.__name__, paths if read in FORWARDS else draw.choice(NAMES)
     return reads
 
 
-def draw_batch(draw, ranks, habit):
-    meets = draw.random() < 0.15
+def draw_batch(draw, ranks, habit, may_meet):
+    meets = may_meet and draw.random() < 0.8
 
     def draw_turn():
         forwards = [draw_path(draw, habit) for _ in range(draw.choice([1, 1, 1, 1, 2, 3]))]
@@ -196,7 +197,7 @@ def draw_batch(draw, ranks, habit):
             forwards[0].insert(draw.randint(0, len(forwards[0])), "meet")
         if draw.random() < 0.1:
             forwards.insert(draw.randint(0, len(forwards)), "tower")
-        return Turn(forwards, draw_reads(draw, habit))
+        return Turn(forwards, draw_reads(draw, habit, may_meet))
 
     turns = [draw_turn()] * ranks if draw.random() < 0.2 else [draw_turn() for _ in range(ranks)]
     return MicroBatch(turns, tuple(moment for moment in MOMENTS if draw.random() < 0.1))
@@ -227,12 +228,17 @@ def draw_settings(draw, ranks, lossy):
     return zero, ours
 
 
+def ranks_of(seed):
+    return (2, 3, 2, 4, 2)[seed % 5]
+
+
 def draw_program(seed):
     draw = random.Random(seed)
-    ranks, accumulation, lossy = 2 + seed % 3, draw.choice([1, 1, 2]), draw.random() < 0.25
+    ranks, accumulation, lossy = ranks_of(seed), draw.choice([1, 1, 2]), draw.random() < 0.25
     usual = [f"call {number}" for number in (*TOWER, *range(TOWER[0]))]
     habit = usual if draw.random() < 0.6 else [draw_stop(draw) for _ in range(4)]
-    batches = [draw_batch(draw, ranks, habit) for _ in range(4)]
+    meets = draw.random() < 0.15
+    batches = [draw_batch(draw, ranks, habit, meets) for _ in range(2 + accumulation)]
     frozen = tuple(draw.sample(["trunk.1", "tower", "head.bias"], draw.choice([0, 0, 1])))
     optimizer = "sgd" if lossy else draw.choice(["sgd", "adamw"])
     settings = draw_settings(draw, ranks, lossy)

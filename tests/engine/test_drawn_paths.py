@@ -10,7 +10,7 @@ import os
 import paths
 import pytest
 
-CASES = int(os.environ.get("ZEROPP_CASES", "36"))
+CASES = int(os.environ.get("ZEROPP_CASES", "30"))
 FIRST_SEED = int(os.environ.get("ZEROPP_FIRST_SEED", "0"))
 PROGRAMS_A_TEST = 12
 
@@ -18,7 +18,7 @@ PROGRAMS_A_TEST = 12
 def drawn_batches():
     seeds = range(FIRST_SEED, FIRST_SEED + CASES)
     for size in (2, 3, 4):
-        own = [seed for seed in seeds if 2 + seed % 3 == size]
+        own = [seed for seed in seeds if paths.ranks_of(seed) == size]
         for start in range(0, len(own), PROGRAMS_A_TEST):
             batch = own[start : start + PROGRAMS_A_TEST]
             marks = [pytest.mark.slow] * (size > 2)

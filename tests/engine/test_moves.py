@@ -7,7 +7,7 @@ from zeropp.training.moves import Kind, Move, find, unite
 
 masks = st.integers(0, 3)
 moves = st.builds(Move, st.sampled_from([Kind.FORWARD, Kind.BORROW]), masks, masks, masks)
-paths = st.lists(moves, max_size=8).map(tuple)
+paths = st.lists(moves | moves | st.just(Move(Kind.TURN)), max_size=8).map(tuple)
 
 
 def serves(routine, path):

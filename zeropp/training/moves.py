@@ -5,6 +5,7 @@ A move names units by their numbers, and sets of units by bits, so that ranks ca
 
 import difflib
 import enum
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,17 +40,32 @@ class Move(NamedTuple):
 Moves = tuple[Move, ...]
 
 
-def find(wanted: Move, moves: Sequence[Move], start: int) -> int | None:
-    """Return the index of the first move from `start` on that goes where `wanted` does."""
+def find(wanted: Move, moves: Sequence[Move], start: int, past_turns: bool = False) -> int | None:
+    """Return the index of the first move from `start` on that goes where `wanted` does.
+
+    A rank must not skip a turn by itself: its peers may be blocked there until it comes.
+    """
     for index in range(start, len(moves)):
         if moves[index][:2] == wanted[:2]:
             return index
+        if moves[index].kind is Kind.TURN and not past_turns:
+            break
     return None
 
 
 def unite(routine: Moves, path: Moves) -> Moves:
     """Return `routine` with few moves added, so that a rank can take `path` by skipping some."""
-    return _widened(routine, path) or _widened(_interleaved(routine, path), path) or routine
+    united: list[Move] = []
+    for ours, theirs in itertools.zip_longest(_stretches(routine), _stretches(path), fillvalue=()):
+        stretch = _widened(ours, theirs) or _widened(_interleaved(ours, theirs), theirs) or ours
+        united += [*stretch, Move(Kind.TURN)]
+    return tuple(united[:-1])
+
+
+def _stretches(moves: Moves) -> list[Moves]:
+    """Split `moves` at their turns."""
+    turns = [index for index, move in enumerate(moves) if move.kind is Kind.TURN]
+    return [moves[last + 1 : end] for last, end in itertools.pairwise([-1, *turns, len(moves)])]
 
 
 def _widened(routine: Moves, path: Moves) -> Moves | None:

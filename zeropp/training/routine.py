@@ -82,7 +82,7 @@ class Pass:
         """Have `make` called for each move up to `wanted`, and told if it was just agreed on."""
         self.path.append(wanted)
         moves = self.moves or ()
-        index = find(wanted, moves, self.cursor)
+        index = find(wanted, moves, self.cursor, past_turns=True)
         agreed, self.first_is_agreed = self.first_is_agreed, False
         if index == self.cursor and moves[index] == wanted:
             self.wanted |= 1 << index
