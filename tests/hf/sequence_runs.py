@@ -6,6 +6,7 @@ import oracle
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import zeropp
 from zeropp.runtime.sequence_parallel.ulysses_sp import (
@@ -44,6 +45,7 @@ register = UlyssesSPAttentionHF.register_with_transformers
 
 
 def build(family, **changes):
+    unset_hf_deepspeed_config()  # which an earlier Trainer on these ranks may have left
     torch.manual_seed(0)
     settings = FAMILIES.get(family, GQA) | changes
     config = transformers.AutoConfig.for_model(family, **settings)

@@ -142,6 +142,7 @@ def fine_tune_packed(family, pretrained, output, stage, size):
     from datasets import Dataset
 
     zeropp.integrations.enable()
+    model, seen = build(family), []
     args = arguments(
         output,
         config_for(stage) | {"zero_allow_untested_optimizer": True},
@@ -155,7 +156,6 @@ def fine_tune_packed(family, pretrained, output, stage, size):
         router_aux_loss_coef=FAMILIES[family].get("router_aux_loss_coef", 0.0),
     )
     texts = [draw("plain", n)["input_ids"][0, : 2 + n * 5 % 9].tolist() for n in range(48)]
-    model, seen = build(family), []
     tokenizer = AutoTokenizer.from_pretrained(pretrained)
     data = Dataset.from_dict({"input_ids": texts})
     trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
