@@ -10,14 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from sequence_runs import GQA, KINDS, build, draw, register, slices, to_device
+from sequence_runs import GQA, KINDS, MIXED, build, draw, register, slices, to_device
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from zeropp.errors import UsageError
-from zeropp.sequence import pieces
+from zeropp.sequence import fitness, pieces
 from zeropp.sequence.reach import Pattern, Reach
 
 MAKERS = {
@@ -97,10 +97,27 @@ SMALL |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"],
 SMALL |= {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "ffn_dim": 8, "rotary_dim": 4}
 SMALL |= dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim"], 8)
 SMALL |= {"output_router_logits": True, "vocab_size_per_layer_input": 40}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+SPECIAL = {
+    "gemma3": {"text_config": GQA | {"sliding_window": 5}, "vision_config": VISION},
+    "gemma4_text": MIXED | {"vocab_size_per_layer_input": 40, "hidden_size_per_layer_input": 4},
+    "gemma3n_text": MIXED
+    | {"vocab_size_per_layer_input": 40, "hidden_size_per_layer_input": 4}
+    | {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.5, 0]},
+}
 
 
 def tiny(family):
     """Return a working model of a few thousand parameters, if these settings make one."""
+    if family in SPECIAL:
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **SPECIAL[family])
+        return transformers.AutoModelForCausalLM.from_config(config).eval().to(oracle.device())
     defaults = transformers.AutoConfig.for_model(family)
     own = {name: value for name, value in SMALL.items() if hasattr(defaults, name)}
     for heads in ({}, {"num_key_value_heads": 4}):
@@ -124,6 +141,10 @@ def compare(family):
     """Return "exact", or else why not."""
     model = None
     with contextlib.suppress(Exception):
+        try:  # before building it, as recurrent layers are slow on a CPU
+            fitness.check_config(transformers.AutoConfig.for_model(family), 2)
+        except UsageError as error:
+            return f"refused: {error}"
         model = tiny(family)
     if model is None:
         return "not built"
@@ -155,6 +176,7 @@ def compare(family):
 @pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 def test_every_family_is_exact_or_refused(pair, family):
     outcome = pair.run(compare, family)[0]
+    print(family, outcome)
     if outcome == "not built":
         pytest.skip("the tiny settings make no model of this family")
     assert outcome == "exact" or outcome.startswith("refused"), outcome

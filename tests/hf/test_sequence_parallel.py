@@ -12,10 +12,12 @@ import transformers
 from sequence_runs import (
     FAMILIES,
     KINDS,
+    TINY,
     Run,
     assert_same,
     build,
     draw,
+    farthest,
     register,
     sgd,
     slices,
@@ -219,6 +221,42 @@ def use_other_models():
 
 def test_evaluation_generation_and_other_models_run_on_whole_batches(pair):
     pair.run(use_other_models)
+
+
+def encode():
+    torch.manual_seed(0)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**TINY)).eval().to(oracle.device())
+    batch = to_device(draw("padded", 0) | {"position_ids": torch.arange(23)[None]})
+    whole, rank = model(**batch).logits, dist.get_rank()
+    mpu = register(model, None, 2)
+    own = {name: value.tensor_split(2, 1)[rank].contiguous() for name, value in batch.items()}
+    torch.testing.assert_close(model(**own).logits, whole.tensor_split(2, 1)[rank])
+    shifted = next(iter(slices([batch], mpu)))
+    with pytest.raises(UsageError, match="does not take shift_labels"):
+        model(**shifted, labels=shifted["shift_labels"])
+
+
+def test_an_encoder_attends_both_ways(pair):
+    pair.run(encode)
+
+
+def compiled(run):
+    engine = run.start(2, 3)
+    engine.compile(backend="eager")
+    return run.advance(engine, range(run.steps)), oracle.weights(engine)
+
+
+def test_compiled(pair):
+    run = Run("mistral", steps=1)
+    assert_same(pair.run(compiled, run), expected(run))
+
+
+@pytest.mark.parametrize("block", ["bf16", "torch_autocast"])
+def test_in_16_bits_it_stays_near_the_exact_run(pair, block):
+    run = Run("gemma2", "padded", steps=1)
+    losses, weights = pair.run(run.on_slices, 2, 3, **{block: {"enabled": True}})[0]
+    assert list(losses.values()) == pytest.approx(expected(run)[0], rel=0.02)
+    assert farthest(weights, expected(run)[1]) < 0.2 * farthest(weights, weights_of(run.model()))
 
 
 def drop_out():

@@ -102,7 +102,12 @@ def _begin(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
     mark = next(filter(None, known), None)
     if (settings := _settings[model]) is None and mark is not None:
         raise UsageError(_PASS_THE_MPU.format(type(model).__name__))
-    if settings is None or not _is_slice(model, inputs, mark, settings):
+    # The models inside one that runs whole see too few of its arguments to decide again.
+    if settings is None or (mark is None and current.whole not in (None, model)):
+        return None
+    current.whole = None
+    if not _is_slice(model, inputs, mark, settings):
+        current.whole = model
         return None
     if model not in _traits:
         _traits[model] = fitness.probe(model, settings.group.mesh.world.device)
@@ -118,6 +123,8 @@ def _begin(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
 @torch.compiler.disable
 def _end(model: nn.Module, _: Any, output: Any) -> Any:
     running = current.forward
+    if current.whole is model:
+        current.whole = None
     if not isinstance(running, _Sliced) or running.model is not model:
         return None
     running.close()

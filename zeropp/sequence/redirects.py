@@ -58,6 +58,7 @@ class Forward(ABC):
 
 class _Current(threading.local):
     forward: Forward | None = None
+    whole: nn.Module | None = None  # a registered model that is running on a whole batch
 
 
 current = _Current()
