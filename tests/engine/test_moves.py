@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from zeropp.training.moves import Kind, Move, find, unite
 
 masks = st.integers(0, 3)
-moves = st.builds(Move, st.sampled_from([Kind.FORWARD, Kind.BORROW]), masks, masks, masks)
+moves = st.builds(Move, st.sampled_from([Kind.FORWARD, Kind.BORROW]), *[masks] * 5)
 paths = st.lists(moves | moves | st.just(Move(Kind.TURN)), max_size=8).map(tuple)
 
 
@@ -21,7 +21,7 @@ def serves(routine, path):
 
 
 def places(path):
-    return tuple(Move(*move[:2]) for move in path)
+    return tuple(Move(*move[:2], pinned=-1) for move in path)
 
 
 @given(paths, paths)
