@@ -66,8 +66,9 @@ class Gradients:
         self._mark: _Mark | None = None
 
     def add(self, slot: Slot, grad: Tensor) -> None:
-        if not _requires_grad(slot.param):  # frozen since the forward, which autograd honours too
-            return
+        param = slot.param
+        if not (param.requires_grad if type(param) is nn.Parameter else _requires_grad(param)):
+            return  # frozen since the forward, which autograd honours too
         if grad.is_sparse:
             grad = grad.to_dense()
         grad = (grad.detach() if grad.requires_grad else grad).contiguous()
@@ -257,8 +258,7 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
 
 
 def _requires_grad(param: Tensor) -> bool:
-    if type(param) is nn.Parameter:  # the block below costs more than the rest of `add`
-        return param.requires_grad
+    """For a subclass of `Parameter`. This costs more than all the rest of `Gradients.add`."""
     with torch_private.plain_tensor_behaviour():
         return param.requires_grad
 
@@ -285,11 +285,11 @@ class _Arrived:
         self.grads, self._slots, self._scale = grads, slots, scale
 
     def pack(self, out: Tensor, add: bool) -> Tensor:
-        slots = [slot for slot in self._slots if slot in self.grads]
-        tensors, offsets = [self.grads[slot] for slot in slots], [slot.offset for slot in slots]
+        slots = list(filter(self.grads.__contains__, self._slots))
+        tensors, offsets = list(map(self.grads.__getitem__, slots)), [s.offset for s in slots]
         partition.pack(tensors, offsets, out, scale=self._scale, add=add)
         # On CPU the gradients have been read by now, and can be freed before the slow exchange.
         # On a stream the kernel is only queued, so they must live as long as the job's ticket.
-        if out.device.type == "cpu":
+        if out.is_cpu:
             self.grads.clear()
         return out

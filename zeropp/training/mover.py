@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from zeropp import log
-from zeropp.comm.collective import Action, Collective
+from zeropp.comm.collective import Action
 from zeropp.config import Config
 from zeropp.plan.units import DEFAULT_LIVE_PARAMETERS
 from zeropp.state.bucket import Bucket
@@ -237,7 +237,7 @@ class Mover:
         """Queue the gathers of `move`, and return the units that it leaves behind."""
         bits, unit = self._bits, self._units[move.unit]
         if move.kind is Kind.BORROW:
-            self._fetch(unit, move, Action.GATHER(unit.name))
+            self._fetch(unit, move, Action.GATHER, unit.name)
             return []
         direction = Direction.FORWARD if move.kind is Kind.FORWARD else Direction.BACKWARD
         ahead = self._path.arrive(direction, unit)
@@ -247,18 +247,18 @@ class Mover:
             del self._gathered[each]
         self._release_unneeded()
         way = direction.value
-        self._fetch(unit, move, Action.GATHER_FOR(unit.name, way))
+        self._fetch(unit, move, Action.GATHER_FOR, unit.name, way)
         for each in self._units if move.borrowed else ():
             if bits[each] & move.borrowed:
-                self._fetch(each, move, Action.GATHER_FOR(each.name, way))
+                self._fetch(each, move, Action.GATHER_FOR, each.name, way)
         for each in ahead:
-            self._fetch(each, move, Action.PREFETCH(each.name, way, unit.name))
+            self._fetch(each, move, Action.PREFETCH, each.name, way, unit.name)
         return finished
 
-    def _fetch(self, unit: Unit, move: Move, what: Collective) -> None:
+    def _fetch(self, unit: Unit, move: Move, action: Action, *subjects: str) -> None:
         if unit not in self._gathered:
             if not self._bits[unit] & move.pinned:
-                unit.fetch(what)
+                unit.fetch(action(*subjects))
             self._gathered[unit] = self.held[unit] = None
 
     def _reduce(self, units: list[Unit]) -> None:

@@ -91,7 +91,7 @@ class Reductions:
         self._slots = [slot for gradients in self._all for slot in gradients.slots]
         self._order = _Order(model)
         self._batcher: Batcher[Gradients] = Batcher(model)
-        self._scale = 1.0
+        self._scale, self._resident = 1.0, model.policy.resident
         self._in_flight: deque[Ticket] = deque()
         self._give_way: Callable[[], None] | None = None  # see `take_turn`
         self.left_partial = False  # whether the last backward stopped short of the totals
@@ -104,8 +104,8 @@ class Reductions:
 
     def receive(self, gradients: Gradients, slot: Slot, grad: Tensor) -> None:
         gradients.add(slot, grad)
-        self._order.note_arrival(gradients)
-        if self._policy.resident:
+        if self._resident:
+            self._order.note_arrival(gradients)
             self.take_turn(self._catch_up)
             if self._mesh.grid.sequence_size == 1 and (due := self._order.take_due(gradients)):
                 self._submit(self._batcher.full(due), self._accumulation.at_boundary)
@@ -116,7 +116,7 @@ class Reductions:
         See Note [Exchanges among reductions].
         """
         self.take_turn()
-        if self._policy.resident:
+        if self._resident:
             due = self._order.take_before(each.gradients for each in buckets if each.gradients)
             self._submit(self._batcher.full(due), self._accumulation.at_boundary)
 
@@ -151,9 +151,9 @@ class Reductions:
         """Reduce whatever is left of this backward, and wait for all of it."""
         self.take_turn()
         self.left_partial = not boundary
-        if self._policy.resident:
+        if self._resident:
             self.end_turn()
-        rest = self._order.take_rest() if self._policy.resident else ()
+        rest = self._order.take_rest() if self._resident else ()
         self._submit(self._batcher.all(rest), boundary)
         with self._mesh.writing():
             while self._reduce_late(boundary, goes_on=False):

@@ -48,6 +48,9 @@ class Phase(enum.Enum):
     CLOSED = enum.auto()  # a newer engine has taken the module over
 
 
+_BACKWARD = Phase.BACKWARD  # every gradient asks, and looking up an enum's member is slow
+
+
 class Runtime:
     def __init__(self, model: ShardedModel, config: Config) -> None:
         self.model, self.phase = model, Phase.IDLE
@@ -61,6 +64,8 @@ class Runtime:
         self.casts = CastWatch()
         self.exchanger: Exchanger | None = None  # see Note [Local steps]
         self._engine_runs_backward = False  # if so, `backward` also ends the BACKWARD phase
+        # In that backward: arguments for which `retrace` has nothing to do, so hooks may skip it.
+        self.retraced: tuple[Trace, int] | None = None
         self._graph_to_end: int | None = None  # the last graph whose end autograd will report
         self._saw_unscaled_backward = False  # since the last step
         self._sums_settled = False  # whether all gradients are in the totals, none in flight
@@ -121,7 +126,7 @@ class Runtime:
         try:
             scaled.backward(retain_graph=retain_graph)
         finally:
-            world.loss_scaling, self._engine_runs_backward = None, False
+            world.loss_scaling, self._engine_runs_backward, self.retraced = None, False, None
         self._close_calls()
         self._finish_backward()
 
@@ -142,11 +147,12 @@ class Runtime:
         if gradients is None:  # nothing trains this parameter
             self.grads.reached.add(home.slot.param)
             return
-        if self.phase is not Phase.BACKWARD:
+        if self.phase is not _BACKWARD:
             self._join_backward()
         if grad.requires_grad:
             self.grads.lost_graph = True
-        self._ask_for_graph_end()
+        if not self._engine_runs_backward:
+            self._ask_for_graph_end()
         self._reductions.receive(gradients, home.slot, grad)
 
     def reach_exchange(self, units: Iterable[Unit]) -> None:
@@ -156,8 +162,11 @@ class Runtime:
 
     def retrace(self, trace: Trace, index: int) -> None:
         self._ask_for_graph_end()
+        self.retraced = None
         if not self.schedule.has_reached(trace, index):
             self.schedule.retrace(trace, index)
+        elif self._engine_runs_backward:
+            self.retraced = trace, index
 
     def _begin_backward(self, scale: float, own: bool) -> None:
         self.restore_parked()
@@ -210,7 +219,7 @@ class Runtime:
             self.leave_module(self.schedule.stack[-1].module)
 
     def _finish_backward(self) -> None:
-        in_backward = self.phase is Phase.BACKWARD
+        in_backward, self.retraced = self.phase is Phase.BACKWARD, None
         if in_backward or self.schedule.is_retracing:
             self.schedule.finish_retracing(has_gradients=in_backward)
         if in_backward:
