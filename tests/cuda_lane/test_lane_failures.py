@@ -56,7 +56,7 @@ def read_one_weight(engine):
     given.append(next(engine.module.blocks[0].parameters()).detach().cpu())
 
 
-def lose_the_last_rank(settings, fate, place, work, ahead, nodes):
+def lose_the_last_rank(hung, settings, fate, place, work, ahead, nodes):
     """Returns the error, and the steps that were taken."""
     rank, size = dist.get_rank(), dist.get_world_size()
     os.environ["NCCL_HOSTID"] = str(rank * nodes // size)
@@ -76,11 +76,15 @@ def lose_the_last_rank(settings, fate, place, work, ahead, nodes):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pids[each], signal.SIGKILL)
 
-    threading.Timer(TIMEOUT_SECONDS + HANG_SECONDS, kill, [-1, rank]).start()
+    def end_the_hang():
+        hung.touch()
+        kill(-1, rank)
+
+    threading.Timer(TIMEOUT_SECONDS + HANG_SECONDS, end_the_hang).start()
+    host = running_ahead() if ahead else contextlib.nullcontext()
     try:
-        with running_ahead() if ahead else contextlib.nullcontext():
-            with pytest.raises(RankError) as error:
-                work(engine)
+        with host, pytest.raises(RankError) as error:
+            work(engine)
         torch.cuda.synchronize()  # the abort has freed all that was queued
     finally:
         kill(-1)
@@ -102,14 +106,17 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_others_raise_and_are_given_no_garbage(ranks, case, monkeypatch):
+def test_the_others_raise_and_are_given_no_garbage(ranks, case, monkeypatch, tmp_path):
     monkeypatch.setattr("ranks.GRACE_SECONDS", 2 * HANG_SECONDS)
     size, settings, *rest, nodes = CASES[case]
     settings = settings | {"zeropp": {"ranks_per_node": size // nodes}}
     ranks.stop()  # NCCL reads the name of its host as it starts
-    *others, lost = ranks.attempt(size, lose_the_last_rank, settings, *rest, nodes)
-    assert lost.message == "died"
+    hung = tmp_path / "hung"
+    *others, lost = ranks.attempt(size, lose_the_last_rank, hung, settings, *rest, nodes)
+    assert lost.message == "died" and not hung.exists()
     for found in others:
+        if nodes > 1 and repr(found) == "died":
+            continue  # torch's new back end ends the process as soon as a network link closes
         assert isinstance(found, tuple), found
         message, steps = found
         assert "stopped answering" in message and f"(now {TIMEOUT_SECONDS})" in message

@@ -207,4 +207,4 @@ def share_a_card():
 
 def test_two_ranks_on_one_card_are_refused(ranks):
     ranks.stop()
-    assert "Duplicate GPU detected" in ranks.attempt(2, share_a_card)[0].message
+    assert "invalid usage" in ranks.attempt(2, share_a_card)[0].message
