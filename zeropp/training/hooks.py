@@ -15,6 +15,7 @@ from zeropp import torch_private
 from zeropp.state import awaited
 from zeropp.state.parameter import is_released
 from zeropp.state.sharded import ShardedTensor
+from zeropp.torch_private import use_count
 from zeropp.training import refusals, scripted
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.runtime import Runtime
@@ -109,7 +110,7 @@ def _take_gradient(
     if type(grad) is ShardedTensor:  # a hook has made it from sharded tensors alone
         grad = grad.full_tensor()
     # If anyone else holds the gradient, they may change it in place before it is reduced.
-    shared = torch_private.use_count(grad) > sole_use_count
+    shared = use_count(grad) > sole_use_count
     runtime.receive_gradient(runtime.model.slot_homes[slot], grad.clone() if shared else grad)
     return (None,)
 

@@ -35,7 +35,7 @@ from zeropp.errors import UsageError
 from zeropp.plan.packed import BYTES
 from zeropp.state.bucket import Bucket
 from zeropp.state.parameter import is_released
-from zeropp.torch_private import Hooks
+from zeropp.torch_private import Hooks, has_storage, storage_id, version
 from zeropp.training import refusals
 from zeropp.training.activations import is_offloader, modified_in_place
 from zeropp.training.runtime import Runtime
@@ -91,7 +91,7 @@ def _cast_from(tensor: Tensor) -> Tensor | None:
     """The parameter of which `tensor` is a cast, such as autocast makes."""
     base = torch_private.view_base(tensor)
     param = torch_private.leaf_copied_to(base)
-    if param is None or is_released(param) or torch_private.version(base):
+    if param is None or is_released(param) or version(base):
         return None
     same_layout = (param.device, param.stride()) == (base.device, base.stride())
     return param if same_layout and tensor.dtype == base.dtype != param.dtype else None
@@ -163,12 +163,30 @@ class _Saver:
 
     def __init__(self, runtime: Runtime, call: Call, outer: Hooks | None) -> None:
         self.runtime, self._schedule, self.call, self.outer = runtime, runtime.schedule, call, outer
+        self._places, self._sole_dtype = (
+            runtime.schedule.mover.places_by_storage,
+            runtime.model.sole_dtype,
+        )
+        self._own_buckets = call.units[0].buckets if call.units else []
 
     def pack(self, tensor: Tensor) -> tuple[int, Any]:
         """Return how many calls had returned when `tensor` was saved, and what to keep of it."""
         call = self.call
         call.in_graph, returned = True, len(call.trace.calls)
-        if type(tensor) not in _PLAIN and isinstance(tensor, torch.nn.Parameter):
+        if type(tensor) in _PLAIN:
+            # Most are activations or the unit's own weights. Each layer saves dozens, so those two
+            # are dealt with here, without the calls that the general case needs.
+            dtype = tensor.dtype
+            is_no_cast = dtype is self._sole_dtype or not tensor.requires_grad
+            if is_no_cast and has_storage(tensor):
+                if (place := self._places.get(storage_id(tensor))) is not None:
+                    bucket, start = place
+                    if bucket in self._own_buckets and bucket.dtype is dtype and not start:
+                        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+                        return returned, _Address(bucket, bucket.generation, dtype, view, None)
+                elif not self.outer:
+                    return returned, (tensor.detach(), version(tensor))
+        elif isinstance(tensor, torch.nn.Parameter):
             if torch_private.is_wrapper(tensor):  # a detached one would have views of its parts
                 return returned, _Itself(tensor)
             tensor = tensor.detach()  # a custom Function saves a weight that it has not read
@@ -176,7 +194,7 @@ class _Saver:
             return self._index_of_read(address.bucket), address
         if self.outer:
             return returned, self.outer[0](tensor)
-        return returned, (tensor.detach(), torch_private.version(tensor))
+        return returned, (tensor.detach(), version(tensor))
 
     def _index_of_read(self, bucket: Bucket) -> int:
         """Return the index that backward must retrace to before it reads a weight of `bucket`.
@@ -207,9 +225,9 @@ class _Saver:
         node.register_hook(lambda *_: attributes.update(kept))
 
     def _find_address(self, tensor: Tensor) -> _Address | None:
-        if type(tensor) not in _PLAIN or not torch_private.has_storage(tensor):
+        if type(tensor) not in _PLAIN or not has_storage(tensor):
             return None
-        original = None if tensor.dtype is self.runtime.model.sole_dtype else _cast_from(tensor)
+        original = None if tensor.dtype is self._sole_dtype else _cast_from(tensor)
         weight = tensor if original is None else original
         place = self._schedule.place_of(weight)
         if place is None:
@@ -246,15 +264,16 @@ class _Saver:
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
-        self.runtime.retrace(self.call.trace, returned)
-        if isinstance(saved, _Address):
+        if self.runtime.retraced != (trace := self.call.trace, returned):
+            self.runtime.retrace(trace, returned)
+        if (kind := type(saved)) is _Address:
             return self._weight_at(saved)
-        if isinstance(saved, _Itself):
+        if kind is _Itself:
             return saved.weight
         if self.outer:
             return self._unpack_by_hook(returned, saved)
         tensor: Tensor = saved[0]
-        if torch_private.version(tensor) != saved[1]:
+        if version(tensor) != saved[1]:
             raise modified_in_place(tensor, saved[1])
         return tensor
 
@@ -292,7 +311,7 @@ class _InnerSaver(_Saver):
         is_weight_class = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter)
         if not is_weight_class or torch_private.is_wrapper(tensor):
             return None
-        if not torch_private.has_storage(tensor):
+        if not has_storage(tensor):
             return None
         original = _cast_from(tensor) if type(tensor) is Tensor else None
         return self._schedule.place_of(tensor if original is None else original)
