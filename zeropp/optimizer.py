@@ -16,8 +16,9 @@ from zeropp.optim.stepper import Stepper
 from zeropp.params.client_optimizer import ClientOptimizer, run_closure
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.bucket import Bucket
+from zeropp.state.pulls import pull_master
 from zeropp.state.sharded import ShardedTensor, own_piece
-from zeropp.state.shards import Cell
+from zeropp.state.shards import Cell, Layout
 from zeropp.state.store import Access
 from zeropp.training.runtime import Phase, Runtime
 
@@ -137,7 +138,8 @@ class ShardedOptimizer(Optimizer):
             state_dict = hook(self, dict(state_dict)) or state_dict
         masters = state_dict.get("masters", {})
         if "loss_scaler" in state_dict and "params" not in state_dict["param_groups"][0]:
-            self._load_share(state_dict)
+            with self._stepper.shards.meeting_to_edit("the optimizer's state"):
+                self._load_share(state_dict)
         else:
             ours = ("masters", "loss_scaler")
             self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k not in ours})
@@ -249,6 +251,15 @@ class _Master(NamedTuple):
     def read(self) -> Tensor:
         self.runtime.restore_parked()
         return self.bucket.values_of(self.piece).clone()
+
+    def comes_in_pieces(self) -> bool:
+        return True
+
+    def stamp(self) -> int:
+        return self.bucket.generation
+
+    def pull(self, layout: Layout) -> Tensor:
+        return pull_master(self.bucket, self.piece.slot, self.bucket.master.dtype)
 
     def write(self, piece: Tensor) -> None:
         raise UsageError("Change a master through its parameter, or by safe_set_full_fp32_param.")

@@ -35,11 +35,10 @@ def first_rank_alone(stage, action, folder):
     if engine.global_rank == 0 and action == "saves":
         engine.save_checkpoint(folder)
     elif engine.global_rank == 0 and action == "gathers":
-        with GatheredParameters(engine.module.blocks[1].up.weight):
+        with GatheredParameters(engine.module.blocks[1].up.weight, modifier_rank=0):
             pass
     elif engine.global_rank == 0:
-        with torch.no_grad():
-            engine(oracle.draw(engine, 0, 0))
+        engine.module.blocks[1].up.weight.data.mul_(2)
     oracle.advance(engine, range(2, 3))
 
 
@@ -47,8 +46,8 @@ def first_rank_alone(stage, action, folder):
     ("stage", "action", "first", "others"),
     [
         (2, "saves", "save", "reduce the gradients of blocks.2"),
-        (3, "gathers", "read the parameters of blocks.1", "gather the weights of the root module"),
-        (3, "evaluates", "gather the weights of the root module for forward", "backward"),
+        (3, "gathers", "read the parameters of blocks.1", "backward"),
+        (3, "edits", "edit blocks.1.up.weight", "backward"),
     ],
 )
 def test_only_rank_0_does_it(ranks, tmp_path, stage, action, first, others):
@@ -61,11 +60,6 @@ class ChoosesByRank(Stack):
         return self.blocks[dist.get_rank()](x) if self.step_number else super().run(x)
 
 
-def test_ranks_that_run_different_units_are_told_both(ranks):
-    failures = ranks.attempt(2, oracle.train_sharded, ChoosesByRank, config(3))
-    assert_all_say(failures, "Ranks disagree", "blocks.0", "blocks.1", "set_z3_leaf_modules")
-
-
 def with_a_leaf():
     model = oracle.build(ChoosesByRank, 0)
     assert zeropp.utils.set_z3_leaf_modules(model, ["ModuleList"]) == [model.blocks]
@@ -76,19 +70,6 @@ def with_a_leaf():
 def test_the_same_model_trains_with_a_leaf_or_below_stage_3(ranks):
     below = ranks.run(2, oracle.train_sharded, ChoosesByRank, config(2), sgd, 2)
     oracle.assert_same(ranks.run(2, with_a_leaf), below[0])
-
-
-def generate_unevenly():
-    engine = oracle.start(Stack, config(3))
-    with torch.no_grad():
-        for _ in range(2 + engine.global_rank):
-            engine(oracle.draw(engine, 0, 0))
-    engine.step()
-
-
-def test_ranks_stop_generating_at_different_lengths(ranks):
-    failures = ranks.attempt(2, generate_unevenly)
-    assert_all_say(failures, "rank 0: waiting to step", "rank 1: waiting to gather", "synced_gpus")
 
 
 def differ_at_start(what):
@@ -130,7 +111,7 @@ def test_a_rank_dies_or_stalls(ranks, how):
     assert_all_say(
         failures[:2],
         "stopped answering",
-        "waiting to gather the weights",
+        "waiting to start forward",
         "rank 2: gone",
         "timeout_seconds in the config (now 1.5)",
     )

@@ -56,11 +56,11 @@ def _knock(secret_is_right):
     """Return what this rank's own server says to a pull, or b"" if it hangs up."""
     engine = start(oracle.config(3), None)
     world, bucket = current_world(), engine._runtime.model.buckets[0]
-    host, port, secret = world._server._contacts[world.rank]
+    host, port, secret, proof = world._server._contacts[world.rank]
     request = as_line(bucket.offer.name, world.ballots.positions, 0, ["shard", 0, False])
     with socket.create_connection((host, port), 60) as connection:
         connection.sendall((secret if secret_is_right else bytes(32)) + as_line("pulls") + request)
-        return connection.recv(5)
+        return connection.makefile("rb").read(37).removeprefix(proof)
 
 
 @pytest.mark.slow

@@ -21,10 +21,10 @@ def start(ranks_per_node):
     return engine
 
 
-def read_alone(ranks_per_node, then):
+def edit_alone(ranks_per_node, then):
     engine = start(ranks_per_node)
     if dist.get_rank() == 0:
-        engine.module.head.weight.sum().item()
+        engine.module.head.weight.data.mul_(2)
     {"barrier": dist.barrier, "all_gather": lambda: dist.all_gather_object([0, 0], 0)}[then]()
 
 
@@ -33,9 +33,9 @@ def read_alone(ranks_per_node, then):
 def test_the_lone_rank_learns_where_the_others_are(ranks, ranks_per_node, then):
     """The timeout is longer than the test's own."""
     with mock.patch("ranks.GRACE_SECONDS", 1):
-        failure = ranks.attempt(2, read_alone, ranks_per_node, then)[0]
+        failure = ranks.attempt(2, edit_alone, ranks_per_node, then)[0]
     assert "RankError" in failure.kinds
-    assert "rank 0: waiting to read the parameters of the root module (head" in failure.message
+    assert "rank 0: waiting to edit head.weight" in failure.message
     assert f"rank 1: waiting to finish torch.distributed.{then}" in failure.message
 
 

@@ -13,17 +13,22 @@ from zeropp.checkpoint.files import locate, replacing
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import Spec
 from zeropp.checkpoint.writers import in_file_order, write_safetensors, write_torch
-from zeropp.comm.collective import Action, Collective
+from zeropp.comm.collective import Action
+from zeropp.state.bucket import Bucket
+from zeropp.state.pulls import pull_masters
 from zeropp.training.model import ShardedModel
 
 
 def gather_state_dict(
     state: TrainingState, *, exclude_frozen: bool = False
 ) -> dict[str, Any] | None:
-    """Collective. Rank 0 gets the state dict, on the CPU; the others get None."""
-    inventory = _prepare(state, exclude_frozen, Action.GATHER_MODEL())
-    first = state.model.mesh.rank == 0
-    gathered = _gather(state.model, inventory, _specs(state.model, inventory))
+    """Rank 0 gets the state dict, on the CPU, even if it calls alone. The others get None."""
+    mesh = state.model.mesh
+    is_alone, first = mesh.together(Action.GATHER_MODEL()) is None, mesh.rank == 0
+    inventory = _prepare(state, exclude_frozen, is_alone)
+    if is_alone and not first:
+        return None
+    gathered = _gather(state.model, inventory, _specs(state.model, inventory), is_alone)
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if first}
     return _state_dict(inventory, tensors) if first else None
 
@@ -43,7 +48,8 @@ def save_weights(
     if grid.model_size > 1:
         folder, name = os.path.split(filename)
         filename = os.path.join(folder, f"mp_rank_{grid.model_rank:02}_{name}")
-    inventory = _prepare(state, exclude_frozen, Action.EXPORT())
+    model.mesh.barrier(Action.EXPORT())  # if only some ranks call, the error names this call
+    inventory = _prepare(state, exclude_frozen)
     specs = _specs(model, inventory)
     names = {spec: name for name, spec in specs.items()}
     gathered = _gather(model, inventory, [names[spec] for spec in in_file_order(names)])
@@ -65,9 +71,9 @@ def save_weights(
     together(model.meshes.job.all_gather_object, Action.FINISH_EXPORT(), write)
 
 
-def _prepare(state: TrainingState, exclude_frozen: bool, what: Collective) -> Inventory:
-    state.model.mesh.barrier(what)  # if only some ranks call, the error names this call
-    inventory = Inventory(state.runtime.settled(masters=[]), exclude_frozen)
+def _prepare(state: TrainingState, exclude_frozen: bool, is_alone: bool = False) -> Inventory:
+    model = state.runtime.settled(collective=not is_alone, masters=[])
+    inventory = Inventory(model, exclude_frozen)
     inventory.check_readable()
     return inventory
 
@@ -83,11 +89,17 @@ def _specs(model: ShardedModel, inventory: Inventory) -> dict[str, Spec]:
 
 
 def _gather(
-    model: ShardedModel, inventory: Inventory, names: Iterable[str]
+    model: ShardedModel, inventory: Inventory, names: Iterable[str], is_alone: bool = False
 ) -> Iterator[tuple[str, Tensor]]:
     slots = {name: slot for slot, name in inventory.sharded.items()}
     buckets = {slot: bucket for bucket in model.buckets for slot in bucket.slots}
-    whole = functools.lru_cache(maxsize=1)(lambda bucket: bucket.read())
+
+    @functools.lru_cache(maxsize=1)
+    def whole(bucket: Bucket) -> Tensor:
+        return (
+            pull_masters(bucket, range(bucket.numel), bucket.dtype) if is_alone else bucket.read()
+        )
+
     for name in names:
         slot = slots.get(name)
         yield name, inventory.unsharded[name] if slot is None else slot.view(whole(buckets[slot]))

@@ -133,7 +133,7 @@ class Ballots:
         what: Collective,
         order: int,
         flags: int,
-        patient: bool,
+        patient: bool | float,
         seconds: float,
         has_failed: Callable[[], object],
     ) -> int | None:
@@ -150,8 +150,8 @@ class Ballots:
             hashlib.blake2b(text, digest_size=8).hexdigest(),
             order,
             flags,
-            patient,
-            patience=0.0 if in_a_run else _PATIENCE,
+            patient is True,
+            patience=0.0 if in_a_run else float(patient) or _PATIENCE,
             longest=seconds / 2,
             hold=0.0 if in_a_run else _FIRST_HOLD,
             collectives=collectives - circle.collectives,
@@ -179,6 +179,10 @@ class Ballots:
                 raise Unanswered
 
     # On any thread
+
+    @property
+    def has_caller(self) -> bool:
+        return self._caller is not None
 
     def position(self, ranks: Ranks, positions: dict[str, int] | None = None) -> int:
         """How many collectives this rank, or the one with `positions`, has begun with `ranks`."""
@@ -210,7 +214,7 @@ class Ballots:
         assert circle.parent is not None
         try:
             streams = await self._server.open(circle.parent, "ballots", circle.name, self._rank)
-        except OSError:
+        except (OSError, EOFError):
             self._break(circle)
         else:
             with contextlib.closing(streams[1]):
@@ -330,10 +334,9 @@ class Ballots:
             caller.calm = now
         if len(tally.parties) > 1 or is_last:  # another rank is still at work, on calls of its own
             caller.heard = now
-        if caller.patient:
-            gives_up = now - caller.calm > min(_PATIENCE, caller.longest)
-        else:
-            gives_up = party.waited >= min(party.patience * party.size, caller.longest)
+        gives_up = now - caller.calm > min(_PATIENCE * party.size, caller.longest)
+        if not caller.patient:
+            gives_up |= party.waited >= min(party.patience * party.size, caller.longest)
         if verdict is Verdict.TOGETHER:
             self._caller = None
             self.count(circle.ranks)

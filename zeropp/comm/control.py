@@ -46,17 +46,14 @@ _AGREE_TAG, _DATA_TAG, _OBJECT_TAG, _HANG_UP_TAG, FIRST_FREE_TAG = range(1, 6)
 _LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
 _DISAGREE = (
-    "Ranks disagree on what to do next:\n{}\nEvery rank must make the same calls in the same "
-    "order, and on the same engine: forward, backward, step, saving, loading and gathering. "
-    "Reading a sharded weight, gradient or state gathers it, and so does torch.save. At stage 3 "
-    "they must also run the same units the same number of times, so generate with "
-    "synced_gpus=True, and mark a module inside which ranks branch with "
-    "zeropp.utils.set_z3_leaf_modules."
+    "Ranks disagree on what to do next:\n{}\nEvery rank must make these calls, in the same order "
+    "and on the same engine: backward, step, saving and loading a checkpoint, and edits of sharded "
+    "weights. Forwards and reads may differ."
 )
 _SILENT = (
     "A rank stopped answering:\n{}\nEither it died (see its log), or it skipped a call that every "
-    "rank must make (saving, loading, gathering, or a forward at stage 3). If it is only slow, "
-    "raise zeropp.timeout_seconds in the config (now {:g}), or call engine.set_timeout."
+    "rank must make (backward, step, saving or loading a checkpoint, or an edit). If it is only "
+    "slow, raise zeropp.timeout_seconds in the config (now {:g}), or call engine.set_timeout."
 )
 _UNCONNECTED = (
     "The ranks could not connect to each other: {}\nCheck that all of them reach zeropp.initialize "

@@ -163,6 +163,16 @@ class Mesh:
         """Into how many parts the mesh cuts a buffer."""
         return fan_out(self.hops)
 
+    @cached_property
+    def whole(self) -> "Mesh":
+        """A mesh of all the ranks that this one was split from, with no links."""
+        return Mesh(self.world, self.grid, self.control)
+
+    @property
+    def position(self) -> int:
+        """How many collectives this rank has begun with all of those, which each counts alike."""
+        return self.world.ballots.position(self.control.ranks()) if self.world.ballots else 0
+
     def own_part(self, buffer: Tensor) -> Tensor:
         return own_part(buffer, self.hops)
 
@@ -244,12 +254,13 @@ class Mesh:
         return queue.submit(agree_and_run, self.aside, uses if len(self.links) > 1 else None)
 
     def together(
-        self, what: Collective, order: int = 0, flags: int = 0, patient: bool = False
+        self, what: Collective, order: int = 0, flags: int = 0, patient: bool | float = False
     ) -> int | None:
         """Return the OR of the `flags` if all ranks have come to `what`, or None to go alone.
 
         See Note [Together or alone]. If ranks come to different calls, those with a lower `order`
-        go alone while the others wait. A `patient` caller waits for a slow rank until the timeout.
+        go alone while the others wait. A `patient` caller waits for a slow rank until the timeout,
+        or for so many seconds.
         """
         world, control = self.world, self.control
         ranks, queue = control.ranks(self.inside_node), world.queue
@@ -272,6 +283,22 @@ class Mesh:
         if united is not None:
             world.agreement.record(Call(what, control.number, routine=False), ranks)
         return united
+
+    def read(
+        self,
+        what: Collective,
+        together: Callable[[], Value],
+        alone: Callable[[], Value],
+        patient: bool | float = False,
+    ) -> Value:
+        """Call `together`, whose jobs need no further agreement, if all ranks have come to `what`.
+
+        Otherwise call `alone`.
+        """
+        if self.together(what, patient=patient) is None:
+            return alone()
+        with self.agreed():
+            return together()
 
     def fail_in_silence(self, what: Collective) -> RankError:
         """A rank did not answer about `what`. Fail the queue, and return the error to raise."""
@@ -345,13 +372,6 @@ class Mesh:
 
     def barrier(self, what: Collective) -> None:
         self.any(what, False)
-
-    def confirm_guesses(self, what: Collective) -> None:
-        """Meet the other ranks, if any call was launched on a guess: see Note [Agree once]."""
-        guessed = self.world.agreement.take_guessed()
-        if guessed and not self.world.queue.failure:  # a failure is raised by the next wait
-            inside_node = len(guessed) < self.size
-            Mesh(self.world, self.grid, self.control, inside_node=inside_node).barrier(what)
 
     def any(self, what: Collective, flag: bool) -> bool:
         return bool(self.wait(self._submit(what, False, lambda: int(flag), bool)))

@@ -38,7 +38,7 @@ from zeropp.plan.grid import Ranks
 
 _MOST_CONNECTIONS = 32
 _CHUNK_BYTES = 1 << 20  # sent before the server turns to anything else
-_POLL_SECONDS = 0.002
+_POLL_SECONDS, _STUCK_SECONDS = 0.002, 2.0
 # Lone reads are reported once they have taken this long, and this share of the time since the
 # first, at this many different points of training.
 _SLOW_SECONDS, _SLOW_SHARE, _OFTEN = 10.0, 0.2, 10
@@ -86,7 +86,16 @@ class Offer:
 class Pulls:
     """See Note [Pulls]."""
 
-    def __init__(self, server: Server, ballots: Ballots, rank: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        server: Server,
+        ballots: Ballots,
+        rank: int,
+        device: torch.device,
+        is_waiting: Callable[[], bool],
+    ) -> None:
+        """`is_waiting` tells the server's thread whether the script is waiting for other ranks."""
+        self._is_waiting = is_waiting
         self._server, self._ballots, self._rank, self._device = server, ballots, rank, device
         self._process = os.getpid()
         self._offers = weakref.WeakValueDictionary[str, Offer]()
@@ -111,6 +120,10 @@ class Pulls:
             self._sources[name] = ranks, offer.sources
             weakref.finalize(offer, self._drop, name, ranks).atexit = False
         return offer
+
+    def is_served(self, offer: Offer) -> bool:
+        """Whether some rank may yet pull from `offer`."""
+        return offer.name in self._sources and self._server.is_running
 
     def _drop(self, name: str, ranks: Ranks) -> None:
         if self._server.is_running and os.getpid() == self._process:
@@ -168,6 +181,16 @@ class Pulls:
             self._stream = torch.cuda.Stream(self._device)
             torch.cuda.set_stream(self._stream)  # for this thread only
         return await sources[source](*arguments)
+
+    async def unless_stuck(self, condition: Callable[[], bool]) -> bool:
+        """Wait for the script to bring `condition` about. Return False if it is not going to."""
+        moved = time.monotonic()
+        while not condition():
+            moved = moved if self._is_waiting() else time.monotonic()
+            if time.monotonic() - moved > _STUCK_SECONDS:
+                return False
+            await asyncio.sleep(10 * _POLL_SECONDS)
+        return True
 
     def _has_caught_up(self, theirs: dict[str, int]) -> bool:
         leads = [own - theirs.get(name, own) for name, own in self._ballots.positions.items()]

@@ -2,8 +2,8 @@
 
 It runs an event loop. Other ranks connect to it and name a service, such as the votes of
 `ballots.py` or the pulls of `pulls.py`, and the watchdog's looks run on it too. A connection must
-open with this rank's secret, which only the job's ranks were told. Messages are lines of JSON and
-raw bytes, so nothing is unpickled.
+open with this rank's secret, which only the job's ranks were told, and the server proves itself
+with a second one. It reads only lines of JSON, and unpickles nothing.
 """
 
 import asyncio
@@ -32,10 +32,16 @@ class _Contact(NamedTuple):
     host: str
     port: int
     secret: bytes
+    proof: bytes
 
 
 def as_line(*items: Any) -> bytes:
     return json.dumps(items).encode() + b"\n"
+
+
+def _check(given: bytes, proof: bytes) -> None:
+    if not hmac.compare_digest(given, proof):
+        raise ConnectionError("Another program has that rank's port.")
 
 
 class Server:
@@ -44,8 +50,8 @@ class Server:
         host = gloo_address()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-        self._secret = secrets.token_bytes(_SECRET_BYTES)
-        own = _Contact(host, self._listener.getsockname()[1], self._secret)
+        self._secret, self._proof = (secrets.token_bytes(_SECRET_BYTES) for _ in range(2))
+        own = _Contact(host, self._listener.getsockname()[1], self._secret, self._proof)
         self._contacts: list[_Contact] = all_gather(own)
         self.services: dict[str, Service] = {}
         self.loop = asyncio.SelectorEventLoop()  # whatever policy the script has set
@@ -88,19 +94,26 @@ class Server:
 
     def dial(self, rank: int, service: str, seconds: float) -> socket.socket:
         """Open a blocking connection to a service of `rank`. Raises OSError."""
-        host, port, secret = self._contacts[rank]
-        connection = socket.create_connection((host, port), seconds)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sendall(secret + as_line(service))
+        host, port, secret, proof = self._contacts[rank]
+        with contextlib.ExitStack() as unless_proved:
+            connection = unless_proved.enter_context(
+                socket.create_connection((host, port), seconds)
+            )
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.sendall(secret + as_line(service))
+            with connection.makefile("rb") as reader:
+                _check(reader.read(_SECRET_BYTES), proof)
+            unless_proved.pop_all()
         return connection
 
     async def open(
         self, rank: int, service: str, *arguments: Any
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """On the server's thread: open a connection to a service of `rank`. Raises OSError."""
-        host, port, secret = self._contacts[rank]
+        """On the server's thread: open a connection to a service of `rank`."""
+        host, port, secret, proof = self._contacts[rank]
         reader, writer = await asyncio.open_connection(host, port, limit=_LONGEST_LINE)
         writer.write(secret + as_line(service, *arguments))
+        _check(await reader.readexactly(_SECRET_BYTES), proof)
         return reader, writer
 
     # On the server's thread
@@ -133,5 +146,6 @@ class Server:
                 # asyncio does this only for listeners that it has made itself.
                 connection = writer.get_extra_info("socket")
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                writer.write(self._proof)
                 service, *arguments = json.loads(await reader.readuntil())
                 await self.services[service](reader, writer, *arguments)

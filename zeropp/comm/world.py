@@ -94,7 +94,7 @@ class World:
         self._server = server = Server(self.device, control.all_gather_object)
         self.ballots = Ballots(server, self.script, self.rank)
         self.ballots.add(range(self.size))
-        self.pulls = Pulls(server, self.ballots, self.rank, self.device)
+        self.pulls = Pulls(server, self.ballots, self.rank, self.device, self._is_waiting)
         server.soon(lambda: server.spawn(self._watch(store, server)))
         server.start()
         atexit.register(self._end)
@@ -105,6 +105,10 @@ class World:
         watched = store, self.agreement, self._presence, self.queue, self.script
         await Watchdog(*watched, self.control).watch()
         server.close()  # this rank has failed, and the others must not wait for its votes
+
+    def _is_waiting(self) -> bool:
+        is_voting = self.ballots is not None and self.ballots.has_caller
+        return is_voting or bool(self._presence.waiting_for or self.script.call())
 
     def _end(self) -> None:
         """See Note [Staying to the end]."""

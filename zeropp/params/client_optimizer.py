@@ -20,7 +20,8 @@ from zeropp.optim.sharded_updater import ShardedUpdater
 from zeropp.optim.step_hooks import ENGINE_STEP, EngineMethod, Guard
 from zeropp.optim.stepper import Stepper
 from zeropp.optim.updaters import map_tensors
-from zeropp.params.state_view import LazyDict, StateView
+from zeropp.params.state_shelf import StateOffer
+from zeropp.params.state_view import LazyDict, StateView, outline_share
 from zeropp.state.sharded import unsharded
 from zeropp.training.hooks import Attribute, Hook
 from zeropp.training.runtime import Phase, Runtime
@@ -39,6 +40,7 @@ class ClientOptimizer:
     def __init__(self, stepper: Stepper, runtime: Runtime, engine_step: Callable[[], None]) -> None:
         self._stepper, self._runtime, self._engine_step = stepper, runtime, engine_step
         self._views: dict[StateTable, StateView] = {}
+        self.offer = StateOffer(stepper, outline_share)
         self._loading: dict[Any, Any] = {}  # the state that `load_state_dict` was given
         self._update: Callable[[], None] | None = None  # while a script's wrapper of `step` runs
         self._script_is_stepping = False
@@ -162,7 +164,7 @@ class ClientOptimizer:
                 if isinstance(updater, ShardedUpdater):
                     table.install(table.live)
                 elif table not in self._views:
-                    self._views[table] = StateView(self._stepper, self._runtime, table)
+                    self._views[table] = StateView(self._stepper, self._runtime, table, self.offer)
                     table.install(self._views[table].entries)
 
     def take_state(self) -> None:
@@ -195,7 +197,8 @@ class ClientOptimizer:
         else:
             table.live, table.shared_keys = defaultdict(dict), []
             table.install(table.live)
-        self._stepper.editor.replace(table, entries)
+        with self._stepper.shards.meeting_to_edit("the optimizer's state"):
+            self._stepper.editor.replace(table, entries)
 
     def before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Take the state out of the `saved` dict, for `after_load` to install.

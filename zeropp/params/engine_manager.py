@@ -144,9 +144,12 @@ class GatheringManager(EngineManager):
             return param
         return self.runtime.summon(self._homes[param])
 
+    def after_use(self, param: nn.Parameter) -> None:
+        self.runtime.after_use(self._homes[param])
+
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         self.one_model.catch_up()
-        self.runtime.pin([self._homes[param] for param in params])
+        self.runtime.pin([self._homes[param] for param in params], modifier_rank is None)
         if self.runtime.schedule.running:
             super().pin(params, modifier_rank)
 

@@ -18,9 +18,10 @@ _AVERAGE = "average"
 
 
 class GatheredParameters:
-    """Gather sharded parameters inside a `with` block, which every rank must enter.
+    """Gather sharded parameters inside a `with` block.
 
-    Edits are kept: those of `modifier_rank` if it is given, and every rank gets them.
+    Any rank may enter it alone to read. To edit, all must enter, and all then get the edits: those
+    of `modifier_rank` if it is given.
     Anything in `params` that is not sharded is left alone.
     """
 
@@ -87,7 +88,11 @@ class GatheredParameters:
     def _serve(self, requests: set[int | str]) -> bool:
         """Carry out all ranks' `requests`, or return False if no rank has any. Collective."""
         what = Action.LEAVE_GATHERED()
-        if not self._mesh.any(what, bool(requests)):
+        if has_modifier():
+            wanted = self._mesh.any(what, bool(requests))
+        else:
+            wanted = bool(self._mesh.together(what, 1, bool(requests), patient=True))
+        if not wanted:
             return False
         requests = self._mesh.all_reduce_object(what, requests, set.union)
         if _AVERAGE in requests:

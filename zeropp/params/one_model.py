@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from zeropp.comm.collective import Action
+from zeropp.errors import RankError
 from zeropp.params.gathered import average_in_block
 from zeropp.plan.packed import is_plain
 from zeropp.state import awaited
@@ -89,9 +90,18 @@ class OneModel:
     def can_average(self) -> bool:
         return self._is_apart and self._is_between_passes
 
+    def _meet(self) -> None:
+        mesh, what = self._runtime.model.mesh, Action.AVERAGE()
+        if mesh.together(what, 1, patient=True) is None:
+            raise RankError(
+                f"Rank {mesh.world.rank} is waiting to {what}, but other ranks have gone on. With "
+                "zeropp.local_steps each group has its own weights, so make this call on every "
+                "rank, or call engine.synchronize() on every rank before it."
+            )
+
     def synchronize(self) -> None:
         if self._runtime.exchanger is not None:
-            self._runtime.model.mesh.barrier(Action.AVERAGE())
+            self._meet()
             self._is_owed = False
             self._runtime.await_weights()
             awaited.let_go(self._runtime.model.homes)
@@ -105,11 +115,13 @@ class OneModel:
     def ensure_after_edits(self) -> None:
         """Like `ensure`, but also compare frozen weights, which edits can make differ with no step.
 
-        That always communicates, so it is for calls that all ranks make anyway.
+        That always communicates, so it is for calls that all ranks usually make.
         """
         exchanger = self._runtime.exchanger
-        if exchanger is not None and exchanger.in_step and self._is_between_passes:
-            self._runtime.model.mesh.barrier(Action.AVERAGE())
+        may_differ = exchanger is not None and exchanger.in_step and self._is_between_passes
+        mesh = self._runtime.model.mesh
+        if may_differ and mesh.together(Action.AVERAGE(), 1, patient=True) is not None:
+            assert exchanger is not None
             self._runtime.settled()
             exchanger.in_step = not exchanger.differing_buckets()
         self.ensure()

@@ -5,7 +5,7 @@ Each tensor there is a sharded one that reads and writes the updater's own, so a
 takes effect at once. Any other edit, such as removing an entry or setting a count, is found by
 comparing the entries with what we put there, before the state is next used. Only the ranks that
 have a piece of a parameter know what state it has, so the entries are made at the first look after
-each step, and that look is collective. A script that never looks pays nothing.
+each step, when the ranks pool that or one pulls it. A script that never looks pays nothing.
 """
 
 import functools
@@ -34,9 +34,10 @@ from zeropp.optim.updaters import (
     plain_tensors,
     unflattened,
 )
+from zeropp.params.state_shelf import StateOffer
 from zeropp.plan.layout import Piece, Slot
 from zeropp.state.sharded import ShardedTensor
-from zeropp.state.shards import Cell
+from zeropp.state.shards import Cell, Layout
 from zeropp.training.runtime import Phase, Runtime
 
 
@@ -97,7 +98,7 @@ class _Values:
         self, view: "StateView", piece: Piece, label: Any, index: int | None, dtype: torch.dtype
     ) -> None:
         self._updater: Updater = view.stepper.updater_of[piece.slot]
-        self._runtime = weakref.ref(view.runtime)
+        self._runtime, self._offer = weakref.ref(view.runtime), view.offer
         self._piece, self._label, self._index = piece, label, index
         self._nothing = torch.empty(0, dtype=dtype, device=view.device)
 
@@ -113,6 +114,18 @@ class _Values:
         if self._index is None:
             return self._updater.read_elements(self._piece, self._label, 0, self._piece.length)
         return self._inner().reshape(-1)
+
+    def comes_in_pieces(self) -> bool:
+        return True
+
+    def stamp(self) -> None:
+        """Only steps and edits change the state."""
+
+    def pull(self, layout: Layout) -> Tensor:
+        whole = self._offer.pull(layout, self._piece.slot, self._label, self._index)
+        if whole is None:
+            raise UsageError(f"The optimizer no longer has {layout.name}.")
+        return whole
 
     def write(self, piece: Tensor) -> None:
         if self._piece.length and self._index is None:
@@ -152,11 +165,51 @@ def _contents(value: Any) -> tuple[list[Any], list[Any]]:
     return leaves, [*map(torch_private.version, plain), *counts]
 
 
+def outline_share(stepper: Stepper, number: int) -> dict[str, tuple[int, State]]:
+    """Describe the state, in one table, of each parameter that starts in this rank's shard."""
+    table = stepper.tables[number]
+    return {
+        piece.slot.name: _describe(stepper, table, piece)
+        for piece in stepper.pieces
+        if piece.start == 0 and piece.slot.param in table.params
+        if stepper.updater_of[piece.slot].has_state(piece)
+    }
+
+
+def _describe(stepper: Stepper, table: StateTable, piece: Piece) -> tuple[int, State]:
+    """Return the index of the shard that holds the parameter, and an outline of its state.
+
+    The index is -1 if the parameter is cut across shards. Only scalars and shared state keep
+    their values in the outline.
+    """
+
+    def outline(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, device="meta") if tensor.dim() else tensor.cpu()
+
+    state = {}
+    for label, value in stepper.updater_of[piece.slot].outline_state(piece).items():
+        if not table.owns(label) or str(label).startswith(COUNTER):
+            continue
+        key = table.key_of(label)
+        if str(key).startswith(SHARED):
+            state[key] = map_tensors(Tensor.cpu, from_whole(value))
+        elif is_elementwise(value) and value.shape == (piece.length,):
+            state[key] = _Elements(value.dtype)
+        else:
+            state[key] = map_tensors(outline, value)
+    if type(state.get("step")) is int and is_torchs(table.owner):
+        state["step"] = torch.tensor(float(state["step"]), device="cpu")
+    is_part = piece.length < piece.slot.numel
+    return -1 if is_part else stepper.shards.index, state
+
+
 class StateView:
     """One table of an optimizer's state. See Note [The client's state]."""
 
-    def __init__(self, stepper: Stepper, runtime: Runtime, table: StateTable) -> None:
-        self.stepper, self.runtime, self._table = stepper, runtime, table
+    def __init__(
+        self, stepper: Stepper, runtime: Runtime, table: StateTable, offer: StateOffer
+    ) -> None:
+        self.stepper, self.runtime, self._table, self.offer = stepper, runtime, table, offer
         self.device = runtime.model.mesh.world.device
         self._given: dict[Any, dict[Any, _Given]] = {}  # by parameter, and None for shared keys
         self.is_current = False
@@ -176,15 +229,7 @@ class StateView:
             return
         self._check_outdated_copies()
         self.runtime.restore_parked()
-        described = {
-            piece.slot.name: self._describe(piece)
-            for piece in self.stepper.pieces
-            if piece.start == 0 and piece.slot.param in self._table.params
-            if self.stepper.updater_of[piece.slot].has_state(piece)
-        }
-        if self.stepper.shards.mesh.links:
-            mesh = self.runtime.model.step_mesh
-            described = mesh.all_reduce_object(Action.READ_STATE(), described, operator.or_)
+        described = self._outline()
         homes = self.stepper.editor.homes
         shared: State = {}
         for param in (
@@ -199,31 +244,17 @@ class StateView:
         self._fill(self.entries, None, {k.removeprefix(SHARED): v for k, v in shared.items()}, None)
         self.is_current = True
 
-    def _describe(self, piece: Piece) -> tuple[int, State]:
-        """Return the index of the shard that holds the parameter, and an outline of its state.
-
-        The index is -1 if the parameter is cut across shards. Only scalars and shared state keep
-        their values in the outline.
-        """
-
-        def outline(tensor: Tensor) -> Tensor:
-            return torch.empty_like(tensor, device="meta") if tensor.dim() else tensor.cpu()
-
-        state = {}
-        for label, value in self.stepper.updater_of[piece.slot].outline_state(piece).items():
-            if not self._table.owns(label) or str(label).startswith(COUNTER):
-                continue
-            key = self._table.key_of(label)
-            if str(key).startswith(SHARED):
-                state[key] = map_tensors(Tensor.cpu, from_whole(value))
-            elif is_elementwise(value) and value.shape == (piece.length,):
-                state[key] = _Elements(value.dtype)
-            else:
-                state[key] = map_tensors(outline, value)
-        if type(state.get("step")) is int and is_torchs(self._table.owner):
-            state["step"] = torch.tensor(float(state["step"]), device="cpu")
-        is_part = piece.length < piece.slot.numel
-        return -1 if is_part else self.stepper.shards.index, state
+    def _outline(self) -> dict[str, tuple[int, State]]:
+        mesh, table = self.runtime.model.step_mesh, self.stepper.tables.index(self._table)
+        own = outline_share(self.stepper, table)
+        if not self.stepper.shards.mesh.links:
+            return own
+        what = Action.CHECKSUMMED(Action.READ_STATE(), table)
+        return mesh.read(
+            what,
+            lambda: mesh.all_reduce_object(what, own, operator.or_),
+            lambda: self.offer.pull_outline(table),
+        )
 
     def _show(self, param: Any, holder: int, described: State) -> None:
         own = dict.get(self.entries, param)
@@ -296,7 +327,9 @@ class StateView:
             return
         added, removed, leaving = self._find_edits()
         _detach_from_engine(leaving)
-        self.stepper.editor.put(self._table, added, removed)
+        if added or removed:
+            with self.stepper.shards.meeting_to_edit("the optimizer's state"):
+                self.stepper.editor.put(self._table, added, removed)
 
     def expire(self) -> None:
         """Mark the entries as out of date, because the state is about to change."""

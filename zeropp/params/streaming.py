@@ -20,7 +20,7 @@ from zeropp.errors import UsageError
 from zeropp.plan import packed
 from zeropp.plan.layout import Slot, full_shape
 from zeropp.state.parameter import is_absent, is_released
-from zeropp.training.copies import Copies, shaped
+from zeropp.training.copies import Copies, describe, pull_copies, shaped
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.runtime import Runtime
 from zeropp.training.unit import Unit
@@ -51,8 +51,8 @@ def named_weights(
 def _stream(
     runtime: Runtime, dtype: torch.dtype | None, exclude_frozen: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    runtime.model.mesh.barrier(Action.ITERATE(str(dtype), bool(exclude_frozen)))
-    model = runtime.settled(masters=[])
+    united = runtime.model.step_mesh.together(Action.ITERATE(str(dtype), bool(exclude_frozen)))
+    model = runtime.settled(collective=united is not None, masters=[])
     batches, budget = _plan(model, _list_entries(model, dtype, exclude_frozen), dtype)
     generations = [bucket.generation for bucket in model.buckets]
     last_nbytes = 0
@@ -147,7 +147,16 @@ class _Batch:
             homes = (home for entry in self.entries for home in entry.homes)
             self._wanted = [home for home in homes if is_released(home.slot.param)]
             if self._wanted:
-                self._copies = Copies(self._model, self._wanted, self._dtype)
+                what = Action.IN_DTYPE(describe(self._wanted), str(self._dtype))
+                self._model.step_mesh.read(what, self._gather, self._pull)
+
+    def _gather(self) -> None:
+        self._copies = Copies(self._model, self._wanted or [], self._dtype)
+
+    def _pull(self) -> None:
+        homes = self._wanted or []
+        flats = pull_copies(homes, self._dtype)
+        self._flats = dict(zip((home.slot for home in homes), flats, strict=True))
 
     def take(self) -> tuple[_Entry, Tensor]:
         self.start()

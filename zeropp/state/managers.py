@@ -37,6 +37,10 @@ class Manager(ABC):
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
         """Run `fill` on `param`'s values. It sets them all, so the old ones are not needed."""
         fill(self.summon(param, [param]))
+        self.after_use(param)
+
+    def after_use(self, param: nn.Parameter) -> None:  # noqa: B027
+        """An operation has run on what `summon` returned, and may have changed it."""
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         """Gather `params`, and keep them so until `unpin`."""

@@ -15,6 +15,7 @@ from zeropp.comm.mesh import Mesh
 from zeropp.comm.pulls import Answer
 from zeropp.formats import QUANT_GROUP, message_bytes
 from zeropp.ops import partition
+from zeropp.plan.layout import Slot
 from zeropp.plan.policy import EXACT, Encoding
 from zeropp.state.bucket import Bucket, Weights
 from zeropp.state.edits import Watch
@@ -65,6 +66,12 @@ def pull_masters(bucket: Bucket, part: range, dtype: torch.dtype) -> Tensor:
     `part` must cover whole quantization groups.
     """
     return without_autograd(lambda: _pull_masters(bucket, part, dtype))
+
+
+def pull_master(bucket: Bucket, slot: Slot, dtype: torch.dtype) -> Tensor:
+    """Return the flat master of one parameter that is not packed."""
+    part = range(slot.offset, slot.offset - (-slot.numel // QUANT_GROUP) * QUANT_GROUP)
+    return pull_masters(bucket, part, dtype)[: slot.numel]
 
 
 def _pull_masters(bucket: Bucket, part: range, dtype: torch.dtype) -> Tensor:

@@ -8,12 +8,14 @@ ordinary PyTorch code gets PyTorch's results on them. An operation follows one o
 3. A reduction of the whole tensor runs on the pieces, and each rank sends one number. The
    reductions of one `_foreach` call share a message.
 4. Anything else gathers its operands, gives a plain tensor, and puts back what it wrote.
-Rules 3 and 4 are collective. The choice of rule never depends on the rank. Rule 1 assumes that a
-plain operand is the same on all ranks. Inside an autograd graph it is not, so there rule 4 applies.
+The choice of rule never depends on the rank. Rule 1 assumes that a plain operand is the same on all
+ranks. Inside an autograd graph it is not, so there rule 4 applies. A rank that comes to rule 3 or 4
+alone pulls the whole operands: see Note [Recipes].
 DTensor cannot serve here: it cuts along a dimension, and our pieces are ranges of a flat buffer.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.state import op_kinds, parameter
 from zeropp.state.op_kinds import Kind, Operator, Reduction, aten
+from zeropp.state.recipes import Operand, Plain, Recipe, Sharded, key_of
 from zeropp.state.shards import Cell, InMemory, Layout, ShardGroup, in_batches
 from zeropp.torch_private import call_by_names
 
@@ -56,7 +59,7 @@ class ShardedTensor(Tensor):
         return self.is_dense and self.cell.layout.matches(layout)
 
     def full_tensor(self) -> Tensor:
-        """The values as a plain tensor. Collective."""
+        """The values as a plain tensor."""
         return _view_like(self, self.cell.gather())
 
     def piece_of(self, tensor: Tensor) -> Tensor:
@@ -67,7 +70,17 @@ class ShardedTensor(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = op_kinds.classify(op)
-        return _RULES[operator.kind](op, operator, dict(zip(operator.names, args), **kwargs or {}))
+        rule, given = _RULES[operator.kind], dict(zip(operator.names, args), **kwargs or {})
+        if operator.kind not in _USE_VALUES:
+            return rule(op, operator, given)
+        cells = _cells(list(given.values()))
+        if not cells or cells[0].layout.shard_group.stepping:
+            return rule(op, operator, given)
+        if written := _cells([given.get(name) for name in operator.written]):
+            with _editing(written):
+                return rule(op, operator, given)
+        in_pieces = all(cell.comes_in_pieces() for cell in cells)
+        return (rule if in_pieces else _gathered)(op, operator, given)
 
     # What torch does not send through its dispatcher
 
@@ -90,9 +103,12 @@ class ShardedTensor(Tensor):
         if old.in_engine:  # it stays the engine's tensor, while its views keep the old values
             self.cell = Cell(old.layout, old.values, old.dtype, old.device, in_engine=True)
             old.leave_engine()
-            self.cell.write(piece)
+            with _editing([self.cell]):
+                self.cell.write(piece)
         else:
             cell = Cell(old.layout, InMemory(piece.clone()), values.dtype, values.device)
+            if not old.layout.shard_group.stepping:
+                cell.set_key(key_of(old.identity, getattr(values, "cell", old).identity))
             torch_private.set_data(self, ShardedTensor.of(cell, self.shape))
             self.cell = cell
 
@@ -126,13 +142,13 @@ class ShardedTensor(Tensor):
         return format(self.item(), spec) if not self.dim() else format(repr(self), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        """Show no values: gathering them is collective, and one rank alone may print."""
+        """Show no values, so that a debugger or a log line sends nothing."""
         name = self.cell.layout.name
         return f"ShardedTensor({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The values of a sharded tensor or a stage-3 weight, gathered into host memory. Collective."""
+    """The values of a sharded tensor or a stage-3 weight, gathered into host memory."""
     if isinstance(tensor, ShardedTensor):
         return tensor.full_tensor().to("cpu", copy=True)
     return parameter.read(tensor).cpu() if parameter.is_absent(tensor) else tensor
@@ -174,6 +190,22 @@ def _tensors(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def _cells(value: Any) -> list[Cell]:
+    return [tensor.cell for tensor in _tensors(value) if isinstance(tensor, ShardedTensor)]
+
+
+@contextlib.contextmanager
+def _editing(cells: list[Cell]) -> Iterator[None]:
+    by_group: dict[ShardGroup, list[Cell]] = {}
+    for cell in dict.fromkeys(cells):
+        if cell.in_engine:
+            by_group.setdefault(cell.layout.shard_group, []).append(cell)
+    with contextlib.ExitStack() as stack:
+        for shard_group, own in by_group.items():
+            stack.enter_context(shard_group.editing(own))
+        yield
+
+
 # Rule 1
 
 
@@ -184,6 +216,10 @@ class _Call:
         """All `operands`, and the result, are cut like `lead`. `targets` are the written ones."""
         self.lead, self._operands, self._targets = lead, operands, targets
         self._pieces: dict[int, Tensor] = {}
+        self._gathered: dict[int, Tensor] = {}  # the operands that are sharded unlike `lead`
+        self._op: Any = None  # with the arguments below, if the results are to have recipes
+        self._arguments: _Arguments = {}
+        self._written: list[str] = []
 
     @staticmethod
     def of(operands: list[Tensor], targets: list[Tensor]) -> "_Call | None":
@@ -218,7 +254,7 @@ class _Call:
         if tensor is lead:
             return lead.cell.values.read()
         if isinstance(tensor, ShardedTensor) and not self._is_aligned(tensor):
-            tensor = tensor.full_tensor()
+            tensor = self._gathered.setdefault(id(tensor), tensor.full_tensor())
         like = self.piece(lead)
         if not (tensor.dim() or isinstance(tensor, ShardedTensor)):
             return tensor if tensor.is_cpu else tensor.to(like.device)
@@ -228,17 +264,49 @@ class _Call:
         # A 16-bit gradient is summed in fp32, and work on it stays in fp32.
         return piece.to(like.device, like.dtype if tensor.dtype == lead.dtype else tensor.dtype)
 
+    def remember(self, op: Any, given: _Arguments, pieces: _Arguments, written: list[str]) -> None:
+        """Before the call: note it for the recipes of its results. See Note [Recipes]."""
+        cells = [target.cell for target in self._targets]
+        if not (self.lead.cell.layout.shard_group.stepping or (cells and cells[0].in_engine)):
+            self._op, self._written = op, written
+            self._arguments = {name: self._operand(given[name], pieces[name]) for name in pieces}
+        for cell in cells:
+            cell.set_key(None)
+
+    def _operand(self, value: Any, piece: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(self._operand, value, piece))
+        if not isinstance(value, Tensor):
+            return value
+        source: Sharded | Plain
+        if self._is_aligned(value):
+            source = value.cell.as_operand()  # type: ignore[attr-defined]
+        else:
+            plain = self._gathered.get(id(value), piece if _is_sharded(value) else value)
+            source = self.lead.cell.layout.shard_group.pantry.keep(plain, self.lead.shape)
+        return Operand(source, piece.dtype)
+
+    def _note(self, result: Tensor, place: str | int) -> None:
+        if self._op is not None and isinstance(result, ShardedTensor) and not result.cell.in_engine:
+            device = self.lead.cell.layout.shard_group.mesh.world.device
+            recipe, key = Recipe.of(self._op, self._arguments, place, device)
+            result.cell.set_key(key, recipe)
+
     def write_back(self) -> None:
         for target in self._targets:
             target.cell.write(self.piece(target))
+        for target, name in zip(self._targets, self._written):
+            self._note(target, name)
 
-    def wrap(self, piece: Tensor, given: _Arguments) -> Tensor:
+    def wrap(self, piece: Tensor, given: _Arguments, index: int = 0) -> Tensor:
         lead, dtype = self.lead, piece.dtype
         asked_for = [given.get("dtype"), *(each.dtype for each in self._operands if each.dim())]
         if dtype == self.piece(lead).dtype and dtype not in asked_for:
             dtype = lead.dtype
         device = _device(given.get("device")) or lead.device
-        return from_piece(piece, lead.cell.layout, lead.shape, dtype, device)
+        result = from_piece(piece, lead.cell.layout, lead.shape, dtype, device)
+        self._note(result, index)
+        return result
 
 
 def _is_sharded(tensor: Tensor) -> bool:
@@ -256,7 +324,8 @@ def _device(device: torch.device | None) -> torch.device | None:
 
 
 def _elementwise(op: Any, operator: Operator, given: _Arguments) -> Any:
-    targets = _tensors([given.get(name) for name in operator.written])
+    written = [name for name in operator.names if name in operator.written and name in given]
+    targets = _tensors([given[name] for name in written])
     call = _Call.of(_tensors(list(given.values())), targets)
     moves = call and _device(given.get("device")) not in (None, call.lead.device)
     if call is None or (moves and op is aten._to_copy.default):  # `.cpu()` gives a plain tensor
@@ -269,10 +338,11 @@ def _elementwise(op: Any, operator: Operator, given: _Arguments) -> Any:
     }
     if op.overloadpacket in op_kinds.COMPARISONS:  # of the values that the script sees
         pieces |= {n: pieces[n].to(v.dtype) for n, v in given.items() if isinstance(v, Tensor)}
+    call.remember(op, given, pieces, written)
     result = call_by_names(op, pieces)
     call.write_back()
     if isinstance(result, tuple):
-        return tuple(call.wrap(piece, given) for piece in result)
+        return tuple(call.wrap(piece, given, index) for index, piece in enumerate(result))
     return targets[0] if targets else call.wrap(result, given)
 
 
@@ -300,9 +370,10 @@ def _foreach(op: Any, operator: Operator, given: _Arguments) -> Any:
         own = [call for at in batch if (call := calls[at])]
         # Drop these calls from the list, so that their pieces are freed batch by batch.
         calls[batch.start : batch.stop] = [None] * len(batch)
-        found = (
-            _foreach_on_pieces(op, part, of_tensors, own) if own else _gathered(op, operator, part)
-        )
+        if own:
+            found = _foreach_on_pieces(op, part, of_tensors, written, own)
+        else:
+            found = _gathered(op, operator, part)
         results += found or []
     if op is op_kinds.UNSCALE:  # an Inf in any rank's piece must skip the step on all
         for shard_group in _indices_by_shard_group(given["self"]):
@@ -311,7 +382,9 @@ def _foreach(op: Any, operator: Operator, given: _Arguments) -> Any:
     return None if written else results
 
 
-def _foreach_on_pieces(op: Any, given: _Arguments, lists: list[str], calls: list[_Call]) -> Any:
+def _foreach_on_pieces(
+    op: Any, given: _Arguments, lists: list[str], written: list[str], calls: list[_Call]
+) -> Any:
     device = calls[0].piece(calls[0].lead).device
     pieces = dict(given)
     for name, value in given.items():
@@ -319,12 +392,23 @@ def _foreach_on_pieces(op: Any, given: _Arguments, lists: list[str], calls: list
             pieces[name] = [call.piece(tensor) for call, tensor in zip(calls, value, strict=True)]
         elif isinstance(value, Tensor) and name != "scalars":  # one number for all the tensors
             pieces[name] = unsharded(value).to(device)
+    for at, call in enumerate(calls):
+        call.remember(op, _at_index(given, at), _at_index(pieces, at), written)
     results = call_by_names(op, pieces)
     if op is op_kinds.UNSCALE:
         given["found_inf"].copy_(pieces["found_inf"])
     for call in calls:
         call.write_back()
     return results and [call.wrap(piece, given) for call, piece in zip(calls, results, strict=True)]
+
+
+def _at_index(arguments: _Arguments, at: int) -> _Arguments:
+    """Return the arguments of a foreach call for only one index of its lists."""
+
+    def cut(name: str, value: Any) -> Any:
+        return value[at : at + 1] if name == "scalars" or isinstance(value, list | tuple) else value
+
+    return {name: cut(name, value) for name, value in arguments.items()}
 
 
 def _indices_by_shard_group(tensors: Sequence[Tensor]) -> dict[ShardGroup, list[int]]:
@@ -382,18 +466,34 @@ def _view_in_place(op: Any, operator: Operator, given: _Arguments) -> Any:
 # Rule 3
 
 
-def _reduce(tensors: list[ShardedTensor], how: Reduction, what: str) -> Tensor:
+def _reduce(tensors: list[ShardedTensor], how: Reduction, name: str, details: Any) -> Tensor:
     """Reduce each of `tensors` to one float64, by one all-gather in their shard group."""
-    layout, own = tensors[0].cell.layout, []
-    for tensor in tensors:
-        piece = tensor.cell.values.read()
+    cells, layout = [tensor.cell for tensor in tensors], tensors[0].cell.layout
+    shard_group, mesh = layout.shard_group, layout.shard_group.mesh
+    subject = Action.AND_MORE(layout.name, len(tensors) - 1) if tensors[1:] else layout.name
+    what, own = Action.SUMMARIZE(name, subject), []
+    for cell in cells:
+        piece = cell.values.read()
         own.append(how.of_piece(piece) if piece.numel() else None)
     found = [number for number in own if number is not None]
-    device = found[0].device if found else layout.shard_group.mesh.world.device
+    device = found[0].device if found else mesh.world.device
     nothing = torch.full((), how.of_empty_piece, dtype=torch.float64, device=device)
     numbers = torch.stack([nothing if number is None else number for number in own]).double()
-    subject = Action.AND_MORE(layout.name, len(tensors) - 1) if tensors[1:] else layout.name
-    return how.of_ranks(layout.shard_group.all_gather(Action.SUMMARIZE(what, subject), numbers))
+
+    def alone() -> Tensor:
+        """Reduce each rank's piece as it would have, which gives the same bits."""
+        rows = nothing.to(mesh.world.device).repeat(mesh.shards, len(cells))
+        for column, cell in enumerate(cells):
+            whole, span = cell.pull(), cell.layout.span
+            for shard in span.shards_holding(mesh.shards):
+                elements = span.within(shard, mesh.shards)
+                rows[shard, column] = how.of_piece(whole[elements.start : elements.stop])
+        return rows
+
+    def together() -> Tensor:
+        return shard_group.all_gather(what, numbers)
+
+    return how.of_ranks(shard_group.read(what, cells, together, alone, details))
 
 
 def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:
@@ -404,7 +504,8 @@ def _reduction(op: Any, operator: Operator, given: _Arguments) -> Any:
     like = call_by_names(
         op, given | {"self": torch.ones([1] * tensor.dim(), dtype=tensor.dtype, device="cpu")}
     )
-    number = _reduce([tensor], how, op.overloadpacket.__name__.removeprefix("linalg_vector_"))
+    name = op.overloadpacket.__name__.removeprefix("linalg_vector_")
+    number = _reduce([tensor], how, name, [given.get(key) for key in ("ord", "p")])
     return number.to(tensor.device, like.dtype).view(like.shape)
 
 
@@ -413,7 +514,7 @@ def _foreach_norm(op: Any, operator: Operator, given: _Arguments) -> Any:
     norms: dict[int, Tensor] = {}
     for indices in _indices_by_shard_group(tensors).values():
         own = [tensors[at] for at in indices]
-        numbers = _reduce(own, op_kinds.norm(order), "norms")
+        numbers = _reduce(own, op_kinds.norm(order), "norms", order)
         kinds = {(each.device, dtype or each.dtype) for each in own}
         cast = {kind: numbers.to(*kind).unbind() for kind in kinds}
         for index, (at, each) in enumerate(zip(indices, own, strict=True)):
@@ -429,8 +530,7 @@ def _foreach_norm(op: Any, operator: Operator, given: _Arguments) -> Any:
 
 def _gathered(op: Any, operator: Operator, given: _Arguments) -> Any:
     def cells(is_written: bool) -> list[Cell]:
-        tensors = _tensors([v for n, v in given.items() if (n in operator.written) == is_written])
-        return [tensor.cell for tensor in tensors if isinstance(tensor, ShardedTensor)]
+        return _cells([v for n, v in given.items() if (n in operator.written) == is_written])
 
     read, written = cells(False), cells(True)
     wholes = {
@@ -449,7 +549,11 @@ def _gathered(op: Any, operator: Operator, given: _Arguments) -> Any:
     if op.namespace == "c10d":
         torch_private.finish_collective(result)
     for cell in dict.fromkeys(written):
+        is_keyed = not (cell.in_engine or cell.layout.shard_group.stepping)
+        key = key_of(str(op), cell.identity) if is_keyed else None
+        cell.set_key(None)
         cell.scatter(wholes[cell])
+        cell.set_key(key)
     return torch_private.tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
 
 
@@ -475,9 +579,16 @@ def _random_like(op: Any, operator: Operator, given: _Arguments) -> Any:
     if not (isinstance(tensor, ShardedTensor) and tensor.is_dense):
         return whole
     piece = own_piece(whole, tensor.cell.layout).clone()
-    return from_piece(piece, tensor.cell.layout, whole.shape, whole.dtype, whole.device)
+    result = from_piece(piece, tensor.cell.layout, whole.shape, whole.dtype, whole.device)
+    shard_group = tensor.cell.layout.shard_group
+    if isinstance(result, ShardedTensor) and not shard_group.stepping:
+        drawn = {"self": Operand(shard_group.pantry.keep(whole, whole.shape), whole.dtype)}
+        recipe, _ = Recipe.of(aten.clone.default, drawn, 0, whole.device)
+        result.cell.set_key(key_of(str(op), tensor.cell.identity), recipe)
+    return result
 
 
+_USE_VALUES = {Kind.ELEMENTWISE, Kind.FOREACH, Kind.REDUCTION, Kind.FOREACH_NORM, Kind.OTHER}
 _RULES: dict[Kind, Callable[[Any, Operator, _Arguments], Any]] = {
     Kind.ELEMENTWISE: _elementwise,
     Kind.FOREACH: _foreach,

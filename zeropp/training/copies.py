@@ -17,6 +17,7 @@ from zeropp.errors import ZeroppError
 from zeropp.formats import QUANT_GROUP
 from zeropp.plan.layout import Slot
 from zeropp.plan.owners import Span
+from zeropp.state.pulls import pull_masters
 from zeropp.torch_private import without_autograd
 from zeropp.training.model import Home, ShardedModel
 
@@ -35,7 +36,7 @@ class Copies:
         dtype: torch.dtype | None = None,
         what: Collective | None = None,
     ) -> None:
-        self._mesh, self._what = model.step_mesh, what or _describe(homes)
+        self._mesh, self._what = model.step_mesh, what or describe(homes)
         stores = (store for _, bucket, _ in homes for store in (bucket.master, bucket.working))
         self._mesh.drain(host=any(store.offloaded for store in stores))
         flats = [without_autograd(functools.partial(_with_own_piece, h, dtype)) for h in homes]
@@ -57,6 +58,16 @@ class Copies:
             raise ZeroppError(f"An earlier error ended the attempt to {self._what}. Start again.")
         self._mesh.world.queue.confirm_results()
         return flats
+
+
+def pull_copies(homes: Sequence[Home], dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Return what `Copies` would, on this rank alone: see Note [Pulls]."""
+    flats = []
+    for _, bucket, slot in homes:
+        part = range(slot.offset, slot.offset + padded(length_of(slot)))
+        flat = pull_masters(bucket, part, bucket.dtype)
+        flats.append(flat.to(dtype) if dtype and dtype.itemsize < flat.itemsize else flat)
+    return flats
 
 
 def length_of(slot: Slot) -> int:
@@ -90,7 +101,7 @@ def _with_own_piece(home: Home, dtype: torch.dtype | None) -> Tensor:
     return flat
 
 
-def _describe(homes: Sequence[Home]) -> Collective:
+def describe(homes: Sequence[Home]) -> Collective:
     """Name this read for the ranks to agree on. Other parameters must give another name."""
     names = [home.slot.name for home in homes]
     listed: str | Collective = ", ".join(names)

@@ -6,7 +6,13 @@ It is watched for edits, which are written back to the working weights (Note [Ed
 Note [Pinned parameters]
 Inside `GatheredParameters` a parameter is *pinned*: it is a view of its full parameter, and its
 bucket neither binds nor releases it. A forward there gathers the unit as usual, for the other
-parameters. A unit whose parameters are all pinned needs no gather, so a rank may call it alone.
+parameters. A unit whose parameters are all pinned needs no gather.
+
+Note [Lone copies]
+If the other ranks do not come to a read, this one pulls a *lone* copy. That changes nothing that
+the ranks share, such as which parameter was summoned last. Nor is a lone copy written back, since a
+rank has only its own part of the weights to write to. If it turns out to be edited, all ranks must
+meet: they may all have made the edit, at times too far apart for one ballot.
 """
 
 import itertools
@@ -18,12 +24,15 @@ import torch
 from torch import Tensor
 
 from zeropp.comm.collective import Action
+from zeropp.comm.mesh import Mesh
+from zeropp.errors import UsageError
+from zeropp.formats import QUANT_GROUP
 from zeropp.plan.layout import Slot
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket, Weights, publish
 from zeropp.state.edits import Watch, unless_empty
 from zeropp.torch_private import holders
-from zeropp.training.copies import Copies, length_of, padded, shaped
+from zeropp.training.copies import Copies, describe, length_of, padded, pull_copies, shaped
 from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.unit import Unit, UnitState
@@ -31,11 +40,15 @@ from zeropp.training.unit import Unit, UnitState
 # How many older full parameters each read tries to free. It is bounded because a script may keep a
 # view of every parameter, and checking them all at each read would take quadratic time.
 _CHECKED_AT_EACH_READ = 16
+# Seconds to wait for a slow rank at `GatheredParameters`. An edit needs all ranks in the block.
+_PATIENCE_AT_A_BLOCK = 30.0
 
 
 class _FullParam:
-    def __init__(self, home: Home, flat: Tensor) -> None:
+    def __init__(self, home: Home, flat: Tensor, mesh: Mesh, is_lone: bool = False) -> None:
         self.unit, self.bucket, self.slot = home
+        self._mesh = mesh
+        self.is_lone = is_lone  # see Note [Lone copies]
         self.flat, self._watch = flat, Watch(flat)
         self.before: Tensor | None = None  # while pinned: the values before edits, for `share_edit`
         self.pins = 0  # how many open `GatheredParameters` blocks include it
@@ -43,12 +56,23 @@ class _FullParam:
         # on the edits, and the bucket's generation at that time.
         self.written: Tensor | None = None
         self._generation = self.bucket.generation
+        self.bucket.shelf.edits.add(self)
+
+    def lay_over(self, values: Tensor, start: int) -> None:
+        """Copy the edits into pulled `values`, which are the bucket's from element `start` on."""
+        offset = self.slot.offset
+        first, last = max(start, offset), min(start + len(values), offset + len(self.flat))
+        if first < last:
+            flags = self.with_written(self.changed_groups()).repeat_interleave(QUANT_GROUP)
+            own, theirs = slice(first - offset, last - offset), values[first - start : last - start]
+            theirs.copy_(torch.where(flags[own], self.flat[own].to(theirs.dtype), theirs))
 
     def changed_groups(self) -> Tensor:
         return self._watch.changed_groups(self.flat)
 
     def write_back(self, changed: Tensor) -> None:
-        self.bucket.write_edits(self.slot.offset, self.flat, changed)
+        with self._mesh.writing():
+            self.bucket.write_edits(self.slot.offset, self.flat, changed)
         self._watch = Watch(self.flat)
         self.written, self._generation = self.with_written(changed), self.bucket.generation
 
@@ -84,7 +108,7 @@ class _FullParam:
 
 
 def _write_back(fulls: Iterable[_FullParam]) -> None:
-    fulls = list(fulls)
+    fulls = [full for full in fulls if not full.is_lone]
     changes = unless_empty([full.changed_groups() for full in fulls])
     for full, changed in zip(fulls, changes, strict=True):
         if changed is not None:
@@ -105,7 +129,7 @@ class _GradientTo(torch.autograd.Function):
 
 class FullParams:
     def __init__(self, model: ShardedModel) -> None:
-        self._model = model
+        self._model, self._mesh = model, model.step_mesh
         self.pins: Counter[Unit] = Counter()  # how many of each unit's parameters are pinned
         self._pinned: dict[Slot, _FullParam] = {}
         # Gathered for a script's operations, and kept because the results may be views of them.
@@ -113,38 +137,108 @@ class FullParams:
         # Only the last one summoned is reused without a gather. So all ranks agree on whether a
         # read is collective, and a loop over all parameters does not hold the whole model.
         self._latest: Slot | None = None
+        self._lone: dict[Slot, _FullParam] = {}  # summoned by this rank alone
 
     @property
     def any_gathered(self) -> bool:
         """Whether any parameter is summoned or pinned."""
-        return bool(self._summoned or self._pinned)
+        return bool(self._summoned or self._pinned or self._lone)
 
     def read(self, home: Home) -> Tensor:
         """Return a copy of a released parameter. Edits to the copy do not reach the model."""
-        _write_back(filter(None, [self._summoned.get(home.slot)]))
-        copies = Copies(self._model, [home], what=Action.READ(home.slot.name))
-        return shaped(home.slot, copies.wait()[0])
+        what = Action.READ(home.slot.name)
+
+        def together() -> list[Tensor]:
+            _write_back(filter(None, [self._summoned.get(home.slot)]))
+            return Copies(self._model, [home], what=what).wait()
+
+        self._share_lone_edits([home.slot])
+        flats = self._mesh.read(what, together, lambda: pull_copies([home]))
+        return shaped(home.slot, flats[0])
 
     def summon(self, home: Home) -> Tensor:
         """Return one parameter's whole values, while the parameter itself stays released."""
         slot = home.slot
-        if self._latest is not slot:
+
+        def together() -> _FullParam:
             self._drop_unviewed()
             (self._summoned[slot],) = self._open([home])
             self._latest = slot
-        values = shaped(slot, self._summoned[slot].flat).data
+            return self._summoned[slot]
+
+        if self._lone:
+            self._drop_unviewed_lone(slot)
+        if self._latest is slot:
+            full = self._summoned[slot]
+        else:
+            full = self._mesh.read(describe([home]), together, lambda: self._summon_alone(home))
+        values = shaped(slot, full.flat).data
         if slot.param.requires_grad and torch.is_grad_enabled():
             values = _GradientTo.apply(slot.param, [values])
         return values
 
-    def pin(self, homes: Sequence[Home]) -> None:
+    def _summon_alone(self, home: Home) -> _FullParam:
+        (flat,) = pull_copies([home])
+        if (full := self._lone.pop(home.slot, None)) is not None:
+            full.refresh(flat)
+        self._lone[home.slot] = full = full or _FullParam(home, flat, self._mesh, is_lone=True)
+        return full
+
+    def _drop_unviewed_lone(self, wanted: Slot) -> None:
+        oldest = itertools.islice(self._lone, _CHECKED_AT_EACH_READ)
+        slots = list(dict.fromkeys([*oldest, next(reversed(self._lone)), wanted]))
+        self._share_lone_edits(slots)
+        for slot in slots:
+            if (full := self._lone.pop(slot, None)) and holders(full.flat) > 1:
+                self._lone[slot] = full
+
+    def after_use(self, slot: Slot) -> None:
+        """An operation has run on what `summon` returned."""
+        self._share_lone_edits([slot])
+
+    def _share_lone_edits(self, slots: Iterable[Slot]) -> None:
+        """Write back the lone copies that are edited, which is collective: Note [Lone copies]."""
+        fulls = [self._lone[slot] for slot in slots if slot in self._lone]
+        changes = unless_empty([full.changed_groups() for full in fulls])
+        for full, changed in zip(fulls, changes, strict=True):
+            if changed is not None:
+                del self._lone[full.slot]
+                self._mesh.barrier(Action.EDIT(full.slot.name))
+                self._adopt(full)
+                self._summoned[full.slot] = full
+                full.write_back(changed)
+
+    def _adopt(self, full: _FullParam) -> None:
+        """Treat a lone copy as if all ranks had gathered it, now that they have met. Collective."""
+        if full.bucket.state is Weights.UNPUBLISHED:  # or publishing would overwrite the edits
+            publish([full.bucket])
+        _write_back(filter(None, [self._summoned.pop(full.slot, None)]))
+        full.is_lone, self._latest = False, None
+
+    def pin(self, homes: Sequence[Home], may_go_alone: bool) -> None:
         """Gather and pin parameters: Note [Pinned parameters]. If a gather fails, pin none."""
-        self._drop_unviewed()
-        missing: dict[Bucket, list[Home]] = {}
-        for home in homes:
-            if home.slot not in self._pinned:
-                missing.setdefault(home.bucket, []).append(home)
-        for full in [full for each in missing.values() for full in self._open(each)]:
+        missing = [home for home in homes if home.slot not in self._pinned]
+        self._share_lone_edits(home.slot for home in missing)
+
+        def together() -> list[_FullParam]:
+            self._drop_unviewed()
+            by_bucket: dict[Bucket, list[Home]] = {}
+            for home in missing:
+                by_bucket.setdefault(home.bucket, []).append(home)
+            return [full for each in by_bucket.values() for full in self._open(each)]
+
+        def alone() -> list[_FullParam]:
+            pairs = zip(missing, pull_copies(missing), strict=True)
+            return [_FullParam(home, flat, self._mesh, is_lone=True) for home, flat in pairs]
+
+        if not may_go_alone:
+            fulls = together()
+        elif missing:
+            what = Action.PIN(describe(missing))
+            fulls = self._model.mesh.read(what, together, alone, _PATIENCE_AT_A_BLOCK)
+        else:
+            fulls = []
+        for full in fulls:
             full.bind()
             full.before = remember(self._model, full.flat)
             self._pinned[full.slot] = full
@@ -157,12 +251,35 @@ class FullParams:
     def unpin(self, homes: Sequence[Home], modifier_rank: int | None) -> None:
         fulls = [self._pinned[home.slot] for home in homes]
         try:
-            self._agree_on_edits(fulls, modifier_rank)
+            if modifier_rank is not None or self._must_share(homes, fulls):
+                with self._mesh.writing():
+                    self._agree_on_edits(fulls, modifier_rank)
         finally:
             for full in fulls:
                 full.pins -= 1
                 if not full.pins:
                     self._release(full)
+
+    def _must_share(self, homes: Sequence[Home], fulls: list[_FullParam]) -> bool:
+        """At the end of a block with no modifier: whether all ranks are to agree on the edits."""
+        if not any(full.is_lone for full in fulls) and any(full.pins == 1 for full in fulls):
+            return True  # they entered it together
+        for full in fulls:
+            full.reclaim()
+        changes = unless_empty([full.with_written(full.changed_groups()) for full in fulls])
+        edited = [full for full, changed in zip(fulls, changes, strict=True) if changed is not None]
+        mesh, what = self._model.mesh, Action.UNPIN(describe(homes))
+        # What an enclosing block holds for all ranks can wait for the end of that one.
+        at_stake = [full for full in edited if full.is_lone or full.pins == 1]
+        if any(full.is_lone for full in fulls) and not at_stake:
+            return False
+        if (united := mesh.together(what, 1, bool(edited), patient=True)) is None and at_stake:
+            raise UsageError(
+                f"Rank {mesh.world.rank} edited {at_stake[0].slot.name} inside GatheredParameters, "
+                "but the other ranks were not in that block with it, so the edit cannot be kept. "
+                "Enter the block on every rank, and pass the rank that edits as modifier_rank."
+            )
+        return bool(united)
 
     def _release(self, full: _FullParam) -> None:
         del self._pinned[full.slot]
@@ -185,6 +302,9 @@ class FullParams:
         what = Action.UNPIN(fulls[0].unit.name)
         if not self._model.mesh.any(what, bool(own)):
             return
+        for full in fulls:
+            if full.is_lone:
+                self._adopt(full)
         editors: dict[int, list[int]] = {}
         for index, rank in sorted(
             self._model.mesh.all_reduce_object(what, own, self._first_editors)
@@ -231,10 +351,14 @@ class FullParams:
                     full.before = remember(self._model, flat)
 
     def write_back(self) -> None:
+        self._share_lone_edits(list(self._lone))
         _write_back((self._summoned | self._pinned).values())
 
     def drop_summoned(self) -> None:
         """Write back and drop the summoned parameters. Pinned ones stay pinned."""
+        if self._lone:
+            self._share_lone_edits(list(self._lone))
+            self._lone = {}
         if self._summoned:
             _write_back(full for full in self._summoned.values() if not full.pins)
         self._summoned, self._latest = {}, None
@@ -260,7 +384,7 @@ class FullParams:
         for home, flat in zip(homes, self._gather(homes), strict=True):
             if (full := self._summoned.get(home.slot)) is not None:
                 full.refresh(flat)
-            fulls.append(full or _FullParam(home, flat.data))
+            fulls.append(full or _FullParam(home, flat.data, self._mesh))
         return fulls
 
     def _gather(self, homes: list[Home]) -> list[Tensor]:
