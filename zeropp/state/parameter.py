@@ -443,6 +443,9 @@ def _call_with_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     args, kwargs = torch_private.tree_unflatten(real, structure)
     with torch_private.plain_tensor_behaviour():
         result = func(*args, **kwargs)
+    for leaf in given:
+        if isinstance(leaf, _Absent) and is_released(leaf.source):
+            living_manager(leaf.source).after_use(leaf.source)
     # An in-place operation returns its argument, which for the caller is the parameter.
     return next((old for old, new in zip(given, real, strict=True) if new is result), result)
 
@@ -483,6 +486,7 @@ def _replace(tensor: Any, values: Tensor) -> None:
             param.data = values
         else:
             target.copy_(values)
+            living_manager(param).after_use(param)
 
 
 def check_replacement(name: str, old: Tensor, new: Tensor) -> None:
