@@ -198,6 +198,10 @@ class FusedUpdater(Updater):
     def stores(self) -> list[Store]:
         return self._stores
 
+    def moments_of(self, slot: Slot) -> dict[str, Moment]:
+        """Return the stored state of the slot's whole bucket."""
+        return self._state[slot]
+
     def has_state(self, piece: Piece) -> bool:
         return piece.slot in self._steps
 

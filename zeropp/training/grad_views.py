@@ -31,7 +31,8 @@ from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.sharded import ShardedTensor, own_piece
-from zeropp.state.shards import Cell
+from zeropp.state.shards import Cell, Layout
+from zeropp.training.grad_pulls import GradientOffer
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.untrained import unreduced_gradients
 
@@ -61,6 +62,16 @@ class _Sum:
             )
         return views.read(self._index)
 
+    def comes_in_pieces(self) -> bool:
+        return self._living_views().settle(may_go_alone=True)
+
+    def stamp(self) -> tuple[int, float]:
+        gradients = self._living_views()._gradients(self._index)
+        return gradients.version, gradients.factor
+
+    def pull(self, layout: Layout) -> Tensor:
+        return self._living_views().pull(self._index, layout)
+
     def write(self, piece: Tensor) -> None:
         if torch_private.inside_autograd_node():  # it would add one rank's term to its own piece
             raise UsageError(
@@ -83,8 +94,12 @@ def _references(views: Collection[ShardedTensor]) -> int:
 class GradViews:
     """See Note [The grad attribute]."""
 
-    def __init__(self, model: ShardedModel, settle: Callable[[], None], scales_loss: bool) -> None:
-        """`settle` brings all gradients so far into the totals. It is called before each read."""
+    def __init__(
+        self, model: ShardedModel, settle: Callable[[bool], bool], scales_loss: bool
+    ) -> None:
+        """`settle` is called before each read: see the method of that name."""
+        self._offer = GradientOffer(model) if model.gradients else None
+        self._is_settled = True  # as of the latest read
         self._model, self._weak_settle = model, weakref.WeakMethod(settle)
         self._homes: list[Home] = []
         self._ranges: dict[Bucket, range] = {}  # each bucket's indices in `_homes`
@@ -112,12 +127,28 @@ class GradViews:
 
     # The values
 
-    def _settle(self) -> None:
-        if settle := self._weak_settle():
-            settle()
+    def settle(self, may_go_alone: bool = False) -> bool:
+        """Bring all gradients so far into the totals, unless the other ranks do not come to it."""
+        settle = self._weak_settle()
+        self._is_settled = settle is None or settle(may_go_alone)
+        return self._is_settled
+
+    def pull(self, index: int, layout: Layout) -> Tensor:
+        assert self._offer is not None
+        return self._offer.pull(self._gradients(index), layout, self._is_settled)
+
+    def pull_of(self, home: Home) -> Tensor | None:
+        """A parameter's whole flat gradient, if it has one, for a rank that reads it alone."""
+        if (index := self._indices.get(home.slot)) is None:
+            return None
+        self.settle(may_go_alone=True)
+        is_active = home.slot in self._gradients(index).active
+        if not (self._shown[index] is not None if self.spent else is_active):
+            return None
+        return self.pull(index, self._model.shards.layout("gradient", home.slot, home.bucket.numel))
 
     def read(self, index: int) -> Tensor:
-        self._settle()
+        self.settle()
         return self._gradients(index).read(self._pieces[index])
 
     def write(self, index: int, piece: Tensor) -> None:
@@ -139,7 +170,7 @@ class GradViews:
             return None
         if self.spent:  # a step has used the gradients, but those shown can still be read
             return None if self._shown[index] is None else self.read(index)
-        self._settle()
+        self.settle()
         return self.read(index) if home.slot in self._gradients(index).active else None
 
     def set_piece(self, home: Home, piece: Tensor, factor: float) -> None:
@@ -228,11 +259,12 @@ class GradViews:
 
     def show_zeros(self, slots: list[Slot], factor: float) -> None:
         """Give each of `slots` a gradient of zeros, as `zero_grad(set_to_none=False)` does."""
-        for slot in slots:
-            gradients = self._gradients(self._indices[slot])
-            gradients.change_factor(factor)
-            gradients.start_total()
-            gradients.active.add(slot)
+        with self._model.shards.meeting_to_edit("the gradients"):
+            for slot in slots:
+                gradients = self._gradients(self._indices[slot])
+                gradients.change_factor(factor)
+                gradients.start_total()
+                gradients.active.add(slot)
         self.show()
 
     def hidden(self, call: Callable[[], None]) -> None:
@@ -269,12 +301,14 @@ class GradViews:
             parameter.set_grad(self._params[index], None)
         self._let_go(changed)
         pieces = {index: self._piece_of_assigned(index, grad) for index, grad in assigned.items()}
-        self._drop(changed)
-        for gradients in self._model.gradients if pieces else ():
-            gradients.change_factor(factor)
-        for index, piece in pieces.items():
-            self.write(index, piece)
-            self._gradients(index).active.add(self._homes[index].slot)
+        if changed:
+            with self._model.shards.meeting_to_edit("the gradients"):
+                self._drop(changed)
+                for gradients in self._model.gradients if pieces else ():
+                    gradients.change_factor(factor)
+                for index, piece in pieces.items():
+                    self.write(index, piece)
+                    self._gradients(index).active.add(self._homes[index].slot)
         self.show()
         return bool(pieces)
 

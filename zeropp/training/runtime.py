@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from zeropp import torch_private
+from zeropp.comm.collective import Action
 from zeropp.comm.world import LossScaling
 from zeropp.config import Config
 from zeropp.errors import UsageError
@@ -237,22 +238,30 @@ class Runtime:
 
     # Gradients between backwards: see Note [The grad attribute]
 
-    def _settle_gradients(self) -> None:
-        """Bring all gradients into the totals. Collective if some are not fully reduced yet."""
+    def _settle_gradients(self, may_go_alone: bool = False) -> bool:
+        """Bring all gradients into the totals. Collective if some are not fully reduced yet.
+
+        A rank that `may_go_alone` leaves them as they are, and returns False, if no others come.
+        """
         self.restore_parked()
         if self._sums_settled:
-            return
+            return True
         if self.phase is Phase.BACKWARD and torch_private.autograd_is_running():
             raise UsageError(
                 "A sharded gradient was used during a backward, while it is on its way between "
                 "ranks. Use it afterwards, or in a hook from register_post_accumulate_grad_hook."
             )
         self.finish_open_backward()
-        if self._reductions.left_partial:
+        mesh = self.model.step_mesh
+        stop_short = self.model.policy.sharding.partial_depth < len(mesh.links)
+        if self._reductions.left_partial and stop_short:
+            if may_go_alone and mesh.together(Action.SETTLE(), patient=True) is None:
+                return False
             self._reductions.finish(boundary=True)
             self.grads.show()
         self.model.mesh.drain(host=self.model.policy.optimizer_place.offloaded)
         self._sums_settled = True
+        return True
 
     def take_gradient_edits(self) -> None:
         self.finish_open_backward()
@@ -327,6 +336,7 @@ class Runtime:
             self._check_usage(stepper)
             with self.model.step_mesh.writing():
                 self._update(stepper, number)
+                self.model.shards.next_epoch()
         finally:
             self.phase = Phase.IDLE
         self.accumulation.restart()
@@ -423,12 +433,15 @@ class Runtime:
         self._set_aside(home.unit)
         return self._full_params.summon(home)
 
+    def after_use(self, home: Home) -> None:
+        self._full_params.after_use(home.slot)
+
     def read(self, home: Home) -> Tensor:
-        """Outside forward and backward: a copy of one released parameter. Collective."""
+        """Outside forward and backward: a copy of one released parameter."""
         self._set_aside(home.unit)
         return self._full_params.read(home)
 
-    def pin(self, homes: list[Home]) -> None:
+    def pin(self, homes: list[Home], may_go_alone: bool) -> None:
         running = self.schedule.running
         for unit in dict.fromkeys(home.unit for home in homes):
             if running:
@@ -436,7 +449,7 @@ class Runtime:
             else:
                 self._set_aside(unit)
         if not running:
-            self._full_params.pin(homes)
+            self._full_params.pin(homes, may_go_alone)
 
     def unpin(self, homes: list[Home], modifier_rank: int | None) -> None:
         """End a `pin` that was made outside forward and backward."""
