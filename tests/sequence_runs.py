@@ -1,6 +1,7 @@
 """Tiny transformers models on slices of sequences, and the same training in one plain process."""
 
 import dataclasses
+import os
 
 import oracle
 import torch
@@ -14,6 +15,7 @@ from zeropp.runtime.sequence_parallel.ulysses_sp import (
     UlyssesSPDataLoaderAdapter,
 )
 
+FULL_SWEEP = bool(os.environ.get("ZEROPP_FULL_SWEEP"))
 VOCABULARY = 40
 TINY = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 24}
 TINY |= {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
@@ -24,7 +26,7 @@ BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 12}
 LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 
-# Each family's config. What it is here for is in the comment.
+# Each family's config, with a note of what it is here for.
 FAMILIES = {
     "llama": GQA,
     "mistral": GQA | {"sliding_window": 5, "num_key_value_heads": 1},  # fewer of those than ranks

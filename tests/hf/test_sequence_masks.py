@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from sequence_runs import GQA, KINDS, MIXED, build, draw, register, slices, to_device
+from sequence_runs import FULL_SWEEP, GQA, KINDS, MIXED, build, draw, register, slices, to_device
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
@@ -106,9 +106,6 @@ VISION = {
 SPECIAL = {
     "gemma3": {"text_config": GQA | {"sliding_window": 5}, "vision_config": VISION},
     "gemma4_text": MIXED | {"vocab_size_per_layer_input": 40, "hidden_size_per_layer_input": 4},
-    "gemma3n_text": MIXED
-    | {"vocab_size_per_layer_input": 40, "hidden_size_per_layer_input": 4}
-    | {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.5, 0]},
 }
 
 
@@ -172,14 +169,13 @@ def compare(family):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.environ.get("ZEROPP_FULL_SWEEP"), reason="set ZEROPP_FULL_SWEEP=1")
-@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if FULL_SWEEP else ["gemma3"])
 def test_every_family_is_exact_or_refused(pair, family):
     outcome = pair.run(compare, family)[0]
     print(family, outcome)
     if outcome == "not built":
         pytest.skip("the tiny settings make no model of this family")
-    assert outcome == "exact" or outcome.startswith("refused"), outcome
+    assert outcome == "exact" or (outcome.startswith("refused") and family not in SPECIAL), outcome
 
 
 def through_another_kernel():

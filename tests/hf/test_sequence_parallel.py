@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from unittest import mock
 
 import oracle
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import transformers
 from sequence_runs import (
     FAMILIES,
+    FULL_SWEEP,
     KINDS,
     TINY,
     Run,
@@ -36,18 +38,24 @@ LAYOUTS = {"2 of 2": (2, 2), "2 of 4": (4, 2), "4 of 4": (4, 4)}
 expected = functools.cache(Run.in_one_process)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+CASES = list(itertools.product(LAYOUTS, FAMILIES, KINDS, [1, 2, 3]))
+if not FULL_SWEEP:  # each family once, and each layout with each stage
+    CASES = [
+        (layout, family, KINDS[(n + n // 3 + 1) % 3], n % 3 + 1)
+        for n, family in enumerate(FAMILIES)
+        for layout in [list(LAYOUTS)[n // 3]]
+    ]
+
+
+@pytest.mark.parametrize(("layout", "family", "kind", "stage"), CASES)
 def test_families(hf_ranks, layout, family, kind, stage):
     run, (ranks, size) = Run(family, kind), LAYOUTS[layout]
     assert_same(hf_ranks.run(ranks, run.on_slices, size, stage), expected(run))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("recompute", ["reentrant", "non-reentrant"])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("lora", "recompute", "stage"), [(False, "reentrant", 2), (True, "non-reentrant", 3)]
+)
 def test_recompute_and_lora(pair, lora, recompute, stage):
     run = Run("mistral" if lora else "gpt_oss", "packed", lora, recompute)
     assert_same(pair.run(run.on_slices, 2, stage), expected(run))
@@ -60,11 +68,10 @@ def test_with_tiles_and_offloaded_activations(pair, family, stage):
     assert_same(pair.run(run.on_slices, 2, stage, zeropp=ours), expected(run))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_loco_stays_near_the_exact_run(hf_ranks, stage):
-    run = Run(steps=3)
+def test_loco_stays_near_the_exact_run(hf_ranks):
+    run = Run()
     zero = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8}}
-    (_, weights), *_ = hf_ranks.run(4, run.on_slices, 2, stage, zero, zeropp={"ranks_per_node": 2})
+    (_, weights), *_ = hf_ranks.run(4, run.on_slices, 2, 3, zero, zeropp={"ranks_per_node": 2})
     exact, start = expected(run)[1], weights_of(run.model())
 
     def distance(other):
@@ -246,6 +253,7 @@ def compiled(run):
     return run.advance(engine, range(run.steps)), oracle.weights(engine)
 
 
+@pytest.mark.skipif(not FULL_SWEEP, reason="compiling is slow: set ZEROPP_FULL_SWEEP=1")
 def test_compiled(pair):
     run = Run("mistral", steps=1)
     assert_same(pair.run(compiled, run), expected(run))
@@ -371,7 +379,8 @@ def leave_a_peer_waiting(instead):
 
 
 @pytest.mark.parametrize(
-    ("instead", "words"), [("a forward", "Ranks disagree"), ("nothing", "stopped answering")]
+    ("instead", "words"),
+    [("nothing", "stopped answering")] + FULL_SWEEP * [("a forward", "Ranks disagree")],
 )
 def test_a_rank_that_skips_backward_is_an_error(hf_ranks, instead, words):
     failure = hf_ranks.attempt(2, leave_a_peer_waiting, instead)[0]

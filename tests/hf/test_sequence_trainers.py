@@ -5,7 +5,7 @@ import torch
 import transformers
 from accelerate import Accelerator, ParallelismConfig
 from hf_runs import arguments, config_for, logged, start_afresh
-from sequence_runs import FAMILIES, build, draw, farthest, weights_of
+from sequence_runs import FAMILIES, FULL_SWEEP, build, draw, farthest, weights_of
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 import zeropp.integrations
@@ -82,7 +82,8 @@ def trainers_order(ranks, size):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "size", "stage", "by_config"), [(2, 2, 3, False), (4, 2, 2, True), (4, 4, 1, False)]
+    ("ranks", "size", "stage", "by_config"),
+    [(4, 2, 3, True)] + FULL_SWEEP * [(2, 2, 2, False), (4, 4, 1, False)],
 )
 def test_trainer_trains_evaluates_and_resumes(
     hf_ranks, mistral, tmp_path, ranks, size, stage, by_config
@@ -173,7 +174,8 @@ def fine_tune_packed(family, pretrained, output, stage, size):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "size", "stage"), [("mistral", 2, 2, 3), ("qwen3_moe", 4, 2, 2)]
+    ("family", "ranks", "size", "stage"),
+    [("qwen3_moe", 2, 2, 3)] + FULL_SWEEP * [("mistral", 4, 2, 2), ("gpt_oss", 4, 4, 1)],
 )
 def test_trls_sft_with_packing(hf_ranks, pretrained, tmp_path, family, ranks, size, stage):
     pytest.importorskip("trl")

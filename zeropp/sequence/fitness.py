@@ -42,11 +42,10 @@ def check_config(config: Any, size: int, model: Any = None) -> None:
 
 def check_modules(model: Any, size: int) -> None:
     check_config(model.config, size, model)
-    text = model.get_decoder()
-    for name, module in text.named_modules():
+    for name, module in model.get_decoder().named_modules():  # and not a tower for images or audio
         if isinstance(module, _MIXERS):
             refuse(model, f"{name}, a {type(module).__name__}, mixes tokens outside attention")
-    homes = [h for h in redirects.homes_of(text) if h["__name__"] != "transformers.modeling_utils"]
+    homes = [h for h in redirects.homes_of(model) if h["__name__"] != "transformers.modeling_utils"]
     if not any("ALL_ATTENTION_FUNCTIONS" in home for home in homes):
         refuse(model, "it does not use transformers' attention interface")
 

@@ -30,10 +30,6 @@ _MASKS = {
     "create_bidirectional_sliding_window_mask": (False, "sliding_window", ""),
 }
 _BALANCE = "load_balancing_loss_func"
-_FOR_ANY_FAMILY = (
-    "transformers.masking_utils",
-    "transformers.models.mixtral.modeling_mixtral",  # TRL takes every family's loss from here
-)
 
 
 class Forward(ABC):
@@ -82,20 +78,25 @@ def homes_of(model: nn.Module) -> list[dict[str, Any]]:
 
 def install(model: nn.Module) -> None:
     """See Note [Only sliced forwards are redirected]."""
-    from transformers import AttentionInterface
-    from transformers.models.mixtral import modeling_mixtral  # noqa: F401
+    from transformers import AttentionInterface, masking_utils
+    from transformers.models.mixtral import modeling_mixtral
 
     if not hasattr(AttentionInterface, "get_interface"):
         raise UsageError("Sequence parallelism needs a newer transformers: pip install -U it.")
     if AttentionInterface.get_interface not in _wrappers:
         AttentionInterface.get_interface = _redirect_attention(AttentionInterface.get_interface)
         _wrappers.add(AttentionInterface.get_interface)
-    for home in [*homes_of(model), *(vars(sys.modules[name]) for name in _FOR_ANY_FAMILY)]:
+    # TRL takes every family's load-balancing loss from Mixtral.
+    for home in [*homes_of(model), vars(masking_utils), vars(modeling_mixtral)]:
         for name in home.keys() & {*_MASKS, _BALANCE}:
             if home[name] not in _wrappers:
                 redirect = _redirect_balance if name == _BALANCE else _redirect_mask
                 home[name] = redirect(home[name], name)
                 _wrappers.add(home[name])
+    by_layer_type = masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
+    for layer_type, make in by_layer_type.items():
+        if (name := getattr(make, "__name__", "")) in _MASKS:
+            by_layer_type[layer_type] = getattr(masking_utils, name)
 
 
 def _redirect_attention(get_interface: Callable[..., Core]) -> Callable[..., Core]:
@@ -133,8 +134,10 @@ def _redirect_mask(make: Callable[..., Any], name: str) -> Callable[..., Any]:
     def ours(forward: Forward, args: Any, kwargs: Any) -> Any:
         given = dict(zip(inspect.signature(make).parameters, args, strict=False)) | kwargs
         config = given["config"]
-        if not forward.has_config(config) or isinstance(given["attention_mask"], Mask):
-            return given["attention_mask"] if forward.has_config(config) else make(*args, **kwargs)
+        if not forward.has_config(config):
+            return make(*args, **kwargs)
+        if isinstance(given["attention_mask"], Mask):  # an enclosing model has made it
+            return given["attention_mask"]
         blocks = given.get("block_sequence_ids")
         overlays = given.get("or_mask_function") or given.get("and_mask_function")
         if overlays or (blocks is not None and (blocks >= 0).any()):
