@@ -33,7 +33,7 @@ ZPP_INLINE float logarithm(float x) {
   const float z = (rest - 1) / (rest + 1), zz = z * z;
   const float series = (((zz / 9 + 1.0F / 7) * zz + 0.2F) * zz + 1.0F / 3) * zz + 1;
   const auto count = static_cast<float>(twos);
-  return count * kLog2High + (count * kLog2Low + 2 * z * series) + (x - x);
+  return count * kLog2High + (count * kLog2Low + 2 * z * series) + x * 0;  // for NaN
 }
 
 struct Largest {

@@ -2,15 +2,21 @@
 
     python tests/benchmarks/tiles.py loss
     python tests/benchmarks/tiles.py step [--family gemma2] [--no-recompute]
-    tests/cuda_lane/run -- -m simulator --ranks 1 tests/benchmarks/tiles.py simulated [--tile 0]
+    tests/cuda_lane/run -- tests/benchmarks/tiles.py simulated
 
-The model has Llama 8B's proportions, and its real size only when it is simulated. Contenders take
+The model has Llama 8B's proportions, and its real widths only when it is simulated. Contenders take
 turns, and each one's fastest run counts.
 """
 
 import argparse
+import sys
 import time
 from functools import partial
+
+if "simulated" in sys.argv:
+    import simulator
+
+    simulator.restart_with_recorder()  # before the slow imports
 
 import torch
 from torch.nn import functional as F
@@ -18,7 +24,7 @@ from torch.nn import functional as F
 from zeropp.ops.loss import DTYPES, cross_entropy
 from zeropp.sequence.tiles.models import set_tile_tokens
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
 VOCABULARY = 128_256
 
 
@@ -59,29 +65,29 @@ def time_loss(args):
         print(f"| {dtype} | {1e3 * own:.1f} | {' | '.join(cells)} |")
 
 
-def make_model(args, shrink):
+def make_model(family, layers, recompute, shrink):
     """`shrink` divides the widths. The vocabulary shrinks with the layers, to keep its share."""
     import transformers
 
     config = transformers.AutoConfig.for_model(
-        args.family,
-        num_hidden_layers=args.layers,
+        family,
+        num_hidden_layers=layers,
         hidden_size=4096 // shrink,
         intermediate_size=14336 // shrink,
         num_attention_heads=32 // shrink,
         num_key_value_heads=max(8 // shrink, 1),
         head_dim=128,
-        vocab_size=VOCABULARY * args.layers // 32 // shrink,
+        vocab_size=VOCABULARY * layers // 32 // shrink,
         use_cache=False,
     )
     model = transformers.AutoModelForCausalLM.from_config(config).train()
-    if args.recompute:
+    if recompute:
         model.activation_checkpointing_enable()
     return model
 
 
 def time_step(args):
-    model = make_model(args, shrink=8).to(DEVICE)
+    model = make_model(args.family, args.layers, args.recompute, shrink=8).to(DEVICE)
     tokens = torch.randint(model.config.vocab_size, (1, args.tokens or 2048), device=DEVICE)
 
     def step():
@@ -98,22 +104,35 @@ def time_step(args):
     print(f"{plain:.3f} s untiled, {tiled:.3f} s in tiles: {tiled / plain - 1:+.1%}")
 
 
-def simulate_step(args):
-    import simulator
+def simulate_steps(args):
+    import transformers.modeling_utils  # noqa: F401 (once, for all the cases)
 
-    with torch.device("meta"):
-        model = make_model(args, shrink=1).bfloat16()
-    model.to_empty(device=DEVICE)
-    set_tile_tokens(model, args.tile or None)
-    tokens = torch.zeros(1, args.tokens or 32768, dtype=torch.long, device=DEVICE)
-    for _ in simulator.steps():
-        model(tokens, labels=tokens).loss.backward()
-        model.zero_grad()
+    def train(family, recompute, length, tile):
+        with torch.device("meta"):
+            model = make_model(family, args.layers, bool(recompute), shrink=1).bfloat16()
+        if recompute == "reentrant":
+            model.activation_checkpointing_enable({"use_reentrant": True})
+        set_tile_tokens(model.to_empty(device="cuda"), tile)
+        tokens = torch.zeros(1, length, dtype=torch.long, device="cuda")
+        for _ in simulator.steps():
+            model(tokens, labels=tokens).loss.backward()
+            model.zero_grad()
+
+    def cost(*case):
+        plain, tiled = (
+            simulator.replay(simulator.record(partial(train, *case, tile), 1, 1), simulator.Rates())
+            for tile in (None, args.tile or 4096)
+        )
+        return f"{tiled.seconds / plain.seconds - 1:+.1%}"
+
+    print("| Family | Recompute | 8,192 tokens | 32,768 |\n|---|---|---|---|")
+    for case in [("llama", True), ("gemma2", True), ("llama", "reentrant"), ("llama", False)]:
+        print("|", *case[:1], "|", case[1], "|", cost(*case, 8192), "|", cost(*case, 32768), "|")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    modes = {"loss": time_loss, "step": time_step, "simulated": simulate_step}
+    modes = {"loss": time_loss, "step": time_step, "simulated": simulate_steps}
     parser.add_argument("mode", choices=modes)
     parser.add_argument("--family", default="llama")
     parser.add_argument("--layers", type=int, default=2)

@@ -188,6 +188,7 @@ ENDS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from(ENDS))
 def test_drawn_chains_of_operations(steps, end):

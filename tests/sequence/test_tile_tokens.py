@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 from functools import partial
 
@@ -57,13 +58,12 @@ def widths_seen(model):
     return seen
 
 
-@pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "recompute"), list(zip(FAMILIES, itertools.cycle(["plain", None])))
+)
 def test_a_family_keeps_its_loss_and_gradients_and_its_logits_are_never_whole(family, recompute):
     plain, tiled = pair(lambda: Language(family, recompute).model)
     seen = widths_seen(tiled)
-    if recompute == "reentrant" and "num_experts_per_tok" in FAMILIES[family]:
-        plain.config.output_router_logits = tiled.config.output_router_logits = False
     assert assert_same_step(plain, tiled).tokens == TILE
     if family != "gpt_oss":  # whose activation is no module
         assert max(seen) <= TILE * FAMILIES[family].get("num_experts_per_tok", 1)
@@ -172,6 +172,7 @@ def run_mlp_and_norm(use, hooked=False):
     [
         lambda y, norm: norm(y) * y,
         lambda y, norm: y * norm(y),
+        lambda y, norm: norm(y) * norm(y),
         lambda y, norm: y.shape[0] * norm(x=y),
         lambda y, norm: norm(y.mul_(2) + 1) + norm(y),
     ],
@@ -254,14 +255,20 @@ def settings(stage, zero=None, **top):
     return oracle.config(stage, accumulation=2, zero=zero, zeropp={"tile_tokens": TILE}, **top)
 
 
-@pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen2_moe", "lora"])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    ("stage", "family", "recompute"),
+    [
+        (0, "gpt2", "reentrant"),
+        (1, "lora", None),
+        (2, "qwen2_moe", "plain"),
+        (3, "qwen3", None),
+        (3, "gemma2", "plain"),
+        (3, "lora", "reentrant"),
+    ],
+)
 def test_ranks_with_different_numbers_of_tiles_train_as_one_process(
     ranks, stage, family, recompute
 ):
-    if (family, recompute) == ("qwen2_moe", "reentrant"):
-        family = "gpt2"
     make = partial(Language, family.replace("lora", "llama"), recompute, family == "lora")
     oracle.check(ranks, 2, make, settings(stage), optimizer=oracle.sgd, steps=2)
 

@@ -109,6 +109,7 @@ def test_a_loss_scale_saves_fp16_gradients_from_underflow(dtype):
     assert weight.grad.tolist() == [6 * 2**-10] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_gradients_of_many_tiles_are_summed_in_fp32(fused):
     """In bf16, a sum of ones stops at 256."""
@@ -255,8 +256,9 @@ def test_ranks_with_different_tiles_train_as_one_process_and_send_no_more(
 @pytest.mark.parametrize("stage", [1, 3])
 def test_fp16_with_a_loss_scale_trains_as_without_tiles(ranks, stage):
     settings = oracle.config(stage, accumulation=2, fp16={"enabled": True, "loss_scale": 1024})
+    make = partial(Tiled, listed=False)
     tiled, plain = (
-        ranks.run(2, oracle.train_sharded, partial(Tiled, shards), settings, oracle.sgd)
+        ranks.run(2, oracle.train_sharded, partial(make, shards), settings, oracle.sgd)
         for shards in ([5, 2], None)
     )
     oracle.assert_same(tiled, plain[0], tolerance=2e-4)

@@ -5,7 +5,7 @@ raises whatever torch would.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from zeropp.sequence.tiles import graphs, losses, terms
 from zeropp.sequence.tiles.lazy_logits import RULES, Head, LazyLogits
 from zeropp.sequence.tiles.terms import Leaf, Term
 
-_Args, _Kwargs = tuple[Any, ...], dict[str, Any]
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
 _ELEMENT_WISE = [
@@ -199,7 +200,7 @@ def _cross_entropy(func: Any, args: _Args, kwargs: _Kwargs) -> Any:
         return NotImplemented
     if options.pop("size_average") is not None or options.pop("reduce") is not None:
         return NotImplemented
-    logits = logits.movedim(1, -1)
+    logits = cast(LazyLogits, logits.movedim(1, -1))
     if labels.shape != logits.shape[:-1] or (term := logits.term()) is None:
         return NotImplemented
     dtype = func(_sample(logits), labels.flatten()[:0], **options).dtype

@@ -222,8 +222,8 @@ class _WideSums:
         carrier = get_gradient_edge(tile[self._carrier]).node
         if not any(each.target is carrier for each in exits):
             return  # backward may never reach the node that hands the sums over
-        for node, position, *edge in exits:
-            if (place := self._places.get(tuple(edge))) is not None:
+        for node, position, target, target_output in exits:
+            if (place := self._places.get((target, target_output))) is not None:
                 node.register_hook(self._sums.taker(position, place))
 
 

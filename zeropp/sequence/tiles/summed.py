@@ -115,7 +115,7 @@ def _differentiate(
         raise UsageError("The function of a tiled loss must return a tensor of one element.")
     loss = loss.view_as(loss)  # so that it has a node of its own, whatever the function returned
     edges = dict.fromkeys(each.target for each in graphs.exits_of(loss, first_number))
-    leaves = [getattr(node, "variable", None) for node in edges]
+    leaves: list[Any] = [getattr(node, "variable", None) for node in edges]
     if any(leaf is None for leaf in leaves):
         raise _MustWaitForBackward
     if not leaves:

@@ -4,7 +4,8 @@ Note [A norm after the MLP]
 Gemma and OLMo 2 normalize an MLP's result. If the norm saved that result, a layer's recompute would
 have to run the MLP to get it, and the tiles would then run it a third time. So such an MLP returns
 a placeholder, and the norm runs both modules on each tile. Any other use of the placeholder runs
-the MLP alone.
+the MLP alone. This holds without gradients too, so that the two passes of a reentrant recompute
+draw their random numbers in the same order.
 """
 
 import contextlib
@@ -65,7 +66,7 @@ class TokenWiseForward(Forward):
 
     @torch.compiler.disable
     def _run_after_mlp(self, mlp: "_Placeholder", size: int, args: Any, kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1 and mlp.result is None:
+        if len(args) + len(kwargs) == 1 and mlp.can_run_with_norm():
             both = mlp.call.followed_by(self)
             if self._can_tile(both):
                 mlp.has_run = True
@@ -76,7 +77,7 @@ class TokenWiseForward(Forward):
     def _may_wait_for_norm(self) -> bool:
         """Not if a hook could keep the placeholder, or if either module is a unit of stage 3."""
         norm = self._next_norm
-        if norm is None or self._spans_units or not torch.is_grad_enabled():
+        if norm is None or self._spans_units:
             return False
         is_tiled = isinstance(vars(norm).get("forward"), TokenWiseForward)
         return is_tiled and not any(map(torch_private.has_call_hooks, (self.module, norm)))
@@ -146,6 +147,7 @@ class _Placeholder(Tensor):
     has_run = False  # with its norm
     _random: RandomState
     _autocast_dtype: torch.dtype | None
+    records_graph: bool
 
     @staticmethod
     def of(call: _Call) -> "_Placeholder":
@@ -153,30 +155,42 @@ class _Placeholder(Tensor):
         made = torch_private.make_wrapper(_Placeholder, like.shape, like.dtype, like.device, None)
         made.call, made._random = call, RandomState(like.device)
         made._autocast_dtype = graphs.autocast_dtype(like.device)
+        made.records_graph = torch.is_grad_enabled()
         return made
+
+    def can_run_with_norm(self) -> bool:
+        modes = graphs.autocast_dtype(self.call.tensors[0].device), torch.is_grad_enabled()
+        is_unused = self.result is None and not self.has_run
+        return is_unused and modes == (self._autocast_dtype, self.records_graph)
 
     def run_alone(self) -> Tensor:
         if self.result is None:
             # If the tiles have run with the norm, dropout must draw the same masks again.
             drawing = self._random.restored() if self.has_run else contextlib.nullcontext()
             autocast = graphs.autocast(self.call.tensors[0].device, self._autocast_dtype)
-            with drawing, autocast, torch.enable_grad():
+            with drawing, autocast, torch.set_grad_enabled(self.records_graph):
                 self.result = self.call.by_tiles()
         return self.result
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if graphs.inside_custom_function():
-            cls.__torch_dispatch__(func, types)
-        args, kwargs = _with_results((args, kwargs or {}))
-        return func(*args, **kwargs)
+        return _call_with_results(func, args, kwargs, unseen=graphs.inside_custom_function())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _call_with_results(func, args, kwargs, unseen=True)
+
+
+def _call_with_results(func: Any, args: Any, kwargs: Any, unseen: bool) -> Any:
+    """`unseen` says that autograd has already taken the placeholders for the operation's inputs."""
+    given = torch_private.tree_flatten((args, kwargs))[0]
+    if unseen and any(isinstance(each, _Placeholder) and each.records_graph for each in given):
         raise UsageError(
             "With tile_tokens, the result of an MLP that a norm follows cannot go straight to a "
             "custom autograd Function or to C++. Pass on `result.clone()` instead."
         )
+    args, kwargs = _with_results((args, kwargs or {}))
+    return func(*args, **kwargs)
 
 
 def _with_results(values: Any) -> Any:
