@@ -7,7 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from zeropp.op_builder import CPUAdamBuilder, LocoQuantBuilder, PartitionGatherBuilder
+from zeropp.op_builder import (
+    CPUAdamBuilder,
+    CrossEntropyBuilder,
+    LocoQuantBuilder,
+    PartitionGatherBuilder,
+)
 from zeropp.op_builder.toolchain import Step, run_steps
 
 pytestmark = pytest.mark.slow
@@ -31,7 +36,8 @@ LAYOUT = "SECTIONS { . = 0x100000; .all : { *(.entry) *(.text* .rodata* .data* .
 @pytest.mark.skipif(not shutil.which("bochs"), reason="needs bochs, bochs-term and vgabios")
 def test_avx512_writes_the_bytes_that_avx2_does(tmp_path):
     steps = []
-    for op in (LocoQuantBuilder(), PartitionGatherBuilder(), CPUAdamBuilder()):
+    for builder in (LocoQuantBuilder, PartitionGatherBuilder, CPUAdamBuilder, CrossEntropyBuilder):
+        op = builder()
         for source in op.sources:
             if {"-DZPP_ISA=avx2", "-DZPP_ISA=avx512"} & set(source.flags):
                 steps.append((op._flags(source), op.csrc / source.path))
@@ -70,4 +76,4 @@ def test_avx512_writes_the_bytes_that_avx2_does(tmp_path):
         errors="replace",
         timeout=120,
     )
-    assert "same: 264, different: 0" in run.stdout, run.stdout + run.stderr[-500:]
+    assert "same: 276, different: 0" in run.stdout, run.stdout + run.stderr[-500:]

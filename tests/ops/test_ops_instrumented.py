@@ -1,6 +1,6 @@
 """Builds the kernels in ways that users do not, and runs the other tests of this folder on them.
 
-All three ops go in one library, since pybind11 takes as long to compile for one as for three.
+All the ops go in one library, since pybind11 takes as long to compile for one as for all.
 """
 
 import ctypes.util
@@ -18,7 +18,7 @@ import torch
 from ops_targets import INSTRUCTION_SETS
 
 from zeropp.errors import UsageError
-from zeropp.op_builder import ALL_OPS, BuildError, CUDAOpBuilder, OpBuilder, SharedMemoryBuilder
+from zeropp.op_builder import ALL_OPS, BuildError, CUDAOpBuilder, OpBuilder
 from zeropp.op_builder.cuda import find_toolkit
 from zeropp.op_builder.toolchain import Step, binding_includes, find_compiler, output_of, run_steps
 from zeropp.ops.native import export
@@ -27,9 +27,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 HERE, CSRC = Path(__file__).parent, OpBuilder.csrc
 CPU_OPS = [op for op in ALL_OPS.values() if not issubclass(op, CUDAOpBuilder)]
-CPU_OPS.remove(SharedMemoryBuilder)  # it has no kernels
+CPU_OPS = [op for op in CPU_OPS if len(op.sources) > 1]  # the others have no kernels
 CUDA_OPS = [op for op in ALL_OPS.values() if issubclass(op, CUDAOpBuilder)]
 KERNEL_TESTS = [f"test_ops_{n}.py" for n in ("quant", "partition", "step", "compact", "errors")]
+KERNEL_TESTS.append("test_ops_loss.py")
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
 
@@ -78,7 +79,7 @@ def run_tests(library, target, tests):
 
 def test_cpu_kernels_pass_under_sanitizers_at_every_vector_width(tmp_path):
     """A width that this CPU lacks is built from portable instructions."""
-    bindings, *kernels = zip(*(op.sources for op in CPU_OPS))
+    bindings, *kernels = zip(*(op.sources for op in CPU_OPS), strict=True)
     every_width = "-D__builtin_cpu_supports(feature)=true"
     flags = [*WARNINGS, *SANITIZERS, "-O0", every_width]
     steps, targets = [compile_step(unity(tmp_path, "bindings.cpp", bindings), flags)], []

@@ -15,7 +15,12 @@ from ops_targets import INSTRUCTION_SETS
 
 from zeropp.errors import UsageError
 from zeropp.formats import QUANT_GROUP, message_bytes
-from zeropp.op_builder import CPUAdamBuilder, LocoQuantBuilder, PartitionGatherBuilder
+from zeropp.op_builder import (
+    CPUAdamBuilder,
+    CrossEntropyBuilder,
+    LocoQuantBuilder,
+    PartitionGatherBuilder,
+)
 from zeropp.ops import instruction_set
 from zeropp.ops.partition import decode, encode, fingerprint, pack
 from zeropp.ops.quant import Feedback, Received, accumulate, quantize
@@ -40,7 +45,9 @@ def test_an_instruction_set_can_be_forced_only_if_it_runs(monkeypatch, name):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="there is one instruction set")
-@pytest.mark.parametrize("builder", [LocoQuantBuilder, PartitionGatherBuilder, CPUAdamBuilder])
+@pytest.mark.parametrize(
+    "builder", [LocoQuantBuilder, PartitionGatherBuilder, CPUAdamBuilder, CrossEntropyBuilder]
+)
 def test_wide_instructions_stay_in_the_functions_of_their_target(builder):
     """See Note [Plain data] in csrc/common/job.h."""
     command = ["objdump", "-dC", "--no-show-raw-insn", builder().load().__file__]

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "adam/jobs.h"
+#include "cross_entropy/jobs.h"
 #include "loco_quant/jobs.h"
 #include "partition_gather/jobs.h"
 
@@ -34,6 +35,8 @@ struct alignas(64) Memory {
   float arrays[5][kSize];
   uint8_t messages[3][2 * kSize];
   int32_t hashes[kGroups];
+  Exponentials exponentials[2];
+  float loss;
   double sum;
 } memory, before, expected;
 int same, different;
@@ -113,10 +116,22 @@ void compare_all(DType dtype, int bits) {
   }
 }
 
+void compare_loss(DType dtype) {
+  static const int64_t label = 200;
+  static const float weight = 3;
+  Span logits = random_span(0, dtype);
+  logits.size -= 7;
+  const Tile tile{{logits, 0, 1}, &label, -100, 1, memory.exponentials};
+  compare(SumParts{1, tile});
+  compare(FindLosses{1, tile, &memory.loss});
+  compare(WriteGradient{1, tile, &weight});
+}
+
 }  // namespace
 
 extern "C" __attribute__((section(".entry"))) void _start() {
   for (int dtype = 0; dtype < 3; ++dtype) {
+    compare_loss(static_cast<DType>(dtype));
     for (int bits = 2; bits <= 5; ++bits)
       compare_all(static_cast<DType>(dtype), bits == 5 ? 8 : bits);
   }
