@@ -25,11 +25,13 @@ MODULES = [
     "zeropp.ops.lion",
     "zeropp.runtime.engine",
     "zeropp.runtime.lr_schedules",
+    "zeropp.runtime.sequence_parallel.ulysses_sp",
     "zeropp.runtime.zero.partition_parameters",
     "zeropp.runtime.zero.stage3",
     "zeropp.runtime.zero.stage_1_and_2",
     "zeropp.runtime.zero.utils",
     "zeropp.utils",
+    "zeropp.utils.groups",
     "zeropp.utils.zero_to_fp32",
     "zeropp.zero",
 ]
