@@ -311,6 +311,30 @@ def on_copies(model, tokens):
     return sum(each(tokens) for each in copies)
 
 
+class Embedding(Stack):
+    """Like transformers' models, it holds its embeddings until it returns, and has no loss."""
+
+    def forward(self, tokens):
+        embeddings = self.embed(tokens)
+        self.embeddings = StorageWeakRef(embeddings.untyped_storage())
+        return self.run(embeddings).sum()
+
+
+def embeddings_are_gone_in_backward():
+    with watching():
+        engine = oracle.start(
+            partial(Embedding, 12, recompute="plain"), offloading(config(2), "cpu")
+        )
+        model, gone = engine.module, []
+        model.blocks[9].up.weight.register_hook(lambda _: gone.append(model.embeddings.expired()))
+        engine.backward(engine(oracle.draw(model, 0, 0)))
+    return gone
+
+
+def test_what_a_module_held_until_it_returned_leaves_too(ranks):
+    assert ranks.run(2, embeddings_are_gone_in_backward) == [[True]] * 2
+
+
 @pytest.mark.slow
 def test_which_calls_offload(ranks):
     sent = partial(ranks.run, 1, sent_by_a_forward)

@@ -10,12 +10,14 @@ import weakref
 from collections import deque
 from typing import NamedTuple
 
+import torch
+
 from zeropp.formats import BYTE
 from zeropp.plan.bucket import Buffer
 from zeropp.plan.policy import Place
 from zeropp.state import file_store
 from zeropp.state.disk import whole_pages
-from zeropp.state.store import Store
+from zeropp.state.store import MemoryStore, Store
 
 _FIRST_SLAB = 1 << 20  # each later one doubles the arena, up to the largest
 _LARGEST_SLAB = 1 << 26
@@ -76,6 +78,12 @@ class Arena:
                 self._free.append(span)
 
     def _grow(self) -> _Span:
-        size = min(max(self.nbytes, _FIRST_SLAB), _LARGEST_SLAB)
-        self._slabs.append(file_store.zeros(Buffer(size, BYTE, self._place)))
+        size, place = min(max(self.nbytes, _FIRST_SLAB), _LARGEST_SLAB), self._place
+        if place.disk:
+            self._slabs.append(file_store.zeros(Buffer(size, BYTE, place)))
+        else:  # zeroing it would only hold the host up
+            memory = torch.empty(
+                size, dtype=torch.uint8, device="cpu", pin_memory=place.page_locked
+            )
+            self._slabs.append(MemoryStore(memory, offloaded=True))
         return _Span(len(self._slabs) - 1, 0, size)

@@ -39,10 +39,13 @@ def hook_activations(model: ShardedModel, offloader: Offloader) -> list[hooks.Ho
 
     @torch.compiler.disable
     def leave(called: nn.Module, *_: Any) -> None:
+        if not opener[0] or torch_private.autograd_is_running():
+            return
         # Ctrl-C skips this hook. The module's next call then finds the pair open, and closes it.
         if opener[0] == id(called) and hooks_beneath_stage_3() == pair:
             opener[0] = 0
             context.__exit__()
+        offloader.send_idle()  # such as the module's local variables
 
     added: list[hooks.Hook] = []
     modules = [model.module, *(module for _, module in hooks.hookable_entries(model))]

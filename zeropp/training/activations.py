@@ -57,6 +57,11 @@ class _Storage:
         self.copy: Copy | None = None  # set while it is on the device all the same
         self.reads = 0  # since it was last dropped from the device
 
+    def leave_device(self) -> None:
+        if self.copy is not None:
+            self.copy.wait()
+            self.copy = None
+
     def live_saves(self) -> "list[_Saved]":
         return [saved for ref in self.saves if (saved := ref()) is not None]
 
@@ -103,7 +108,7 @@ class Offloader:
         if (storage := known and known()) is None:
             storage = _Storage(tensor.untyped_storage().nbytes())
             self._bytes_saved += storage.nbytes
-        self._send_idle()
+        self.send_idle()
         storage.saves.append(weakref.ref(saved))
         storage.streams |= self._mover.current_streams()
         storage.due = self._bytes_saved + storage.nbytes // 4
@@ -132,7 +137,9 @@ class Offloader:
             self._in_use = {key: ref for key, ref in self._in_use.items() if ref()}
             self._tidy_at = 2 * len(self._saved) + _SCANNED
 
-    def _send_idle(self) -> None:
+    @torch_private.outside_transforms
+    def send_idle(self) -> None:
+        """Start moving the storages that nothing but the graph refers to any more."""
         idle = []
         for key in list(itertools.islice(reversed(self._in_use), _WATCHED)):
             storage = self._in_use[key]()
@@ -176,9 +183,7 @@ class Offloader:
         excess = sum(s.nbytes for s in leaving) - max((s.nbytes for s in leaving), default=0)
         while excess > 0:
             storage = leaving.popleft()
-            assert storage.copy is not None
-            storage.copy.wait()
-            storage.copy = None
+            storage.leave_device()
             excess -= storage.nbytes
         self._leaving = deque(map(weakref.ref, leaving))
 
@@ -219,8 +224,6 @@ class Offloader:
         self._graph = graph
         if graph is None:
             return
-        if graph != earlier_graph:
-            torch_private.call_when_graph_ends(self._drop_fetched)
         end = bisect.bisect_left(self._saved, saved.number, key=operator.itemgetter(0))
         next_ones: dict[_Storage, int] = {}
         for _, ref in reversed(self._saved[max(0, end - _SCANNED) : end]):
@@ -234,6 +237,13 @@ class Offloader:
                 next_ones[other.storage] = other.storage.nbytes
                 if len(next_ones) == _COMPARED:
                     break
+        if graph != earlier_graph:
+            torch_private.call_when_graph_ends(self._drop_fetched)
+            # One that was long in use, such as the embeddings, may have been among the last sent.
+            while self._leaving:
+                late = self._leaving.pop()()
+                if late and late is not saved.storage and late not in next_ones:
+                    late.leave_device()
         missing = max(next_ones.values(), default=0) / 2
         for storage, size in next_ones.items():
             if missing > 0:
