@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from zeropp.cli import estimate_advice
+from zeropp.cli import estimate_activations, estimate_advice
+from zeropp.cli.estimate_activations import Counter
 from zeropp.cli.table import print_table
 from zeropp.config import Config, load_config, read_config
 from zeropp.errors import ConfigError, UsageError
 from zeropp.estimate import configs
+from zeropp.estimate.activations import Batch, way_of
 from zeropp.estimate.advice import LOCO, Cluster, at_stage
 from zeropp.estimate.configs import Settings
 from zeropp.estimate.optimizers import NAMES, OWNED_STATE, is_configured, optimizer_of
@@ -20,7 +22,8 @@ from zeropp.estimate.outline import Outline, outline_of_count, with_adapters
 from zeropp.estimate.tally import Estimate, estimate
 
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
-_POSITIVE = "nodes ranks_per_node micro_batches link_gbps device_gb host_gb step_seconds"
+_POSITIVE = "nodes ranks_per_node micro_batches micro_batch_size link_gbps device_gb host_gb"
+_POSITIVE += " step_seconds"
 _HEADER = ["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]
 _LEGEND = """
 Memory a rank, without activations
@@ -48,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--adapters", metavar="COUNT", help="freeze the model, and train so many more, as LoRA does"
     )
+    estimate_activations.add_arguments(parser)
     estimate_advice.add_arguments(parser)
 
 
@@ -55,12 +59,14 @@ def run(args: argparse.Namespace) -> int:
     for flag in _POSITIVE.split():
         if (value := getattr(args, flag)) is not None and not 0 < value <= 2**20:
             raise UsageError(f"--{flag.replace('_', '-')} must be above 0 and at most {2**20}.")
+    estimate_activations.check_arguments(args)
     estimate_advice.check_arguments(args)
     cluster = Cluster(args.nodes, args.ranks_per_node, args.link_gbps)
     ranks, given = args.nodes * args.ranks_per_node, read_config(args.config or {})
     own_dtype = configs.dtype_of(given, ranks) if args.config else "bf16"
     args.dtype = args.dtype or own_dtype
-    own = configs.with_micro_batches(configs.in_dtype(given, args.dtype), args.micro_batches)
+    own = configs.with_micro_batch_size(configs.in_dtype(given, args.dtype), args.micro_batch_size)
+    own = configs.with_micro_batches(own, args.micro_batches)
     args.micro_batches = configs.micro_batches_of(own, ranks)
     in_every_row = {"gradient_accumulation_steps": args.micro_batches}
     in_every_row |= {key: own[key] for key in own.keys() & {"optimizer"}}
@@ -74,7 +80,9 @@ def run(args: argparse.Namespace) -> int:
 
     rows, notes = [], []
     if given.get("train_batch_size") and "train_batch_size" not in own:
-        notes.append("--micro-batches takes the place of your config's train_batch_size.")
+        notes.append(
+            "Your flags for micro-batches take the place of the config's train_batch_size."
+        )
     for name, settings in _settings(args.ranks_per_node, args.dtype).items():
         with contextlib.suppress(ConfigError):  # such as NVMe for an optimizer with no kernel
             found = estimate_for(configs.in_dtype(settings | in_every_row, args.dtype))
@@ -92,12 +100,18 @@ def run(args: argparse.Namespace) -> int:
     print(model.description)
     print_table([_HEADER, *rows])
     print(_LEGEND.format(args.link_gbps), *notes, sep="\n")
+    counter = None
+    if args.sequence_length:
+        config = estimate_advice.plainest_config(own, ranks, optimizer)
+        batch = Batch(config.train_micro_batch_size_per_gpu, args.sequence_length)
+        counter = model.counter(config, batch)
+        estimate_activations.print_activations(counter, way_of(config))
     if args.device_gb is None:
         print("Give --device-gb, a GPU's memory, to have settings recommended.")
         return 0
     if optimizer != optimizer_of(plain) and not is_configured(optimizer, plain):
         print(f"These settings are for {optimizer}: name it in the config, or pass it yourself.")
-    return estimate_advice.advise(args, estimate_for, cluster, model.flops, own)
+    return estimate_advice.advise(args, estimate_for, cluster, model.flops, own, counter)
 
 
 def _row(name: str, found: Estimate, cluster: Cluster) -> list[str]:
@@ -144,13 +158,15 @@ def _count(text: str) -> float | None:
 class _Model(NamedTuple):
     outline: Callable[[Config], Outline]
     flops: float  # for a token: 2 a parameter in forward, 2 in backward, and 2 for its gradient
+    counter: Callable[[Config, Batch], Counter]
     description: str = ""
 
 
 def _model(source: str, adapters: str | None, optimizer: str) -> _Model:
     owned = optimizer in OWNED_STATE
     if (count := _count(source)) is not None:
-        base = _Model(partial(outline_of_count, count, owned=owned), 6 * count)
+        counter = partial(estimate_activations.guessing, count)
+        base = _Model(partial(outline_of_count, count, owned=owned), 6 * count, counter)
     elif Path(source).exists():
         base = _described_model(source, optimizer)
     else:
@@ -175,7 +191,8 @@ def _described_model(source: str, optimizer: str) -> _Model:
     if active < sum(param.numel() for param in module.parameters()):
         description += f", of which a token uses {active:,}"
     outline = partial(modules.outline_of_module, module, optimizer=optimizer)
-    return _Model(outline, 6 * active, f"counted {description}\n")
+    counter = partial(estimate_activations.tracing, source, active)
+    return _Model(outline, 6 * active, counter, f"counted {description}\n")
 
 
 def _bytes(size: int) -> str:

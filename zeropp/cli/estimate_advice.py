@@ -2,16 +2,22 @@
 
 import argparse
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
+from zeropp.cli.estimate_activations import Counter
+from zeropp.config import Config
 from zeropp.errors import ConfigError, UsageError
 from zeropp.estimate import configs
+from zeropp.estimate.activations import Activations, Way, ladder, way_of
 from zeropp.estimate.advice import Advice, Choice, Cluster, Room, at_stage, recommend
 from zeropp.estimate.configs import Settings
 from zeropp.estimate.optimizers import traits
 from zeropp.estimate.tally import Estimate
 
 _ACTIVATIONS_SHARE = 0.25
+_DEVICE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in torch's allocator
+_LARGEST_GROUP = 128  # each rank needs a head, and no model has more
 _HOST_SHARE = 0.9  # the rest is for the system and the data loaders
 _TOKENS, _FLOPS = 4096, 200e12  # a micro-batch, and what a recent GPU sustains in 16 bits
 
@@ -21,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device-gb", type=gigabytes, help="the memory of one GPU")
     add("--host-gb", type=gigabytes, help="the memory of one node (default: enough)")
     add("--nvme-path", help="a folder on each node's NVMe drive, to use if the host is too small")
-    add("--activations-gb", type=gigabytes, help="a rank's (default: a quarter of the GPU)")
+    add("--activations-gb", type=gigabytes, help="a rank's, if you have measured them")
     add("--step-seconds", type=float, help="a step's time on one node (default: a guess)")
     add("--write", metavar="FILE", help="write the recommended config to this new file")
 
@@ -38,37 +44,55 @@ def check_arguments(args: argparse.Namespace) -> None:
         raise UsageError("--activations-gb must be at least 0, and less than --device-gb.")
 
 
+def plainest_config(own: Settings, ranks: int, optimizer: str) -> Config:
+    try:
+        settings = configs.runnable(configs.merged(own, at_stage(1)), ranks, optimizer)
+        return configs.parse(settings, ranks)
+    except ConfigError as error:
+        raise ConfigError(
+            f"Nothing is recommended, since your config cannot run on {ranks} ranks. {error}"
+        ) from None
+
+
 def advise(
     args: argparse.Namespace,
     estimate: Callable[[Settings], Estimate],
     cluster: Cluster,
     flops: float,
     own: Settings,
+    counter: Counter | None,
 ) -> int:
     """`own` is the config that the advice goes into, and `flops` a token's. Returns the status."""
     ranks = cluster.nodes * cluster.ranks_per_node
+    plainest = plainest_config(own, ranks, args.optimizer)
+    nvme_path = args.nvme_path or configs.nvme_path_of(own)
 
-    def complete(settings: Settings) -> Settings:
-        return configs.runnable(configs.merged(own, settings), ranks, args.optimizer)
+    def complete(room: Room, settings: Settings) -> Settings:
+        base = configs.with_way(own, room.way, nvme_path, plainest) if room.way else own
+        return configs.runnable(configs.merged(base, settings), ranks, args.optimizer)
 
-    try:
-        plainest = configs.parse(complete(at_stage(1)), ranks)
-    except ConfigError as error:
-        raise ConfigError(
-            f"Nothing is recommended, since your config cannot run on {ranks} ranks. {error}"
-        ) from None
-    room = _room(args, flops, args.nvme_path or configs.nvme_path_of(own))
-    advice = recommend(lambda settings: estimate(complete(settings)), cluster, room)
-    _explain(advice, cluster, room, guessed=args.step_seconds is None)
+    def advice_for(rooms: list[Room]) -> Advice:
+        return recommend(lambda settings: estimate(complete(rooms[0], settings)), cluster, rooms)
+
+    smaller_groups: list[tuple[str, str]] = []  # the last thing that was tried with each
+    for rooms in _rooms(args, flops, nvme_path, counter, way_of(plainest)):
+        advice = advice_for(rooms)
+        passed_over = smaller_groups + advice.passed_over
+        smaller_groups += advice.passed_over[-1:]
+        if advice.choice:
+            break
+    room = advice.room
+    _explain(advice._replace(passed_over=passed_over), cluster, args)
     fused = traits(args.optimizer, plainest).has_kernel
     if args.nvme_path and not fused:
         print("This optimizer cannot keep its state on NVMe, so --nvme-path is not used for that.")
     if advice.choice is None:
         ways = ["give --nvme-path"] * (fused and not room.nvme_path)
         ways += ["use 8-bit state"] * (fused and plainest.zeropp.optimizer_state_bits != 8)
+        ways += ["shorten the micro-batch"] * bool(room.way)
         print(f"\nNothing fits: {', '.join([*ways, 'add nodes'])}, or train adapters.")
         return 1
-    config = complete(advice.choice.settings)
+    config = complete(room, advice.choice.settings)
     if dropped := configs.left_out(own, config):
         print(f"  It leaves out your config's {', '.join(dropped)}.")
     for key, value in configs.consents(own, config).items():
@@ -86,19 +110,43 @@ def advise(
     return 0
 
 
-def _room(args: argparse.Namespace, flops: float, nvme_path: str | None) -> Room:
-    activations = args.activations_gb
-    if activations is None:
-        activations = _ACTIVATIONS_SHARE * args.device_gb
+def _rooms(
+    args: argparse.Namespace, flops: float, nvme_path: str | None, counter: Counter | None, own: Way
+) -> Iterator[list[Room]]:
+    """Yield the rooms of each size of sequence group. The larger ones are seldom asked for."""
     host = _HOST_SHARE * 1e9 * args.host_gb if args.host_gb else float("inf")
-    seconds = args.step_seconds or flops * _TOKENS * args.micro_batches / _FLOPS
-    return Room(1e9 * (args.device_gb - activations), host, nvme_path, seconds)
+
+    def seconds(way: Way) -> float:
+        tokens, each = float(_TOKENS), flops
+        if counter:  # backward takes twice the work of forward, and a recompute as much again
+            tokens = math.prod(counter.batch) / own.group
+            each = (flops + 3 * counter.count(way).attention_flops) * (1 + way.recompute / 3)
+        return float(args.step_seconds or each * tokens * args.micro_batches / _FLOPS)
+
+    if counter is None or args.activations_gb is not None:
+        given = args.activations_gb
+        left = args.device_gb - (_ACTIVATIONS_SHARE * args.device_gb if given is None else given)
+        yield [Room(1e9 * left, host, nvme_path, seconds(own), Activations(0, 0, 0))]
+        return
+    device, ranks = _DEVICE_SHARE * 1e9 * args.device_gb, args.nodes * args.ranks_per_node
+    for group in range(own.group, min(ranks, _LARGEST_GROUP) + 1, own.group):
+        if group == own.group or (ranks % group == 0 and counter.can_share(group)):
+            ways = ladder(own, bool(nvme_path), group)
+            yield [Room(device, host, nvme_path, seconds(w), counter.count(w), w) for w in ways]
 
 
-def _explain(advice: Advice, cluster: Cluster, room: Room, guessed: bool) -> None:
-    print(f"\nAfter activations, a device has {room.device / 1e9:.1f} GB for the model's state.")
+def _explain(advice: Advice, cluster: Cluster, args: argparse.Namespace) -> None:
+    room = advice.room
+    if room.way:
+        print(f"\nA device has {room.device / 1e9:.1f} GB for the model's state and activations.")
+    else:
+        print(
+            f"\nAfter activations, a device has {room.device / 1e9:.1f} GB for the model's state."
+        )
     if cluster.nodes > 1:
-        how = f", at a guess of {_TOKENS:,} tokens a micro-batch: see --step-seconds" * guessed
+        guess = f"{_FLOPS / 1e12:g} TFLOP/s"
+        guess = guess if args.sequence_length else f"{_TOKENS:,} tokens a micro-batch"
+        how = f", at a guess of {guess}: see --step-seconds" * (args.step_seconds is None)
         print(f"A step computes for {room.seconds:.3g} s{how}.")
     for name, fault in advice.passed_over:
         print(f"  not {name}: it {fault}")
@@ -109,12 +157,23 @@ def _explain(advice: Advice, cluster: Cluster, room: Room, guessed: bool) -> Non
 
 def _reasons(choice: Choice, cluster: Cluster, room: Room) -> list[str]:
     found, seconds = choice.found, cluster.link_seconds(choice.found)
-    lines = [f"It needs {found.peak_on_device / 1e9:.1f} GB of a device."]
-    for size, where in ((found.peak_on_host, "memory"), (found.on_nvme, "NVMe")):
+    share = f", of which activations take {room.activations.device / 1e9:.1f}" * bool(room.way)
+    lines = [f"It needs {room.on_device(found) / 1e9:.1f} GB of a device{share}."]
+    for size, where in (
+        (found.peak_on_host + room.offloaded("cpu"), "memory"),
+        (found.on_nvme + room.offloaded("nvme"), "NVMe"),
+    ):
         if size:
             lines.append(
                 f"A node gives it {cluster.ranks_per_node * size / 1e9:.1f} GB of {where}."
             )
+    if room.way and room.way.recompute:
+        lines.append("No config turns recompute on: call model.activation_checkpointing_enable().")
+    if room.way and room.way.group > 1:
+        lines.append(
+            f"{room.way.group} ranks share each sequence, so a step takes more micro-batches for "
+            "its batch size, and they must come from the loader: see docs/long-sequences.md."
+        )
     if seconds > room.seconds:
         lines.append(f"It takes {seconds:.3g} s on the link, the least of those that fit, so steps")
         lines.append("will wait for the link.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from zeropp.errors import ConfigError
+from zeropp.estimate.activations import Activations, Way
 from zeropp.estimate.configs import Settings
 from zeropp.estimate.tally import Estimate
 
@@ -20,10 +21,20 @@ class Cluster(NamedTuple):
 
 
 class Room(NamedTuple):
-    device: float  # bytes a rank, after the activations
+    """What the model's state must fit in, when activations are treated in one `way`."""
+
+    device: float  # bytes a rank, with the activations
     host: float  # bytes a node
     nvme_path: str | None
     seconds: float  # a step's compute, behind which the link's time can hide
+    activations: Activations
+    way: Way | None = None  # None if the activations were not worked out
+
+    def on_device(self, found: Estimate) -> int:
+        return found.peak_on_device + self.activations.device
+
+    def offloaded(self, place: str) -> int:
+        return self.activations.offloaded if self.way and self.way.offload == place else 0
 
 
 class Choice(NamedTuple):
@@ -35,6 +46,7 @@ class Choice(NamedTuple):
 
 class Advice(NamedTuple):
     choice: Choice | None  # None if nothing fits
+    room: Room
     passed_over: list[tuple[str, str]]  # the name of each, and what is wrong with it
 
 
@@ -43,33 +55,51 @@ def at_stage(number: int, zero: Settings | None = None, **ours: Any) -> Settings
     return settings | ({"zeropp": ours} if ours else {})
 
 
-def recommend(estimate: Callable[[Settings], Estimate], cluster: Cluster, room: Room) -> Advice:
-    """As little offload as fits. With that, the first choice that the link keeps up with.
+def recommend(
+    estimate: Callable[[Settings], Estimate], cluster: Cluster, rooms: list[Room]
+) -> Advice:
+    """As little offload of the state as fits, in the first of the `rooms` where it does.
 
-    `estimate` raises for settings that `initialize` would refuse.
+    With that, the first choice that the link keeps up with. `estimate` raises for settings that
+    `initialize` would refuse.
     """
     passed_over: list[tuple[str, str]] = []
-    for place, offload in _offloads(room.nvme_path):
+    for place, offload in _offloads(rooms[0].nvme_path):
         choices, refused = [], []
         for name, settings, lossy in _choices(cluster, offload):
             try:
                 choices.append(Choice(name + place, settings, lossy, estimate(settings)))
             except ConfigError as error:  # such as local steps beside bf16 masters
                 refused.append((name + place, f"is refused. {' '.join(str(error).split())}"))
-        fitting = [each for each in choices if not _shortage(each.found, cluster, room)]
-        # Of equals `min` takes the first.
-        if fitting:
-            best = min(fitting, key=lambda c: max(cluster.link_seconds(c.found), room.seconds))
-            faulty = choices[: choices.index(best)]
-        else:
-            best, faulty = None, sorted(choices, key=lambda each: each.found.peak_on_device)[:1]
-            passed_over += [] if choices else refused[:1]
-        for each in faulty:
-            slow = f"takes {cluster.link_seconds(each.found):.3g} s on the link"
-            passed_over.append((each.name, _shortage(each.found, cluster, room) or slow))
-        if best:
-            return Advice(best, passed_over)
-    return Advice(None, passed_over)
+        passed_over += [] if choices else refused[:1]
+        faults: list[tuple[str, str]] = []
+        for room in rooms:
+            best, latest = _choose(choices, cluster, room)
+            faults += latest
+            if best:
+                return Advice(best, room, passed_over + faults)
+        passed_over += latest
+    return Advice(None, rooms[-1], passed_over)
+
+
+def _choose(
+    choices: list[Choice], cluster: Cluster, room: Room
+) -> tuple[Choice | None, list[tuple[str, str]]]:
+    """Return the best that fits, and what is wrong with those before it or with the smallest."""
+    if room.way:
+        choices = [each._replace(name=f"{each.name}; {room.way.name}") for each in choices]
+    fitting = [each for each in choices if not _shortage(each.found, cluster, room)]
+    if fitting:  # of equals `min` takes the first
+        best = min(fitting, key=lambda c: max(cluster.link_seconds(c.found), room.seconds))
+        faulty = choices[: choices.index(best)]
+    else:
+        best, faulty = None, sorted(choices, key=lambda each: each.found.peak_on_device)[:1]
+
+    def fault(found: Estimate) -> str:
+        slow = f"takes {cluster.link_seconds(found):.3g} s on the link"
+        return _shortage(found, cluster, room) or slow
+
+    return best, [(each.name, fault(each.found)) for each in faulty]
 
 
 def _offloads(nvme_path: str | None) -> Iterator[tuple[str, Settings]]:
@@ -112,8 +142,8 @@ def _choices(cluster: Cluster, offload: Settings) -> Iterator[tuple[str, Setting
 
 
 def _shortage(found: Estimate, cluster: Cluster, room: Room) -> str | None:
-    if found.peak_on_device > room.device:
-        return f"needs {found.peak_on_device / 1e9:.1f} GB of a device"
-    if (host := cluster.ranks_per_node * found.peak_on_host) > room.host:
+    if room.on_device(found) > room.device:
+        return f"needs {room.on_device(found) / 1e9:.1f} GB of a device"
+    if (host := cluster.ranks_per_node * (found.peak_on_host + room.offloaded("cpu"))) > room.host:
         return f"needs {host / 1e9:.1f} GB of a host"
     return None

@@ -19,7 +19,7 @@ _TASKS = (
 )
 
 
-def build_without_weights(source: str) -> nn.Module:
+def build_without_weights(source: str, dtype: torch.dtype = torch.float32) -> nn.Module:
     """From a config.json, or its folder."""
     try:
         import transformers
@@ -31,7 +31,7 @@ def build_without_weights(source: str) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         kind, config = _class_and_config(config, transformers)
         library = importlib.import_module("transformers.modeling_utils")
-        return build_on_meta(kind, config, torch.float32, library)
+        return build_on_meta(kind, config, dtype, library)
     except Exception as error:
         raise UsageError(
             f"transformers cannot build a model from {source}: {error}\n"

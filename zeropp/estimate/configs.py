@@ -5,8 +5,9 @@ from typing import Any
 from zeropp.config import Config
 from zeropp.config.keys import RENAMED, ZERO
 from zeropp.config.review import BATCH_KEYS, review
-from zeropp.config.values import number_if_written_as_one
+from zeropp.config.values import is_auto, number_if_written_as_one
 from zeropp.errors import UntestedOptimizerError, ZeRORuntimeException
+from zeropp.estimate.activations import Way
 from zeropp.estimate.optimizers import optimizer_of, traits
 from zeropp.plan.optimizers import check_settings
 
@@ -56,6 +57,22 @@ def merged(own: Settings, recommended: Settings) -> Settings:
     return config
 
 
+def with_way(own: Settings, way: Way, nvme_path: str | None, config: Config) -> Settings:
+    """`own`, which parses as `config`, with the keys of `way`. A step keeps its sequences."""
+    ours, settings = _block(own, "zeropp").copy(), dict(own)
+    if way.tile_tokens:
+        ours["tile_tokens"] = way.tile_tokens
+    if way.offload != config.zeropp.offload_activations.device:
+        folder = {"nvme_path": nvme_path} if way.offload == "nvme" else {}
+        place = {"device": way.offload} | folder
+        ours["offload_activations"] = _block(ours, "offload_activations") | place
+    if (growth := way.group // config.sequence_parallel_size) > 1:
+        settings["sequence_parallel_size"] = way.group
+        if not is_auto(own.get(steps := BATCH_KEYS[2])):
+            settings[steps] = config.gradient_accumulation_steps * growth
+    return settings | ({"zeropp": ours} if ours else {})
+
+
 def left_out(own: Settings, config: Settings) -> list[str]:
     """The keys of the user's that a recommended `config` lacks. A renamed key is not lacking."""
     return sorted(
@@ -73,7 +90,8 @@ def consents(own: Settings, config: Settings) -> Settings:
 
 
 def nvme_path_of(own: Settings) -> str | None:
-    offloads = (_block(_block(own, "zero_optimization"), key) for key in _OFFLOADS)
+    offloads = [_block(_block(own, "zero_optimization"), key) for key in _OFFLOADS]
+    offloads.append(_block(_block(own, "zeropp"), "offload_activations"))
     on_nvme = (each for each in offloads if str(each.get("device")).strip().lower() == "nvme")
     return next((each.get("nvme_path") for each in on_nvme), None)
 
@@ -99,7 +117,9 @@ def in_dtype(settings: Settings, dtype: str) -> Settings:
 def micro_batches_of(own: Settings, ranks: int) -> int:
     total, micro, steps = (number_if_written_as_one(own.get(key)) for key in BATCH_KEYS)
     if not isinstance(steps, int | float) and all(type(n) in (int, float) for n in (total, micro)):
-        steps = total // (micro * ranks) if micro else 1
+        group = number_if_written_as_one(own.get("sequence_parallel_size"))
+        batches = max(ranks // group, 1) if type(group) is int and group > 0 else ranks
+        steps = total // (micro * batches) if micro else 1
     return int(steps) if isinstance(steps, int | float) and 1 <= steps < 2**63 else 1
 
 
@@ -113,6 +133,15 @@ def with_micro_batches(own: Settings, count: int | None) -> Settings:
         return own
     is_implied = own.get(micro, "auto") != "auto" and own.get(total) != "auto"
     return {key: own[key] for key in own if key != total or not is_implied} | {steps: count}
+
+
+def with_micro_batch_size(own: Settings, size: int | None) -> Settings:
+    """A batch size that `own` has stays, and decides the micro-batches, unless it has those too."""
+    total, micro, steps = BATCH_KEYS
+    if size is None:
+        return own
+    is_implied = not (own.get(steps) is None or is_auto(own[steps]) or is_auto(own.get(total)))
+    return {key: own[key] for key in own if key != total or not is_implied} | {micro: size}
 
 
 def _block(config: Settings, name: str) -> Settings:

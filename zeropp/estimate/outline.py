@@ -24,6 +24,11 @@ class Outline(NamedTuple):
         return sum(math.prod(shape) for contents in buckets for shape in contents.shapes)
 
 
+def layers_of_count(parameters: float) -> float:
+    """Each layer has 12 × width² parameters, and the width is about 128 × the number of layers."""
+    return math.pow(parameters / 12 / 128**2, 1 / 3)
+
+
 def outline_of_count(
     parameters: float, config: Config, owned: bool = False, largest_layer: float | None = None
 ) -> Outline:
@@ -33,8 +38,7 @@ def outline_of_count(
     """
     if not 1 <= parameters <= 1e15 or not (largest_layer is None or largest_layer >= 1):
         raise UsageError("A count of parameters must be from 1 to 1e15.")
-    # Each layer has 12 × width² parameters, and the width is about 128 × the number of layers.
-    layers = parameters / largest_layer if largest_layer else (parameters / 12 / 128**2) ** (1 / 3)
+    layers = parameters / largest_layer if largest_layer else layers_of_count(parameters)
     count, element = min(math.ceil(layers), _MOST_LAYERS), config.element or FP32
 
     def layer(size: int) -> Contents:

@@ -1,0 +1,81 @@
+"""The ways to make activations smaller, and what each takes for a model known only by its size."""
+
+from typing import NamedTuple
+
+from zeropp.config import Config
+from zeropp.estimate.outline import layers_of_count
+
+TILE_TOKENS = 4096  # enough for a GPU's matrix products to run at their full rate
+GUESSED_VOCABULARY = 128_000
+
+
+class Batch(NamedTuple):
+    """A micro-batch. With sequence parallelism its group shares it."""
+
+    sequences: int
+    length: int
+
+
+class Way(NamedTuple):
+    """What is done about activations."""
+
+    recompute: bool = False
+    tile_tokens: int | None = None
+    offload: str = "none"  # or "cpu" or "nvme"
+    group: int = 1  # the ranks that share a sequence
+
+    @property
+    def name(self) -> str:
+        offload = {"none": "", "cpu": "offload", "nvme": "offload to NVMe"}[self.offload]
+        parts = ["recompute" * self.recompute, "tiles" * bool(self.tile_tokens), offload]
+        parts.append(f"sequence parallelism over {self.group}" * (self.group > 1))
+        return ", ".join(filter(None, parts)) or "all kept"
+
+
+class Activations(NamedTuple):
+    """For one rank's forward and backward."""
+
+    device: int  # bytes at the peak, without the weights' gradients
+    offloaded: int
+    attention_flops: float  # for a token, in forward
+
+
+def way_of(config: Config) -> Way:
+    """Recompute is the model's setting, so no config shows it."""
+    ours = config.zeropp
+    return Way(
+        False, ours.tile_tokens, ours.offload_activations.device, config.sequence_parallel_size
+    )
+
+
+def ladder(own: Way, on_nvme: bool, group: int | None = None) -> list[Way]:
+    """`own`, and then with recompute, tiles and offload added in turn.
+
+    A larger `group` is a last resort, so its ladder starts with recompute and tiles.
+    """
+    tiled = own._replace(recompute=True, tile_tokens=own.tile_tokens or TILE_TOKENS)
+    places = ["cpu"] * (own.offload == "none") + ["nvme"] * on_nvme
+    ways = [tiled, *(tiled._replace(offload=place) for place in places)]
+    if group not in (None, own.group):
+        ways = [way._replace(group=group) for way in ways]
+    else:
+        ways = [own, own._replace(recompute=True), *ways]
+    return list(dict.fromkeys(ways))
+
+
+def guess(parameters: float, itemsize: int, batch: Batch, way: Way) -> Activations:
+    """For a Llama of that many parameters. The factors are what tracing Llama 8B finds."""
+    layers = layers_of_count(parameters)
+    width = (parameters / layers / 12) ** 0.5
+    tokens = batch.sequences * -(-batch.length // way.group)
+    state = width * itemsize  # a token's input to a layer
+    tile = min(way.tile_tokens or tokens, tokens)
+    if tile < tokens:
+        layer = tokens * 15 * state + tile * 10 * state
+        head = (tile * itemsize + 4 * width) * GUESSED_VOCABULARY + 4 * tokens * state
+    else:
+        layer, head = tokens * 33 * state, tokens * (12 * GUESSED_VOCABULARY + 4 * state)
+    kept = tokens * layers * state * (1 if way.recompute else 24.5)
+    offloaded = kept * (way.offload != "none")
+    device = kept - offloaded + max(layer, head)
+    return Activations(round(device), round(offloaded), 2 * batch.length * width * layers)
