@@ -33,17 +33,7 @@ from zeropp.sequence import fitness, slices
 from zeropp.sequence.tiles import token_wise
 
 
-def sizes(layers, width, inner, heads, key_heads, vocabulary, **more):
-    names = "num_hidden_layers hidden_size intermediate_size num_attention_heads"
-    names += " num_key_value_heads vocab_size"
-    return dict(zip(names.split(), (layers, width, inner, heads, key_heads, vocabulary))) | more
-
-
-MODELS = {  # Llama 3.1 8B, Qwen3 4B and OLMo 2 7B
-    "llama": sizes(32, 4096, 14336, 32, 8, 128_256),
-    "qwen3": sizes(36, 2560, 9728, 32, 8, 151_936, head_dim=128, tie_word_embeddings=True),
-    "olmo2": sizes(32, 4096, 11008, 32, 32, 100_352),
-}
+LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128_256}
 WAYS = [
     Way(),
     Way(True),
@@ -71,7 +61,7 @@ def answer_for_the_cards():
 def start(folder, way):
     model = build_without_weights(folder, torch.bfloat16)
     model.set_attn_implementation("sdpa")
-    model.to_empty(device="cuda").tie_weights()
+    model.to_empty(device="cuda")
     if way.recompute:
         model.activation_checkpointing_enable()
     config = {
@@ -134,8 +124,7 @@ def cells(folder, way, record, peaks, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", choices=MODELS, default="llama")
-    parser.add_argument("--layers", type=int, help="in place of the model's")
+    parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokens", type=int, nargs="+", default=[32_000, 96_000, 128_000])
     parser.add_argument("--cards", type=int, default=1, help="at least; a group takes its own")
     parser.add_argument("--only", nargs="+", default=[""], help="patterns for the rows' names")
@@ -144,12 +133,11 @@ def main():
         parser.error("--tokens needs two lengths or more")
 
     answer_for_the_cards()
-    settings = MODELS[args.model] | ({"num_hidden_layers": args.layers} if args.layers else {})
     print("GB of activations at the peak (estimated), and simulated ms (bus at half; at double).")
     titles = [f"{length:,} tokens" for length in args.tokens]
     print_header("", *titles, "kB a further token", f"ms at {args.tokens[0]:,}")
     with tempfile.TemporaryDirectory() as folder:
-        transformers.AutoConfig.for_model(args.model, **settings).save_pretrained(folder)
+        transformers.LlamaConfig(**LLAMA_8B, num_hidden_layers=args.layers).save_pretrained(folder)
         build_without_weights(folder)  # imports the model's code once, for all ranks
         ways = [way for way in WAYS if any(re.search(each, way.name) for each in args.only)]
         # All are measured first, as the estimate's backward starts CUDA, which no fork survives.

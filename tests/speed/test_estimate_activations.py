@@ -70,7 +70,6 @@ def test_activations_are_within_15_percent_of_the_measured_peak(tmp_path, family
     for way in [Way(), Way(True), Way(True, 256), Way(True, 256, "cpu")]:
         estimated = trace(build_without_weights(folder), batch, way).device
         ratios[way.name] = round(estimated / measured_peak(folder, batch, way), 3)
-    print(ratios)
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.15)
 
 
@@ -79,7 +78,7 @@ def test_a_count_is_guessed_as_llama_is_traced(tmp_path):
     folder, batch = save(tmp_path, "llama", LLAMA_8B), Batch(1, 64_000)
     for way in ladder(Way(), on_nvme=False):
         traced = trace(build_without_weights(folder, torch.bfloat16), batch, way)
-        assert guess(8.03e9, 2, batch, way) == pytest.approx(traced, rel=0.25), way
+        assert guess(8.03e9, 2, batch, way) == pytest.approx(tuple(traced), rel=0.15), way
 
 
 def advise(capsys, folder, model, flags):
@@ -97,8 +96,8 @@ def advise(capsys, folder, model, flags):
         ("--sequence-length 16,000 --micro-batch-size 4", "recompute, tiles"),
         ("--sequence-length 256k", "recompute, tiles, offload"),
         ("--sequence-length 256k --host-gb 99 --nvme-path /n", "recompute, tiles, offload to NVMe"),
-        ("--sequence-length 1M", "recompute, tiles, offload, sequence parallelism over 4"),
-        ("--sequence-length 256k --host-gb 9", "recompute, tiles, sequence parallelism over 4"),
+        ("--sequence-length 1M", "recompute, tiles, offload, sequence parallelism over 2"),
+        ("--sequence-length 256k --host-gb 9", "recompute, tiles, sequence parallelism over 2"),
     ],
 )
 def test_each_way_is_recommended_only_when_those_before_it_fall_short(
@@ -110,7 +109,7 @@ def test_each_way_is_recommended_only_when_those_before_it_fall_short(
     assert bool(config.zeropp.tile_tokens) == ("tiles" in expected)
     place = "nvme" if "NVMe" in expected else "cpu" if "offload" in expected else "none"
     assert config.zeropp.offload_activations.device == place
-    assert config.sequence_parallel_size == (4 if "over 4" in expected else 1)
+    assert config.sequence_parallel_size == (2 if "over 2" in expected else 1)
     assert config.train_batch_size == 8 * (4 if "size 4" in flags else 1)
 
 

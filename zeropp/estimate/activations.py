@@ -66,16 +66,16 @@ def ladder(own: Way, on_nvme: bool, group: int | None = None) -> list[Way]:
 def guess(parameters: float, itemsize: int, batch: Batch, way: Way) -> Activations:
     """For a Llama of that many parameters. The factors are what tracing Llama 8B finds."""
     layers = layers_of_count(parameters)
-    width = (parameters / layers / 12) ** 0.5
+    width = (parameters / layers / 14) ** 0.5  # with its share of the embeddings
     tokens = batch.sequences * -(-batch.length // way.group)
     state = width * itemsize  # a token's input to a layer
     tile = min(way.tile_tokens or tokens, tokens)
     if tile < tokens:
-        layer = tokens * 15 * state + tile * 10 * state
-        head = (tile * itemsize + 4 * width) * GUESSED_VOCABULARY + 4 * tokens * state
+        layer = tokens * 13 * state + tile * 10 * state
+        head = (tile * itemsize + (4 + itemsize) * width) * GUESSED_VOCABULARY + 3 * tokens * state
     else:
         layer, head = tokens * 33 * state, tokens * (12 * GUESSED_VOCABULARY + 4 * state)
-    kept = tokens * layers * state * (1 if way.recompute else 24.5)
+    kept = tokens * layers * state * (1 if way.recompute else 23)
     offloaded = kept * (way.offload != "none")
     device = kept - offloaded + max(layer, head)
     return Activations(round(device), round(offloaded), 2 * batch.length * width * layers)
