@@ -40,6 +40,7 @@ class Unit:
         self._ticket: Ticket | None = None  # while FETCHING
         self._gathered: list[Gathered] = []  # while FETCHED or BOUND
         self._as_pulled: list[Watch] = []  # on each of those, if they were pulled
+        self._spare: Ticket | None = None  # of the last gather that it joined for the others' sake
 
     def fetch(self, what: Collective) -> None:
         """Queue the all-gather, which first publishes a step's changes.
@@ -64,6 +65,8 @@ class Unit:
         ticket = mesh.submit(what, job, routine=True, uses=self.buckets)
         if self.state is UnitState.RELEASED:
             self._ticket, self.state = ticket, UnitState.FETCHING
+        else:
+            self._spare = ticket
 
     def bind(self) -> None:
         """Wait for the fetched weights, or else pull them. Make the parameters views of them."""
@@ -130,6 +133,8 @@ class Unit:
             self._ticket, self._gathered = self._mesh.submit_local(job), []
             self.state = UnitState.FETCHING
         else:  # nothing travels, so a job would cost more than it hides
+            if self._spare is not None:  # that gather reads the working weights
+                self._mesh.wait(self._spare)
             without_autograd(job)
 
     def release(self) -> None:
@@ -139,7 +144,7 @@ class Unit:
             self.unbind()
         finally:
             self._ticket, self._gathered, self.state = None, [], UnitState.RELEASED
-            self._as_pulled = []
+            self._as_pulled, self._spare = [], None
 
 
 def _with_replaced_data(bucket: Bucket, gathered: Gathered) -> Gathered:
