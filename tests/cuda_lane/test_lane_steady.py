@@ -1,7 +1,6 @@
 """What a steady step on NCCL asks of the host, and what happens when ranks leave the routine."""
 
 import gc
-import re
 from functools import partial
 from unittest import mock
 
@@ -11,11 +10,12 @@ import torch
 import torch.distributed as dist
 from oracle import LOCO, Stack, config, sgd
 from ranks import Log
-from stand_in import counting
+from stand_in import counting, take_faults
 from torch import nn
 
 from zeropp import torch_private
 from zeropp.comm import launch_order
+from zeropp.comm.ballots import Ballots
 from zeropp.comm.control import Control
 from zeropp.errors import RankError
 from zeropp.training import batcher
@@ -33,13 +33,15 @@ def count_a_steady_step(make, settings, optimizer=oracle.adamw):
     batch = oracle.draw(engine, 3, dist.get_rank())
     with (
         mock.patch.object(Control, "exchange", autospec=True, side_effect=Control.exchange) as talk,
+        mock.patch.object(Ballots, "hold", autospec=True, side_effect=Ballots.hold) as ballot,
         counting() as counts,
     ):
         for _ in range(engine.gradient_accumulation_steps()):
             engine.backward(engine(batch))
             engine.step()
     assert engine.was_step_applied()
-    return counts.host_waits, talk.call_count, counts.collectives
+    rounds = (dist.get_world_size() - 1).bit_length()  # a ballot counts as an agreement's rounds
+    return counts.host_waits, talk.call_count + rounds * ballot.call_count, counts.collectives
 
 
 MODES = {
@@ -61,7 +63,7 @@ def test_a_step_waits_for_the_device_once_and_for_hosts_a_few_times(ranks, mode)
     make = partial(Stack, recompute="plain")
     for waits, exchanges, _ in ranks.run(size, count_a_steady_step, make, settings):
         assert waits == 1
-        # An agreement ends each backward, and each forward at stage 3, and another begins the
+        # Ranks meet to end each backward, to start each forward at stage 3, and to begin the
         # step. An offloaded norm adds one more, and a length and a value.
         passes = 1 + (settings["zero_optimization"]["stage"] == 3)
         agreements = passes * settings["gradient_accumulation_steps"] + 1
@@ -284,59 +286,65 @@ def test_nodes_may_differ_in_the_calls_that_stay_inside_them(ranks):
 def evaluate_one_batch_more(settings):
     engine = oracle.start(Stack, settings)
     batch = oracle.draw(engine, 0, 0)
-    with torch.no_grad(), pytest.raises(RankError) as error:
-        for _ in range(4):
-            engine(batch)
-        if dist.get_rank() % 2:
-            oracle.weights(engine)
-        else:  # real NCCL only queues a call, and leaves anything in its output if it is aborted
-            with mock.patch.object(torch_private, "all_gather"):
-                engine(batch)
-    return str(error.value)
+    with torch.no_grad():
+        losses = [engine(batch).item() for _ in range(4 + dist.get_rank() % 2)]
+    dist.barrier()
+    return losses
 
 
 @pytest.mark.parametrize(("size", "zero"), [(2, {}), (4, HPZ)])
-def test_a_forward_that_the_others_never_joined_returns_nothing(ranks, size, zero):
-    messages = ranks.run(size, evaluate_one_batch_more, config(3, zero=zero, zeropp=NODES))
-    ranks.stop()
-    for message in messages:
-        assert "waiting to gather the weights" in message and "waiting to read" in message
+def test_a_forward_that_the_others_never_joined_gives_the_same_result(ranks, size, zero):
+    found = ranks.run(size, evaluate_one_batch_more, config(3, zero=zero, zeropp=NODES))
+    assert found == [found[0][:1] * (4 + rank % 2) for rank in range(size)]
 
 
 class Swapping(Stack):
     """Blocks are of one size, so NCCL itself would notice nothing."""
 
+    def batch(self, generator):
+        self.rank = generator.initial_seed() % 1000
+        return super().batch(generator)
+
     def run(self, x):
         blocks = list(self.blocks)
-        if self.step_number == 3 and dist.get_rank() == 1:
+        if (self.step_number, self.rank) == (3, 1):
             blocks[1], blocks[2] = blocks[2], blocks[1]
         for block in blocks:
             x = block(x)
         return x
 
 
-def train_until_stopped(depth, settings):
-    engine = oracle.start(partial(Swapping, depth), settings)
-    with pytest.raises(Exception) as error:
-        oracle.advance(engine, range(5))
-    return type(error.value).__name__, str(error.value), engine.global_steps
+def train_swapping(settings):
+    engine = oracle.start(partial(Swapping, 6), settings, sgd)
+    return oracle.advance(engine, range(5)), oracle.weights(engine)
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize(
-    ("depth", "call", "gathered"),
-    [
-        (3, "finish a forward", "blocks.1 for forward"),
-        (8, "gather the weights", "blocks.3, ahead of the forward of blocks.2"),
-    ],
-)
-def test_a_rank_that_leaves_the_routine_alone_stops_all_before_the_update(
-    ranks, size, depth, call, gathered
-):
-    """By then the others have launched all of a short forward, or are stuck inside a long one."""
-    results = ranks.run(size, train_until_stopped, depth, config(3, zeropp=NODES))
+def test_a_rank_may_leave_the_routine_while_the_others_launch_ahead(ranks, size):
+    settings = config(3, zeropp=NODES)
+    expected = oracle.train_plain(partial(Swapping, 6), size, settings, sgd, 5)
+    oracle.assert_same(ranks.run(size, train_swapping, settings), expected)
+    # A pull may read weights while a release writes the same values back. Nothing else may race.
+    for fault in take_faults().splitlines():
+        is_pull = "a read by cudaMemcpyAsync" in fault and "a write by copy_" in fault
+        assert is_pull or fault.startswith("  near"), fault
+
+
+def skip_one_backward(settings):
+    engine = oracle.start(partial(Stack, 6), settings)
+    oracle.advance(engine, range(3))
+    with pytest.raises(RankError) as error:
+        loss = engine(oracle.draw(engine, 3, dist.get_rank()))
+        if dist.get_rank() != 1:
+            engine.backward(loss)
+        engine.step()
+    return str(error.value), engine.global_steps
+
+
+@pytest.mark.parametrize(("size", "stage"), [(2, 2), (4, 2), (4, 3)])
+def test_a_rank_that_skips_a_backward_stops_all_before_the_update(ranks, size, stage):
+    """By then the others have launched reductions on a guess, and wait for those in NCCL."""
+    results = ranks.run(size, skip_one_backward, config(stage, zeropp=NODES))
     ranks.stop()
-    for kind, message, steps in results:
-        assert (kind, steps) == ("RankError", 3)
-        assert re.search(rf"ranks? 0[, \d]*: waiting to {call}", message)
-        assert f"rank 1: waiting to gather the weights of {gathered}" in message
+    for message, steps in results:
+        assert steps == 3 and "Ranks disagree" in message and "rank 1: waiting to step" in message

@@ -258,6 +258,7 @@ def test_the_latest_allowed_order_changes_no_bit(references, with_every_wait):
 # host wait, before it reads an offloaded piece, for copies that compute has waited for already.
 # Here the host and compute are one.
 UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step", "runtime._settle_gradients"}
+UNSEEN_HERE |= {"unit._write_back"}  # only if ranks differ: test_lane_steady.py meets the race
 
 
 @pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))
