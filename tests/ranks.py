@@ -21,8 +21,8 @@ _context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "zeropp.sta
 class Failure:
     """What a rank raised, or how it died."""
 
-    def __init__(self, kinds, message, trace=""):
-        self.kinds, self.message, self.trace = kinds, message, trace
+    def __init__(self, kinds, message, trace="", status=None):
+        self.kinds, self.message, self.trace, self.status = kinds, message, trace, status
 
     def __repr__(self):
         return self.trace or self.message
@@ -79,7 +79,9 @@ class Ranks:
                 try:
                     results[rank] = pickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
-                    results[rank] = Failure([], "died")
+                    process = self._workers[rank][0]
+                    process.join(GRACE_SECONDS)
+                    results[rank] = Failure([], "died", status=process.exitcode)
                 if isinstance(results[rank], Failure) and deadline is None:
                     deadline = time.monotonic() + GRACE_SECONDS
         return results

@@ -22,6 +22,8 @@ TIMEOUT_SECONDS = 2
 HANG_SECONDS = 30  # then torch's watchdog would end the rank, with no word of the cause
 SIGNALS = {"dies": signal.SIGKILL, "stalls": signal.SIGSTOP}
 HPZ = {"zero_hpz_partition_size": 2}
+SWITCH = os.environ.get("TORCH_DIST_USE_NCCL2", "1" if torch.__version__ >= "2.15" else "0")
+NEW_BACK_END = SWITCH == "1" or torch.__version__ >= "2.16"
 given = []  # the weights that this rank's script has got hold of
 
 
@@ -115,8 +117,8 @@ def test_the_others_raise_and_are_given_no_garbage(ranks, case, monkeypatch, tmp
     *others, lost = ranks.attempt(size, lose_the_last_rank, hung, settings, *rest, nodes)
     assert lost.message == "died" and not hung.exists()
     for found in others:
-        if nodes > 1 and repr(found) == "died":
-            continue  # torch's new back end ends the process as soon as a network link closes
+        if nodes > 1 and NEW_BACK_END and getattr(found, "status", None) == -signal.SIGABRT:
+            continue  # it ends the process as soon as it sees the network's error
         assert isinstance(found, tuple), found
         message, steps = found
         assert "stopped answering" in message and f"(now {TIMEOUT_SECONDS})" in message
