@@ -18,6 +18,8 @@ from zeropp.plan.policy import Place
 from zeropp.sequence.tiles.models import set_tile_tokens
 from zeropp.training.activations import Offloader
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 3, "vocab_size": 1000}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
 FAMILIES = {
@@ -61,7 +63,6 @@ def measured_peak(folder, batch, way):
     return max(itertools.accumulate(each.nbytes() for each in events))
 
 
-@pytest.mark.slow
 @pytest.mark.every_case
 @pytest.mark.parametrize("batch", [Batch(2, 256), Batch(1, 1024)], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
@@ -73,7 +74,6 @@ def test_activations_are_within_15_percent_of_the_measured_peak(tmp_path, family
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.15)
 
 
-@pytest.mark.slow
 def test_a_count_is_guessed_as_llama_is_traced(tmp_path):
     folder, batch = save(tmp_path, "llama", LLAMA_8B), Batch(1, 64_000)
     for way in ladder(Way(), on_nvme=False):
@@ -157,7 +157,6 @@ def test_bad_arguments_are_explained(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_group_is_no_larger_than_the_heads_allow(capsys, tmp_path):
     flags = ["estimate", save(tmp_path, "llama", SMALL), "--device-gb", "1", "--sequence-length"]
     assert main([*flags, "1M"]) == 0
@@ -166,7 +165,6 @@ def test_a_group_is_no_larger_than_the_heads_allow(capsys, tmp_path):
     assert "shorten the micro-batch" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_a_model_that_cannot_be_traced_is_guessed_and_says_why(capsys, tmp_path):
     folder = save(tmp_path, "bert", {"num_hidden_layers": 1})
     with Log() as log:

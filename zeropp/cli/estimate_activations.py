@@ -38,7 +38,7 @@ def check_arguments(args: argparse.Namespace) -> None:
 
 class Counter(NamedTuple):
     batch: Batch
-    count: Callable[[Way], Activations]
+    activations: Callable[[Way], Activations]
     can_share: Callable[[int], bool]  # whether a group of so many ranks can share a sequence
     description: str
 
@@ -87,7 +87,7 @@ def tracing(source: str, parameters: float, config: Config, batch: Batch) -> Cou
 def print_activations(counter: Counter, own: Way) -> None:
     sequences, tokens = counter.batch
     print(f"\nActivations a rank for {sequences} x {tokens:,} tokens, {counter.description}")
-    found = {way: counter.count(way) for way in activations.ladder(own, on_nvme=False)}
+    found = {way: counter.activations(way) for way in activations.ladder(own, on_nvme=False)}
     rows = [[way.name, *map(_gigabytes, each[:2])] for way, each in found.items()]
     print_table([["activations", "device", "offloaded"], *rows])
 

@@ -120,7 +120,7 @@ def _rooms(
         tokens, each = float(_TOKENS), flops
         if counter:  # backward takes twice the work of forward, and a recompute as much again
             tokens = math.prod(counter.batch) / own.group
-            each = (flops + 3 * counter.count(way).attention_flops) * (1 + way.recompute / 3)
+            each = (flops + 3 * counter.activations(way).attention_flops) * (1 + way.recompute / 3)
         return float(args.step_seconds or each * tokens * args.micro_batches / _FLOPS)
 
     if counter is None or args.activations_gb is not None:
@@ -132,7 +132,9 @@ def _rooms(
     for group in range(own.group, min(ranks, _LARGEST_GROUP) + 1, own.group):
         if group == own.group or (ranks % group == 0 and counter.can_share(group)):
             ways = ladder(own, bool(nvme_path), group)
-            yield [Room(device, host, nvme_path, seconds(w), counter.count(w), w) for w in ways]
+            yield [
+                Room(device, host, nvme_path, seconds(w), counter.activations(w), w) for w in ways
+            ]
 
 
 def _explain(advice: Advice, cluster: Cluster, args: argparse.Namespace) -> None:

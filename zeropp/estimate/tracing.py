@@ -28,7 +28,8 @@ def trace(model: Any, batch: Batch, way: Way) -> Activations:
     """`model` is on the meta device, in the dtype that it trains in."""
     from transformers import AttentionInterface
 
-    length, flops = -(-batch.length // way.group), []
+    length = -(-batch.length // way.group)
+    flops: list[float] = []
     AttentionInterface.register(_ATTENTION, functools.partial(_attend, batch, way, flops))
     for module in model.modules():
         if hasattr(module, "config"):

@@ -105,7 +105,7 @@ class Offloader:
             return saved
         key = torch_private.storage_id(tensor)
         known = self._in_use.pop(key, None)
-        if (storage := known and known()) is None:
+        if (storage := known() if known else None) is None:
             storage = _Storage(tensor.untyped_storage().nbytes())
             self._bytes_saved += storage.nbytes
         self.send_idle()
