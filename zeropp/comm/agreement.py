@@ -51,7 +51,8 @@ class Agreement:
         self, control: Control, call: Call, inside_node: bool, wanted: Parts, job: PartialJob
     ) -> Any:
         """Inside a queued job: agree on `call`, then run the parts of `job` that any rank wants."""
-        wanted = control.agree(call.what, wanted, control.ranks(inside_node))
+        if control.has_peers:
+            wanted = control.agree(call.what, wanted, control.ranks(inside_node))
         return job(wanted) if wanted else None
 
     def carry_out_agreed(

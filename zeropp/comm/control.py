@@ -149,7 +149,7 @@ class Control:
         # script is in `destroy_process_group`.
         self.rank: int = group.rank() if group else 0
         size: int = group.size() if group else 1
-        local_rank = self.rank % ranks_per_node
+        self.has_peers, local_rank = size > 1, self.rank % ranks_per_node
         self._everyone: Ranks = range(size)
         self._node: Ranks = range(self.rank - local_rank, self.rank - local_rank + ranks_per_node)
         same_local_rank = range(local_rank, size, ranks_per_node)
