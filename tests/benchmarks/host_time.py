@@ -53,8 +53,23 @@ def ours_block_by_block(model, stage, dtype):
     return ours(model, stage, config=config, stage3_param_persistence_threshold=0)
 
 
+def with_bare_hooks(model, dtype):
+    """No sharding, under the two kinds of hook that stage 3 needs. They do the least they can."""
+    backward, update = unsharded(model, dtype)
+    nodes = [torch.autograd.graph.get_gradient_edge(param).node for param in model.parameters()]
+    for node in nodes:
+        node.register_prehook(lambda _: None)
+
+    def hooked_backward(batch, _alive=nodes):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
+            backward(batch)
+
+    return hooked_backward, update
+
+
 CONTENDERS = {
     "no sharding": unsharded,
+    "bare hooks": with_bare_hooks,
     "zeropp 2": partial(ours_block_by_block, stage=2),
     "zeropp 3": partial(ours_block_by_block, stage=3),
     "FSDP2": fsdp2,
@@ -96,8 +111,8 @@ def share_of_fsdp2(samples, name):
     return spread([(own - bare) / (peer - bare) for own, peer, bare in zip(*steps)], ".2f")
 
 
-def print_steps(setting, dtype, size, rounds, stages):
-    names = ["no sharding", *(f"zeropp {stage}" for stage in stages), "FSDP2"]
+def print_steps(setting, dtype, size, rounds, chosen):
+    names = ["no sharding", *chosen, "FSDP2"]
     crews = {name: make_crew(setting, name, dtype, size) for name in names}
     samples = take_turns(crews, rounds, STEPS_A_TURN)
     for name, found in samples.items():
@@ -107,7 +122,7 @@ def print_steps(setting, dtype, size, rounds, stages):
             dtype,
             spread([1000 * sample["step"] for sample in found], ".1f"),
             "" if name == "no sharding" else ratios(found, samples["no sharding"]),
-            share_of_fsdp2(samples, name) if name.startswith("zeropp") else "",
+            share_of_fsdp2(samples, name) if name in chosen else "",
             *(crews[name].call("count_calls")[0] if setting.device == "cuda" else ()),
         )
     for crew in crews.values():
@@ -135,7 +150,8 @@ def main():
     parser.add_argument("device", choices=SETTINGS)
     parser.add_argument("--ranks", type=int, nargs="+", help="default: 1 2 8 on cuda, 2 on cpu")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
-    parser.add_argument("--stages", type=int, nargs="+", choices=(2, 3), default=(2, 3))
+    ours = ["zeropp 2", "zeropp 3"]
+    parser.add_argument("--only", nargs="+", choices=[*ours, "bare hooks"], default=ours)
     parser.add_argument("--rounds", type=int, default=8, help="turns for each contender")
     parser.add_argument(
         "--profile", choices=CONTENDERS, help="profile it instead, on the first ranks and dtype"
@@ -163,7 +179,7 @@ def main():
     )
     for size in sizes:
         for dtype in args.dtypes:
-            print_steps(setting, dtype, size, args.rounds, args.stages)
+            print_steps(setting, dtype, size, args.rounds, args.only)
 
 
 if __name__ == "__main__":
