@@ -10,11 +10,20 @@ from stand_in import counting
 from zeropp.comm.control import Control
 
 
+class WithPlainExperts(Run):
+    """To choose a kernel for them, transformers would ask the card for its memory's clock."""
+
+    def model(self):
+        model = super().model()
+        model.set_experts_implementation("eager")
+        return model
+
+
 @pytest.mark.parametrize(
     ("family", "kind", "size", "stage"), [("gpt_oss", "packed", 2, 3), ("mistral", "padded", 4, 2)]
 )
 def test_it_trains_as_one_process_does(ranks, family, kind, size, stage):
-    run = Run(family, kind, recompute="non-reentrant")
+    run = WithPlainExperts(family, kind, recompute="non-reentrant")
     results = ranks.run(4, run.on_slices, size, stage, zeropp={"ranks_per_node": 2})
     assert_same(results, run.in_one_process())
 

@@ -122,8 +122,23 @@ class Uneven(Run):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_ranks_of_a_group_may_get_gradients_for_different_parameters(pair, stage):
-    run = Uneven()
-    assert_same(pair.run(run.on_slices, 2, stage), expected(run))
+    run, small_units = Uneven(), {"stage3_max_live_parameters": 3500}  # the MLP is one of its own
+    assert_same(pair.run(run.on_slices, 2, stage, small_units), expected(run))
+
+
+def look_between_steps(run):
+    engine = run.start(2, 3)
+    run.advance(engine, range(1))
+    if dist.get_rank() == 1:
+        engine.generate(draw("plain", 0)["input_ids"].to(engine.device), max_new_tokens=2)
+    with torch.no_grad():
+        for batch in slices([draw("padded", dist.get_rank())], engine.mpu):
+            engine.eval()(**batch)
+    return run.advance(engine.train(), range(1, 2)), oracle.weights(engine)
+
+
+def test_at_stage_3_one_rank_may_generate_and_all_may_evaluate_on_slices(pair):
+    assert_same(pair.run(look_between_steps, Run()), expected(Run()))
 
 
 def order_of_calls(run):
@@ -131,9 +146,9 @@ def order_of_calls(run):
     run.advance(engine, range(1))
     submit = Mesh._submit
 
-    def record(mesh, what, *args):
+    def record(mesh, what, *args, **kwargs):
         calls.append(what.action.name)
-        return submit(mesh, what, *args)
+        return submit(mesh, what, *args, **kwargs)
 
     with mock.patch.object(Mesh, "_submit", record):
         run.advance(engine, range(1, 2))

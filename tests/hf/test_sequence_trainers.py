@@ -114,7 +114,7 @@ def test_a_loss_that_trainer_would_ignore_is_refused(pair, mistral, tmp_path):
 def with_accelerate():
     start_afresh()
     zeropp.integrations.enable()
-    config = config_for(3) | {"zero_allow_untested_optimizer": True}
+    config = config_for(3) | {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
     accelerator = Accelerator(
         deepspeed_plugin=zeropp.integrations.ZeroppPlugin(hf_ds_config=config),
         parallelism_config=ParallelismConfig(sp_size=2),
