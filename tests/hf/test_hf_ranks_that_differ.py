@@ -19,6 +19,7 @@ KINDS = [[], [], [], [], [], ["image"], ["video"], ["image"], ["image", "video"]
 
 
 def vision_language_model():
+    start_afresh()
     torch.manual_seed(0)
     config = transformers.Qwen2VLConfig(
         text_config=TEXT | HEADS | {"rope_parameters": ROPE},
@@ -150,6 +151,7 @@ def test_rank_0_saves_logs_and_generates_alone(pair, pretrained, tmp_path, scrip
 
 
 def drop_layers(output, config):
+    start_afresh()
     torch.manual_seed(0)
     convolutions = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (4,)}
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
