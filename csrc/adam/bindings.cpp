@@ -44,6 +44,8 @@ CompactSegment whole_segment(const Call& call, py::handle tensors, Formula formu
       whole.state[index] = alike(state[index], "The optimizer's state");
     }
   }
+  require((compact.codes[0].scales == nullptr) == (compact.codes[states - 1].scales == nullptr),
+          "Either all of the optimizer's state is coded, or none of it.");
   if (!copy.is_none()) whole.copy = alike(copy, "copy");
   return compact;
 }

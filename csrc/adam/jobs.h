@@ -44,7 +44,7 @@ struct Codes {
 struct CompactSegment {
   Segment floats;
   Codes codes[2];
-  uint32_t seed;  // each later value of the segment has the next one
+  uint32_t seed;  // each later group of the segment has one that is kGroup higher
 };
 
 struct CompactStep {

@@ -3,116 +3,169 @@
 
 #include "adam/compact.h"
 #include "adam/jobs.h"
-#include "common/group.h"
+#include "adam/noise.h"
+#include "adam/rules.h"
+#include "common/batch.h"
 
 namespace zeropp {
 inline namespace ZPP_ISA {
 
-// Only Adam calls with_variance(use), which must call use(its second state) and then store that.
-template <class Job, class Values, class WithVariance>
-ZPP_INLINE void update(const Job& job, Coefficients c, Values& grad, Values& weights, Values& state,
-                       WithVariance with_variance) {
-  // direction(slot, gradient) updates the state, and says which way to step against.
-  const auto step = [&](auto direction) {
-    each_slot([&](int slot) {
-      const Floats weight = weights[slot];
-      const Floats g = grad[slot] * job.grad_scale + weight * c.l2;
-      weights[slot] = weight * c.keep - direction(slot, g) * c.step_size;
-    });
-  };
-
-  if (job.formula == Formula::adam) {
-    with_variance([&](Values& variance) {
-      step([&](int slot, Floats g) {
-        const Floats m = state[slot] += (g - state[slot]) * c.one_minus_beta1;
-        const Floats v = variance[slot] = variance[slot] * c.beta2 + g * c.one_minus_beta2 * g;
-        return m / (square_root(v) * c.inverse_root_correction + c.eps);
-      });
-    });
-  } else if (job.formula == Formula::lion) {
-    step([&](int slot, Floats g) {
-      const Floats change = g - state[slot];
-      const Floats mixed = state[slot] + change * c.one_minus_beta1;
-      state[slot] += change * c.one_minus_beta2;
-      return mixed > 0 ? 1.0F : mixed < 0 ? -1.0F : mixed;
-    });
-  } else {
-    step([&](int slot, Floats g) { return g / (square_root(state[slot] += g * g) + c.eps); });
-  }
+ZPP_INLINE void write_copy(const Segment& segment, uint32_t group, Held& weights) {
+  if (segment.copy.size > 0) write(segment.copy, group, [&](int slot) { return weights[slot]; });
 }
 
-ZPP_INLINE void process(const Step& job, uint32_t item) {
-  const Segment& segment = locate(job.table, item);
-  Held grad(segment.grad, item);
-  Held weights(segment.weights, item);
-  Held state(segment.state[0], item);
-  update(job, segment.coefficients, grad, weights, state, [&](auto use) {
-    Held variance(segment.state[1], item);
-    use(variance);
-    variance.commit(segment.state[1], item);
+// Steps one group whose state is in floats. commit(values, span, what) must store them.
+template <class Rule, class Commit>
+ZPP_INLINE void step_floats(const Segment& segment, uint32_t group, float grad_scale,
+                            Commit commit) {
+  const Coefficients c = segment.coefficients;
+  const Span& squares_span = segment.state[kLastState<Rule>];
+  const Pending pending[] = {{segment.grad, group},
+                             {segment.weights, group},
+                             {segment.state[0], group},
+                             {squares_span, group}};
+  Held grad;
+  Held weights;
+  Held moment;
+  Held squares;
+  grad.hold(pending[0]);
+  weights.hold(pending[1]);
+  if constexpr (Rule::kHasMoment) moment.hold(pending[2]);
+  if constexpr (Rule::kHasSquares) squares.hold(pending[3]);
+  const auto load = [&](int slot) {
+    return State{Rule::kHasMoment ? moment.take(slot) : Floats{},
+                 Rule::kHasSquares ? squares.take(slot) : Floats{}};
+  };
+  const auto store = [&](int slot, State state) {
+    if constexpr (Rule::kHasMoment) moment[slot] = state.moment;
+    if constexpr (Rule::kHasSquares) squares[slot] = state.squares;
+  };
+  update<Rule>(c, grad_scale, grad, weights, load, store, [](int /*slot*/, Floats /*root*/) {});
+  if constexpr (Rule::kHasMoment) commit(moment, segment.state[0], Rounded::moment);
+  if constexpr (Rule::kHasSquares) commit(squares, squares_span, Rounded::squares);
+  commit(weights, segment.weights, Rounded::weights);
+  write_copy(segment, group, weights);
+}
+
+ZPP_INLINE void process(const Step& job, Batch items) {
+  each_entry(job.table, items, [&](const Segment& segment, Batch batch) {
+    with_rule(job.formula, [&](auto rule) {
+      each_group(batch, [&](uint32_t index) {
+        const uint32_t group = batch.first + index;
+        step_floats<decltype(rule)>(
+            segment, group, job.grad_scale,
+            [&](Held& x, const Span& span, Rounded /*what*/) { x.commit(span, group); });
+      });
+    });
   });
-  state.commit(segment.state[0], item);
-  weights.commit(segment.weights, item);
-  if (segment.copy.size > 0) write(segment.copy, item, [&](int slot) { return weights[slot]; });
+}
+
+template <class Rule>
+ZPP_INLINE void step_dithered(const CompactSegment& segment, Batch batch, float grad_scale) {
+  const auto noise = [&](Rounded what) { return Noise(segment.seed, batch, what); };
+  const Noise noises[] = {noise(Rounded::weights), noise(Rounded::moment), noise(Rounded::squares)};
+  each_group(batch, [&](uint32_t index) {
+    const uint32_t group = batch.first + index;
+    step_floats<Rule>(segment.floats, group, grad_scale,
+                      [&](Held& x, const Span& span, Rounded what) {
+                        commit_dithered(x, span, group, noises[static_cast<int>(what)][index]);
+                      });
+  });
 }
 
 // Adam and Adagrad divide by a root plus eps, so both it and the moment above it need only be
 // precise next to that sum. The smallest such sum of a group decides for both.
-ZPP_INLINE Reach reach_of_roots(const Group& sums_of_squares, Coefficients c) {
-  Least least;
-  each_slot([&](int slot) { least(sums_of_squares[slot]); });
-  const float root = first_lane(square_root(least.of_group()));
-  return {root + c.eps / c.inverse_root_correction, kMostExtraBits};
-}
-
+//
 // Lion has no root. A moment that is passing through zero is judged by its gradient's share of it.
 // One that gets no gradient decays without end, and must not take all of its group's mantissa.
-ZPP_INLINE Reach reach_of_signs(const Group& moments, const Group& grad, float share) {
-  Least least;
-  each_slot([&](int slot) {
-    const Floats moment = magnitude(moments[slot]), added = magnitude(grad[slot] * share);
-    least(moment > added ? moment : added);
-  });
-  return {first_lane(least.of_group()), 2};
+template <class Rule>
+ZPP_INLINE Reach reach_of(Bits least, const Coefficients& c) {
+  if constexpr (!Rule::kHasSquares) return {least, 2};
+  return {bit_cast<Bits>(bit_cast<Floats>(least) + c.eps / c.inverse_root_correction),
+          kMostExtraBits};
 }
 
-ZPP_INLINE void process(const CompactStep& job, uint32_t item) {
-  const CompactSegment& segment = locate(job.table, item);
+// See Note [Codes of state] and Note [Batches].
+template <class Rule>
+ZPP_INLINE void step_coded(const CompactSegment& segment, Batch batch, float grad_scale) {
   const Segment& floats = segment.floats;
-  const auto load = [&](Group& x, int index) {
-    const Codes& codes = segment.codes[index];
-    if (codes.codes == nullptr) return read_into(x, floats.state[index], item);
-    with_codes(codes, [&](auto format) { format.decode(x, codes, item); });
-  };
-  Reach reach{};
-  const auto store = [&](Group& x, int index, auto noise) {
-    const Codes& codes = segment.codes[index];
-    if (codes.codes == nullptr) return write_dithered(x, floats.state[index], item, noise);
-    with_codes(codes, [&](auto format) { format.encode(x, codes, item, reach, noise); });
-  };
-
-  Group grad, weights, state;
-  Bits noise[kSlots];
-  read_into(grad, floats.grad, item);
-  read_into(weights, floats.weights, item);
-  load(state, 0);
-  const Coefficients& c = floats.coefficients;
-  const bool coded = segment.codes[0].codes != nullptr || segment.codes[1].codes != nullptr;
-  if (coded && job.formula == Formula::lion) {
-    reach = reach_of_signs(state, grad, job.grad_scale * c.one_minus_beta2);
-  }
-  update(job, c, grad, weights, state, [&](auto use) {
-    Group variance;
-    load(variance, 1);
-    use(variance);
-    if (coded) reach = reach_of_roots(variance, c);
-    store(variance, 1, [&](int slot) { return noise_at(segment.seed, item, slot) & 0xffff; });
+  const Coefficients c = floats.coefficients;
+  const Codes& moment_codes = segment.codes[0];
+  const Codes& root_codes = segment.codes[kLastState<Rule>];
+  const Noise weight_noise(segment.seed, batch, Rounded::weights);
+  Groups moments;
+  Groups roots;
+  Tallies<Highest> moment_peaks(batch);
+  Tallies<Highest> root_peaks(batch);
+  Tallies<Lowest> lowests(batch);
+  each_group(batch, [&](uint32_t index) {
+    const uint32_t group = batch.first + index;
+    const FetchedState<false> fetched_moment(moment_codes, group);
+    const FetchedState<true> fetched_squares(root_codes, group);
+    const Pending pending[] = {{floats.grad, group}, {floats.weights, group}};
+    Held grad;
+    Held weights;
+    grad.hold(pending[0]);
+    weights.hold(pending[1]);
+    const auto old_moment = fetched_moment.values();
+    const auto old_squares = fetched_squares.values();
+    Highest moment_peak;
+    Highest root_peak;
+    Lowest lowest;
+    const auto load = [&](int slot) {
+      const State state{Rule::kHasMoment ? old_moment(slot) : Floats{},
+                        Rule::kHasSquares ? old_squares(slot) : Floats{}};
+      if constexpr (!Rule::kHasSquares) {
+        const Floats added = grad[slot] * (grad_scale * c.one_minus_beta2);
+        lowest.unless_zero(Highest::combine(magnitude_bits(state.moment), magnitude_bits(added)));
+      }
+      return state;
+    };
+    const auto store = [&](int slot, State state) {
+      if constexpr (Rule::kHasMoment) {
+        moments[index][slot] = state.moment;
+        moment_peak(magnitude_bits(state.moment));
+      }
+    };
+    update<Rule>(c, grad_scale, grad, weights, load, store, [&](int slot, Floats root) {
+      roots[index][slot] = root;
+      root_peak(bit_cast<Bits>(root));
+      lowest(bit_cast<Bits>(root));
+    });
+    moment_peaks.set(index, moment_peak);
+    root_peaks.set(index, root_peak);
+    lowests.set(index, lowest);
+    commit_dithered(weights, floats.weights, group, weight_noise[index]);
+    write_copy(floats, group, weights);
   });
-  if (coded && job.formula == Formula::adagrad) reach = reach_of_roots(state, c);
-  each_slot([&](int slot) { noise[slot] = noise_at(segment.seed, item, slot); });
-  write_dithered(weights, floats.weights, item, [&](int slot) { return noise[slot] >> 16; });
-  if (floats.copy.size > 0) write_from(weights, floats.copy, item);
-  store(state, 0, [&](int slot) { return noise[slot] * 0x2c1b3c6dU >> 16; });
+  // A root is zero if its weight has had no gradient, and so it needs no reach.
+  const Bits lowest = lowests.combined();
+  const Subset with_zeros = Rule::kHasSquares ? groups_where(lowest == 0, batch) : Subset{};
+  each_group(with_zeros, [&](uint32_t index) {
+    Lowest nonzero;
+    each_slot([&](int slot) { nonzero.unless_zero(bit_cast<Bits>(roots[index][slot])); });
+    lowests.set(index, nonzero);
+  });
+  const Reach reach = reach_of<Rule>(with_zeros.bits == 0 ? lowest : lowests.combined(), c);
+  if constexpr (Rule::kHasMoment) {
+    encode_state<false>(moment_codes, batch, moments, {lowest, moment_peaks.combined()}, reach,
+                        Noise(segment.seed, batch, Rounded::moment));
+  }
+  if constexpr (Rule::kHasSquares) {
+    encode_state<true>(root_codes, batch, roots, {lowest, root_peaks.combined()}, reach,
+                       Noise(segment.seed, batch, Rounded::squares));
+  }
+}
+
+ZPP_INLINE void process(const CompactStep& job, Batch items) {
+  each_entry(job.table, items, [&](const CompactSegment& segment, Batch batch) {
+    with_rule(job.formula, [&](auto rule) {
+      using Rule = decltype(rule);
+      const bool is_coded = segment.codes[0].codes != nullptr;
+      if (is_coded) return step_coded<Rule>(segment, batch, job.grad_scale);
+      return step_dithered<Rule>(segment, batch, job.grad_scale);
+    });
+  });
 }
 
 // In double precision, so that only an Inf or a NaN makes the sum non-finite.
@@ -120,7 +173,7 @@ ZPP_INLINE void process(const SquaredNorm& job, uint32_t item) {
   Doubles sum{};
   for (uint32_t index = 0; index < job.groups_each; ++index) {
     read(job.values, item * job.groups_each + index,
-         [&](int /*slot*/, Floats values) { sum += squares(values); });
+         [&](int /*slot*/, Floats values) { sum = add_squares(sum, values); });
   }
   const double total = total_of(sum);
   if (is_leader()) job.partials[item] = total;

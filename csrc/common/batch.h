@@ -51,6 +51,19 @@ ZPP_INLINE void each_row(Batch batch, uint32_t groups, Body body) {
   }
 }
 
+// For items that count through a table, calls body(entry, the batch's groups in it).
+template <class Entry, class Body>
+ZPP_INLINE void each_entry(const Table<Entry>& table, Batch batch, Body body) {
+  for (uint32_t done = 0; done < batch.count;) {
+    uint32_t first = batch.first + done;
+    const Entry& entry = locate(table, first);
+    const uint32_t left = table.ends[&entry - table.entries] - (batch.first + done);
+    const uint32_t count = kBatch == 1 || batch.count - done < left ? batch.count - done : left;
+    body(entry, Batch{first, count});
+    done += count;
+  }
+}
+
 // Hands each group its number, out of lanes that hold one for each.
 template <class Number>
 class PerGroup {

@@ -51,8 +51,9 @@ struct Discard {
 
 // The two codecs below have the same members:
 //   decode(codes, scale, take) calls take(slot, values).
-//   encode<fit>(out, batch, x, peaks, use) stores the codes of each group that is not blank, and
-//     returns the scales. For each it calls use(index, decode), which must call decode(take).
+//   encode<fit>(out, batch, x, peaks, use, meanwhile) stores the codes of each group that is not
+//     blank, and returns the scales. For each it calls use(index, decode), which must call
+//     decode(take). If it computes for long, it calls meanwhile(index) to keep memory busy.
 
 // 8 and 4 bits: equal steps from minus the peak to the peak.
 template <int bits>
@@ -64,17 +65,18 @@ struct Uniform {
     codes.each([&](int slot, Ints code) { take(slot, to_floats(code) * scale); });
   }
 
-  template <Fit, class Use>
-  static ZPP_INLINE Bits encode(const Message& out, Batch batch, const Groups& x, Ints peaks,
-                                Use use) {
+  template <Fit, class Values, class Use, class Meanwhile>
+  static ZPP_INLINE Bits encode(const Message& out, Batch batch, const Values& x, Ints peaks,
+                                Use use, Meanwhile /*meanwhile*/) {
     const Bits nearest = nearest_scale(bit_cast<Floats>(peaks) * (1.0F / ((1 << (bits - 1)) - 1)));
     const Bits scales = nearest < kSmallestScale ? kSmallestScale : nearest;
     const PerGroup<float> steps(scale_value(scales));
     const PerGroup<float> inverses(1 / scale_value(scales));
     each_group(groups_where(!is_blank(peaks), batch), [&](uint32_t index) {
       use(index, [&, step = steps[index], inverse = inverses[index]](auto take) {
+        const auto& values = x[index];
         write_codes<bits>(codes_of<bits>(out, batch.first + index), [&](int slot) {
-          const Ints codes = nearest_int(x[index][slot] * inverse);
+          const Ints codes = nearest_int(values[slot] * inverse);
           take(slot, to_floats(codes) * step);
           return codes;
         });
@@ -94,15 +96,15 @@ struct Rotated {
     rotate_back(codes, scale, take);
   }
 
-  template <Fit fit, class Use>
-  static ZPP_INLINE Bits encode(const Message& out, Batch batch, const Groups& x, Ints peaks,
-                                Use use) {
+  template <Fit fit, class Values, class Use, class Meanwhile>
+  static ZPP_INLINE Bits encode(const Message& out, Batch batch, const Values& x, Ints peaks,
+                                Use use, Meanwhile meanwhile) {
     const Subset groups = groups_where(!is_blank(peaks), batch);
     if (groups.bits == 0) return Bits{};
     FetchedCodes<bits> written[kBatch];
-    const Bits scales =
-        nearest_scale(fit_levels<bits, fit>(x, groups, peaks, [&](uint32_t index, auto make) {
-          written[index] = write_codes<bits>(codes_of<bits>(out, batch.first + index), make);
+    const Bits scales = nearest_scale(
+        fit_levels<bits, fit>(x, groups, peaks, meanwhile, [&](uint32_t index, auto make) {
+          written[index] = write_levels<bits>(codes_of<bits>(out, batch.first + index), make);
         }));
     if constexpr (!std::is_same_v<Use, Discard>) {
       const PerGroup<float> scale(scale_value(scales));
@@ -129,11 +131,17 @@ ZPP_INLINE void clear(const Message& message, Batch batch, Subset groups) {
   });
 }
 
-// Writes a batch of groups to a message.
-template <Fit fit, class Use>
-ZPP_INLINE void encode(const Message& out, Batch batch, const Groups& x, Ints peaks, Use use) {
+// Writes a batch of groups to a message. They came from `source`, from its group `first` on, so the
+// next batches will come from further on in it.
+template <Fit fit, class Values, class Use>
+ZPP_INLINE void encode(const Message& out, Batch batch, const Values& x, Ints peaks,
+                       const Span& source, uint32_t first, Use use) {
   with_codec(out.bits, [&](auto codec) {
-    const Bits scales = codec.template encode<fit>(out, batch, x, peaks, use);
+    const Bits scales = codec.template encode<fit>(out, batch, x, peaks, use, [&](uint32_t index) {
+      with_format(source.dtype, [&](auto format) {
+        prefetch_far_after<decltype(format)>(source, first + index);
+      });
+    });
     write_scales(scales_of(out), batch, unless_blank(scales, peaks));
   });
   clear(out, batch, groups_where(is_blank(peaks), batch));
@@ -142,12 +150,40 @@ ZPP_INLINE void encode(const Message& out, Batch batch, const Groups& x, Ints pe
 
 // The same for groups that gather(x, group) fills, returning their Peak.
 template <Fit fit, class Gather>
-ZPP_INLINE void encode(const Message& out, Batch batch, Gather gather) {
+ZPP_INLINE void encode(const Message& out, Batch batch, const Span& source, uint32_t first,
+                       Gather gather) {
   Groups x;
   Tallies<Peak> peaks(batch);
   each_group(batch,
              [&](uint32_t index) { peaks.set(index, gather(x[index], batch.first + index)); });
-  encode<fit>(out, batch, x, peaks.combined(), Discard{});
+  encode<fit>(out, batch, x, peaks.combined(), source, first, Discard{});
+}
+
+// A batch of a span's groups, to be read where they lie.
+template <class Format>
+struct InPlace {
+  const Span& span;
+  uint32_t first;
+
+  ZPP_INLINE Fetched<Format> operator[](uint32_t index) const { return {span, first + index}; }
+};
+
+// Encodes groups of bfloat16 straight from a span, and says whether it did. They have too few bytes
+// for a CPU to hide a copy to its stack beneath its wait for memory.
+template <Fit fit, class Format = Bf16>
+ZPP_INLINE bool encode_in_place(const Message& out, Batch batch, const Span& source,
+                                uint32_t first) {
+  if constexpr (kTarget != Target::cuda) {
+    if (source.dtype == DType::bf16) {
+      const InPlace<Format> x{source, first};
+      Tallies<Peak> peaks(batch);
+      each_group(batch,
+                 [&](uint32_t index) { peaks.set(index, {x[index].largest_high_halves()}); });
+      encode<fit>(out, batch, x, peaks.combined(), source, first, Discard{});
+      return true;
+    }
+  }
+  return false;
 }
 
 // One group of a message, on its way from memory.
@@ -162,6 +198,12 @@ class FetchedGroup {
   template <class Take>
   ZPP_INLINE void each(Take take) const {
     Codec::decode(codes_, bit_cast<float>(scale_ << 16), take);
+  }
+
+  // The same with the scale multiplied first.
+  template <class Take>
+  ZPP_INLINE void each_times(float factor, Take take) const {
+    Codec::decode(codes_, bit_cast<float>(scale_ << 16) * factor, take);
   }
 
  private:

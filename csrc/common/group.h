@@ -67,32 +67,47 @@ ZPP_LARGE void read_into(Group& x, const Span& span, uint32_t group) {
   read(span, group, [&](int slot, Floats values) { x[slot] = values; });
 }
 
+// Calls take(slot, values) on a group whose loads have been started.
+template <class Take>
+ZPP_INLINE void read(const Pending& pending, Take take) {
+  with_format(pending.dtype(), [&](auto format) { pending.each_as<decltype(format)>(take); });
+}
+
 // One group of a span as fp32, for a loop that changes several spans at once. A CPU works on fp32
 // where it lies. Anything else is a copy until `commit`.
 class Held {
  public:
-  ZPP_INLINE Held(const Span& span, uint32_t group)
-      : values_(in_place(span, int64_t{group} * kGroup)) {
-    if (is_copy()) read_into(copy_, span, group);
+  ZPP_INLINE void hold(const Pending& pending) {
+    LooseFloats* in_place = pending.in_place();
+    is_copy_ = in_place == nullptr;
+    if (is_copy_) widen(copy_, pending);
+    // A GPU keeps the copy in registers, which have no address.
+    values_ = is_copy_ && kTarget != Target::cuda ? copy_ : in_place;
   }
 
   ZPP_INLINE LooseFloats& operator[](int slot) {
     LooseFloats* values = values_;
-    if (is_copy()) values = copy_;
+    if (kTarget == Target::cuda) values = copy_;
     return values[slot];
   }
 
+  // For the loop's first read of a slot.
+  ZPP_INLINE Floats take(int slot) {
+    prefetch_after_slot(values_, slot);
+    return (*this)[slot];
+  }
+
   ZPP_INLINE void commit(const Span& span, uint32_t group) {
-    if (is_copy()) write_from(copy_, span, group);
+    if (is_copy_) write_from(copy_, span, group);
   }
 
  private:
-  // A constant on a GPU, or the copy would not stay in registers.
-  [[nodiscard]] ZPP_INLINE bool is_copy() const {
-    return kTarget == Target::cuda || values_ == nullptr;
+  static ZPP_LARGE void widen(Group& x, const Pending& pending) {
+    read(pending, [&](int slot, Floats values) { x[slot] = values; });
   }
 
   LooseFloats* values_;
+  bool is_copy_;
   Group copy_;
 };
 
@@ -121,7 +136,7 @@ struct Peak {
   static ZPP_INLINE Ints combine(Ints a, Ints b) { return a > b ? a : b; }
 
   ZPP_INLINE Floats operator()(Floats x) {
-    lanes = combine(lanes, bit_cast<Ints>(x) & 0x7fffffff);
+    lanes = in_order(combine(lanes, bit_cast<Ints>(x) & 0x7fffffff));
     return x;
   }
 

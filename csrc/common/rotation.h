@@ -11,9 +11,24 @@ inline namespace ZPP_ISA {
 // difference must never grow.
 enum class Fit : uint8_t { unbiased, closest };
 
-ZPP_INLINE Floats flip_signs(Floats x, int slot) {
+constexpr uint32_t kFlipper = 0x9e3779b1;
+
+ZPP_INLINE Bits sign_flips(int slot) {
   const Bits position = position_of(slot);
-  return bit_cast<Floats>(bit_cast<Bits>(x) ^ (position * position * 0x9e3779b1 & 0x80000000));
+  return position * position * kFlipper & 0x80000000;
+}
+
+// The sum of a group's sign_flips.
+constexpr uint32_t kParityOfFlips = [] {
+  uint32_t sum = 0;
+  for (uint32_t position = 0; position < kGroup; ++position) {
+    sum += position * position * kFlipper & 0x80000000;
+  }
+  return sum;
+}();
+
+ZPP_INLINE Floats flip_signs(Floats x, int slot) {
+  return bit_cast<Floats>(bit_cast<Bits>(x) ^ sign_flips(slot));
 }
 
 ZPP_INLINE Floats add_or_subtract(Floats x, Floats y, Ints subtracts) {
@@ -43,20 +58,58 @@ ZPP_INLINE void butterflies_across_slots(Vector* x) {
   }
 }
 
-// Sets y to the Hadamard transform of make(slot). Not normalised: doing it twice multiplies by 128.
-// Neighbours go first on every target, since the order decides the rounding.
-template <class Make>
-ZPP_INLINE void hadamard(Group& y, Make make) {
-  constexpr int kPart = 8;  // slots: AVX2's registers do not hold a whole group
+// Note [Pairs]: an encoder rotates in 16-bit integers, so a lane holds a pair of slots, the even
+// one in its low half. That halves the work, and every sum is exact, in whatever order a target
+// takes it. The values are first rounded to 1/255 of their peak, so that a sum of 128 fits. That
+// adds less than a hundredth to the squared error.
+constexpr float kPeakInSteps = 255;
+
+// Sets y to the Hadamard transform of x * factor, rounded and with its signs flipped. Not
+// normalised: doing it twice multiplies by 128.
+template <class Values>
+ZPP_INLINE void rotate(Pair (&y)[kPairs], const Values& x, float factor) {
+  // Added to 1.5 * 2^23, a number is left in the low bits as the nearest integer. Added to minus
+  // that, it is left there negated.
+  const auto rounded = [&](int slot, uint32_t sign) {
+    const Floats offset = bit_cast<Floats>(sign_flips(slot) ^ sign ^ 0x4b400000);
+    return bit_cast<Bits>(add_rounded_product(offset, x[slot], factor));
+  };
+  Bits words[kPairs];
   ZPP_UNROLL
-  for (int first = 0; first < kSlots; first += kPart) {
-    ZPP_UNROLL
-    for (int slot = first; slot < first + kPart; ++slot) y[slot] = make(slot);
-    if constexpr (kSlotStride == 1) butterflies_across_slots<kPart>(y + first);
-    butterflies_across_lanes<kPart>(y + first);
-    if constexpr (kSlotStride != 1) butterflies_across_slots<kPart>(y + first);
+  for (int pair = 0; pair < kPairs; ++pair) {
+    // The first step of the transform: a sum in the low half, and a difference in the high one.
+    // The two offsets cancel, but for their signs.
+    const Bits even = rounded(2 * pair, 0), minus_odd = rounded(2 * pair + 1, 0x80000000);
+    words[pair] = (even - minus_odd) + ((even + minus_odd) << 16);
   }
-  butterflies_across_slots<kSlots, kPart>(y);
+  // A negative low half would borrow from the high one. The first value is added to every sum.
+  words[0] += lane_index() == 0 ? 0x8000U : 0U;
+  butterflies_across_slots<kPairs>(words);
+#ifdef ZPP_TRANSPOSES_PAIRS
+  transpose(words);
+  butterflies_across_slots<kPairs>(words);
+#else
+  butterflies_across_lanes<kPairs>(words);
+#endif
+  // Every sum now has that 0x8000, and in its top bit the signs of all the offsets.
+  constexpr uint32_t kLeftOver = 0x8000 | kParityOfFlips;
+  ZPP_UNROLL
+  for (int pair = 0; pair < kPairs; ++pair) y[pair] = halves_of(words[pair] ^ kLeftOver);
+}
+
+// Writes a group's codes, given by make(pair) as twice their levels, in the order of `rotate`.
+template <int bits, class Make>
+ZPP_INLINE FetchedCodes<bits> write_levels(uint8_t* codes, Make make) {
+#ifdef ZPP_TRANSPOSES_PAIRS
+  store_transposed_levels<bits>(codes, make);
+  return FetchedCodes<bits>(codes);
+#else
+  Pair levels{};
+  return write_codes<bits>(codes, [&](int slot) {
+    if (slot % 2 == 0) levels = make(slot / 2);
+    return (slot % 2 == 0 ? low_half(levels) : high_half(levels)) >> 1;
+  });
+#endif
 }
 
 // Calls take(slot, values) on what codes stand for. Their transform is exact in any order, so its
@@ -88,71 +141,63 @@ ZPP_INLINE void rotate_back(const FetchedCodes<bits>& codes, float scale, Take t
   }
 }
 
-// Sums a group of numbers in [0, 2^15) in steps of 2^-8, so that the order does not matter.
+// A sum of integers over a group.
 struct Total : Addition {
-  static constexpr float kOffset = 0x1p15F;
-  static constexpr uint32_t kOffsetBits = 0x47000000;
-
-  ZPP_INLINE void add(Floats x) { lanes += bit_cast<Bits>(x + kOffset) - kOffsetBits; }
+  ZPP_INLINE void add(Ints x) { lanes = in_order(lanes + bit_cast<Bits>(x)); }
 
   Bits lanes{};
 };
 
 ZPP_INLINE Floats values_of(const Tallies<Total>& totals) {
-  return to_floats(bit_cast<Ints>(totals.combined())) / 256;
+  return to_floats(bit_cast<Ints>(totals.combined()));
 }
 
 // Finds half-integer levels for some groups, and returns the scales with which rotate_back takes
-// them near x. store(index, make) must call make(slot) for the codes of every slot.
-template <int bits, Fit fit, class Store>
-ZPP_INLINE Floats fit_levels(const Groups& x, Subset groups, Ints peaks, Store store) {
-  // In units of the peak nothing below can overflow or vanish.
-  const Floats unit = bit_cast<Floats>(peaks) < 0x1p126F ? bit_cast<Floats>(peaks) : 0x1p126F;
-  const PerGroup<float> inverse_unit(1 / unit);
-  Groups rotated;
+// them near x. store(index, make) must call make(pair) for every pair, and gets twice its levels.
+template <int bits, Fit fit, class Values, class Meanwhile, class Store>
+ZPP_INLINE Floats fit_levels(const Values& x, Subset groups, Ints peaks, Meanwhile meanwhile,
+                             Store store) {
+  const Floats peak = bit_cast<Floats>(peaks);
+  const Floats factors = kPeakInSteps / (peak > 0x1p-120F ? peak : 0x1p-120F);  // never Inf
+  const PerGroup<float> factor_of(factors);
+  Pair rotated[kBatch][kPairs];
   Tallies<Total> magnitudes(groups);
   each_group(groups, [&](uint32_t index) {
-    Group y;
-    const float factor = inverse_unit[index];
-    hadamard(y, [&](int slot) { return flip_signs(x[index][slot] * factor, slot); });
+    Pair y[kPairs];
+    meanwhile(index);
+    rotate(y, x[index], factor_of[index]);
     Total magnitude;
-    each_slot([&](int slot) {
-      rotated[index][slot] = y[slot];
-      magnitude.add(bit_cast<Floats>(bit_cast<Ints>(y[slot]) & 0x7fffffff));
-    });
+    ZPP_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      rotated[index][pair] = y[pair];
+      magnitude.add(sum_of_magnitudes(y[pair]));
+    }
     magnitudes.set(index, magnitude);
   });
 
   // The best uniform step for a Gaussian, as a multiple of its mean magnitude.
-  const Floats step = values_of(magnitudes) * ((bits == 2 ? 1.25F : 0.734375F) / kGroup);
-  const PerGroup<float> inverse_step(1 / step);
-  constexpr float kTopLevel = (1 << (bits - 1)) - 0.5F;
+  constexpr float kStep = bits == 2 ? 1.2421875F : 0.7265625F;
+  const Floats inverse = (0x1p17F * kGroup / kStep) / values_of(magnitudes);
+  const PerGroup<int32_t> inverse_half_step(nearest_int(inverse < 32767 ? inverse : 32767.0F));
   Tallies<Total> crosses(groups);
   Tallies<Total> squares(groups);
   each_group(groups, [&](uint32_t index) {
     Total cross;
     Total square;
-    Floats squared_levels{};  // quarters, whose sum needs no rounding
-    const float factor = inverse_step[index];
-    store(index, [&](int slot) {
-      const Floats exact = rotated[index][slot] * factor;
-      const Ints codes = nearest_int(within(exact, kTopLevel) - 0.5F);
-      const Floats level = level_of(codes);
-      cross.add(exact * level);
-      if constexpr (fit == Fit::unbiased) {
-        square.add(exact * exact);
-      } else {
-        squared_levels = add_exact_product(squared_levels, level, level);
-      }
-      return codes;
+    const int32_t multiplier = inverse_half_step[index];
+    store(index, [&](int pair) {
+      const Pair exact = rotated[index][pair];
+      const Pair levels = nearest_odd<(1 << bits) - 1>(exact, multiplier);
+      cross.add(dot(exact, levels));
+      square.add(fit == Fit::unbiased ? dot(exact, exact) : dot(levels, levels));
+      return levels;
     });
-    if constexpr (fit == Fit::closest) square.add(squared_levels);
     crosses.set(index, cross);
     squares.set(index, square);
   });
   const Floats cross = values_of(crosses);
   const Floats square = values_of(squares);
-  return step * (fit == Fit::unbiased ? square / cross : cross / square) / kGroup * unit;
+  return (fit == Fit::unbiased ? square / cross : cross / square) * (2.0F / kGroup) / factors;
 }
 
 }  // namespace ZPP_ISA

@@ -9,6 +9,32 @@ inline namespace ZPP_ISA {
 
 constexpr int kSignWords = kGroup / 32;
 
+// Sets y to the Hadamard transform of make(slot). Not normalised: doing it twice multiplies by 128.
+// Neighbours go first on every target, since the order decides the rounding.
+template <class Make>
+ZPP_INLINE void hadamard(Group& y, Make make) {
+  constexpr int kPart = 8;  // slots: AVX2's registers do not hold a whole group
+  ZPP_UNROLL
+  for (int first = 0; first < kSlots; first += kPart) {
+    ZPP_UNROLL
+    for (int slot = first; slot < first + kPart; ++slot) y[slot] = make(slot);
+    if constexpr (kSlotStride == 1) butterflies_across_slots<kPart>(y + first);
+    butterflies_across_lanes<kPart>(y + first);
+    if constexpr (kSlotStride != 1) butterflies_across_slots<kPart>(y + first);
+  }
+  butterflies_across_slots<kSlots, kPart>(y);
+}
+
+// Sums a group of numbers in [0, 2^15) in steps of 2^-8, so that the order does not matter.
+struct FixedPointTotal {
+  static constexpr float kOffset = 0x1p15F;
+  static constexpr uint32_t kOffsetBits = 0x47000000;
+
+  ZPP_INLINE void add(Floats x) { lanes += bit_cast<Bits>(x + kOffset) - kOffsetBits; }
+
+  Bits lanes{};
+};
+
 ZPP_INLINE uint32_t* signs_of(const Message& message, uint32_t group) {
   return reinterpret_cast<uint32_t*>(codes_of<1>(message, group));
 }
@@ -22,7 +48,7 @@ ZPP_INLINE void encode_signs(const Message& out, uint32_t group, const Group& x,
   Group y;
   hadamard(y, [&](int slot) { return flip_signs(is_blank(top) ? 0 : x[slot] * inverse, slot); });
 
-  Total magnitude;
+  FixedPointTotal magnitude;
   Bits words[kSignWords] = {};
   each_slot([&](int slot) {
     magnitude.add(bit_cast<Floats>(bit_cast<Ints>(y[slot]) & 0x7fffffff));
@@ -35,7 +61,7 @@ ZPP_INLINE void encode_signs(const Message& out, uint32_t group, const Group& x,
     const uint32_t signs = first_lane(across_lanes<Addition>(words[word]));
     if (is_leader()) signs_of(out, group)[word] = signs;
   }
-  const Floats total = to_floats(bit_cast<Ints>(across_lanes<Total>(magnitude.lanes))) / 256;
+  const Floats total = to_floats(bit_cast<Ints>(across_lanes<Addition>(magnitude.lanes))) / 256;
   const Bits scale = unless_blank(nearest_scale(total / (kGroup * kGroup) * unit), top);
   if (is_leader()) scales_of(out)[group] = first_lane(scale);
   pad(out, Batch{group, 1});

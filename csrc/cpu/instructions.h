@@ -37,24 +37,16 @@ ZPP_INLINE Bits add_or_subtract(Bits x, Bits y, Ints subtracts) {
   return subtracts != 0 ? x - y : x + y;
 }
 
+ZPP_INLINE Ints with_sign_of(Ints sign, Ints x) { return sign < 0 ? -x : x; }
+
 ZPP_INLINE Floats add_exact_product(Floats x, Floats a, Floats b) {
   return _mm512_fmadd_ps(a, b, x);
 }
 
-ZPP_INLINE Floats within(Floats x, float limit) {
-  constexpr int kSmallerMagnitudeWithFirstSign = 2;
-  return _mm512_maskz_range_ps(kAll, x, Floats{} + limit, kSmallerMagnitudeWithFirstSign);
-}
-
-ZPP_INLINE Floats level_of(Ints codes) {
-  const Floats levels = to_floats(lane_index() << 29 >> 29) + 0.5F;
-  return _mm512_maskz_permutexvar_ps(kAll, __m512i(codes), levels);
-}
-
-ZPP_INLINE Doubles squares(Floats x) {
+ZPP_INLINE Doubles add_squares(Doubles sum, Floats x) {
   const Doubles low = _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(x, 0));
   const Doubles high = _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(x, 1));
-  return low * low + high * high;
+  return sum + (low * low + high * high);
 }
 
 #elif defined(__AVX2__)
@@ -82,26 +74,37 @@ ZPP_INLINE void store_high_halves(char* to, Bits low, Bits high) {
                                      0xd8));
 }
 
+// Rounds 16 values at a time, in their halves. A NaN must be quiet, as the result of arithmetic is.
+#define ZPP_ROUNDS_HALVES
+ZPP_INLINE void store_nearest_bf16(char* to, Floats first, Floats second) {
+  const auto order = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
+                                      0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const auto a = _mm256_shuffle_epi8(__m256i(first), order);
+  const auto b = _mm256_shuffle_epi8(__m256i(second), order);
+  const auto low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b);
+  const auto one = _mm256_set1_epi16(1);
+  const auto rounds_up = _mm256_srli_epi16(_mm256_subs_epu16(low | (high & one), one), 15);
+  // A NaN of all ones must not carry, whichever its sign.
+  const auto nearest = _mm256_max_epu16(_mm256_adds_epi16(high, rounds_up), high);
+  store(to, _mm256_permute4x64_epi64(nearest, 0xd8));
+}
+
 ZPP_INLINE Bits add_or_subtract(Bits x, Bits y, Ints subtracts) {
   return x + Bits(_mm256_sign_epi32(__m256i(y), __m256i(subtracts != 0 ? -1 : 1)));
+}
+
+ZPP_INLINE Ints with_sign_of(Ints sign, Ints x) {
+  return Ints(_mm256_sign_epi32(__m256i(x), __m256i(sign)));
 }
 
 ZPP_INLINE Floats add_exact_product(Floats x, Floats a, Floats b) {
   return _mm256_fmadd_ps(a, b, x);
 }
 
-ZPP_INLINE Floats within(Floats x, float limit) {
-  return _mm256_max_ps(_mm256_min_ps(x, Floats{} + limit), Floats{} - limit);
-}
-
-ZPP_INLINE Floats level_of(Ints codes) {
-  return _mm256_permutevar8x32_ps(to_floats(lane_index() << 29 >> 29) + 0.5F, __m256i(codes));
-}
-
-ZPP_INLINE Doubles squares(Floats x) {
+ZPP_INLINE Doubles add_squares(Doubles sum, Floats x) {
   const Doubles low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
   const Doubles high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
-  return low * low + high * high;
+  return sum + (low * low + high * high);
 }
 
 #else
@@ -146,10 +149,33 @@ ZPP_INLINE void store_high_halves(char* to, Bits low, Bits high) {
 
 ZPP_INLINE Floats add_exact_product(Floats x, Floats a, Floats b) { return x + a * b; }
 
-ZPP_INLINE Doubles squares(Floats x) {
+ZPP_INLINE Doubles add_squares(Doubles sum, Floats x) {
   Doubles sums{};
   for (int lane = 0; lane < kLanes; ++lane) sums[lane % (kLanes / 2)] += double{x[lane]} * x[lane];
-  return sums;
+  return sum + sums;
+}
+
+// For an x between 2^23 and 2^24 in magnitude: what a fused multiply-add gives. The product is
+// exact in double precision, and is rounded to an integer there.
+ZPP_INLINE Floats add_rounded_product(Floats x, Floats a, float b) {
+  using Wide = double __attribute__((vector_size(8 * kLanes)));
+  const Wide product = __builtin_convertvector(a, Wide) * double{b};
+  return x + __builtin_convertvector(product + 0x1.8p52 - 0x1.8p52, Floats);
+}
+
+#endif
+
+#ifdef __AVX2__
+
+ZPP_INLINE Floats add_rounded_product(Floats x, Floats a, float b) {
+  return add_exact_product(x, a, b - Floats{});
+}
+
+// See common/plain_instructions.h.
+template <class Vector>
+ZPP_INLINE Vector in_order(Vector total) {
+  asm("" : "+v"(total));
+  return total;
 }
 
 #endif

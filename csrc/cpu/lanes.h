@@ -28,6 +28,7 @@ inline namespace ZPP_ISA {
 constexpr Target kTarget = Target::ZPP_ISA;
 constexpr int kLanes = kTarget == Target::avx512 ? 16 : kTarget == Target::avx2 ? 8 : 4;
 constexpr int kSlots = kGroup / kLanes;
+constexpr int kPairs = kSlots / 2;
 constexpr int kLaneStride = 1;
 constexpr int kSlotStride = kLanes;
 constexpr int kUnroll = kTarget == Target::portable ? 1 : kSlots;

@@ -124,6 +124,83 @@ ZPP_INLINE Ints signed_sum_of_bytes(Bits quad, bool odd, bool high) {
   return Ints(weigh_shorts(pairs, Bits{} + (high ? 0xffff0001 : 0x00010001)));
 }
 
+// See Note [Pairs] in common/rotation.h, and common/plain_instructions.h for what these compute.
+using Pair = int16_t __attribute__((vector_size(4 * kLanes)));
+
+ZPP_INLINE Pair halves_of(Bits word) { return Pair(word); }
+ZPP_INLINE Ints low_half(Pair x) { return Ints(Bits(x) << 16) >> 16; }
+ZPP_INLINE Ints high_half(Pair x) { return Ints(x) >> 16; }
+ZPP_INLINE Ints dot(Pair a, Pair b) { return Ints(weigh_shorts(Bits(a), Bits(b))); }
+ZPP_INLINE Ints sum_of_magnitudes(Pair x) { return dot(x < 0 ? -x : x, Pair{} + 1); }
+
+template <int limit>
+ZPP_INLINE Pair nearest_odd(Pair x, int32_t multiplier) {
+  const Bits odd = ZPP_X86(mulhi_epi16, x, Pair{} + static_cast<int16_t>(multiplier)) | 0x10001;
+  const Bits capped = ZPP_X86(min_epi16, odd, Pair{} + int16_t{limit});
+  return Pair(ZPP_X86(max_epi16, capped, Pair{} - int16_t{limit}));
+}
+
+// Stores the low three bytes of each lane.
+ZPP_INLINE void store_triples(uint8_t* to, Bits x) {
+  constexpr uint32_t kThreeBytesOfFour[4] = {0x04020100, 0x09080605, 0x0e0d0c0a, 0};
+  const Bits dense = shuffle_bytes(x, repeat_16_bytes(kThreeBytesOfFour));
+  store_three_quarters(to, permute(dense, lane_index() + lane_index() / 3));
+}
+
+#ifndef __AVX512F__
+
+// AVX2 holds a group's pairs as 8 vectors of 8 lanes. Transposing them takes a third of the
+// instructions that butterflies across the lanes do, and leaves each lane with 16 neighbours.
+#define ZPP_TRANSPOSES_PAIRS
+
+ZPP_INLINE void transpose(Bits (&x)[8]) {
+  Bits twos[8];
+  Bits fours[8];
+  ZPP_UNROLL
+  for (int row = 0; row < 8; row += 2) {
+    twos[row] = ZPP_X86(unpacklo_epi32, x[row], x[row + 1]);
+    twos[row + 1] = ZPP_X86(unpackhi_epi32, x[row], x[row + 1]);
+  }
+  ZPP_UNROLL
+  for (int row = 0; row < 8; row += 2) {
+    const int from = row / 4 * 4 + row % 4 / 2;
+    fours[row] = ZPP_X86(unpacklo_epi64, twos[from], twos[from + 2]);
+    fours[row + 1] = ZPP_X86(unpackhi_epi64, twos[from], twos[from + 2]);
+  }
+  ZPP_UNROLL
+  for (int row = 0; row < 4; ++row) {
+    x[row] = Bits(_mm256_permute2x128_si256(__m256i(fours[row]), __m256i(fours[row + 4]), 0x20));
+    x[row + 4] =
+        Bits(_mm256_permute2x128_si256(__m256i(fours[row]), __m256i(fours[row + 4]), 0x31));
+  }
+}
+
+// Writes a group from its transposed pairs: half h of make(i) is twice the level at 8 * h + i.
+template <int bits, class Make>
+ZPP_INLINE void store_transposed_levels(uint8_t* to, Make make) {
+  using Unsigned = uint16_t __attribute__((vector_size(32)));
+  // Twice a level, plus its limit, is twice its code with the sign bit flipped.
+  const auto four_codes = [&](int first) {
+    constexpr int kOnes = ((1 << 4 * bits) - 1) / ((1 << bits) - 1);
+    Unsigned sum = Unsigned{} + uint16_t{(1 << 4 * bits) - 1};
+    ZPP_UNROLL
+    for (int index = 0; index < 4; ++index) sum += Unsigned(make(first + index)) << index * bits;
+    return sum >> 1 ^ uint16_t { kOnes << (bits - 1) };
+  };
+  const Unsigned low = four_codes(0), high = four_codes(4);
+  if constexpr (bits == 2) {
+    store(to, low | high << 8);
+  } else {
+    const Bits join = Bits{} + 0x10000001;
+    const auto a = __m256i(weigh_shorts(ZPP_X86(unpacklo_epi16, low, high), join));
+    const auto b = __m256i(weigh_shorts(ZPP_X86(unpackhi_epi16, low, high), join));
+    store_triples(to, Bits(_mm256_permute2x128_si256(a, b, 0x20)));
+    store_triples(to + 24, Bits(_mm256_permute2x128_si256(a, b, 0x31)));
+  }
+}
+
+#endif
+
 // Each 16 bytes hold four codes of a, then of b, c and d.
 ZPP_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
   return ZPP_X86(packs_epi16, ZPP_X86(packs_epi32, a, b), ZPP_X86(packs_epi32, c, d));
@@ -149,11 +226,7 @@ ZPP_INLINE void store_codes(uint8_t* to, Bits low, Bits high) {
     } else if constexpr (bits == 2) {
       store(to, shorts_to_bytes(fours));
     } else {
-      constexpr uint32_t kThreeBytesOfFour[4] = {0x04020100, 0x09080605, 0x0e0d0c0a, 0};
-      const Bits eights = weigh_shorts(fours, Bits{} + 0x10000001);
-      const Bits dense =
-          permute(shuffle_bytes(eights, repeat_16_bytes(kThreeBytesOfFour)), lane + lane / 3);
-      store_three_quarters(to, dense);
+      store_triples(to, weigh_shorts(fours, Bits{} + 0x10000001));
     }
   }
 }

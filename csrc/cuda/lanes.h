@@ -18,6 +18,7 @@ inline namespace ZPP_ISA {
 constexpr Target kTarget = Target::cuda;
 constexpr int kLanes = 16;
 constexpr int kSlots = kGroup / kLanes;
+constexpr int kPairs = kSlots / 2;
 constexpr int kLaneStride = kSlots;
 constexpr int kSlotStride = 1;
 constexpr int kBatch = 1;
@@ -54,14 +55,14 @@ ZPP_INLINE Value first_lane(Value value) {
 
 ZPP_INLINE bool is_leader() { return lane_index() == 0; }
 ZPP_INLINE void wait_for_lanes() { __syncwarp(lane_mask()); }
-// Threads hold values in registers, never where they lie.
-ZPP_INLINE LooseFloats* in_place(const Span& /*span*/, int64_t /*first*/) { return nullptr; }
 ZPP_INLINE void give_up() { __trap(); }
 ZPP_INLINE Floats to_floats(Ints ints) { return static_cast<Floats>(ints); }
 ZPP_INLINE uint32_t lanes_where(bool condition) { return condition ? 1 : 0; }
 ZPP_INLINE Floats add_exact_product(Floats x, Floats a, Floats b) { return fmaf(a, b, x); }
+ZPP_INLINE Floats add_rounded_product(Floats x, Floats a, float b) { return fmaf(a, b, x); }
 ZPP_INLINE Floats square_root(Floats x) { return sqrtf(x); }
-ZPP_INLINE Doubles squares(Floats x) { return double{x} * x; }
+// One instruction for two, since most cards are slow at doubles. The square is exact either way.
+ZPP_INLINE Doubles add_squares(Doubles sum, Floats x) { return fma(double{x}, double{x}, sum); }
 
 template <int distance = kLanes / 2>
 ZPP_INLINE double total_of(Doubles sum) {

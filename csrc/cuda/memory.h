@@ -32,6 +32,17 @@ struct Bf16 {
   static ZPP_INLINE Floats nearest(Floats x) { return expand(round(x)); }
 };
 
+// bfloat16, for values that are already rounded to it.
+struct HighHalves : Bf16 {
+  static ZPP_INLINE Stored round(Floats x) { return bit_cast<uint32_t>(x) >> 16; }
+};
+
+// Other warps hide a load's wait, so a GPU asks for nothing ahead.
+ZPP_INLINE void prefetch_after_slot(const LooseFloats* /*group*/, int /*slot*/) {}
+
+template <class Format>
+ZPP_INLINE void prefetch_far_after(const Span& /*span*/, uint32_t /*group*/) {}
+
 // A lane's part of a span: 16 bytes at a time where it is whole and aligned, else value by value.
 template <class Stored>
 class Share {
@@ -116,6 +127,44 @@ ZPP_INLINE void write_whole_as(const Span& span, uint32_t group, Make make) {
   write_share<Format>(Share<typename Format::Stored>::of_whole(span, group), make);
 }
 
+// One group of a span of any type and size. A thread stalls at its first use of a load, and
+// widening 16 bits is one. So a kernel that reads several spans first makes one of these for each,
+// which only starts the loads, and then waits for memory once.
+class Pending {
+ public:
+  ZPP_INLINE Pending(const Span& span, uint32_t group) : dtype_(span.dtype) {
+    if (dtype_ == DType::fp32) {
+      start<float>(span, group);
+    } else {
+      start<uint16_t>(span, group);
+    }
+  }
+
+  [[nodiscard]] ZPP_INLINE DType dtype() const { return dtype_; }
+
+  // Threads hold values in registers, never where they lie.
+  [[nodiscard]] ZPP_INLINE LooseFloats* in_place() const { return nullptr; }
+
+  template <class Format, class Take>
+  ZPP_INLINE void each_as(Take take) const {
+    typename Format::Stored values[kSlots];
+    memcpy(values, words_, sizeof values);
+    ZPP_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) take(slot, Format::expand(values[slot]));
+  }
+
+ private:
+  template <class Stored>
+  ZPP_INLINE void start(const Span& span, uint32_t group) {
+    Stored values[kSlots];
+    Share<Stored>(span, int64_t{group} * kGroup).load(values);
+    memcpy(words_, values, sizeof values);
+  }
+
+  DType dtype_;
+  uint32_t words_[kSlots];
+};
+
 // One whole group of a span. Making it starts the loads, and nothing waits for them before `each`.
 template <class Format>
 class Fetched {
@@ -166,13 +215,15 @@ class FetchedCodes {
     return (twos & kEvenBytes) | (twos >> bits & kEvenBytes) << 8;
   }
 
+  ZPP_INLINE Ints operator[](int slot) const {
+    constexpr int kPerWord = 32 / bits;
+    return code_in<bits, Ints, Bits>(word(slot / kPerWord), slot % kPerWord);
+  }
+
   template <class Take>
   ZPP_INLINE void each(Take take) const {
     ZPP_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) {
-      constexpr int kPerWord = 32 / bits;
-      take(slot, code_in<bits, Ints, Bits>(word(slot / kPerWord), slot % kPerWord));
-    }
+    for (int slot = 0; slot < kSlots; ++slot) take(slot, (*this)[slot]);
   }
 
  private:

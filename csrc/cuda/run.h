@@ -9,12 +9,13 @@ namespace zeropp {
 inline namespace ZPP_ISA {
 
 constexpr int kBlockThreads = 256;
+template <class Job>
 constexpr int kLeastBlocks = 4;  // on each SM: this allows 64 registers, and LoCo spills with 56
 constexpr int kBlockItems = kBlockThreads / kLanes;
 
 // A __grid_constant__ job can be indexed where it lies, with no copy for each thread.
 template <class Job>
-__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
+__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks<Job>)
     process_items(const __grid_constant__ Job job) {
   const uint32_t item = blockIdx.x * kBlockItems + threadIdx.x / kLanes;
   if (item < job.items) process(job, Batch{item, 1});

@@ -57,55 +57,67 @@ ZPP_INLINE uint32_t source_of(const Quantize& job, uint32_t row) {
 ZPP_INLINE void process(const Quantize& job, Batch batch) {
   each_row(batch, job.out.first.groups, [&](uint32_t row, Batch groups) {
     const uint32_t source = source_of(job, row);
-    encode<Fit::unbiased>(row_of(job.out, row), groups, [&](Group& x, uint32_t group) {
-      Group sum;
-      add_up(sum, job.sum, source + group);
-      Peak peak;
-      each_slot([&](int slot) { x[slot] = peak(sum[slot]); });
-      return peak;
-    });
+    const Sum& sum = job.sum;
+    const Message out = row_of(job.out, row);
+    const bool is_alone = kTarget != Target::cuda && sum.exact.count + sum.coded.count == 0;
+    if (is_alone && encode_in_place<Fit::unbiased>(out, groups, sum.own, source + groups.first))
+      return;
+    encode<Fit::unbiased>(
+        out, groups, sum.own, source + groups.first, [&](Group& x, uint32_t group) {
+          Peak peak;
+          const auto take = [&](int slot, Floats values) { x[slot] = peak(values); };
+          if (is_alone) {  // which spares a CPU a pass through its stack
+            read_whole(sum.own, source + group, take);
+          } else {
+            Group total;
+            add_up(total, sum, source + group);
+            each_slot([&](int slot) { take(slot, total[slot]); });
+          }
+          return peak;
+        });
   });
 }
 
 ZPP_INLINE void send_with_feedback(const Compensate& job, uint32_t row, Batch batch) {
   const uint32_t source = source_of(job, row) + batch.first;
   const Message errors = row_of(job.error, row);
-  const Floats old_scales = read_scales(scales_of(errors), batch) * job.gain;
-  const PerGroup<float> old_scale(old_scales);
   Groups x;
   Groups error;
 
   Tallies<Peak> peaks(batch);
   each_group(batch, [&](uint32_t index) {
-    const FetchedCodes<8> stored(codes_of<8>(errors, batch.first + index));
+    const FetchedGroup<Uniform<8>> stored(errors, batch.first + index);
     Group gradient;
     add_up(gradient, job.sum, source + index);
     const bool has_gradient = has_nonzero(gradient);
     Peak peak;
-    Uniform<8>::decode(stored, old_scale[index], [&](int slot, Floats old) {
-      error[index][slot] = old;
+    stored.each_times(job.gain, [&](int slot, Floats old) {
+      error[index][slot] = old * job.beta;
       x[index][slot] = peak(gradient[slot] + old);
     });
     peaks.set(index, has_gradient ? peak : Peak{});
   });
 
   const Ints sent_peaks = peaks.combined();
-  encode<Fit::unbiased>(
-      row_of(job.out, row), batch, x, sent_peaks, [&](uint32_t index, auto decode) {
-        Peak peak;
-        decode([&](int slot, Floats sent) {
-          const Floats missed = x[index][slot] - sent;
-          error[index][slot] = peak(error[index][slot] * job.beta + missed * job.one_minus_beta);
-        });
-        peaks.set(index, peak);
-      });
+  encode<Fit::unbiased>(row_of(job.out, row), batch, x, sent_peaks, job.sum.own, source,
+                        [&](uint32_t index, auto decode) {
+                          Peak peak;
+                          decode([&](int slot, Floats sent) {
+                            const Floats missed = x[index][slot] - sent;
+                            error[index][slot] =
+                                peak(error[index][slot] + missed * job.one_minus_beta);
+                          });
+                          peaks.set(index, peak);
+                        });
 
   // Where nothing was sent, the error stays as it was, at the new loss scale. One that a huge group
   // overflowed is dropped.
   const auto unsent = is_blank(sent_peaks);
   const Ints error_peaks = unsent ? 0 : peaks.combined();
+  const Floats old_scales = read_scales(scales_of(errors), batch) * job.gain;
   const Bits kept = old_scales < 0x1p120F ? nearest_scale(old_scales) : 0;
-  const Bits fresh = Uniform<8>::encode<Fit::closest>(errors, batch, error, error_peaks, Discard{});
+  const Bits fresh = Uniform<8>::encode<Fit::closest>(errors, batch, error, error_peaks, Discard{},
+                                                      [](uint32_t /*index*/) {});
   clear(errors, batch, groups_where(!unsent && is_blank(error_peaks), batch));
   wait_for_lanes();  // all have read the scale that the leader is about to replace
   write_scales(scales_of(errors), batch, unsent ? kept : is_blank(error_peaks) ? 0 : fresh);

@@ -17,18 +17,22 @@ ZPP_INLINE void process(const Copy& job, uint32_t item) {
 }
 
 ZPP_INLINE void process(const Encode& job, Batch batch) {
-  encode<Fit::closest>(job.out, batch, [&](Group& x, uint32_t group) {
+  const bool is_delta = job.base.size > 0;
+  if (!is_delta && encode_in_place<Fit::closest>(job.out, batch, job.values, batch.first)) return;
+  encode<Fit::closest>(job.out, batch, job.values, batch.first, [&](Group& x, uint32_t group) {
     Peak peak;
-    read_whole(job.values, group, [&](int slot, Floats values) { x[slot] = peak(values); });
-    if (job.base.size == 0) return peak;
+    if (!is_delta) {
+      read_whole(job.values, group, [&](int slot, Floats values) { x[slot] = peak(values); });
+      return peak;
+    }
+    const Pending bases(job.base, group);
+    read_whole(job.values, group, [&](int slot, Floats values) { x[slot] = values; });
     // Aim at the nearest value that the replica can hold. What it could never add would otherwise
     // stay in every difference, and set the scale for those that it can.
-    peak = {};
     with_format(job.base.dtype, [&](auto format) {
       using Format = decltype(format);
-      Fetched<Format>(job.base, group).each([&](int slot, Floats base) {
-        x[slot] = peak(Format::nearest(x[slot]) - base);
-      });
+      bases.each_as<Format>(
+          [&](int slot, Floats base) { x[slot] = peak(Format::nearest(x[slot]) - base); });
     });
     return peak;
   });

@@ -1,4 +1,4 @@
-"""Each kernel's bandwidth beside a streaming copy's, and Adam and LoCo beside torch.
+"""Each kernel's bandwidth beside a streaming copy's, and Adam and LoCo beside their rivals.
 
     python tests/benchmarks/kernel_speed.py [--device cuda] [--threads N] [--only WORD]
 
@@ -52,12 +52,18 @@ def blank_messages(numel, bits):
     return torch.zeros(1, message_bytes(numel, bits), dtype=torch.uint8)
 
 
+def blank_codes(numel):
+    scales = torch.zeros(numel // QUANT_GROUP, dtype=torch.bfloat16)
+    return Codes(torch.zeros(numel, dtype=torch.uint8), scales)
+
+
 def kernels(wide):
     """Yields a name, a call, and the tensors that it moves, twice if both read and written."""
     numel, order = len(wide), torch.zeros(1, dtype=torch.int32)
     error, other = blank_messages(numel, 8), wide.flip(0)
     loco, peer = Feedback(error, 0.8), Received(blank_messages(numel, 8), 8)
     encode(other, peer.rows[0], 8)
+    codes = [blank_codes(numel), blank_codes(numel)]
     for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         x, out = wide.to(dtype), other.to(dtype, copy=True)
         for bits in (8, 4, 3, 2):
@@ -89,8 +95,9 @@ def kernels(wide):
         step = partial(fused_step, ADAMW, [Segment(0, numel, FIRST)], other, x, state)
         moved = [x, *copies, *2 * [other, *state]]
         yield f"Adam, {label}", partial(step, copy=out if copies else None), moved
-    codes = [torch.zeros(numel, dtype=torch.uint8) for _ in state]
-    codes = [Codes(each, torch.zeros(numel // QUANT_GROUP, dtype=torch.bfloat16)) for each in codes]
+        step = partial(fused_step, ADAMW, [Segment(0, numel, FIRST, 0)], other, x, codes)
+        moved = [x, *copies, *2 * [other, *codes[0], *codes[1]]]
+        yield f"Adam, 8-bit state, {label}", partial(step, copy=out if copies else None), moved
     weights, grad = other.bfloat16(), wide.bfloat16()
     step = partial(fused_step, ADAMW, [Segment(0, numel, FIRST, 0)], weights, grad, codes)
     yield "Adam, 8-bit state, bf16 masters", step, [grad, *2 * [weights, *codes[0], *codes[1]]]
@@ -114,14 +121,35 @@ def eager_loco(gradient, codes, scales, beta):
     return message, scale
 
 
-def against_torch(wide):
-    """Yields a name, torch's way, and ours."""
+def duels(wide):
+    """Yields a name, the way to beat, and ours."""
     param = wide.clone().requires_grad_()
     param.grad = wide
     theirs, ours = torch.optim.AdamW([param], **ADAM, fused=True), DeepSpeedCPUAdam([param], **ADAM)
+    # Both step the same memory, since where its pages lie changes the speed by up to a tenth.
+    theirs.step()
+    moments = {key: theirs.state[param][key] for key in ADAMW.state_keys}
+    ours.state[param] = {"step": 1, **moments}
     yield "Adam against AdamW(fused=True)", theirs.step, ours.step
 
-    numel, order = len(wide), torch.zeros(1, dtype=torch.int32)
+    # Offload's job: bf16 gradients in, fp32 masters, bf16 weights out. torch allocates nothing.
+    numel, grad, weights = len(wide), wide.bfloat16(), wide.bfloat16()
+    param.grad = wide.clone()
+
+    def in_torch():
+        param.grad.copy_(grad)
+        theirs.step()
+        weights.copy_(param.detach())
+
+    def job(state, seed=None):
+        segments = [Segment(0, numel, FIRST, seed)]
+        return partial(fused_step, ADAMW, segments, param.detach(), grad, state, copy=weights)
+
+    in_fp32 = job(list(moments.values()))
+    yield "Offload's job against torch", in_torch, in_fp32
+    yield "8-bit state against fp32 state", in_fp32, job([blank_codes(numel) for _ in "mv"], 0)
+
+    order = torch.zeros(1, dtype=torch.int32)
     state = (
         torch.zeros(numel // QUANT_GROUP, QUANT_GROUP, dtype=torch.int8),
         torch.zeros(numel // QUANT_GROUP, 1),
@@ -158,7 +186,7 @@ def main():
         taken, ratios = race(copy, kernel, args.rounds)
         shares = [ratio * moved / (2 * wide.nbytes) for ratio in ratios]
         print(f"{name:32}{moved / taken / 1e9:7.1f} GB/s {spread(shares, '4.0%')} of the copy")
-    for name, theirs, ours in against_torch(wide):
+    for name, theirs, ours in duels(wide):
         if any(word in name for word in args.only):
             taken, ratios = race(theirs, ours, args.rounds)
             print(f"{name:32}{taken * 1e3:7.1f} ms   {spread(ratios, '.2f')} times as fast")

@@ -25,19 +25,21 @@ def hadamard(x):
     return x
 
 
-def total(x):
-    return (x * 256).round().sum(1, keepdim=True) / 256
-
-
 def rotated_codes(x, peak, bits, unbiased):
-    unit = peak.clamp(max=2.0**126)
-    y = hadamard(x * (1 / unit) * SIGNS)
-    step = total(y.abs()) * ({2: 1.25, 3: 0.734375}[bits] / GROUP)
-    t = y * (1 / step)
-    codes = (t - 0.5).round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    q = codes + 0.5
-    fit = total(t * t) / total(t * q) if unbiased else total(t * q) / total(q * q)
-    return codes, nearest_scale(step * fit / GROUP * unit)
+    def total(integers):
+        return integers.sum(1, keepdim=True).float()
+
+    def quotient(number, divisors):  # `number / divisors` would round a reciprocal first
+        return torch.full_like(divisors, number) / divisors
+
+    factor = quotient(255, peak.clamp(min=2.0**-120))
+    y = hadamard((x.double() * factor).round() * SIGNS)
+    step = {2: 1.2421875, 3: 0.7265625}[bits]
+    multiplier = quotient(2**17 * GROUP / step, total(y.abs())).clamp(max=32767).round()
+    codes = (y * multiplier / 2**17).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    odd = 2 * codes + 1
+    fit = total(y * y) / total(y * odd) if unbiased else total(y * odd) / total(odd * odd)
+    return codes, nearest_scale(fit * (2 / GROUP) / factor)
 
 
 def quantize_groups(x, bits, unbiased=True):

@@ -76,4 +76,4 @@ def test_avx512_writes_the_bytes_that_avx2_does(tmp_path):
         errors="replace",
         timeout=120,
     )
-    assert "same: 276, different: 0" in run.stdout, run.stdout + run.stderr[-500:]
+    assert "same: 432, different: 0" in run.stdout, run.stdout + run.stderr[-500:]

@@ -30,7 +30,7 @@ CPU_OPS = [op for op in ALL_OPS.values() if not issubclass(op, CUDAOpBuilder)]
 CPU_OPS = [op for op in CPU_OPS if len(op.sources) > 1]  # the others have no kernels
 CUDA_OPS = [op for op in ALL_OPS.values() if issubclass(op, CUDAOpBuilder)]
 KERNEL_TESTS = [f"test_ops_{n}.py" for n in ("quant", "partition", "step", "compact", "errors")]
-KERNEL_TESTS.append("test_ops_loss.py")
+KERNEL_TESTS += ["test_ops_loss.py", "test_ops_released.py"]
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
 
@@ -120,6 +120,8 @@ def cuda_build(toolkit, tmp_path_factory):
     strict += [f"-Xcompiler={flag}" for flag in WARNINGS]
     for op, source in zip(CUDA_OPS, kernels):
         options = [*op()._flags(source), *strict, f"-I{CSRC}", "-c", str(CSRC / source.path)]
+        (folder / op.name).mkdir()
+        options += ["--keep", f"--keep-dir={op.name}"]  # for its PTX
         steps.append(Step(f"{op.name}.o", [*device, *options, "-o", f"{op.name}.o"]))
     linker = [*device, f"-L{toolkit.home / 'lib'}"]
     steps.append(link_step("gpu.so", [step.output for step in steps], linker))
@@ -145,6 +147,27 @@ def test_cuda_kernels_compile_without_warnings_or_spills_and_report_a_failed_lau
     values = export(torch.zeros(128))
     with pytest.raises(UsageError, match="A CUDA kernel failed"):
         module.accumulate((1, -1, 0), values, values, None, 0, 1.0, False)
+
+
+@pytest.fixture(scope="module")
+def ptx(cuda_build):
+    """Each kernel's code for sm_90, by the name of its job."""
+    texts = [path.read_text() for path in cuda_build.glob("*/*compute_90.ptx")]
+    entries = [entry for text in texts for entry in text.split(".entry ")[1:]]
+    return {re.search(r"INS_\d+([A-Za-z]+?)EE", entry)[1]: entry for entry in entries}
+
+
+def test_cuda_kernels_move_floats_16_bytes_at_a_time(ptx):
+    for job in ("Quantize", "Compensate", "Encode", "EncodeSigns", "Fingerprint", "SquaredNorm"):
+        assert "ld.global.v4" in ptx[job], job
+    for job in ("Step", "CompactStep", "Recode", "Accumulate", "Copy", "Decode", "Land"):
+        assert "ld.global.v4" in ptx[job] and "st.global.v4" in ptx[job], job
+
+
+@pytest.mark.parametrize(("job", "arrays"), [("Step", 3), ("CompactStep", 2)])
+def test_a_cuda_step_starts_its_loads_before_it_widens_any(ptx, job, arrays):
+    """See Pending in csrc/cuda/memory.h. An array has two loads for fp32, and one for 16 bits."""
+    assert ptx[job].partition("cvt.f32.f16")[0].count("ld.global.v4") >= 3 * arrays
 
 
 @pytest.fixture(scope="module")

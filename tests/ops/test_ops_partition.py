@@ -139,3 +139,17 @@ def test_fingerprint_notices_the_edits_that_people_make(device, dtype):
     before = hashes(groups.flatten(), device)
     for edited in (one_ulp, swapped, -groups, groups * 2, groups.roll(1, 1), groups * 0):
         assert_same(hashes(edited.flatten(), device) != before, (edited != groups).any(1))
+
+
+def test_bfloat16_is_rounded_to_nearest_even_at_every_edge(device):
+    highs = torch.cat(
+        [torch.arange(0, 1 << 16, 61), torch.tensor([0x7F7F, 0xFF7F, 0x7FFF, 0xFFFF])]
+    )
+    lows = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    values = (highs[:, None] << 16 | lows).flatten().int().view(torch.float32)
+    pack(
+        [values.to(device)],
+        [0],
+        out := torch.empty_like(values, dtype=torch.bfloat16, device=device),
+    )
+    assert_same(out, values.bfloat16())

@@ -89,6 +89,15 @@ def test_quantize_gives_the_reference_bytes(device, bits, data, dtype, kind, gro
             assert_same(out[row], message)
 
 
+@pytest.mark.parametrize("bits", [3, 2])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_largest_sums_of_a_rotation_fit_its_16_bits(device, bits, dtype):
+    waves = reference.hadamard(torch.eye(QUANT_GROUP)) * reference.SIGNS  # each rotates to a spike
+    values = torch.cat([waves[::9], -waves[1::9]]).flatten().to(dtype)
+    expected = reference.decode(reference.encode(values, bits), len(values), bits)
+    assert_same(send(values, bits, device), expected)
+
+
 @seeded
 @given(st.data(), dtypes, dtypes, kinds_received, st.integers(1, 19), st.booleans())
 def test_accumulate(device, data, dtype, out_dtype, kind, groups, add):
@@ -152,6 +161,24 @@ def test_regular_patterns_do_not_defeat_the_rotation(device, bits, squared_error
     waves = reference.hadamard(torch.eye(QUANT_GROUP))  # the first is constant
     errors = (send(waves.flatten(), bits, device).view_as(waves) - waves).square().mean(1)
     assert errors.max() < 2 * squared_error
+
+
+@pytest.mark.parametrize(("bits", "step"), [(3, 0.734375), (2, 1.25)])
+@pytest.mark.parametrize("power", [0, 1, 2])
+@statistical
+def test_rotating_in_16_bits_is_as_accurate_as_in_doubles(device, bits, step, power):
+    """With the steps of release 7a514c4, which rotated in fp32. The power weighs the tails."""
+    normal = torch.randn(2, 2000, QUANT_GROUP, generator=torch.Generator().manual_seed(0))
+    x = normal[0] * (power * normal[1]).exp()
+    y = reference.hadamard(x.double() * reference.SIGNS)
+    top = 2 ** (bits - 1)
+    levels = (y / (step * y.abs().mean(1, keepdim=True))).floor().clamp(-top, top - 1) + 0.5
+    fitted = levels * ((y * y).sum(1) / (y * levels).sum(1))[:, None]
+    found = send(x.flatten(), bits, device).view_as(x)
+    ours, exact = (
+        ((a - b).norm(dim=1) / b.norm(dim=1)).square().mean() for a, b in ((found, x), (fitted, y))
+    )
+    assert ours < 1.002 * exact
 
 
 @pytest.mark.parametrize("bits", BITS)

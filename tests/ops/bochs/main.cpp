@@ -34,6 +34,8 @@ constexpr Place kPlace{1, -1, 0};
 struct alignas(64) Memory {
   float arrays[5][kSize];
   uint8_t messages[3][2 * kSize];
+  uint8_t codes[2][kSize];
+  uint16_t scales[2][kGroups];
   int32_t hashes[kGroups];
   Exponentials exponentials[2];
   float loss;
@@ -100,6 +102,7 @@ void compare_all(DType dtype, int bits) {
   compare(Encode{kGroups, a, {}, peer.first});
   compare(Encode{kGroups, a, b, peer.first});
   compare(quantize);
+  compare(Quantize{kGroups, {a, {}, {}}, &order, 1, out});
   compare(Compensate{quantize, error, 0.8F, 0.2F, 0.5F});
   compare(Accumulate{kGroups, quantize.sum, 0, b, 0.3F, true});
   compare(Decode{kGroups, out, b, true});
@@ -113,6 +116,17 @@ void compare_all(DType dtype, int bits) {
                           b,
                           {0.1F, 0.01F, 0.99F, 1e-5F, 0.1F, 0.05F, 0.95F, 2}};
     compare(Step{kGroups, static_cast<Formula>(formula), 0.5F, {1, {kGroups}, {segment}}});
+    CompactSegment compact{segment, {}, 7};
+    for (int index = 0; index < 2; ++index) {
+      compact.codes[index] = {memory.codes[index], memory.scales[index],
+                              index == 1 || formula == 2};
+      compare(Recode{kGroups, true, segment.state[index], compact.codes[index]});
+    }
+    compare(CompactStep{kGroups, static_cast<Formula>(formula), 0.5F, {1, {kGroups}, {compact}}});
+    compact = {segment, {}, 7};
+    compact.floats.weights = b;
+    compact.floats.copy = {};
+    compare(CompactStep{kGroups, static_cast<Formula>(formula), 0.5F, {1, {kGroups}, {compact}}});
   }
 }
 
