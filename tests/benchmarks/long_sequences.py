@@ -32,7 +32,6 @@ from zeropp.estimate.tracing import trace
 from zeropp.sequence import fitness, slices
 from zeropp.sequence.tiles import token_wise
 
-
 LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128_256}
 WAYS = [
     Way(),
