@@ -79,8 +79,8 @@ def _widened(routine: Moves, path: Moves) -> Moves | None:
 
 
 def _interleaved(routine: Moves, path: Moves) -> Moves:
-    places = [[move[:2] for move in each] for each in (routine, path)]
-    matcher = difflib.SequenceMatcher(None, *places, autojunk=False)
+    ours, theirs = ([move[:2] for move in each] for each in (routine, path))
+    matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
     moves: list[Move] = []
     for change, start, stop, path_start, path_stop in matcher.get_opcodes():
         moves += routine[start:stop]
