@@ -207,7 +207,7 @@ class _Sliced(Forward):
             if runtime.model.gradients and runtime.model.mesh.grid.sequence_size != group.size:
                 raise UsageError(_PASS_THE_MPU.format(type(model).__name__))
             _follow_timeout(group, runtime)
-        rows, given = inputs.get("input_ids", inputs.get("inputs_embeds")).shape[:2]
+        rows, given = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2]
         self._is_filler = mark is not None and not mark.tokens
         length, mask = 0 if self._is_filler else given, inputs.get("attention_mask")
         mask = None if mask is None else mask[:, :length]

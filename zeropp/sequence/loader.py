@@ -36,7 +36,7 @@ class UlyssesSPDataLoaderAdapter:
                 "sequence group. Call UlyssesSPAttentionHF.register_with_transformers first, with "
                 "a size above 1, and take all three from the mpu that it returns."
             )
-        self.dl = dl.dl if isinstance(dl, UlyssesSPDataLoaderAdapter) else dl
+        self.dl: Any = dl.dl if isinstance(dl, UlyssesSPDataLoaderAdapter) else dl
         self.sp_rank, self.sp_group, self.sp_world_size = sp_rank, sp_group, sp_world_size
         self.device = world.device if device is None else torch.device(device)
         self._group, self._skipped_turns = group, 0
