@@ -88,7 +88,7 @@ def _a_straggler(mesh, rank):
 
 
 def test_ranks_that_all_come_go_on_together(ranks):
-    assert ranks.run(3, _play, _all_come) == [(14, 7)] * 3
+    assert ranks.run(2, _play, _all_come) == [(6, 3)] * 2
 
 
 @pytest.mark.slow

@@ -452,9 +452,6 @@ def test_a_pickled_model_loads_without_zeropp(ranks):
 
 
 ALONE = {
-    "weights": lambda script: torch.save(script.model.state_dict(), io.BytesIO()),
-    "norm": lambda script: script.model.head.weight.grad.norm(),
-    "state": lambda script: script.optimizer.state_dict(),
     "write": lambda script: script.model.head.weight.grad.zero_(),
     "drop": lambda script: setattr(script.model.head.weight, "grad", None),
 }
@@ -472,9 +469,6 @@ def on_rank_0_alone(name):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("weights", "waiting to read embed.weight"),
-        ("norm", "waiting to find the norm of the gradient of head.weight"),
-        ("state", "waiting to read the optimizer's state"),
         ("write", "Only some ranks changed a gradient"),
         ("drop", "Only some ranks changed a gradient"),
     ],

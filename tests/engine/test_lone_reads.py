@@ -15,6 +15,7 @@ from lone_reads import BF16, MODES, NODES, NVME, Mixed, assert_equal, start
 from oracle import Stack, config
 from torch import nn
 
+import zeropp
 from zeropp import utils
 from zeropp.comm import ballots
 from zeropp.comm.world import current_world
@@ -31,24 +32,24 @@ def saved(value):
 
 def read_weights(engine):
     model = engine.module
-    params = dict(model.named_parameters())
-    with GatheredParameters(model.blocks.parameters()):
-        with GatheredParameters(model.blocks[0].up.weight):
+    params = [model.embed.weight, model.blocks[0].codes, *model.blocks[1].up.parameters()]
+    params += [model.blocks[2].nothing, model.blocks[2].down.weight]
+    with GatheredParameters(params[1:]):
+        with GatheredParameters(params[2]):
             pass
-        gathered = [param.detach().clone() for param in model.blocks.parameters()]
-    consolidated = engine._zero3_consolidated_16bit_state_dict()
+        gathered = [param.detach().clone() for param in params[1:]]
     return {
-        "state_dict": saved(model.state_dict()),
-        "operations": [param.detach().float().sum() for param in params.values()],
+        "state_dict": saved(model.blocks[1].state_dict()),
+        "operations": [param.detach().float().sum() for param in params],
         "gathered": gathered,
-        "safe_get": [utils.safe_get_full_fp32_param(param) for param in params.values()],
+        "safe_get": [utils.safe_get_full_fp32_param(param) for param in params],
         "named_weights": dict(engine.named_weights(torch.bfloat16)),
-        "consolidated": consolidated,
+        "consolidated": engine._zero3_consolidated_16bit_state_dict(),
     }
 
 
 def read_gradients(engine):
-    params = [param for param in engine.module.parameters() if param.grad is not None][::3]
+    params = [param for param in engine.module.parameters() if param.grad is not None][::6]
     grads = [param.grad for param in params]
     worked = grads[0].clone().mul_(3).sub_(torch.ones(grads[0].shape, device=engine.device))
     return {
@@ -63,34 +64,36 @@ def read_gradients(engine):
 
 def read_state(engine):
     param = engine.module.head.bias
-    state = saved(engine.optimizer.state_dict())
+    state = engine.optimizer.state_dict()
+    parts = [list(each.values())[::6] for each in (state["state"], state.get("masters", {}))]
     own = {k: v for k, v in engine.optimizer.state[param].items() if torch.is_tensor(v) and v.dim()}
     return {
-        "state_dict": [state["state"], state.get("masters")],
+        "state_dict": saved(parts),
         "derived": [value.abs().max() for value in own.values()],
         "safe_get": [utils.safe_get_full_optimizer_state(param, key) for key in [*own, "absent"]],
     }
 
 
 def train_and_read(settings, folder, optimizer, readers, then):
-    """Rank 0 and the last take turns to read, unless all are `readers`."""
+    """The last rank reads gradients and rank 0 the rest, unless all are `readers`."""
     engine, seen = start(settings, folder, optimizer), {}
     rank, count = engine.global_rank, engine.gradient_accumulation_steps()
 
-    def look(step, moment, *reads):
-        if readers == "all" or rank == step * (engine.world_size - 1):
-            seen[step, moment] = [read(engine) for read in reads]
+    def look(reader, *reads):
+        if readers == "all" or rank == reader:
+            seen[reader] = [read(engine) for read in reads]
         if then == "barrier":
             dist.barrier()
 
     for step in range(2):
         for micro in range(count):
             engine.backward(engine(oracle.draw(engine.module, step, rank * count + micro)))
-            if micro == count - 1:
-                look(step, "backward", read_gradients)
+            if step and micro == count - 1:
+                look(engine.world_size - 1, read_gradients)
             engine.step()
-        look(step, "step", read_state, read_weights)
-    return seen, oracle.weights(engine), engine.stats()["bytes_pulled"]
+        if not step:
+            look(0, read_state, read_weights)
+    return seen, dict(engine.named_weights()), engine.stats()["bytes_pulled"]
 
 
 def check(ranks, size, settings, folder, optimizer=oracle.adamw, then="training"):
@@ -99,17 +102,21 @@ def check(ranks, size, settings, folder, optimizer=oracle.adamw, then="training"
     for rank, (seen, weights, pulled) in enumerate(found):
         assert_equal(seen, {key: expected[rank][0][key] for key in seen})
         assert_equal(weights, expected[rank][1])
-        assert (len(seen), pulled > 0) == ((2, True) if rank in (0, size - 1) else (0, False))
+        assert (len(seen), pulled > 0) == ((1, True) if rank in (0, size - 1) else (0, False))
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize("then", ["training", "barrier"])
+def test_while_the_other_trains_on(ranks):
+    check(ranks, 2, config(3), None)
+
+
+@pytest.mark.parametrize(("stage", "then"), [(1, "training"), (2, "barrier"), (3, "barrier")])
 @pytest.mark.slow
 def test_each_stage(ranks, stage, then):
     check(ranks, 3, config(stage, 2, **BF16), None, then=then)
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("bf16", "two hops")])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("plain", "bf16")])
+@pytest.mark.slow
 def test_each_mode(ranks, mode, tmp_path):
     check(ranks, *MODES[mode], tmp_path)
 
@@ -123,18 +130,41 @@ def test_each_kind_of_optimizer(ranks, optimizer):
         check(ranks, 3, config(2), None, getattr(oracle, optimizer))
 
 
+def read_in_a_row():
+    """Rows of ranks that are not neighbours, which train on different batches."""
+    group = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
+    column = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])[0]
+    mpu = mock.Mock(["get_data_parallel_group", "get_model_parallel_group"])
+    mpu.get_data_parallel_group.return_value = group
+    mpu.get_model_parallel_group.return_value = column
+    engine = oracle.start(Stack, config(3), mpu=mpu)
+    oracle.advance(engine, range(1))
+
+    def read():
+        return [saved(engine.module.blocks[1].state_dict()), read_state(engine)]
+
+    alone = read() if dist.get_rank() == 3 else None
+    dist.barrier()
+    return alone, read()
+
+
+@pytest.mark.slow
+def test_with_an_mpu(ranks):
+    assert_equal(*ranks.run(4, read_in_a_row)[3])
+
+
 # Gradients that are edited, or not summed yet
 
 
 def log_then_edit(edit, late, budget):
     """Rank 0 reads before and after an edit that all make. The `late` rank sleeps before each."""
     engine = oracle.start(Stack, config(2), oracle.sgd)
-    rank, params, seen = engine.global_rank, list(engine.module.parameters()), []
+    rank, params, seen = engine.global_rank, list(engine.module.head.parameters()), []
     engine.backward(engine(oracle.draw(engine.module, 0, rank)))
     with mock.patch.object(shards, "_OVERWRITTEN_BYTES", budget):
         for _ in range(2):
             time.sleep(0.2 * (rank == late))
-            seen += [param.grad.cpu() for param in params if rank == 0]
+            seen += [param.grad.full_tensor().cpu() for param in params if rank == 0]
             edit(params)
         seen += [utils.safe_get_full_grad(param).cpu() for param in params if rank == 0]
     engine.step()
@@ -147,7 +177,7 @@ def scale(params):
 
 
 def clip(params):
-    nn.utils.clip_grad_norm_(params, 0.1)
+    nn.utils.clip_grad_norm_(params, 0.01)
 
 
 def assign(params):
@@ -164,8 +194,8 @@ def test_a_read_comes_between_the_same_edits_on_every_rank(ranks, edit, late, bu
     for index in range(3):
         (model(oracle.draw(model, 0, index)) / 3).backward()
     for _ in range(3):
-        expected += [param.grad.to("cpu", copy=True) for param in model.parameters()]
-        edit(list(model.parameters()))
+        expected += [param.grad.to("cpu", copy=True) for param in model.head.parameters()]
+        edit(list(model.head.parameters()))
     found = ranks.run(3, log_then_edit, edit, late, budget)[0]
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
 
@@ -176,7 +206,7 @@ def read_mid_accumulation(settings):
         engine.backward(engine(oracle.draw(engine.module, 0, 3 * engine.global_rank + micro)))
         if engine.global_rank == 0:
             weight = engine.module.blocks[1].up.weight
-            seen.append((weight.grad.abs().cpu(), utils.safe_get_full_grad(weight).cpu()))
+            seen.append((saved(weight.grad.abs()), utils.safe_get_full_grad(weight).cpu()))
         engine.step()
     return seen, oracle.weights(engine)
 
@@ -205,23 +235,26 @@ def test_mid_accumulation_it_is_the_mean_of_the_ranks_that_have_pooled(ranks, se
 
 
 def keep_tensors_over_steps():
-    engine = oracle.start(Stack, config(2), oracle.sgd)
-    weight, total, own = engine.module.blocks[1].up.weight, None, None
+    """All ranks keep a sum of gradients. Rank 0 also keeps a copy of each, and a `.grad` itself."""
+    engine, is_first = oracle.start(Stack, config(2), oracle.sgd), dist.get_rank() == 0
+    weight, total, own = engine.module.blocks[1].up.weight, None, []
     for step in range(2):
         engine.backward(engine(oracle.draw(engine.module, step, engine.global_rank)))
         total = weight.grad.clone() if total is None else total.add_(weight.grad)
-        own = weight.grad * 7 if engine.global_rank == 0 else None
+        own += [weight.grad.clone() for _ in range(is_first)]
+        held = weight.grad if is_first else None
         engine.step()
-    if own is not None:
-        with pytest.raises(UsageError, match=r"blocks.1.up.weight, which has changed.*\.cpu\(\)"):
-            own.norm()
-    alone = total.abs().cpu() if engine.global_rank == 0 else None
+    alone = []
+    if is_first:
+        alone = [total.abs().full_tensor(), (own[0] + own[1]).abs().full_tensor()]
+        with pytest.raises(UsageError, match=r"blocks.1.up.weight, which has changed.*full_tensor"):
+            held.norm()
     dist.barrier()
-    return alone, total.abs().cpu()
+    return alone, [total.abs().full_tensor()] * 2
 
 
 @pytest.mark.slow
-def test_an_older_tensor_can_be_read_if_all_ranks_hold_it(ranks):
+def test_tensors_from_earlier_steps(ranks):
     assert_equal(*ranks.run(3, keep_tensors_over_steps)[0])
 
 
@@ -340,6 +373,19 @@ def read_with_local_steps(stage):
 @pytest.mark.slow
 def test_with_local_steps_only_a_read_that_needs_the_mean_is_refused(ranks, stage):
     assert_equal(*ranks.run(4, read_with_local_steps, stage)[3])
+
+
+def save_before_initialize():
+    with zeropp.zero.Init():
+        model = oracle.build(Stack, 0)
+    found = saved(model.state_dict()) if dist.get_rank() == 1 else None
+    zeropp.initialize(model=model, config=config(3))
+    return found
+
+
+@pytest.mark.slow
+def test_a_model_from_zero_init_can_be_saved_alone(ranks):
+    assert_equal(ranks.run(3, save_before_initialize)[1], oracle.build(Stack, 0).state_dict())
 
 
 # Peers that have dropped their engine

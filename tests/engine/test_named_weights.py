@@ -204,11 +204,14 @@ def test_packed_weights_come_as_they_are_stored(ranks, stage):
 
 def stream_in_own_dtypes(stage):
     engine = oracle.start(Stack, config(stage))
-    list(engine.named_weights(torch.float16 if dist.get_rank() else torch.bfloat16))
+    return dict(engine.named_weights(torch.float16 if dist.get_rank() else torch.bfloat16))
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-def test_ranks_that_disagree_are_told(ranks, stage):
-    for failure in ranks.attempt(2, stream_in_own_dtypes, stage):
-        assert "RankError" in failure.kinds
-        assert "dtype=torch.float16" in failure.message, failure.message
+def test_ranks_may_ask_for_different_dtypes(ranks, stage):
+    plain = oracle.build(Stack, 0).state_dict()
+    for found, dtype in zip(
+        ranks.run(2, stream_in_own_dtypes, stage), (torch.bfloat16, torch.half)
+    ):
+        expected = {name: tensor.to(dtype) for name, tensor in plain.items()}
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)

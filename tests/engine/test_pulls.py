@@ -47,6 +47,7 @@ def _pull_and_gather(settings, folder):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_pull_gives_the_bits_of_a_gather(ranks, mode, tmp_path):
     size, settings = MODES[mode]
     assert min(ranks.run(size, _pull_and_gather, settings, tmp_path)) > 0

@@ -218,13 +218,11 @@ def test_one_rank_may_call_what_all_have_gathered(ranks):
 
 def gather_different_neighbours():
     block = oracle.start(Stack, config(3)).module.blocks[0]
-    gathered_alone(block.norm.weight if dist.get_rank() else block.norm.bias)
+    return gathered_alone(block.norm.weight if dist.get_rank() else block.norm.bias).tolist()
 
 
-def test_ranks_that_gather_different_parameters_of_a_unit_are_told(ranks):
-    for failure in ranks.attempt(2, gather_different_neighbours):
-        assert "RankError" in failure.kinds
-        assert "blocks.0.norm.weight" in failure.message and "blocks.0.norm.bias" in failure.message
+def test_ranks_may_gather_different_parameters_of_a_unit(ranks):
+    assert ranks.run(2, gather_different_neighbours) == [[0] * 13, [1] * 13]
 
 
 def edit_with_local_steps():

@@ -8,7 +8,6 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from zeropp.errors import UsageError
 from zeropp.integrations import ZeroppPlugin
 from zeropp.zero import GatheredParameters
 
@@ -40,12 +39,12 @@ def save_every_way(pretrained, lora, folder):
     with GatheredParameters([p for p in model.parameters() if p.requires_grad]):
         if first:
             model.save_pretrained(folder / "gathered")
-    state = engine._consolidated_16bit_state_dict()
-    for way in ("consolidated", "consolidated again") if first or not lora else ():
-        model.save_pretrained(folder / way)  # OpenRLHF saves an adapter on rank 0 alone
+    engine._consolidated_16bit_state_dict()
+    model.save_pretrained(folder / "given None", state_dict=None)
     if first:
-        with pytest.raises(UsageError, match="got state_dict=None for a stage-3 model"):
-            model.save_pretrained(folder / "refused", state_dict=None)
+        model.save_pretrained(folder / "alone")  # as OpenRLHF saves an adapter
+        model.save_pretrained(folder / "all alone", state_dict=accelerator.get_state_dict(engine))
+    accelerator.wait_for_everyone()
     accelerator.free_memory()
 
 
@@ -55,6 +54,6 @@ def test_every_way_writes_what_the_plain_model_does(pair, pretrained, tmp_path, 
     pair.run(save_every_way, pretrained, lora, tmp_path)
     name = "adapter_model.safetensors" if lora else "model.safetensors"
     expected = load_file(tmp_path / "plain" / name)
-    ways = "by the book", "state alone", "bare", "as under DDP", "gathered", "consolidated again"
-    for way in ways:
+    ways = "by the book", "state alone", "bare", "as under DDP", "gathered", "given None"
+    for way in (*ways, "alone", "all alone"):
         torch.testing.assert_close(load_file(tmp_path / way / name), expected, atol=0, rtol=0)

@@ -8,9 +8,9 @@ time, that is the only message, and it takes the place of the collective's agree
 Otherwise a caller hurries the ballot, and the server of each absent rank votes for it, by saying
 where its script is. The caller goes alone if some rank has provably gone past: it has begun a later
 collective of ours or of the script's, or is waiting at a call that has precedence. If the others
-may only be slow, it votes again until its patience runs out. One that has just gone alone has none,
-so a run of lone reads is quick. Every rank votes once in each ballot, so all see the same sum, and
-either all go on together or none does.
+may only be slow, it votes again until its patience runs out. It then has none until the ranks next
+meet, so a run of lone reads is quick. Every rank votes once in each ballot, so all see the same
+sum, and either all go on together or none does.
 
 The end of the script is such a call, with the highest order: see Note [Staying to the end].
 """
@@ -27,7 +27,7 @@ from dataclasses import dataclass, field
 
 from zeropp.comm.collective import Collective
 from zeropp.comm.script import Script
-from zeropp.comm.server import Server, as_line
+from zeropp.comm.server import Server, as_line, hang_up
 from zeropp.comm.tally import Party, Tally, Verdict, is_passed, judge
 from zeropp.plan.grid import Ranks
 
@@ -51,6 +51,7 @@ class _Caller:
     flags: int
     patient: bool
     patience: float
+    doubt: float  # the same, while some rank seems to be blocked in a collective of the script's
     longest: float  # the most that the party may wait before it goes alone
     hold: float
     collectives: int  # of the script's own, since the ranks last went on together
@@ -74,6 +75,7 @@ class _Circle:
         self.unsent: dict[int, list[bytes]] = {}  # to neighbours that have yet to connect
         self.collectives = collectives  # the script's count when the ranks last went on together
         self.alone_at: tuple[int, int] | None = None  # where this rank last went alone
+        self.spent = 0.0  # the longest patience that has run out there
         self.dropped: set[str] = set()  # by this rank, but perhaps not by all
         self.is_broken = False
         self.latest: Tally | None = None
@@ -145,13 +147,16 @@ class Ballots:
         here = self.position(ranks), collectives
         text = b"%s %d %d " % (circle.name.encode(), here[0], order) + what.encode()
         in_a_run = circle.alone_at == here
+        circle.spent *= in_a_run
+        patience = _PATIENCE if isinstance(patient, bool) else patient
         caller = _Caller(
             circle,
             hashlib.blake2b(text, digest_size=8).hexdigest(),
             order,
             flags,
             patient is True,
-            patience=0.0 if in_a_run else float(patient) or _PATIENCE,
+            patience=0.0 if patience <= circle.spent else patience,
+            doubt=0.0 if circle.spent else _PATIENCE,
             longest=seconds / 2,
             hold=0.0 if in_a_run else _FIRST_HOLD,
             collectives=collectives - circle.collectives,
@@ -250,7 +255,7 @@ class Ballots:
         for name in list(circle.dropped):
             self.on_dropped_by_all(name)
         for writer in circle.writers.values():
-            writer.close()
+            hang_up(writer)
         if (caller := self._caller) and caller.circle is circle:
             self._caller = None
             caller.outcome.set_exception(Unanswered())
@@ -334,9 +339,11 @@ class Ballots:
             caller.calm = now
         if len(tally.parties) > 1 or is_last:  # another rank is still at work, on calls of its own
             caller.heard = now
-        gives_up = now - caller.calm > min(_PATIENCE * party.size, caller.longest)
+        gives_up = now - caller.calm > min(caller.doubt * party.size, caller.longest)
         if not caller.patient:
             gives_up |= party.waited >= min(party.patience * party.size, caller.longest)
+        if gives_up and verdict is not Verdict.ALONE:
+            circle.spent = max(circle.spent, caller.patience)
         if verdict is Verdict.TOGETHER:
             self._caller = None
             self.count(circle.ranks)

@@ -118,6 +118,7 @@ class Action(enum.Enum):
     IN_DTYPE = "{} (dtype={})"
     PIN = "{} for GatheredParameters"
     SETTLE = "sum the gradients so far, to read them"
+    KEEP = "keep the tensors computed from gradients or state, list {:08x}"
     DROP = "drop {}"
     SUMMARIZE = "find the {} of {}"
     TENSOR_OF = "the {} of {}"
@@ -155,7 +156,6 @@ class Action(enum.Enum):
     GATHER_MODEL = "gather the model's weights"
     EXPORT = "save the model's weights"
     FINISH_EXPORT = "finish saving the model's weights"
-    GATHER_ADAPTER = "gather an adapter to save it"
 
     # Used by comm/ itself
     BROADCAST = "{} ({} values from rank {})"

@@ -194,8 +194,9 @@ class Pulls:
 
     def _has_caught_up(self, theirs: dict[str, int]) -> bool:
         leads = [own - theirs.get(name, own) for name, own in self._ballots.positions.items()]
-        # A rank that is ahead is waiting for the puller, and changes nothing before it comes.
-        return min(leads) >= 0 and (max(leads) > 0 or not self._writers)
+        # A rank that is ahead, or is voting, waits for the puller and changes nothing meanwhile.
+        is_waiting = max(leads) > 0 or self._ballots.has_caller
+        return min(leads) >= 0 and (is_waiting or not self._writers)
 
     # On the script's thread
 

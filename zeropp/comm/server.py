@@ -39,6 +39,13 @@ def as_line(*items: Any) -> bytes:
     return json.dumps(items).encode() + b"\n"
 
 
+def hang_up(writer: asyncio.StreamWriter) -> None:
+    """Close a connection so that the peer notices, even if a forked child has inherited it."""
+    with contextlib.suppress(OSError):
+        writer.write_eof()
+    writer.close()
+
+
 def _check(given: bytes, proof: bytes) -> None:
     if not hmac.compare_digest(given, proof):
         raise ConnectionError("Another program has that rank's port.")

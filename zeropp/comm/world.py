@@ -114,7 +114,8 @@ class World:
         """See Note [Staying to the end]."""
         if self.ballots is None or self._server is None or self.queue.process != os.getpid():
             return
-        raised = hasattr(sys, "last_value") or sys.exc_info()[1] is not None
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        raised = bool(error.code) if isinstance(error, SystemExit) else error is not None
         if self._server.is_running and not (raised or self.queue.failure):
             everyone, seconds = range(self.size), _LONGEST_SILENCE_AT_THE_END
             with contextlib.suppress(Unanswered):

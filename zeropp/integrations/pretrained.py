@@ -1,7 +1,7 @@
 """`save_pretrained` of transformers and PEFT, for a model whose weights are spread over ranks.
 
-Both are called on every rank, but only the rank that writes reads the tensors. Reading a stage-3
-weight needs all ranks, so what will be saved is gathered first, into host memory.
+Only the rank that writes reads the tensors. A stage-3 weight is read much faster by all ranks than
+by one, so what will be saved is gathered first, into host memory, by all that make the call.
 """
 
 import importlib
@@ -12,13 +12,9 @@ from unittest import mock
 
 from torch import Tensor, nn
 
-from zeropp.comm.bootstrap import has_peers, is_first_rank
-from zeropp.comm.collective import Action
-from zeropp.errors import UsageError
-from zeropp.integrations import consolidated
+from zeropp.comm.bootstrap import is_first_rank
 from zeropp.integrations.wrapping import wrap
 from zeropp.params.loaded import make_whole
-from zeropp.state.managers import manager_of
 from zeropp.state.parameter import is_absent, is_released
 from zeropp.state.sharded import on_host
 
@@ -30,31 +26,13 @@ def adapt_transformers(modeling: Any) -> None:
 
 def adapt_peft(module: Any) -> None:
     wrap(module.PeftModel, "save_pretrained", _leave_to_the_rank_with_weights)
-    wrap(module.PeftModel, "save_pretrained", _from_consolidated_weights)
     wrap(module, "get_peft_model_state_dict", _with_values)
-
-
-def _from_consolidated_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if "state_dict" not in kwargs and consolidated.is_current(model) and has_peers():
-        state = consolidated.state_of(model)
-        if state is None and is_first_rank():
-            raise UsageError(
-                "After _consolidated_16bit_state_dict, rank 0 saves the adapter from its result, "
-                "which the script has dropped. Keep it until save_pretrained has returned."
-            )
-        kwargs["state_dict"] = state and dict(state)
-    return original(model, *args, **kwargs)
 
 
 def _leave_to_the_rank_with_weights(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """`state_dict=accelerator.get_state_dict(model)` is None on all ranks but the first."""
     given_none = "state_dict" in kwargs and kwargs["state_dict"] is None
-    if given_none and any(map(is_released, model.parameters())) and has_peers():
-        if is_first_rank():
-            raise UsageError(
-                "save_pretrained got state_dict=None for a stage-3 model. On every rank, pass "
-                "state_dict=accelerator.get_state_dict(model), or leave the argument out."
-            )
+    if given_none and any(map(is_released, model.parameters())) and not is_first_rank():
         return None
     return original(model, *args, **kwargs)
 
@@ -84,7 +62,7 @@ def save_whole_adapters(original: Any, trainer: Any, *args: Any, **kwargs: Any) 
     """Around `Trainer.save_model`, which gathers what is trained and has rank 0 save alone.
 
     PEFT saves more: embeddings that were resized, adapters that are frozen, and the output of a
-    prompt's encoder, whose forward needs every rank.
+    prompt's encoder.
     """
     model, peft = trainer.model, sys.modules.get("peft")
     if not (
@@ -131,14 +109,6 @@ def _with_values(original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> 
 
 
 def _gather_adapters(model: nn.Module, *adapters: dict[str, Any]) -> dict[nn.Parameter, Tensor]:
-    """Their released weights, on every rank, since adapters are small.
-
-    Whether one includes the embeddings depends on a look at the Hub and on earlier saves, so ranks
-    may differ. All gather what any wants.
-    """
+    """Their released weights, on every rank that asks, since adapters are small."""
     sources = {value.source for each in adapters for value in each.values() if is_absent(value)}
-    released = list(filter(is_released, model.parameters()))
-    wanted = {at for at, param in enumerate(released) if param in sources}
-    if wanted and (manager := manager_of(released[min(wanted)])):
-        wanted = manager.mesh.all_reduce_object(Action.GATHER_ADAPTER(), wanted, set.union)
-    return {released[at]: on_host(released[at]) for at in sorted(wanted)}
+    return {p: on_host(p) for p in model.parameters() if is_released(p) and p in sources}

@@ -3,8 +3,11 @@
 Note [Recipes]
 `p.grad.abs().max()` on rank 0 alone runs `abs` on that rank's piece, and only at `max` finds that
 no peer has done the same. So the result of element-wise work remembers the call that made it. A
-lone read pulls the operands and repeats the call on the whole. If they have changed since, the
-result must be one that all ranks hold, such as a running mean, and is pulled by its key.
+lone read pulls the operands and repeats the call on the whole.
+
+Before a backward or a step changes the operands, a rank that still holds such a result asks whether
+all do, as with a running mean. If so, it can be pulled by its key from then on. If not, the rank
+computes the whole now, and keeps that.
 """
 
 import hashlib
@@ -128,6 +131,12 @@ class Recipe(NamedTuple):
         calls = 1 + sum(recipe.calls for recipe in recipes if recipe)
         key = key_of(str(op), result, _map(_identity, arguments))
         return Recipe(op, arguments, result, device, calls) if calls <= _MOST_CALLS else None, key
+
+    @staticmethod
+    def constant(whole: Tensor) -> "Recipe":
+        """Return a recipe that keeps the flat `whole` on the host, and needs no other rank."""
+        kept = {"self": Operand(Plain(whole.cpu(), whole.shape), whole.dtype)}
+        return Recipe(torch.ops.aten.clone.default, kept, 0, whole.device, 1)
 
     def is_at_hand(self, in_engine: bool) -> bool:
         """Whether `whole` can be had; with `in_engine`, from the engine's own tensors alone."""

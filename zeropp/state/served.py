@@ -23,7 +23,7 @@ _EDITED_ALONE = (
 )
 _NOT_THERE = (
     "there is no such tensor. It was computed from {}, which has changed since, so each rank would "
-    "have to hold a piece of it. To keep a copy on one rank, take it with .cpu() or .full_tensor()."
+    "have to hold a piece of it. To keep a copy on one rank, take it with .full_tensor()."
 )
 
 

@@ -109,6 +109,21 @@ class ShardGroup:
                 self.next_epoch()
             yield
 
+    def secure_results(self) -> None:
+        """Before a backward or a step: complete the results that only this rank has computed.
+
+        Their recipes are about to expire. See Note [Recipes].
+        """
+        cells = list(self.served.cells.values()) if self.served.cells else []
+        cells = [c for c in cells if c.recipe and not c.is_secured and c.recipe.is_at_hand(True)]
+        if not cells:
+            return
+        what = Action.KEEP(key_of(sorted(cell.key for cell in cells)))
+        is_alone = self.mesh.together(what, patient=True) is None
+        for cell in cells:
+            cell.recipe = Recipe.constant(cell.pull()) if is_alone else None
+            cell.is_secured = True
+
     def next_epoch(self) -> None:
         """The ranks have met to change the engine's tensors, so none needs their older values."""
         self.epoch, self._overwritten_bytes = self.epoch + 1, 0
@@ -252,6 +267,7 @@ class Cell:
         # it the same key. An optimizer's step leaves none, and its state gets one when it is read.
         self.key: int | None = None
         self.recipe: Recipe | None = None
+        self.is_secured = False  # see `ShardGroup.secure_results`
         self.is_written: Callable[[], bool] = lambda: True  # as far as the device goes
         self._is_being_written = False
 
@@ -267,7 +283,7 @@ class Cell:
         if key is not None:
             self.is_written = mark_device(self.device)
             self.layout.shard_group.served.cells[id(self)] = self
-        self.key, self.recipe = key, recipe
+        self.key, self.recipe, self.is_secured = key, recipe, False
         self._is_being_written = key is None and not self.layout.shard_group.stepping
 
     def take_place(self, key: int) -> None:
