@@ -117,7 +117,8 @@ def load(
         loader.run.restore(counters=not module_only)
 
     together(share, Action.FINISH_LOAD(), finish)
-    restore_replicas(model)
+    with model.step_mesh.writing():
+        restore_replicas(model)
     heap.trim()
     return str(loader.checkpoint.folder), client_state
 

@@ -171,6 +171,7 @@ class Runtime:
 
     def _begin_backward(self, scale: float, own: bool) -> None:
         self.restore_parked()
+        self.model.shards.secure_results()
         self.grads.begin_backward(1 / self.scaler.cur_scale)
         self.phase, self._sums_settled = Phase.BACKWARD, False
         self.accumulation.begin_backward(self.model.gradients, own)
@@ -325,6 +326,7 @@ class Runtime:
         """
         self._check_open()
         self.take_gradient_edits()
+        self.model.shards.secure_results()
         self._close_calls()
         self.phase = Phase.STEP
         try:
