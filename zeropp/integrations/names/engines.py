@@ -14,7 +14,7 @@ import zeropp
 from zeropp.comm.latest_groups import data_group_of
 from zeropp.config import read_config
 from zeropp.errors import UsageError
-from zeropp.integrations import consolidated, frameworks, lightning
+from zeropp.integrations import frameworks, lightning
 from zeropp.optim.lamb import Lamb
 
 OffloadDeviceEnum = enum.Enum(  # type: ignore[misc]
@@ -203,6 +203,4 @@ class _Extras:
         return state
 
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
-        engine = self._engine
-        state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-        return consolidated.remember(engine, state)
+        return self._engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
