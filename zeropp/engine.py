@@ -302,7 +302,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
     def named_weights(
         self, dtype: torch.dtype | None = None, exclude_frozen_parameters: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
-        """The model's state dict as whole copies, one at a time. Every rank must iterate alike."""
+        """The model's state dict as whole copies, one at a time."""
         self._become_one_model()
         return named_weights(self._runtime, dtype, exclude_frozen_parameters)
 

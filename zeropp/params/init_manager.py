@@ -27,6 +27,7 @@ from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
 from zeropp.formats import Element
+from zeropp.params.built_pulls import BuiltOffer
 from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
@@ -86,7 +87,7 @@ class InitManager(managers.Manager):
         world = current_world(even_if_failed=True)
         if self._mesh is None or self._mesh.world is not world:
             self._mesh = Mesh.of_hosts(world, self._timeout_seconds).connect(grid=self._grid)
-            self._whole = {}
+            self._whole, self._offer = {}, BuiltOffer(self._mesh)
         return self._mesh
 
     # Building
@@ -157,7 +158,13 @@ class InitManager(managers.Manager):
         record = self._records[param]
         if record.shard is None or has_modifier():
             return super().read(param)
-        return self._joined(param)
+        what = Action.READ(f"{record.name} of module {record.module}")
+        return self.mesh.read(
+            what,
+            lambda: self._joined(param),
+            lambda: self._offer.pull(what, record, full_shape(param)),
+            patient=True,  # a rank that has gone on may drop the model
+        )
 
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
         record = self._records[param]
@@ -224,6 +231,7 @@ class InitManager(managers.Manager):
         mesh.broadcast(Action.SHARD(record.name), whole, source)
         record.shard, record.on_device = _keep(self._cut(whole, record.place), record.place), None
         self._whole.pop(record, None)
+        self._offer.add(record)
         parameter.mark_sharded(param, whole.shape)
         parameter.release(param, param.new_empty(0))
 

@@ -239,7 +239,7 @@ def _address(tensor: Any) -> int:
 
 
 def read(tensor: Any) -> Tensor:
-    """A copy of the values of an absent tensor, on the device or the host. Collective."""
+    """A copy of the values of an absent tensor, on the device or the host."""
     source = tensor.source
     return living_manager(source).read(source) if is_released(source) else source.detach().clone()
 
