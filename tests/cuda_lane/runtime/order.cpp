@@ -34,12 +34,22 @@ struct Event {
 
 Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
 
+// What the calling thread is doing: see stand_in/serving.py.
+enum class Role : uint8_t { ordinary, writes_back, serves };
+thread_local Role own_role = Role::ordinary;
+
 struct Access : Span {
   Mark mark;
   std::string what;
+  Role role = own_role;
+
+  [[nodiscard]] bool may_race(const Access& other) const {
+    return role != Role::ordinary && other.role != Role::ordinary && role != other.role;
+  }
 
   // Whether all that would race `earlier` from now on would race this access too.
   [[nodiscard]] bool stands_for(const Access& earlier) const {
+    if (role != Role::ordinary && role != earlier.role) return false;
     const bool same_kind = earlier.use == use && earlier.mark.timeline == mark.timeline;
     return begin <= earlier.begin && earlier.end <= end && (use == Use::write || same_kind);
   }
@@ -65,7 +75,8 @@ Clock record(const Span& span, size_t timeline, const char* what) {
   Access access{span, clock.advance(timeline), what};
 
   const auto raced = std::find_if(in_flight.begin(), in_flight.end(), [&](const Access& earlier) {
-    return access.conflicts_with(earlier) && !clock.has_reached(earlier.mark);
+    return access.conflicts_with(earlier) && !access.may_race(earlier) &&
+           !clock.has_reached(earlier.mark);
   });
   if (raced != in_flight.end()) report_fault(access.describe() + " races " + raced->describe());
 
@@ -126,6 +137,8 @@ void wait_for_copy(cudaStream_t stream) {
 }
 
 extern "C" {
+
+void stand_in_take_role(int role) { own_role = static_cast<Role>(role); }
 
 void stand_in_access(void* pointer, size_t bytes, cudaStream_t stream, bool on_host, bool writes,
                      const char* what) {

@@ -17,5 +17,6 @@ register_post_import_hook(_avoid_cudnn, "torch")
 if os.environ.get("CUDA_LANE_IDLE") != "1":  # idle cards take the real launches
     register_post_import_hook("stand_in.torch_kernels:install", "torch")
     register_post_import_hook("stand_in.zeropp_kernels:install", "zeropp.ops.native")
+    register_post_import_hook("stand_in.serving:install", "zeropp.state.bucket_kinds")
     bitsandbytes_kernels.hide_native()
     register_post_import_hook(bitsandbytes_kernels.install, "bitsandbytes")
