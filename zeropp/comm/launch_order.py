@@ -24,4 +24,4 @@ def ask_for_order() -> bool:
 
 
 def is_ordered() -> bool:
-    return ask_for_order() and torch.cuda.nccl.version() >= _SINCE_NCCL  # type: ignore[no-untyped-call]
+    return ask_for_order() and torch.cuda.nccl.version() >= _SINCE_NCCL
