@@ -30,7 +30,11 @@ panic: action=fatal
 log: bochs.log
 """
 BLOCK = 128 << 10  # Bochs loads a longer image wrongly, and says nothing
-LAYOUT = "SECTIONS { . = 0x100000; .all : { *(.entry) *(.text* .rodata* .data* .got* .bss*) } }"
+# It loads four images at most, so .bss is left to the machine's memory, which starts as zeros.
+LAYOUT = """SECTIONS {
+  . = 0x100000; .all : { *(.entry) *(.text* .rodata* .data* .got*) }
+  . = 0x200000; .bss : { *(.bss*) }
+}"""
 
 
 @pytest.mark.skipif(not shutil.which("bochs"), reason="needs bochs, bochs-term and vgabios")

@@ -165,7 +165,7 @@ class FusedUpdater(Updater):
                 master.resident(),
                 grad.resident(),
                 [moment.resident() for moment in moments],
-                copy and copy.resident(),
+                copy.resident() if copy else None,
                 segments,
             )
             for _, master, grad, moments, copy, segments, _ in works

@@ -110,8 +110,8 @@ class Bucket:
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
             stores = self.master, self.step_copy or self.master
-            own = (None if store is self._working_shard else store for store in stores)
-            self.shelf.master, self.shelf.source = own
+            apart = (None if store is self._working_shard else store for store in stores)
+            self.shelf.master, self.shelf.source = apart
             self.gradients = Gradients(name, plan, slots, mesh.for_gradients)
             self._restart_watch()
         # Whether the step itself writes all the working weights, so that publishing moves nothing.

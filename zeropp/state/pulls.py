@@ -4,7 +4,7 @@ Nothing here changes any rank's state. What a collective would have done first, 
 step's weights or taking edits into the masters, is worked out on the puller's copy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -121,7 +121,9 @@ def _lay_edits_over(bucket: Bucket, values: Tensor, start: int) -> None:
         edit.lay_over(values, start)
 
 
-def _pull(bucket: Bucket, mesh: Mesh, kind: str, ranges: dict[int, Sequence[Any]]) -> list[Answer]:
+def _pull(
+    bucket: Bucket, mesh: Mesh, kind: str, ranges: Mapping[int, Sequence[Any]]
+) -> list[Answer]:
     # A rank publishes with its peers, or else by itself, and then whenever it likes.
     is_published = bucket.publishes_to_peers and bucket.state is Weights.CURRENT
     requests = [

@@ -141,8 +141,8 @@ class Routines:
 
     def meet(self, name: str, order: int, patient: bool, pinned: int, lost: bool) -> bool | None:
         """Return None if this rank must go through a pass alone; else whether any has `lost`."""
-        what, flags = Action.START_PASS(name, pinned), _LOST * lost | _NEWS * bool(self._news)
-        if (flags := self._mesh.together(what, order, flags, patient)) is None:
+        what, own = Action.START_PASS(name, pinned), _LOST * lost | _NEWS * bool(self._news)
+        if (flags := self._mesh.together(what, order, own, patient)) is None:
             return None
         if flags & _NEWS:
             news, self._news = self._news, {}
