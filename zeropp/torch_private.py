@@ -341,15 +341,15 @@ class CollectiveHook:
     @classmethod
     @functools.cache
     def _install(cls) -> None:
-        def checking(check: Callable[..., None], *arguments: Any) -> None:
+        def checking(check: Callable[..., Any], *arguments: Any) -> Any:
             for hook, thread in list(cls._threads.items()):
                 if thread == threading.get_ident():
                     hook()
-            check(*arguments)
+            return check(*arguments)
 
-        # torch has no such hook, but every collective on tensors first checks them by these.
+        # torch has no such hook, but every collective first calls one of these.
         functions = vars(torch.distributed.distributed_c10d)
-        for name in ("_check_single_tensor", "_check_tensor_list"):
+        for name in ("_check_single_tensor", "_check_tensor_list", "BarrierOptions"):
             functions[name] = functools.partial(checking, functions[name])
 
 
