@@ -1,5 +1,6 @@
 """`Mesh.together`: ranks go on together if all come to a call, and else each caller goes alone."""
 
+import math
 import time
 
 import pytest
@@ -111,6 +112,29 @@ def test_a_caller_goes_alone_on_evidence(ranks, scene):
 def test_without_evidence_only_a_patient_caller_waits(ranks):
     assert ranks.run(3, _play, _peers_asleep, 0.05) == [([], 7), ([None] * 3, 7), ([], 7)]
     assert ranks.run(3, _play, _a_straggler, 0.05) == [(0, 7)] * 3
+
+
+def _a_loop_out_of_step(mesh, rank):
+    """Rank 1 comes once rank 0 is at work alone, which it is until rank 1 has voted four times."""
+    store, key = dist.distributed_c10d._get_default_store(), f"alone {mesh.control.number}"
+    held = mesh.world.ballots
+    circle, seen = held._circles[range(2)], []
+    if rank == 0:
+        seen.append(mesh.together(FORWARD))
+        held.pulled_at, first = math.inf, circle.number
+        store.set(key, "")
+        while circle.number < first + 4:
+            time.sleep(0.01)
+    while not store.check([key]):
+        time.sleep(0.01)
+    seen.append(mesh.together(FORWARD, patient=rank == 0))
+    held.pulled_at = -math.inf
+    return seen
+
+
+@pytest.mark.slow
+def test_ranks_that_all_make_a_call_in_a_loop_meet_again(ranks):
+    assert ranks.run(2, _play, _a_loop_out_of_step, 0.01) == [([None, 0], 3), ([0], 3)]
 
 
 def _lose_a_rank(how):

@@ -328,10 +328,24 @@ def test_an_edit_that_all_make_is_kept_however_late_one_is(ranks, edit, mode):
     torch.testing.assert_close(found, plain[1]["blocks.1.up.weight"], rtol=0.02, atol=0.005)
 
 
+def edit_what_all_have_read():
+    engine = oracle.start(Stack, config(3), oracle.sgd)
+    engine.module.head.weight.data.norm()
+    if engine.global_rank == 0:
+        engine.module.head.weight.data.zero_()
+    oracle.advance(engine, range(1))
+
+
+@pytest.mark.slow
+def test_a_lone_edit_of_what_all_have_just_read_is_an_error(ranks):
+    for failure in ranks.attempt(2, edit_what_all_have_read):
+        assert "rank 0: waiting to edit head.weight" in failure.message
+
+
 def edit_in_a_block(ranks_inside):
     engine = oracle.start(Stack, config(3), oracle.sgd)
     bias, rank = engine.module.head.bias, engine.global_rank
-    before, refusal = bias.data.cpu(), ""
+    before, refusal = bias.data.clone(), ""
     try:
         with GatheredParameters(bias, enabled=rank in ranks_inside):
             if rank == 1:
@@ -339,7 +353,7 @@ def edit_in_a_block(ranks_inside):
     except UsageError as error:
         refusal = str(error)
     dist.barrier()
-    return (bias.data.cpu() - before).mean().round().item(), refusal
+    return (bias.data - before).mean().round().item(), refusal
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ import concurrent.futures
 import contextlib
 import hashlib
 import json
+import math
 import time
 import zlib
 from collections.abc import Callable
@@ -37,6 +38,7 @@ _FAN_OUT = 8
 _FIRST_HOLD, _LONGEST_HOLD = 0.02, 0.25  # seconds that a caller waits before it hurries a ballot
 _PATIENCE = 2.0  # seconds, for each rank that is waiting
 _LOOK_SECONDS = 0.2
+_BUSY_SECONDS = 1.0  # after a pull, for which a rank counts as still at work on its lone call
 
 
 class Unanswered(Exception):
@@ -75,6 +77,7 @@ class _Circle:
         self.unsent: dict[int, list[bytes]] = {}  # to neighbours that have yet to connect
         self.collectives = collectives  # the script's count when the ranks last went on together
         self.alone_at: tuple[int, int] | None = None  # where this rank last went alone
+        self.lone_calls: tuple[str, ...] = ()  # the digests of the last few calls there
         self.spent = 0.0  # the longest patience that has run out there
         self.dropped: set[str] = set()  # by this rank, but perhaps not by all
         self.is_broken = False
@@ -110,6 +113,7 @@ class Ballots:
         self._circles: dict[Ranks, _Circle] = {}
         self.positions: dict[str, int] = {}  # the collectives begun with each set of ranks, by name
         self._caller: _Caller | None = None
+        self.pulled_at = -math.inf  # when this rank last pulled; infinite while it does
         self.on_dropped_by_all: Callable[[str], None] = lambda _: None
         server.services["ballots"] = self._meet_child
 
@@ -168,7 +172,7 @@ class Ballots:
             self._server.soon(self._withdraw, caller)
             raise
         if outcome is None:
-            circle.alone_at = here
+            circle.alone_at, circle.lone_calls = here, (caller.digest, *circle.lone_calls[:2])
         else:
             circle.collectives = collectives
         return outcome
@@ -306,13 +310,16 @@ class Ballots:
             fields = caller.order, 1, self._rank, caller.flags, waited, caller.patience
             parties[caller.digest] = Party(self.position(circle.ranks), *fields)
         if is_here:
-            return Tally(parties, positions, dropped)
+            return Tally(parties, positions, dropped, {})
         script, call = self._script, self._script.call()
         if script.has_left or (call and call[0] == "destroy_process_group"):
-            return Tally(parties, positions, dropped, left=True)
+            return Tally(parties, positions, dropped, {}, left=True)
         made = script.collectives() - circle.collectives
         is_sure = call is not None or not script.counts_sends
-        return Tally(parties, positions, dropped, made if is_sure else -1, made, call is not None)
+        is_busy = time.monotonic() - self.pulled_at < _BUSY_SECONDS
+        busy = dict.fromkeys(circle.lone_calls if is_busy else (), 1)
+        surely_made = made if is_sure else -1
+        return Tally(parties, positions, dropped, busy, surely_made, made, call is not None)
 
     def _finish(self, circle: _Circle, tally: Tally) -> None:
         circle.send(circle.children, "tally", tally)
@@ -340,8 +347,11 @@ class Ballots:
         if len(tally.parties) > 1 or is_last:  # another rank is still at work, on calls of its own
             caller.heard = now
         gives_up = now - caller.calm > min(caller.doubt * party.size, caller.longest)
+        # Ranks that all make one call in a loop, and have fallen out of step, wait to meet again.
+        all_make_it = party.size + tally.busy.get(caller.digest, 0) == len(circle.ranks)
+        patience = math.inf if all_make_it else party.patience * party.size
         if not caller.patient:
-            gives_up |= party.waited >= min(party.patience * party.size, caller.longest)
+            gives_up |= party.waited >= min(patience, caller.longest)
         if gives_up and verdict is not Verdict.ALONE:
             circle.spent = max(circle.spent, caller.patience)
         if verdict is Verdict.TOGETHER:

@@ -18,7 +18,9 @@ ranks that all delete an engine have their memory back at once.
 import asyncio
 import contextlib
 import json
+import math
 import os
+import resource
 import socket
 import time
 import weakref
@@ -36,7 +38,8 @@ from zeropp.comm.server import Server, as_line
 from zeropp.errors import UsageError
 from zeropp.plan.grid import Ranks
 
-_MOST_CONNECTIONS = 32
+# As many may come in from other ranks, and the script needs descriptors too.
+_MOST_CONNECTIONS = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 32), 512)
 _CHUNK_BYTES = 1 << 20  # sent before the server turns to anything else
 _POLL_SECONDS, _STUCK_SECONDS = 0.002, 2.0
 # Lone reads are reported once they have taken this long, and this share of the time since the
@@ -210,6 +213,7 @@ class Pulls:
         # Ranks that all pull start at different peers.
         order = sorted(range(len(requests)), key=lambda at: requests[at].rank < self._rank)
         writers, self._writers = self._writers, 0  # or two ranks could wait for each other
+        self._ballots.pulled_at = math.inf
         try:
             for first in range(0, len(order), _MOST_CONNECTIONS):
                 batch = order[first : first + _MOST_CONNECTIONS]
@@ -222,7 +226,7 @@ class Pulls:
                 raise Unanswered from error
             raise
         finally:
-            self._writers = writers
+            self._writers, self._ballots.pulled_at = writers, time.monotonic()
         self._note_cost(start, self._ballots.position(offer.ranks))
         return [answers[at] for at in range(len(requests))]
 

@@ -4,6 +4,7 @@ See Note [Together or alone], in `ballots.py`.
 """
 
 import enum
+from collections import Counter
 from typing import Any, NamedTuple
 
 
@@ -38,7 +39,9 @@ class Tally(NamedTuple):
     # For each set of ranks: the fewest and the most collectives that a member has begun with it.
     positions: dict[str, tuple[int, int]]
     dropped: list[str]  # what all these ranks have dropped: see Note [Dropped too early]
-    # The rest is about the absent ranks. The counts are of their scripts' own collectives.
+    # The rest is about the absent ranks. This says how many are pulling for each call, alone.
+    busy: dict[str, int]
+    # The counts are of their scripts' own collectives.
     surely_made: int = -1
     perhaps_made: int = -1  # gloo counts sends too, so only a rank that is blocked is sure
     blocked: bool = False  # whether any is in a call of torch.distributed
@@ -52,8 +55,9 @@ class Tally(NamedTuple):
             ours = positions.get(name, (low, high))
             positions[name] = min(low, ours[0]), max(high, ours[1])
         dropped = [name for name in self.dropped if name in other.dropped]
-        absent: Any = map(max, self[3:], other[3:])
-        return Tally(parties, positions, dropped, *absent)
+        busy = dict(Counter(self.busy) + Counter(other.busy)) if other.busy else self.busy
+        absent: Any = map(max, self[4:], other[4:])
+        return Tally(parties, positions, dropped, busy, *absent)
 
     @staticmethod
     def from_json(fields: list[Any]) -> "Tally":

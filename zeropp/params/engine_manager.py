@@ -144,6 +144,11 @@ class GatheringManager(EngineManager):
             return param
         return self.runtime.summon(self._homes[param])
 
+    def before_edit(self, param: nn.Parameter) -> None:
+        self.one_model.catch_up()
+        if not (self.runtime.schedule.running or has_modifier()):
+            self.runtime.before_edit(self._homes[param])
+
     def after_use(self, param: nn.Parameter) -> None:
         self.runtime.after_use(self._homes[param])
 

@@ -39,6 +39,9 @@ class Manager(ABC):
         fill(self.summon(param, [param]))
         self.after_use(param)
 
+    def before_edit(self, param: nn.Parameter) -> None:  # noqa: B027
+        """An operation is about to change the released `param` in place."""
+
     def after_use(self, param: nn.Parameter) -> None:  # noqa: B027
         """An operation has run on what `summon` returned, and may have changed it."""
 

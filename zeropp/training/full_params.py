@@ -159,23 +159,32 @@ class FullParams:
     def summon(self, home: Home) -> Tensor:
         """Return one parameter's whole values, while the parameter itself stays released."""
         slot = home.slot
-
-        def together() -> _FullParam:
-            self._drop_unviewed()
-            (self._summoned[slot],) = self._open([home])
-            self._latest = slot
-            return self._summoned[slot]
-
         if self._lone:
             self._drop_unviewed_lone(slot)
         if self._latest is slot:
             full = self._summoned[slot]
         else:
-            full = self._mesh.read(describe([home]), together, lambda: self._summon_alone(home))
+            full = self._mesh.read(
+                describe([home]), lambda: self._summon(home), lambda: self._summon_alone(home)
+            )
         values = shaped(slot, full.flat).data
         if slot.param.requires_grad and torch.is_grad_enabled():
             values = _GradientTo.apply(slot.param, [values])
         return values
+
+    def summon_to_edit(self, home: Home) -> None:
+        """Meet all ranks, as each writes only its own part back, and have the parameter at hand."""
+        self._share_lone_edits([home.slot])
+        self._mesh.barrier(Action.EDIT(home.slot.name))
+        if self._latest is not home.slot:
+            with self._mesh.agreed():
+                self._summon(home)
+
+    def _summon(self, home: Home) -> _FullParam:
+        self._drop_unviewed()
+        (self._summoned[home.slot],) = self._open([home])
+        self._latest = home.slot
+        return self._summoned[home.slot]
 
     def _summon_alone(self, home: Home) -> _FullParam:
         (flat,) = pull_copies([home])
@@ -212,6 +221,7 @@ class FullParams:
         """Treat a lone copy as if all ranks had gathered it, now that they have met. Collective."""
         if full.bucket.state is Weights.UNPUBLISHED:  # or publishing would overwrite the edits
             publish([full.bucket])
+            self._mesh.drain(host=True)
         _write_back(filter(None, [self._summoned.pop(full.slot, None)]))
         full.is_lone, self._latest = False, None
 
