@@ -159,9 +159,16 @@ class _Absent:
                 return func(*args, **kwargs)
             if name in _CONVERSIONS and not isinstance(args[0], _Absent):  # as `x.to(weight)`
                 return func(*args, **kwargs)
+        if uses.writes_first(name) and args and isinstance(args[0], _Absent):
+            _before_edit(args[0].source)
         if name in _OVERWRITES:
             return _overwrite(func, args, kwargs)
         return _call_with_values(func, args, kwargs)
+
+
+def _before_edit(param: nn.Parameter) -> None:
+    if is_released(param):
+        living_manager(param).before_edit(param)
 
 
 def _answer_for(tensor: Any, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -476,6 +483,7 @@ def _replace(tensor: Any, values: Tensor) -> None:
         return
     if isinstance(values, _Absent):
         values = values.clone()
+    _before_edit(param)
     with torch.no_grad():
         target = _values_of(param, [])
         if target is not param:

@@ -13,6 +13,7 @@ _BOOKKEEPING = {
     *("element_size", "get_device", "_has_compatible_shallow_copy_type", "_is_view", "new"),
     *("__hash__", "__dir__"),
 }
+_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__ipow__"}
 _PROPERTY_ACCESS = "__get__", "__set__", "__delete__"
 
 
@@ -20,6 +21,11 @@ def name_of(func: Any) -> str:
     """Return the name of `func`, or of the property that it gets, sets or deletes."""
     name: str = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name in _PROPERTY_ACCESS else name
+
+
+def writes_first(name: str) -> bool:
+    """Whether the function of this `name` changes its first argument in place."""
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def is_bookkeeping(func: Any) -> bool:

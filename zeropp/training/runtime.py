@@ -435,6 +435,11 @@ class Runtime:
         self._set_aside(home.unit)
         return self._full_params.summon(home)
 
+    def before_edit(self, home: Home) -> None:
+        """Outside forward and backward: summon a parameter for an edit. Collective."""
+        self._set_aside(home.unit)
+        self._full_params.summon_to_edit(home)
+
     def after_use(self, home: Home) -> None:
         self._full_params.after_use(home.slot)
 
