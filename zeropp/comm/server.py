@@ -63,7 +63,7 @@ class Server:
         self.services: dict[str, Service] = {}
         self.loop = asyncio.SelectorEventLoop()  # whatever policy the script has set
         self._tasks: set[asyncio.Future[Any]] = set()
-        self._stopped = self.loop.create_future()
+        self._stopped = asyncio.Event()
         self._thread = threading.Thread(
             target=self._run, args=[device], name="zeropp-server", daemon=True
         )
@@ -93,7 +93,7 @@ class Server:
 
     def close(self) -> None:
         """Stop answering. To the other ranks, that is as if this one had died."""
-        self.soon(lambda: self._stopped.done() or self._stopped.set_result(None))
+        self.soon(self._stopped.set)
         if not self.is_this_thread:
             self._thread.join(_CLOSING_SECONDS)
 
@@ -139,7 +139,7 @@ class Server:
             limit=_LONGEST_LINE,
             backlog=socket.SOMAXCONN,
         )
-        await self._stopped
+        await self._stopped.wait()
         listening.close()
         for task in self._tasks:
             task.cancel()

@@ -74,7 +74,7 @@ _plain_classes: dict[type, type[nn.Parameter]] = {}  # by the class that each ha
 def bind_all(params: Iterable[nn.Parameter], values: Iterable[Tensor]) -> None:
     for param, own in zip(params, values):
         if plain := _plain_classes.get(type(param)):
-            param.__class__ = plain  # type: ignore[assignment]
+            param.__class__ = plain
             attributes = param.__dict__
             attributes["ds_status"] = _AVAILABLE
             if "ds_memory" in attributes:
