@@ -242,7 +242,7 @@ def draw_program(seed):
     frozen = tuple(draw.sample(["trunk.1", "tower", "head.bias"], draw.choice([0, 0, 1])))
     optimizer = "sgd" if lossy else draw.choice(["sgd", "adamw"])
     settings = draw_settings(draw, ranks, lossy)
-    if accumulation > 1 and "cross_node_every" in settings[1]:
+    if accumulation > 1 and {"cross_node_every", "shard_size"} & settings[1].keys():
         # Until the step's last backward, a lone rank then sees only its own node's gradients.
         for turn in (turn for batch in batches[::2] for turn in batch.turns):
             turn.reads.pop("after", None)
