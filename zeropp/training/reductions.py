@@ -155,6 +155,8 @@ class Reductions:
             self.end_turn()
         rest = self._order.take_rest() if self._resident else ()
         self._submit(self._batcher.all(rest), boundary)
+        # Before `writing`, which holds back pulls: a peer may need one to come to these reductions.
+        self._wait_until_in_flight(0)
         with self._mesh.writing():
             while self._reduce_late(boundary, goes_on=False):
                 pass
