@@ -18,6 +18,7 @@ from zeropp.comm.world import current_world
 from zeropp.config import Config, ConfigSource, load_config, read_config
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import ConfigError, UsageError
+from zeropp.experts.starting import check_experts, start_experts
 from zeropp.ops.step import rule_for
 from zeropp.optim.combined import CombinedOptimizer, CombinedScheduler, parts_of
 from zeropp.optim.factory import build_optimizer, check_optimizer
@@ -89,6 +90,7 @@ def initialize(
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups), grid.rows)
     earlier = _earlier_managers(model, hosts.among(grid.row))
     adoption.check_model(model, set(groups))
+    check_experts(model, settings, trains)
     parts = choose_stepping(client, settings, hosts) if client else {}
     trainers = {param: number for number, part in enumerate(parts) for param in group_indices(part)}
     states = max((len(rule.state_keys) for rule in map(rule_for, parts) if rule), default=0)
@@ -114,6 +116,8 @@ def initialize(
     scheduler = _scheduler(lr_scheduler, client, settings)
 
     engine = DeepSpeedEngine(manager, stepper, scheduler, settings, raw, mpu)
+    if not shares_model:
+        start_experts(manager, settings)
     if settings.zeropp.tile_tokens or not shares_model:
         set_tile_tokens(model, settings.zeropp.tile_tokens)
     if settings.compile.enabled:

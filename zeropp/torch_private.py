@@ -229,6 +229,12 @@ set_grad: Callable[[Tensor, Tensor | None], None] = vars(torch._C.TensorBase)["g
 post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Whether `register_hook` has given it any."""
+    with plain_tensor_behaviour():
+        return bool(leaf._backward_hooks)
+
+
 def leaf_copied_to(tensor: Tensor) -> Tensor | None:
     """The leaf of which `Tensor.to` made `tensor`, as far as autograd has recorded that."""
     node = tensor.grad_fn

@@ -14,8 +14,7 @@ from zeropp.errors import ZeroppError
 from zeropp.optim.factory import build_optimizer, check_optimizer
 from zeropp.optim.schedules import build_scheduler
 from zeropp.plan.idle import idle_settings
-from zeropp.plan.policy import choose_policy, hpz_size
-from zeropp.plan.topology import plan_hops
+from zeropp.plan.policy import choose_policy, hops_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         config, found = review(args.config, args.ranks, allow_auto=True)
         per_node = config.zeropp.ranks_per_node or per_node or _usual_node(config, args.ranks)
-        hops = plan_hops(0, args.ranks, per_node, hpz_size(config), config.shard_size(per_node))
+        hops = hops_for(config, 0, args.ranks, per_node)
         policy = choose_policy(config, hops, per_node, "cpu")
         found.ignored |= idle_settings(config, policy)
         if not any(key.startswith(("optimizer.", "scheduler.")) for key in found.auto):

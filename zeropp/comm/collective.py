@@ -86,6 +86,13 @@ class Action(enum.Enum):
     SUM_SLICES = "sum {} over the sequence group"
     IN_BACKWARD = "{}, in backward"
 
+    # Expert parallelism
+    COUNT_TOKENS = "enter {} with the rest of the expert group"
+    TO_EXPERTS = "send tokens to {} (hop {})"
+    FROM_EXPERTS = "return tokens from {} (hop {})"
+    SHARE_EDGES = "share the edges of {}"
+    SPLIT_GRADIENT = "give each rank its experts' gradient in {}"
+
     # The step
     FIND_INF = "look for Inf in the gradients"
     CLIP = "clip the gradients"

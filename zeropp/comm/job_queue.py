@@ -8,7 +8,7 @@ On CUDA this needs no `record_stream`. Memory that a job allocates is reused onl
 which start after the compute that read it. Memory that compute allocated stays referenced by the
 job's ticket, which its owner keeps until it has waited. Lasting buffers are freed behind a `fence`.
 
-A stream queue has a second track for the jobs that are submitted `aside`. All of the above holds
+A stream queue has further tracks for the jobs that are submitted `aside`. All of the above holds
 within each track, and only `drain` orders one after the other. Two neighbours on a track may also
 run at once, if they say what they use: see Note [Overlapping jobs].
 """
@@ -28,7 +28,7 @@ import torch
 
 from zeropp import torch_private
 from zeropp.comm import launch_order
-from zeropp.comm.track import Track, Uses
+from zeropp.comm.track import Aside, Track, Uses
 from zeropp.errors import RankError, UsageError
 
 Job = Callable[[], Any]
@@ -61,7 +61,7 @@ class JobQueue(ABC):
         self._unreported: deque[tuple[int, Exception]] = deque()  # each with its job's number
 
     @abstractmethod
-    def submit(self, job: Job, aside: bool = False, uses: Uses = None) -> Ticket: ...
+    def submit(self, job: Job, aside: Aside = False, uses: Uses = None) -> Ticket: ...
 
     def has_jobs(self) -> bool:
         """From any thread: whether the host has yet to finish some job."""
@@ -141,7 +141,7 @@ class ThreadQueue(JobQueue):
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, job: Job, aside: bool = False, uses: Uses = None) -> Ticket:
+    def submit(self, job: Job, aside: Aside = False, uses: Uses = None) -> Ticket:
         future: futures.Future[Any] = futures.Future()
         self._submitted += 1
         self._jobs.put((job, future))
@@ -163,11 +163,11 @@ class StreamQueue(JobQueue):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._tracks = {False: Track(device)}  # by `aside`
+        self._tracks: dict[Aside, Track] = {False: Track(device)}
         self._compute = torch_private.current_stream(device)  # as of the latest job
         self._launching = False
 
-    def submit(self, job: Job, aside: bool = False, uses: Uses = None) -> Ticket:
+    def submit(self, job: Job, aside: Aside = False, uses: Uses = None) -> Ticket:
         refuse_forked_child(self.process)
         if aside not in self._tracks:
             self._tracks[aside] = Track(self._device)

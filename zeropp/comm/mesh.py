@@ -24,7 +24,7 @@ from zeropp.comm.history import Call
 from zeropp.comm.job_queue import Job, Ticket, refuse_forked_child
 from zeropp.comm.links import Link
 from zeropp.comm.pulls import Answer, Offer, Request
-from zeropp.comm.track import Uses
+from zeropp.comm.track import Aside, Uses
 from zeropp.comm.transfer import Transfer, alone
 from zeropp.comm.world import World
 from zeropp.errors import RankError
@@ -47,7 +47,7 @@ class Mesh:
     links: tuple[Link, ...] = ()  # innermost first: see Note [Hops]
     inside_node: bool = False  # whether other nodes have no part in its collectives
     flat: Link | None = None  # one call in place of all `links`, for values that are not recoded
-    aside: bool = False  # whether its jobs take the queue's second track
+    aside: Aside = False  # which of the queue's tracks its jobs take
     gradient_links: tuple[Link, ...] | None = None  # see `with_gradients_aside`
 
     @staticmethod
@@ -63,12 +63,15 @@ class Mesh:
         hpz_size: int = 1,
         shard_size: int | None = None,
         grid: Grid | None = None,
+        expert_size: int = 1,
     ) -> "Mesh":
         """Return a mesh of this rank's row of `grid`, with a link for each hop. Collective."""
         world, grid = self.world, grid or self.grid
         ranks_per_node = ranks_per_node or world.ranks_per_node
         per_node = grid.row_per_node(ranks_per_node)
-        hops = plan_hops(grid.data_rank, grid.data_size, per_node, hpz_size, shard_size)
+        hops = plan_hops(
+            grid.data_rank, grid.data_size, per_node, hpz_size, shard_size, expert_size
+        )
         what = Action.CONNECT(ranks_per_node)
         self.run(what, lambda: None)  # NCCL would wait in silence for a rank that does not come
         seconds, number = self.control.timeout_seconds, next(world.mesh_numbers)
@@ -125,6 +128,20 @@ class Mesh:
             for hop in self.hops[:depth]
         ]
         return dataclasses.replace(self, gradient_links=(*own, *self.links[depth:]))
+
+    def for_tokens(self, depth: int, own_track: bool) -> "Mesh":
+        """Return `innermost(depth)` with links that count their own bytes. Collective.
+
+        With `own_track` they have communicators and a stream too, so that tokens, which compute is
+        waiting for, do not queue behind a prefetch or a reduction.
+        """
+        inner = self.innermost(depth)
+        aside: Aside = "tokens" if own_track else False
+        links = [
+            self._open(functools.partial(self.world.link, hop, self.grid, inner.control, aside))
+            for hop in inner.hops
+        ]
+        return dataclasses.replace(inner, links=tuple(links), aside=aside)
 
     def _open(self, make: Callable[[], Link]) -> Link:
         self.barrier(Action.OPEN_LINK())

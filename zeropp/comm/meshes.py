@@ -9,6 +9,7 @@ import torch.distributed as dist
 from zeropp import log
 from zeropp.comm import launch_order
 from zeropp.comm.collective import Action
+from zeropp.comm.expert_group import ExpertGroup
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.nccl import NcclLink
 from zeropp.comm.reducer import flat_link_for
@@ -31,6 +32,7 @@ class Meshes(NamedTuple):
     row: Mesh  # the ranks that hold the same parameters
     step: Mesh  # the ranks that step together: the whole row, except with Note [Local steps]
     column: Mesh  # one rank of each row
+    experts: ExpertGroup | None = None  # the ranks that have each layer's experts between them
 
 
 def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
@@ -68,7 +70,7 @@ def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
     """Return an engine's meshes and its policy, which depend on each other. Collective."""
     ranks_per_node = config.zeropp.ranks_per_node or job.world.ranks_per_node
     shard_size = config.shard_size(grid.row_per_node(ranks_per_node))
-    row = job.connect(ranks_per_node, hpz_size(config), shard_size, grid)
+    row = job.connect(ranks_per_node, hpz_size(config), shard_size, grid, config.expert_size)
     policy = choose_policy(config, row.hops, row.ranks_per_node, job.world.device)
     step = row.innermost(len(policy.sharding.hops)) if policy.local_steps else row
 
@@ -79,7 +81,9 @@ def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
         step = step.with_flat_link()
     if 0 < policy.sharding.working_depth < len(step.links) and _two_tracks_are_safe(job):
         step = step.with_gradients_aside(policy.sharding.working_depth)
-    return Meshes(job, row if policy.local_steps else step, step, job.among(grid.column)), policy
+    experts = ExpertGroup(step, policy.expert_depth) if policy.expert_depth else None
+    row = row if policy.local_steps else step
+    return Meshes(job, row, step, job.among(grid.column), experts), policy
 
 
 def _two_tracks_are_safe(job: Mesh) -> bool:

@@ -11,10 +11,12 @@ covers all earlier ones, as it does on one stream.
 """
 
 from collections.abc import Collection
+from typing import Literal
 
 import torch
 
 Uses = Collection[object] | None
+Aside = bool | Literal["tokens"]  # names a track: the first, that of reductions, or that of tokens
 
 
 class Track:

@@ -39,6 +39,7 @@ from zeropp.comm.pulls import Pulls
 from zeropp.comm.script import Script
 from zeropp.comm.server import Server
 from zeropp.comm.shared_memory import connect_host
+from zeropp.comm.track import Aside
 from zeropp.comm.watchdog import Watchdog
 from zeropp.errors import RankError
 from zeropp.plan.grid import Grid, Ranks
@@ -138,7 +139,7 @@ class World:
         """A second gloo process group, for the thread of an asynchronous save. Collective."""
         return new_host_group(timeouts.arrival_seconds())
 
-    def link(self, hop: Hop, grid: Grid, control: Control, aside: bool = False) -> Link:
+    def link(self, hop: Hop, grid: Grid, control: Control, aside: Aside = False) -> Link:
         """Return a link over `hop`, on NCCL or else between the hosts. Collective.
 
         A link for the queue's second track (`aside`) gets its own communicator, since NCCL runs a

@@ -8,6 +8,7 @@ from zeropp.config.values import Flag, Real, Size, is_auto, is_off, number_if_wr
 
 ZERO = "zero_optimization."
 ACTIVATIONS = "zeropp.offload_activations"
+EXPERTS = "expert_parallel."
 _OFFLOADS = (ZERO + "offload_optimizer.", ZERO + "offload_param.")
 
 
@@ -26,6 +27,7 @@ class Unsupported(NamedTuple):
     fix: str
     # Tells that for a value that is not plainly off.
     is_on: Callable[[Any], bool] = bool
+    can_be_off: bool = True  # if not, false and 0 ask for something too
 
 
 def _enabled(value: Any) -> bool:
@@ -174,7 +176,22 @@ HINTS: dict[str, Hint] = {
         Hint("zeropp leaves Python's collector and the level of its logger to the script", Any, ()),
         "disable_python_gc log_level",
     ),
-    "use_data_before_expert_parallelism": Hint("it tunes a kind of parallelism that zeropp lacks"),
+    "use_data_before_expert_parallelism": Hint("an expert group is always consecutive ranks"),
+    **_each(
+        Hint("there is one way to move tokens and to multiply them, and it drops none"),
+        "validate_folding_routing async_split_plan disable_triton_grouped_mm overlap_weight_grad "
+        "skip_recompute_combine use_grouped_mm deferred_dw_flush_period combine_impl comm_backend "
+        "row_weighting_impl gate_up_impl comm_num_sm comm_qp_margin comm_max_tokens_per_rank "
+        "deferred_dw_rows_per_expert",
+        (EXPERTS,),
+    ),
+    **_each(
+        Hint("the experts are found by transformers' interface, and the model keeps the rest"),
+        "preset_model expert_pattern router_pattern expert_w1 expert_w2 expert_w3 num_experts_attr "
+        "top_k_attr shared_experts_pattern shared_experts_gate_pattern has_shared_experts",
+        (EXPERTS,),
+    ),
+    EXPERTS + "moe_layer_pattern": Hint("the experts of every layer are split", Any, ()),
     "seq_parallel_communication_data_type": Hint("gradients are always added in fp32"),
     ZERO + "mics_hierarchical_params_gather": Hint("gathers always go hop by hop"),
     ZERO + "log_trace_cache_warnings": Hint("there is no trace cache", Flag),
@@ -198,7 +215,7 @@ STRAY = {
 
 # The key that turns each block on. While it is off, the rest of the block may hold anything.
 SWITCHES = {
-    **_each("enabled", "fp16 bf16 torch_autocast tensorboard csv_monitor wandb"),
+    **_each("enabled", "fp16 bf16 torch_autocast tensorboard csv_monitor wandb expert_parallel"),
     **_each("device", "offload_optimizer offload_param", (ZERO,)),
     ACTIVATIONS: "device",
 }
@@ -208,6 +225,7 @@ REPORTS = {
 }
 
 _DATA_PARALLEL = "zeropp splits no model itself, though it takes an mpu: remove it"
+_OWN_ROUTER = "The model keeps its own router and activation: set it in the model's config"
 _KEEP_DEEPSPEED = "Remove it, or keep DeepSpeed for this run"
 
 UNSUPPORTED: dict[str, Unsupported] = {
@@ -221,7 +239,18 @@ UNSUPPORTED: dict[str, Unsupported] = {
         _DATA_PARALLEL, _splits("autotp_size", "tp_size", "tp", "tensor_parallel")
     ),
     "pipeline": Unsupported(_DATA_PARALLEL, _splits("stages")),
-    "expert_parallel": Unsupported(_DATA_PARALLEL, _splits("autoep_size")),
+    EXPERTS + "expert_tensor_parallel_size": Unsupported("Each expert stays whole", _splits()),
+    EXPERTS + "load_balance_coeff": Unsupported("Use the model's own router_aux_loss_coef"),
+    EXPERTS + "route_scale": Unsupported(
+        _OWN_ROUTER, lambda value: number_if_written_as_one(value) != 1, can_be_off=False
+    ),
+    EXPERTS + "route_norm": Unsupported(_OWN_ROUTER, lambda _: True, can_be_off=False),
+    **_each(
+        Unsupported(_OWN_ROUTER),
+        "top_k score_func score_apply routed_scaling_factor num_expert_groups num_limited_groups "
+        "expert_activation",
+        (EXPERTS,),
+    ),
     "deterministic_mode": Unsupported(
         "Call torch.use_deterministic_algorithms(True) in the script, and turn TF32 off there"
     ),
@@ -239,4 +268,5 @@ UNSUPPORTED: dict[str, Unsupported] = {
 
 
 def asks_for_unsupported(key: str, value: Any) -> bool:
-    return key in UNSUPPORTED and not is_off(value) and UNSUPPORTED[key].is_on(value)
+    entry = UNSUPPORTED.get(key)
+    return entry is not None and not (entry.can_be_off and is_off(value)) and entry.is_on(value)

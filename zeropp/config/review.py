@@ -5,7 +5,7 @@ from typing import Any
 
 from zeropp import log
 from zeropp.config.findings import Findings, printable
-from zeropp.config.keys import ACTIVATIONS, ZERO
+from zeropp.config.keys import ACTIVATIONS, EXPERTS, ZERO
 from zeropp.config.reader import ConfigSource, read_config
 from zeropp.config.schema import Config, Offload, Zero
 from zeropp.config.values import is_off
@@ -49,6 +49,7 @@ def review(
     _resolve_batch(settings, batches, allow_auto, found)
     if not allow_auto:
         _check_auto(found)
+    _review_experts(settings, model_size, found)
     _drop_idle_settings(settings.get("zero_optimization", {}), found)
     config = Config.model_validate(settings)
     _check_precision(config, found)
@@ -102,6 +103,20 @@ def _check_auto(found: Findings) -> None:
             defaulted.append(key)
     if defaulted:
         found.warnings.append(f'Left as "auto", so at the default: {", ".join(defaulted)}.')
+
+
+def _review_experts(settings: dict[str, Any], model_size: int, found: Findings) -> None:
+    block, key = settings.get("expert_parallel", {}), EXPERTS + "autoep_size"
+    if block.get("autoep_size", 1) == 1:
+        if block.get("enabled") and key not in found.errors:
+            found.ignore(EXPERTS + "enabled", f"it needs {key} above 1", warn=True)
+    elif not block.get("enabled"):
+        found.ignore(key, f"it needs {EXPERTS}enabled", warn="enabled" not in block)
+    elif model_size > 1:
+        found.refuse(key, f"{key} does not combine with a model-parallel mpu. Leave one out.")
+    elif not (zero := settings.setdefault("zero_optimization", {})).get("stage"):
+        zero["stage"] = 1
+        found.warnings.append(f"Splitting experts shards the optimizer, so {_STAGE} is 1, not 0.")
 
 
 def _drop_idle_settings(zero: dict[str, Any], found: Findings) -> None:
@@ -233,6 +248,7 @@ def _check_groups(config: Config, data_size: int, model_size: int, found: Findin
         "zeropp.shard_size": config.zeropp.shard_size,
         _MICS: config.zero_optimization.mics_shard_size,
         "sequence_parallel_size": config.sequence_parallel_size,
+        EXPERTS + "autoep_size": config.expert_size,
     }
     for key, size in sizes.items():
         ranks = data_size * model_size if key == "zeropp.ranks_per_node" else data_size

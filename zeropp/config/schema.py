@@ -167,6 +167,11 @@ class Zeropp(Block):
     timeout_seconds: Annotated[PositiveReal, Field(le=10**8)] = 600
 
 
+class ExpertParallel(Block):
+    enabled: Flag = False
+    autoep_size: Positive = 1
+
+
 class Config(Block):
     """A whole config. `load_config` works out whichever batch sizes were left out."""
 
@@ -174,6 +179,7 @@ class Config(Block):
     train_micro_batch_size_per_gpu: Positive = 1
     gradient_accumulation_steps: Positive = 1
     sequence_parallel_size: Positive = 1
+    expert_parallel: ExpertParallel = ExpertParallel()
     managed_gradient_accumulation: Flag = True
     dataloader_drop_last: Flag = False
     optimizer: Named | None = None
@@ -227,6 +233,16 @@ class Config(Block):
         if size == "node" or (self.zeropp.local_steps and not size):
             return ranks_per_node
         return int(size) or None
+
+    @property
+    def expert_size(self) -> int:
+        """How many ranks share each layer's experts between them."""
+        return self.expert_parallel.autoep_size if self.expert_parallel.enabled else 1
+
+    @property
+    def releases_parameters(self) -> bool:
+        """Whether parameters are empty between uses: see Note [Experts' buckets]."""
+        return self.zero_optimization.stage == 3 or self.expert_size > 1
 
     @property
     def master_element(self) -> Element:

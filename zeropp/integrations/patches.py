@@ -111,7 +111,7 @@ def _gather_whatever_the_flag(original: Any, self: Any, model: Any, unwrap: bool
         return original(self, model, unwrap)
     module = self.unwrap_model(model)
     for engine in [model, *updates.engines_of(self)]:
-        sharded = isinstance(engine, DeepSpeedEngine) and engine.zero_optimization_stage() == 3
+        sharded = isinstance(engine, DeepSpeedEngine) and engine._settings.releases_parameters
         if sharded and engine.module is module:
             return engine._zero3_consolidated_16bit_state_dict()
     return clone_tensors_for_torch_save(module.state_dict())

@@ -97,6 +97,8 @@ class Monitor:
         self._spans, self._losses = [], []
         metrics |= {key: count - before[key] for key, count in self._counted.items()}
         metrics |= {f"memory_{kind}": size for kind, size in self._memory().items()}
+        if experts := self._model.meshes.experts:
+            metrics |= {f"expert_imbalance/{name}": x for name, x in experts.imbalance().items()}
         metrics["lr"] = float(stepper.client.param_groups[0]["lr"])
         metrics["grad_norm"] = stepper.grad_norm or 0.0
         if self._config.fp16.enabled:
@@ -117,7 +119,10 @@ class Monitor:
             "bytes_moved_on_nvme": sum(disk.bytes_moved for disk in disks),
         }
         pulled = {key: n - self._pulled_before[key] for key, n in self._pulled().items()}
-        return {**self._counters(), **pulled, **(nvme if disks else {}), "memory": self._memory()}
+        stats = {**self._counters(), **pulled, **(nvme if disks else {}), "memory": self._memory()}
+        if experts := self._model.meshes.experts:
+            stats |= {"expert_loads": dict(experts.loads), "expert_imbalance": experts.imbalance()}
+        return stats
 
     def _pulled(self) -> dict[str, float]:
         pulls = self._world.pulls
@@ -128,11 +133,16 @@ class Monitor:
 
     def _counters(self) -> dict[str, float]:
         mesh, group = self._model.mesh, self._model.step_mesh
-        return {
+        counters = {
             "bytes_inside_node": mesh.bytes_sent(False, group),
             "bytes_across_nodes": mesh.bytes_sent(True, group),
             "wait_seconds": self._world.queue.wait_seconds - self._waited_before,
         }
+        if experts := self._model.meshes.experts:
+            for key, across in ("bytes_inside_node", False), ("bytes_across_nodes", True):
+                counters[f"token_{key}"] = sent = experts.mesh.bytes_sent(across)
+                counters[key] += sent
+        return counters
 
     def _stores(self) -> dict[str, list[Store]]:
         buckets, gradients = self._model.buckets, self._model.gradients

@@ -42,6 +42,7 @@ class Contents(NamedTuple):
     precise: bool = False  # kept in fp32 or packed, so the weights skip every codec
     placement: Placement = Placement.REPLICATED
     params: "tuple[nn.Parameter, ...]" = ()  # an estimate needs none
+    holds_experts: bool = False  # see Note [Experts' buckets]
 
 
 class Layout(NamedTuple):
@@ -107,6 +108,11 @@ class BucketPlan:
     publishing: Encoding
     training: TrainingPlan | None
 
+    @property
+    def used_numel(self) -> int:
+        """How much of the buffer a rank computes with: all, unless it holds experts."""
+        return self.policy.sharding.part(self.numel, self.policy.sharding.split_depth)
+
     def memory(self, optimizer_states: int, accumulates: bool) -> list[tuple[str, Buffer]]:
         """List the lasting buffers, each with its kind as `engine.stats` names it."""
         listed: list[tuple[str, Buffer | Alias | None]] = [("weights", self.working)]
@@ -137,10 +143,11 @@ class BucketPlan:
                 )
                 sent[depth] += times * count * message
 
+        at_each_use = range(sharding.split_depth, sharding.working_depth)
         if self.stored == EXACT:
-            gather(range(sharding.working_depth), policy.gathering, sharding.working_depth, gathers)
+            gather(at_each_use, policy.gathering, sharding.working_depth, gathers)
         else:
-            gather(range(sharding.working_depth), self.stored, sharding.shard_depth, gathers)
+            gather(at_each_use, self.stored, sharding.shard_depth, gathers)
         if self.training is None:
             return sent
         gather(
@@ -148,7 +155,7 @@ class BucketPlan:
             self.publishing,
             sharding.shard_depth,
         )
-        for depth, encoding in enumerate(policy.reducing):
+        for depth, encoding in list(enumerate(policy.reducing))[sharding.split_depth :]:
             times = micro_batches if depth < sharding.partial_depth else 1
             send(depth, encoding, self.training.wire_element, times)
             if depth >= sharding.shard_depth:  # this hop shards nothing, so the sum is all-gathered
@@ -157,6 +164,8 @@ class BucketPlan:
 
 
 def plan_bucket(contents: Contents, policy: Policy) -> BucketPlan:
+    if contents.holds_experts:
+        policy = policy.for_experts()
     if contents.precise:
         policy = dataclasses.replace(policy, publishing=EXACT, gathering=EXACT, frozen=EXACT)
     sharding = policy.sharding

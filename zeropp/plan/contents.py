@@ -1,7 +1,7 @@
 """Which of a unit's parameters share a bucket."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from torch import nn
 
@@ -19,23 +19,28 @@ def sort_into_buckets(
     stays_fp32: Callable[[nn.Parameter], bool],
     config: Config,
     placement_of: Callable[[nn.Parameter], Placement] = lambda _: Placement.REPLICATED,
+    experts: Container[nn.Parameter] = frozenset(),
 ) -> list[Contents]:
     """Return one bucket for each dtype and optimizer, with frozen parameters apart.
 
     Replicated parameters are kept apart from split ones, so that all rows of the grid quantize them
     alike, and their copies stay equal. At stage 3, one more bucket has the bytes of the packed
-    weights.
+    weights. Each tensor of `experts` has its own: see Note [Experts' buckets].
     """
-    kinds = defaultdict(list)
+    kinds, apart = defaultdict(list), []
     for param in filter(is_plain, params):
         precise = stays_fp32(param)
         element = FP32 if precise else config.element or Element.of(param.dtype)
-        kinds[element, optimizer_of(param), precise, placement_of(param)].append(param)
+        kind = element, optimizer_of(param), precise, placement_of(param)
+        if param in experts:
+            apart.append(Contents([full_shape(param)], *kind, (param,), holds_experts=True))
+        else:
+            kinds[kind].append(param)
     found = [
         Contents([full_shape(param) for param in alike], *kind, tuple(alike))
         for kind, alike in kinds.items()
     ]
-    if config.zero_optimization.stage == 3 and (parts := shardable_parts(params)):
+    if config.releases_parameters and (parts := shardable_parts(params)):
         in_bytes = [(full_shape(part).numel() * part.element_size(),) for part in parts]
         found.append(Contents(in_bytes, BYTE, None, True, params=tuple(parts)))
-    return found
+    return found + apart

@@ -1,8 +1,19 @@
 """What a config means: how far each kind of data is sharded, where it lives and how it travels.
 
 Depths count hops (Note [Hops]): depth 0 is the whole buffer, and the full chain a rank's shard.
+
+Note [Experts' buckets]
+With expert parallelism, the first hops span the *expert group*. A packed tensor of experts has a
+bucket to itself, so the part of it that those hops leave to a rank is that rank's range of experts.
+The bucket is gathered and reduced only over the other hops, and its parameter is never bound. In
+all else it is a bucket of the plain model's tensor, so checkpoints, optimizers and a script's reads
+know nothing of the split.
+
+No rank has all the experts at any stage, so stages 1 and 2 then release their parameters as stage 3
+does. Their working weights are as whole as ever, and so a gather of them sends nothing.
 """
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +24,7 @@ from zeropp.config import Config
 from zeropp.config.schema import Aio, LocalSteps, Offload
 from zeropp.errors import ConfigError
 from zeropp.formats import Element, message_bytes
-from zeropp.plan.topology import Hops, depth_within, fan_out
+from zeropp.plan.topology import Hops, depth_within, fan_out, plan_hops
 
 if TYPE_CHECKING:
     import torch
@@ -99,6 +110,8 @@ class Sharding:
     scale_before_sum: float
     scale_after_sum: float
 
+    split_depth: int = 0  # how many hops no weight or gradient crosses: Note [Experts' buckets]
+
     def part(self, numel: int, depth: int) -> int:
         """How many of a buffer's `numel` elements one rank has at `depth`."""
         return numel // fan_out(self.hops[:depth])
@@ -132,14 +145,29 @@ class Policy:
     master_element: Element  # used only if the working weights have this dtype too; otherwise fp32
     state_element: Element  # of the optimizer's element-wise state; bytes if it is quantized
 
+    resident: bool  # whether the parameters stay whole, and are not gathered at each use
+    expert_depth: int  # how many hops the expert group spans
+
     @property
     def device(self) -> "torch.device":
         return self.on_device.device
 
-    @property
-    def resident(self) -> bool:
-        """Whether the parameters stay whole, as below stage 3, and are not gathered at each use."""
-        return self.stage < 3
+    def for_experts(self) -> "Policy":
+        """Return the policy of a bucket of experts: see Note [Experts' buckets]."""
+        depth, dense = self.expert_depth, self.sharding
+        sharding = dataclasses.replace(
+            dense,
+            split_depth=depth,
+            working_depth=max(dense.working_depth, depth),
+            partial_depth=max(dense.partial_depth, depth),
+        )
+        return dataclasses.replace(
+            self,
+            sharding=sharding,
+            publishing=self.publishing if sharding.working_depth < dense.shard_depth else EXACT,
+            gathering=self.gathering if sharding.working_depth > depth else EXACT,
+            reducing=(EXACT,) * depth + self.reducing[depth:],
+        )
 
     @property
     def steps_beside_weights(self) -> bool:
@@ -153,6 +181,11 @@ def choose_policy(
 ) -> Policy:
     zero, delta_bits = config.zero_optimization, config.zeropp.weight_delta_bits
     in_shard_group = depth_within(hops, config.shard_size(ranks_per_node) or fan_out(hops))
+    if config.expert_size > (shard_size := fan_out(hops[:in_shard_group])):
+        raise ConfigError(
+            f"expert_parallel.autoep_size is {config.expert_size}, but with zeropp.shard_size or "
+            f"local steps every {shard_size} ranks hold all the state. Use at most {shard_size}."
+        )
     local_steps = config.zeropp.local_steps if in_shard_group < len(hops) else None
     hops = hops[:in_shard_group] if local_steps else hops
     shard_depth = in_shard_group if zero.stage else 0
@@ -213,7 +246,14 @@ def choose_policy(
         accumulation_element=config.accumulation_element,
         master_element=config.master_element,
         state_element=config.state_element,
+        resident=not config.releases_parameters,
+        expert_depth=depth_within(hops, config.expert_size),
     )
+
+
+def hops_for(config: Config, rank: int, ranks: int, ranks_per_node: int) -> Hops:
+    sizes = hpz_size(config), config.shard_size(ranks_per_node), config.expert_size
+    return plan_hops(rank, ranks, ranks_per_node, *sizes)
 
 
 def hpz_size(config: Config) -> int:

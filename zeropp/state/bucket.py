@@ -68,6 +68,11 @@ class Bucket:
         # outer hops once a step, and gathering all-gathers over its inner hops at each use.
         self.shard_mesh, _ = mesh.split(plan.policy.sharding.shard_depth)
         self.gathering, self.publishing = self.shard_mesh.split(plan.policy.sharding.working_depth)
+        # A gather of experts leaves out the expert group's hops: see Note [Experts' buckets].
+        self.holds_experts = plan.contents.holds_experts
+        _, among_holders = self.gathering.split(plan.policy.sharding.split_depth)
+        self._fetching = among_holders if self.holds_experts else self.gathering
+        self.experts: Tensor | None = None  # for such a bucket, in place of `whole`
         self._gather_codec = make_weight_codec(plan.policy.gathering)
         self._publish_codec = make_weight_codec(plan.publishing)
         self.shard_numel = self.numel // self.shard_mesh.shards
@@ -85,7 +90,7 @@ class Bucket:
             for dtype in {slot.dtype for slot in slots}
         }
         self._all_slots, self._empties = Slots(slots), [self._empty[s.dtype] for s in slots]
-        own = own_range(self.numel, self.gathering.hops)
+        own = own_range(plan.used_numel, self._fetching.hops)
         self._own = slice(own.start, own.stop)  # this rank's part of a gathered buffer
 
         self.working = file_store.zeros(plan.working)
@@ -96,7 +101,7 @@ class Bucket:
         self.source = self.offer.add(self.shelf.answer)
         # Whether the working weights are whole, and can be used as they are.
         self.gathers_in_place = (
-            not self.gathering.links and not self.working.offloaded and plan.stored == EXACT
+            not self._fetching.links and not self.working.offloaded and plan.stored == EXACT
         )
 
         # A frozen bucket has no master apart from its working weights.
@@ -180,7 +185,13 @@ class Bucket:
         del self.pinned[slot]
         parameter.release(slot.param, self._empty[slot.dtype])
 
-    def bind(self, whole: Tensor) -> None:
+    def bind(self, gathered: Tensor) -> None:
+        if self.holds_experts:
+            self.experts = gathered
+        else:
+            self.bind_parameters(gathered)
+
+    def bind_parameters(self, whole: Tensor) -> None:
         self.whole, slots = whole, self.unpinned_slots
         parameter.bind_all(slots.params, slots.views(whole))
 
@@ -219,7 +230,7 @@ class Bucket:
             self._bind_with_own_storage(slot)
 
     def release(self) -> None:
-        self.whole, slots = None, self.unpinned_slots
+        self.whole, self.experts, slots = None, None, self.unpinned_slots
         empties = [self._empty[slot.dtype] for slot in slots] if self.pinned else self._empties
         parameter.release_all(slots.params, empties)
 
@@ -273,9 +284,9 @@ class Bucket:
         if self.gathers_in_place:
             return Gathered(self.working.resident())
         take = self._mesh.world.pool.take
-        whole = take(self.numel, self.dtype)
-        yield from self._gather_codec.all_gather(self.gathering, self.working.read(), whole)
-        if self._gather_codec is EXACT_WEIGHTS:
+        whole = take(self.plan.used_numel, self.dtype)
+        yield from self._gather_codec.all_gather(self._fetching, self.working.read(), whole)
+        if self._gather_codec is EXACT_WEIGHTS or self.holds_experts:
             return Gathered(whole)
         own = whole[self._own]
         return Gathered(whole, take(own.numel(), self.dtype).copy_(own))

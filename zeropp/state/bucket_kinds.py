@@ -52,11 +52,11 @@ class QuantizedBucket(Bucket):
 
     def gather_now(self) -> Transfer[Gathered]:
         take = self._mesh.world.pool.take
-        messages = take(self.working.numel * self.gathering.shards, torch.uint8)
-        yield from EXACT_WEIGHTS.all_gather(self.gathering, self.working.read(), messages)
-        whole = take(self.numel, self.dtype)
-        partition.decode(messages.view(self.shard_mesh.shards, -1), whole, self._bits)
-        return Gathered(whole, [Watch(self.gathering.own_part(whole))])
+        messages = take(self.working.numel * self._fetching.shards, torch.uint8)
+        yield from EXACT_WEIGHTS.all_gather(self._fetching, self.working.read(), messages)
+        whole = take(self.plan.used_numel, self.dtype)
+        partition.decode(messages.view(len(whole) // self.shard_numel, -1), whole, self._bits)
+        return Gathered(whole, [Watch(self._fetching.own_part(whole))])
 
     def write_back_now(self, gathered: Gathered) -> None:
         # Quantizing dequantized values again may change the codes. So the stored codes are replaced
@@ -120,10 +120,10 @@ class DiskBucket(Bucket):
             yield from super().publish_now(exact)
 
     def gather_now(self) -> Transfer[Gathered]:
-        whole = self._mesh.world.pool.take(self.numel, self.dtype)
-        self.working.read_into(self.gathering.own_part(whole))
-        yield from self.gathering.all_gather(whole)
-        return Gathered(whole, [Watch(self.gathering.own_part(whole))])
+        whole = self._mesh.world.pool.take(self.plan.used_numel, self.dtype)
+        self.working.read_into(self._fetching.own_part(whole))
+        yield from self._fetching.all_gather(whole)
+        return Gathered(whole, [Watch(self._fetching.own_part(whole))])
 
     def write_back_now(self, gathered: Gathered) -> None:
         own, watches = self.gathering.own_part(gathered.whole), gathered.as_received

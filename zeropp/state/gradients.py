@@ -3,6 +3,9 @@
 A gradient stops at up to three places. It has `arrived` when autograd has made it on this rank.
 Before the step's last micro-batch it may wait in `partial`, summed over the first hops only. It
 ends in `total`, averaged over all the ranks that step together.
+
+A rank's gradient of its own experts arrives flat, and already summed over the expert group (Note
+[Experts' buckets]). One of all the experts, as a penalty on the weights gives, waits in `unsplit`.
 """
 
 import enum
@@ -19,7 +22,7 @@ from zeropp.comm.gradient_codecs import Terms, headroom
 from zeropp.comm.job_queue import Ticket
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.reducer import Reducer
-from zeropp.comm.transfer import Transfer, together
+from zeropp.comm.transfer import Transfer, alone, together
 from zeropp.ops import partition, quant
 from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.layout import Piece, Slot
@@ -50,11 +53,13 @@ class Gradients:
         assert plan.training is not None
         self._name, self.numel, self.slots, self._mesh = name, plan.numel, slots, mesh
         self._policy, self._plan = plan.policy, plan.training
-        self._partial_mesh, _ = mesh.split(plan.policy.sharding.partial_depth)
+        self._split_depth, self._used_numel = plan.policy.sharding.split_depth, plan.used_numel
+        self.partial_mesh, _ = mesh.split(plan.policy.sharding.partial_depth)
         _, self._among_copies = mesh.split(plan.policy.sharding.shard_depth)
         self.reducer = Reducer(mesh, plan.policy, plan.training)
 
         self.arrived: dict[Slot, Tensor] = {}
+        self.unsplit: Tensor | None = None
         self.fresh: set[Slot] = set()  # the slots that got a gradient in the latest backward
         self.active: set[Slot] = set()  # the slots that have got one since the last step
         self.agreed = True  # whether `fresh` and `active` cover all ranks, not just this one
@@ -72,9 +77,25 @@ class Gradients:
         if grad.is_sparse:
             grad = grad.to_dense()
         grad = (grad.detach() if grad.requires_grad else grad).contiguous()
-        earlier = self.arrived.get(slot)
-        self.arrived[slot] = grad if earlier is None else earlier + grad
+        if self._split_depth and grad.dim() > 1:
+            self.unsplit = grad if self.unsplit is None else self.unsplit + grad
+        else:
+            earlier = self.arrived.get(slot)
+            self.arrived[slot] = grad if earlier is None else earlier + grad
         self.fresh.add(slot)
+
+    def split(self) -> None:
+        """Sum `unsplit` over the expert group, so that each rank's part has arrived. Collective."""
+        (slot,), pool = self.slots, self._mesh.world.pool
+        whole = _Arrived({} if self.unsplit is None else {slot: self.unsplit}, self.slots, 1.0)
+        self.unsplit = None
+
+        def job() -> Tensor:
+            terms = Terms(whole.pack(pool.take(self.numel, self._plan.wire_element.dtype), False))
+            summed = alone(self.reducer.reduce(terms, range(self._split_depth)))
+            return summed.add_up(pool.take(self._used_numel, slot.param.dtype))
+
+        self.add(slot, self._mesh.run(Action.SPLIT_GRADIENT(slot.name), job))
 
     @property
     def all_arrived(self) -> bool:
@@ -84,7 +105,7 @@ class Gradients:
         return [self.total, self.partial] if self.partial else [self.total]
 
     def clear(self) -> None:
-        self.arrived, self.state, self._mark = {}, Sums.EMPTY, None
+        self.arrived, self.unsplit, self.state, self._mark = {}, None, Sums.EMPTY, None
         self.fresh, self.active, self.agreed = set(), set(), True
         self.version += 1
 
@@ -175,8 +196,9 @@ class Gradients:
         return bool(fresh.grads) or (to_total and Sums.PARTIAL in self.state)
 
     def _reduce_now(self, fresh: "_Arrived", to_total: bool) -> Transfer[None]:
+        to_total |= self._plan.partial is None  # experts may have none where other buckets do
         if to_total and Sums.PARTIAL not in self.state:
-            yield from self._add_to_total(fresh, depth=0)
+            yield from self._add_to_total(fresh, self._split_depth)
             return
         yield from self._add_to_partial(fresh)
         if to_total:
@@ -186,15 +208,16 @@ class Gradients:
         if self.partial is None:
             assert self._plan.partial is not None
             self.partial = file_store.zeros(self._plan.partial)
-        depths, add = range(self._policy.sharding.partial_depth), Sums.PARTIAL in self.state
-        scale = 1 / headroom(self.partial.dtype, self._partial_mesh.shards)
+        depths = range(self._split_depth, self._policy.sharding.partial_depth)
+        add = Sums.PARTIAL in self.state
+        scale = 1 / headroom(self.partial.dtype, self.partial_mesh.shards)
         with self.partial.open(Access.UPDATE) as partial:
             yield from self._carry(fresh, depths, partial, scale, add)
         self.state |= Sums.PARTIAL
 
     def _move_partial_to_total(self) -> Transfer[None]:
         assert self.partial is not None
-        ranks = self._partial_mesh.shards
+        ranks = self.partial_mesh.shards
         terms = Terms(self.partial.read(), None, ranks, headroom(self.partial.dtype, ranks))
         yield from self._add_to_total(terms, self._policy.sharding.partial_depth)
         self.state &= ~Sums.PARTIAL
@@ -220,10 +243,10 @@ class Gradients:
     ) -> Transfer[None]:
         """Sum `source` over the hops at `depths`; write `scale` times that to `out`, or add it."""
         if isinstance(source, _Arrived):
-            if not depths:  # there is no sum, so `scale` is 1
-                source.pack(out, add)
+            if not depths:
+                source.pack(out, add, scale)
                 return
-            packed = self._mesh.world.pool.take(self.numel, self._plan.wire_element.dtype)
+            packed = self._mesh.world.pool.take(self._used_numel, self._plan.wire_element.dtype)
             source = Terms(source.pack(packed, add=False))
         (yield from self.reducer.reduce(source, depths)).add_up(out, scale, add)
 
@@ -240,8 +263,8 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
             each.arrived, each.slots, scale * each._policy.sharding.scale_before_sum
         )
         each.arrived, each.version = {}, each.version + 1
-    to_total = boundary or first._plan.partial is None
-    mesh = first._mesh if to_total else first._partial_mesh
+    to_total = boundary or all(each._plan.partial is None for each in buckets)
+    mesh = first._mesh if to_total else first.partial_mesh
 
     def has_work(each: Gradients) -> bool:
         return each._has_work(fresh[each], to_total)
@@ -284,10 +307,10 @@ class _Arrived:
     def __init__(self, grads: dict[Slot, Tensor], slots: list[Slot], scale: float) -> None:
         self.grads, self._slots, self._scale = grads, slots, scale
 
-    def pack(self, out: Tensor, add: bool) -> Tensor:
+    def pack(self, out: Tensor, add: bool, scale: float = 1.0) -> Tensor:
         slots = list(filter(self.grads.__contains__, self._slots))
         tensors, offsets = list(map(self.grads.__getitem__, slots)), [s.offset for s in slots]
-        partition.pack(tensors, offsets, out, scale=self._scale, add=add)
+        partition.pack(tensors, offsets, out, scale=self._scale * scale, add=add)
         # On CPU the gradients have been read by now, and can be freed before the slow exchange.
         # On a stream the kernel is only queued, so they must live as long as the job's ticket.
         if out.is_cpu:

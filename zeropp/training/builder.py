@@ -14,6 +14,7 @@ from zeropp.config import Config
 from zeropp.plan import packed
 from zeropp.plan.bucket import BucketPlan, Buffer, plan_bucket
 from zeropp.plan.contents import sort_into_buckets
+from zeropp.plan.experts import split_weights
 from zeropp.plan.idle import idle_settings
 from zeropp.plan.layout import Slot, full_shape
 from zeropp.plan.packed import BYTES
@@ -58,6 +59,7 @@ def shard_module(
     module_of = {
         param: each for each in module.modules() for param in each.parameters(recurse=False)
     }
+    experts = split_weights(module, config)
     units: dict[UnitPlan, Unit] = {}
     gradient_nodes: dict[Slot, Node] = {}
     for plan in plan_units(module, config):
@@ -67,7 +69,7 @@ def shard_module(
             names |= {part.tensor: name + part.suffix for part in packed.parts(param)}
         buckets = []
         for contents in sort_into_buckets(
-            plan.params, trained.get, precision.keeps, config, mesh.grid.placement_of
+            plan.params, trained.get, precision.keeps, config, mesh.grid.placement_of, experts
         ):
             planned = plan_bucket(contents, policy)
             buckets.append(_fill_bucket(plan.name, planned, names, mesh, step_mesh))
@@ -97,8 +99,11 @@ def planned_buffers(
     `states` is the number of element-wise tensors that the optimizer keeps for each parameter.
     """
     precision = Precision(module, config.dtype, config.data_types)
+    experts = split_weights(module, config)
     for unit in plan_units(module, config):
-        for contents in sort_into_buckets(unit.params, trained.get, precision.keeps, config):
+        for contents in sort_into_buckets(
+            unit.params, trained.get, precision.keeps, config, experts=experts
+        ):
             plan = plan_bucket(contents, policy)
             yield from (buffer for _, buffer in plan.memory(states, accumulates=False))
 
@@ -117,7 +122,7 @@ def _fill_bucket(
     if plan.policy.resident:
         bucket.bind_for_good()
     else:
-        bucket.bind(initial.to(bucket.dtype))
+        bucket.bind_parameters(initial.to(bucket.dtype))
     return bucket
 
 

@@ -57,7 +57,8 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
     for kind, members in zip(kinds, alike.values(), strict=True):
         for region in members:
             _hide_inner_hooks(region)
-            samples = {model.homes[p].unit: p for p in region.parameters() if p in model.homes}
+            homes = filter(None, map(model.homes.get, region.parameters()))
+            samples = {unit: slot.param for unit, bucket, slot in homes if not bucket.holds_experts}
             _CompiledForward(region, kind, list(samples.values()))
     _report(model, list(regions), options)
 

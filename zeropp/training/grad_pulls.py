@@ -60,7 +60,7 @@ class GradientOffer:
             whole = torch.zeros(layout.span.numel, device=self._mesh.world.device)
         if is_settled or Sums.PARTIAL not in gradients.state:
             return whole
-        pooling, _ = self._mesh.split(self._sharding.partial_depth)
+        pooling = gradients.partial_mesh
         partial = layout.pull(self._offer, self._partials, place, mesh=pooling)
         assert partial is not None
         scale = self._sharding.scale_after_sum * self._mesh.shards / pooling.shards

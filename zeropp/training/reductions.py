@@ -177,13 +177,18 @@ class Reductions:
             for index, gradients in enumerate(self._all)
             if gradients.arrived or (boundary and Sums.PARTIAL in gradients.state)
         }
+        # Experts' gradients that must first be split are named by the complement of their index.
+        left |= {~index for index, each in enumerate(self._all) if each.unsplit is not None}
         for gradients in self._all:
             gradients.active |= gradients.fresh
-        if boundary or self._policy.sharding.partial_depth:  # otherwise nothing leaves this rank
+        policy = self._policy
+        if boundary or policy.sharding.partial_depth or policy.expert_depth:  # else nothing is sent
             what = Action.FINISH_LAST_BACKWARD() if boundary else Action.FINISH_BACKWARD()
             left, goes_on = self._agree(what, left, goes_on)
             self._learn_order()  # here, since the ranks are exchanging messages anyway
-        late = (self._all[index] for index in sorted(left, reverse=True))
+        for index in sorted(~each for each in left if each < 0):
+            self._all[index].split()
+        late = (self._all[index] for index in sorted({max(i, ~i) for i in left}, reverse=True))
         self._submit(self._batcher.all(late), boundary)
         self._wait_until_in_flight(0)
         return goes_on

@@ -429,10 +429,11 @@ class Runtime:
     @torch_private.outside_transforms
     def summon(self, home: Home) -> Tensor:
         """Return the tensor for an operation to use in place of a released parameter."""
-        if self.schedule.running:
-            self._borrow(home.unit)
+        if not self.schedule.running:
+            self._set_aside(home.unit)
+        elif not home.bucket.holds_experts:  # of which the unit has only this rank's
+            self.borrow(home.unit)
             return home.slot.param
-        self._set_aside(home.unit)
         return self._full_params.summon(home)
 
     def before_edit(self, home: Home) -> None:
@@ -452,7 +453,7 @@ class Runtime:
         running = self.schedule.running
         for unit in dict.fromkeys(home.unit for home in homes):
             if running:
-                self._borrow(unit)
+                self.borrow(unit)
             else:
                 self._set_aside(unit)
         if not running:
@@ -464,7 +465,7 @@ class Runtime:
             self._set_aside(unit)
         self._full_params.unpin(homes, modifier_rank)
 
-    def _borrow(self, unit: Unit) -> None:
+    def borrow(self, unit: Unit) -> None:
         self._ask_for_graph_end()  # which releases it, if this is in a backward
         self.schedule.borrow(unit)
 

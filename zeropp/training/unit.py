@@ -31,10 +31,10 @@ class Unit:
     ) -> None:
         self.name, self.buckets, self.ancestors, self._mesh = name, buckets, ancestors, mesh
         self.is_outer = is_outer  # whether other units run in the middle of this one
-        self.numel = sum(bucket.numel for bucket in buckets)
+        self.numel = sum(bucket.plan.used_numel for bucket in buckets)
         self.trainable = any(bucket.trainable for bucket in buckets)
         # Whether gathering copies the working weights, so that edits must be written back.
-        self._is_copy = not all(bucket.gathers_in_place for bucket in buckets)
+        self._is_copy = not all(b.gathers_in_place or b.holds_experts for b in buckets)
         self._offloaded = any(bucket.working.offloaded for bucket in buckets)
         self.state = UnitState.RELEASED
         self._ticket: Ticket | None = None  # while FETCHING
@@ -126,7 +126,8 @@ class Unit:
 
         def job() -> list[Gathered]:
             for bucket, gathered in zip(self.buckets, all_gathered, strict=True):
-                bucket.write_back_now(gathered)
+                if not bucket.holds_experts:  # whose parameter is never bound, and so not edited
+                    bucket.write_back_now(gathered)
             return all_gathered
 
         if self._offloaded:  # if the unit is bound again, it waits for this as for a gather
@@ -149,6 +150,8 @@ class Unit:
 
 def _with_replaced_data(bucket: Bucket, gathered: Gathered) -> Gathered:
     """Return `gathered`, with the values of any `param.data = values` since it was bound."""
+    if bucket.holds_experts:
+        return gathered
     whole = reclaimed(bucket.unpinned_slots, gathered.whole)
     if whole is gathered.whole:
         return gathered

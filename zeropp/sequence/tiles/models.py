@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from zeropp import log
+from zeropp.experts.layer import has_split_experts
 from zeropp.plan.tiled import TokenWise, norms_after_mlps, token_wise_modules
 from zeropp.sequence.tiles.forward import Forward
 from zeropp.sequence.tiles.head import HeadForward
@@ -33,7 +34,10 @@ def set_tile_tokens(root: nn.Module, tile_tokens: int | None) -> None:
 def _forwards_of(model: Any) -> Iterator[Forward]:
     name, kinds, norms = type(model).__name__, token_wise_modules(model), norms_after_mlps(model)
     for module, kind in kinds.items():
-        yield Forward.of(module) or TokenWiseForward(module, kind, norms.get(module))
+        if has_split_experts(module):  # ranks with different numbers of tiles could not exchange
+            log.warn_once("tile_tokens leaves out the experts, as expert_parallel splits them.")
+        else:
+            yield Forward.of(module) or TokenWiseForward(module, kind, norms.get(module))
     if set(kinds.values()) <= {TokenWise.NORM}:
         log.warn(f"tile_tokens: {name} has no module that is an MLP alone, so none is tiled.")
     if isinstance(head := model.get_output_embeddings(), nn.Module):

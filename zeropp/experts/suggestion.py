@@ -1,0 +1,2 @@
+def suggest_at_first_forward(manager, config):
+    pass
