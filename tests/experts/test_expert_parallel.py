@@ -3,7 +3,6 @@
 import copy
 import pickle
 from functools import partial
-from pathlib import Path
 
 import oracle
 import pytest
@@ -14,7 +13,6 @@ pytest.importorskip("transformers")
 
 import sequence_runs
 from expert_runs import FAMILIES, Mixture, config, sgd
-from ranks import Log
 
 import zeropp
 from zeropp.errors import ConfigError

@@ -28,6 +28,7 @@ def test_trainer_logs_and_saves_what_it_does_under_ddp(train, stages, prepare):
     for stage in stages:
         config = config_for(stage) | {"expert_parallel": {"enabled": True, "autoep_size": 2}}
         ours, our_saved = train(config, prepare=prepare)
+        assert ours["born_sharded"]
         assert (ours["wrapper"], theirs["wrapper"]) == ("zeropp", "torch")
         for name in ("loss", "grad_norm", "final_loss"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4), name

@@ -13,13 +13,14 @@ from zeropp.cli.estimate_activations import Counter
 from zeropp.cli.table import print_table
 from zeropp.config import Config, load_config, read_config
 from zeropp.errors import ConfigError, UsageError
-from zeropp.estimate import configs
+from zeropp.estimate import configs, expert_sizes
 from zeropp.estimate.activations import Batch, way_of
 from zeropp.estimate.advice import LOCO, Cluster, at_stage
 from zeropp.estimate.configs import Settings
+from zeropp.estimate.expert_sizes import in_groups
 from zeropp.estimate.optimizers import NAMES, OWNED_STATE, is_configured, optimizer_of
 from zeropp.estimate.outline import Outline, outline_of_count, with_adapters
-from zeropp.estimate.tally import Estimate, estimate
+from zeropp.estimate.tally import USUAL_TOKENS, Estimate, estimate
 
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 _POSITIVE = "nodes ranks_per_node micro_batches micro_batch_size link_gbps device_gb host_gb"
@@ -74,9 +75,17 @@ def run(args: argparse.Namespace) -> int:
     args.optimizer = optimizer = args.optimizer or optimizer_of(plain)
     model = _model(args.model, args.adapters, optimizer)
 
+    micro_batch_size = 1
+    with contextlib.suppress(ConfigError):  # which is told below
+        micro_batch_size = configs.parse(own, ranks).train_micro_batch_size_per_gpu
+
     def estimate_for(settings: Settings) -> Estimate:
         config = configs.parse(configs.runnable(settings, ranks, optimizer), ranks)
-        return estimate(model.outline(config), config, args.nodes, args.ranks_per_node, optimizer)
+        tokens = USUAL_TOKENS
+        if args.sequence_length:
+            tokens = args.sequence_length * micro_batch_size
+        place = args.nodes, args.ranks_per_node
+        return estimate(model.outline(config), config, *place, optimizer, tokens)
 
     rows, notes = [], []
     if given.get("train_batch_size") and "train_batch_size" not in own:
@@ -87,6 +96,11 @@ def run(args: argparse.Namespace) -> int:
         with contextlib.suppress(ConfigError):  # such as NVMe for an optimizer with no kernel
             found = estimate_for(configs.in_dtype(settings | in_every_row, args.dtype))
             rows.append(_row(name, found, cluster))
+    stage_3 = configs.in_dtype(at_stage(3) | in_every_row, args.dtype)
+    layers = model.outline(plain).expert_layers
+    by_size = expert_sizes.compare(layers, ranks, lambda n: estimate_for(stage_3 | in_groups(n)))
+    rows += [_row(f"3, experts over {n}", each, cluster) for n, each in by_size.items() if n > 1]
+    best = expert_sizes.best(by_size)
     if args.config:
         try:
             rows.append(_row(args.config, estimate_for(own), cluster))
@@ -100,6 +114,10 @@ def run(args: argparse.Namespace) -> int:
     print(model.description)
     print_table([_HEADER, *rows])
     print(_LEGEND.format(args.link_gbps), *notes, sep="\n")
+    if layers:
+        guess = f" At a guess of {USUAL_TOKENS:,} tokens a micro-batch: see --sequence-length."
+        advice = best.advice if best else "expert_parallel would send no less than stage 3."
+        print(advice + guess * (not args.sequence_length))
     counter = None
     if args.sequence_length:
         config = estimate_advice.plainest_config(own, ranks, optimizer)
@@ -111,6 +129,8 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if optimizer != optimizer_of(plain) and not is_configured(optimizer, plain):
         print(f"These settings are for {optimizer}: name it in the config, or pass it yourself.")
+    if best and best.gain >= expert_sizes.MUCH and "expert_parallel" not in own:
+        own = own | in_groups(best.size)
     return estimate_advice.advise(args, estimate_for, cluster, model.flops, own, counter)
 
 

@@ -67,6 +67,12 @@ def review(
     return config, found
 
 
+def asks_to_split_experts(raw: dict[str, Any]) -> bool:
+    """For code that runs before `initialize`, which will report any mistake in the block."""
+    block = {"expert_parallel": raw.get("expert_parallel")}
+    return Config.model_validate(settings_of(block, Findings())).expert_size > 1
+
+
 def _resolve_batch(settings: dict[str, Any], ranks: int, allow_auto: bool, found: Findings) -> None:
     total, micro, steps = (settings.get(key) for key in BATCH_KEYS)
     total_key, micro_key, steps_key = BATCH_KEYS

@@ -6,11 +6,15 @@ and dense layers are then simply the rest.
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from zeropp import log
+from zeropp.plan.experts import expert_modules, matrices_of
+from zeropp.plan.layout import full_shape
+from zeropp.plan.tokens import ExpertLayer
 
 _TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts")
 _IN_CLASS_NAME = re.compile(r"Top(\d+)Router")  # Switch Transformers and NLLB have no setting
@@ -18,6 +22,16 @@ _IN_CLASS_NAME = re.compile(r"Top(\d+)Router")  # Switch Transformers and NLLB h
 
 def active_parameters(model: nn.Module) -> int:
     return sum(param.numel() for param in model.parameters()) - round(_idle(model, None, set()))
+
+
+def expert_layers(model: nn.Module) -> Iterator[ExpertLayer]:
+    """Yield those that expert parallelism can split."""
+    for name, module in expert_modules(model).items():
+        block = model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
+        top_k = _top_k(block, getattr(module, "config", None))
+        if top_k and (matrices := matrices_of(module)):
+            count, *sides = full_shape(matrices[1])
+            yield ExpertLayer(count, min(top_k, count), sides[bool(module.is_transposed)])
 
 
 def _idle(block: nn.Module, config: Any, seen: set[nn.Parameter]) -> float:

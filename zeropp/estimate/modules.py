@@ -3,9 +3,11 @@
 from torch import nn
 
 from zeropp.config import Config
+from zeropp.estimate.experts import expert_layers
 from zeropp.estimate.optimizers import OWNED_STATE
 from zeropp.estimate.outline import ELEMENTWISE, OWNED, Outline
 from zeropp.plan.contents import sort_into_buckets
+from zeropp.plan.experts import split_weights
 from zeropp.plan.matrices import hidden_matrices
 from zeropp.plan.packed import whole_bytes
 from zeropp.plan.precision import Precision
@@ -20,8 +22,13 @@ def outline_of_module(model: nn.Module, config: Config, optimizer: str = "Adam")
         p: OWNED if p in owned else ELEMENTWISE for p in model.parameters() if p.requires_grad
     }
     units, precision = plan_units(model, config), Precision(model, config.dtype, config.data_types)
+    experts = split_weights(model, config)
     return Outline(
-        [sort_into_buckets(unit.params, trained.get, precision.keeps, config) for unit in units],
+        [
+            sort_into_buckets(unit.params, trained.get, precision.keeps, config, experts=experts)
+            for unit in units
+        ],
         gathered_once={units.index(unit) for unit in units[-1].lineage},
-        unsharded_bytes=whole_bytes(model.parameters(), config.zero_optimization.stage < 3),
+        unsharded_bytes=whole_bytes(model.parameters(), not config.releases_parameters),
+        expert_layers=tuple(expert_layers(model)),
     )

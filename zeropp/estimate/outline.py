@@ -8,6 +8,7 @@ from zeropp.config import Config
 from zeropp.errors import UsageError
 from zeropp.formats import FP32
 from zeropp.plan.bucket import Contents
+from zeropp.plan.tokens import ExpertLayer
 
 ELEMENTWISE, OWNED = 0, 1  # the two optimizers of an outline: see Note [Owners]
 _MOST_LAYERS = 1000
@@ -17,6 +18,7 @@ class Outline(NamedTuple):
     units: list[list[Contents]]  # the root's buckets, then each other unit's
     gathered_once: set[int]  # the units that stay gathered from forward into backward
     unsharded_bytes: int = 0  # of packed weights that are in no bucket
+    expert_layers: tuple[ExpertLayer, ...] = ()  # those that expert parallelism can split
 
     @property
     def parameters(self) -> int:

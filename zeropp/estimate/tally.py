@@ -6,14 +6,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from zeropp.config import Config
+from zeropp.errors import ConfigError
 from zeropp.estimate.optimizers import OWNED_STATE, Shape, elementwise_states
 from zeropp.estimate.outline import OWNED, Outline
-from zeropp.formats import message_bytes
+from zeropp.formats import FP32, message_bytes
 from zeropp.plan.bucket import BucketPlan, plan_bucket
 from zeropp.plan.owners import Span, assign_owners, values_crossing
-from zeropp.plan.policy import Policy, choose_policy, hpz_size
-from zeropp.plan.topology import fan_out, plan_hops
+from zeropp.plan.policy import Policy, choose_policy, hops_for
+from zeropp.plan.topology import fan_out
 
+USUAL_TOKENS = 4096
 _UNITS_IN_FLIGHT = 3  # the one that computes, and two being gathered or reduced
 
 
@@ -42,16 +44,21 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    outline: Outline, config: Config, nodes: int, ranks_per_node: int, optimizer: str = "Adam"
+    outline: Outline,
+    config: Config,
+    nodes: int,
+    ranks_per_node: int,
+    optimizer: str = "Adam",
+    tokens: int = USUAL_TOKENS,
 ) -> Estimate:
-    """For GPUs. `optimizer` is one of `optimizers.NAMES`.
+    """For GPUs. `optimizer` is one of `optimizers.NAMES`, and `tokens` are a micro-batch's.
 
     With owners the ranks differ, and this is the most that any holds of each kind, and the mean of
     what they send.
     """
     ranks, micro_batches = nodes * ranks_per_node, config.gradient_accumulation_steps
     ranks_per_node = config.zeropp.ranks_per_node or ranks_per_node
-    hops = plan_hops(0, ranks, ranks_per_node, hpz_size(config), config.shard_size(ranks_per_node))
+    hops = hops_for(config, 0, ranks, ranks_per_node)
     policy = choose_policy(config, hops, ranks_per_node, "cuda")
 
     memory = dict.fromkeys(("weights", "masters", "gradients", "optimizer", "errors"), 0)
@@ -81,6 +88,16 @@ def estimate(
                     rounded = 1 << (buffer.nbytes - 1).bit_length()
                     rounding += (rounded - buffer.nbytes) * buffer.place.page_locked
         in_use.append(sum(map(_bytes_in_use, plans)))
+
+    own_tokens = micro_batches * tokens // config.sequence_parallel_size
+    for layer in outline.expert_layers:
+        if layer.experts % config.expert_size:
+            raise ConfigError(
+                f"expert_parallel.autoep_size is {config.expert_size}, but a layer has "
+                f"{layer.experts} experts. Use a size that divides them."
+            )
+        itemsize = (config.element or FP32).itemsize
+        sent += layer.traffic(own_tokens, hops[: policy.expert_depth], itemsize)
 
     root, *others = in_use
     in_flight = root + sum(sorted(others)[-_UNITS_IN_FLIGHT:])
@@ -128,4 +145,4 @@ def _owners(
 def _bytes_in_use(plan: BucketPlan) -> int:
     """While its unit runs, a bucket adds its gathered weights and its whole gradient."""
     copies = (not plan.policy.resident) + (plan.training is not None)
-    return copies * plan.numel * plan.contents.element.itemsize
+    return copies * plan.used_numel * plan.contents.element.itemsize

@@ -52,7 +52,7 @@ def check_experts(model: nn.Module, config: Config, trains: bool) -> None:
 def start_experts(manager: EngineManager, config: Config) -> None:
     model = manager.runtime.model.module
     if config.expert_size == 1:
-        suggest_at_first_forward(manager, config)
+        suggest_at_first_forward(manager.runtime, config)
         return
     forwards = {}
     for name, module in expert_modules(model).items():

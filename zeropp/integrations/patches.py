@@ -16,6 +16,7 @@ from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.discovery import discover
 from zeropp.config import read_config
 from zeropp.config.keys import TAKE_AUTO
+from zeropp.config.review import asks_to_split_experts
 from zeropp.config.values import number_if_written_as_one
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import UsageError
@@ -51,6 +52,7 @@ _EXPORTED_ONLY_WITH_DEEPSPEED = (
 @functools.cache
 def apply() -> None:
     wrap(accelerate_deepspeed.HfDeepSpeedConfig, "__init__", _read_as_zeropp_does)
+    wrap(accelerate_deepspeed.HfDeepSpeedConfig, "is_zero3", _or_splits_experts)
     wrap(accelerate_deepspeed, "map_pytorch_optim_to_deepspeed", _map_only_alike)
     wrap(PartialState, "__init__", _join_srun_or_mpirun)
     wrap(PartialState, "_prepare_backend", _use_gloo_without_gpus)
@@ -103,6 +105,11 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
         if not config.get(name, True):
             del config[name]  # these libraries would take an empty block for one
     original(self, config)
+
+
+def _or_splits_experts(original: Any, self: Any) -> bool:
+    """For `is_zero3`, by which transformers loads under `zero.Init` and expects released weights."""
+    return bool(original(self)) or asks_to_split_experts(self.config)
 
 
 def _gather_whatever_the_flag(original: Any, self: Any, model: Any, unwrap: bool = True) -> Any:

@@ -18,8 +18,10 @@ from zeropp.comm.mesh import Mesh
 from zeropp.comm.meshes import find_grid
 from zeropp.comm.world import current_world
 from zeropp.config import load_config, read_config
+from zeropp.config.review import asks_to_split_experts
 from zeropp.params.init_manager import InitManager
 from zeropp.plan import packed
+from zeropp.plan.experts import may_be_split
 from zeropp.plan.grid import Grid
 from zeropp.plan.policy import offload_place
 from zeropp.plan.precision import Precision, cast_of
@@ -75,6 +77,7 @@ class Init(contextlib.ContextDecorator):
         parsed = load_config(building, 1, allow_auto=True)
         self._data_types, self._on_device = parsed.data_types, parsed.zeropp.init_on_device
         self._devices: list[contextlib.ExitStack] = []  # for each entry, as a decorator may nest
+        self._splits_experts = asks_to_split_experts(settings)
         self._settings, self._enabled = settings, enabled
         self._hooks: list[Any] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -157,8 +160,10 @@ class Init(contextlib.ContextDecorator):
         if param.is_meta or nn.parameter.is_lazy(param):
             return
         plain = packed.is_plain(param)
+        experts = plain and self._splits_experts and may_be_split(module, name, param)
         for tensor in [param] if plain else packed_weights.ready_for_release(param, module):
-            self._manager.admit(tensor, f"{type(module).__name__}.{name}", module, self._place)
+            path = f"{type(module).__name__}.{name}"
+            self._manager.admit(tensor, path, module, self._place, experts)
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """Catch the modules that were copied or built earlier, which register nothing."""

@@ -9,11 +9,18 @@ A model is usually built on the host, and its initialisers must run there to dra
 plain build, while its shards and NCCL are on the device. So values cross the bus only where they
 are needed: to the device from the one rank whose values count, and to the host on a rank that
 reads them. An operation that sets every value, as loading and most initialisers do, reads none.
+
+Note [Experts on one rank]
+With expert parallelism, one layer's experts may be more than every rank can spare the memory for.
+So a tensor of them is sharded as soon as it is made, and is whole only on the rank whose values
+count: rank 0 while an initialiser fills it, or the modifier of `GatheredParameters`. Another rank
+that reads it in such a block has it gathered for all. An engine takes it over a part at a time.
 """
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,8 +28,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zeropp import torch_private
-from zeropp.comm import heap, timeouts
-from zeropp.comm.collective import Action
+from zeropp.comm import heap, routes, timeouts
+from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
 from zeropp.config import ConfigSource
@@ -33,8 +40,9 @@ from zeropp.plan import policy
 from zeropp.plan.bucket import Buffer
 from zeropp.plan.grid import Grid
 from zeropp.plan.layout import full_shape
+from zeropp.plan.owners import Span
 from zeropp.plan.packed import BYTES
-from zeropp.plan.topology import own_range
+from zeropp.plan.topology import own_range, owners
 from zeropp.state import file_store, managers, parameter
 from zeropp.state.store import MemoryStore, Store
 
@@ -50,6 +58,9 @@ class _Record:
     shard: Store | None = None
     on_device: Tensor | None = None  # whole, but not yet asked for on the host
     pins: int = 0
+    holds_experts: bool = False  # see Note [Experts on one rank]
+    # While such a tensor is pinned on one rank only: that rank, and this rank's shard from before.
+    lent: tuple[int, Store] | None = None
 
 
 def _keep(shard: Tensor, place: policy.Place) -> Store:
@@ -92,13 +103,23 @@ class InitManager(managers.Manager):
 
     # Building
 
-    def admit(self, param: nn.Parameter, name: str, module: nn.Module, place: policy.Place) -> None:
+    def admit(
+        self,
+        param: nn.Parameter,
+        name: str,
+        module: nn.Module,
+        place: policy.Place,
+        experts: bool = False,
+    ) -> None:
         number = self._module_numbers.setdefault(module, next(self._numbers))
         self._make_room(number, [])
         record = self._records[param] = _Record(name, weakref.ref(param), number, place)
         self._whole[record] = None
         parameter.mark_sharded(param, param.shape)
         managers.set_manager(param, self)
+        if experts:
+            record.holds_experts = True
+            self._shard(param, source=0)
 
     def shard_all(self) -> None:
         self._shard_whole(list(self._whole), spare_viewed=False)
@@ -146,6 +167,7 @@ class InitManager(managers.Manager):
     def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         record, is_traced = self._records[param], torch.jit.is_tracing()
         with torch_private.outside_jit_trace():
+            self._call_in(param)
             if not record.pins and not pin_for_modifier(param):
                 if not is_traced:  # a trace is run at once, and cannot ask for its weights
                     self._make_room(record.module, operands)
@@ -168,9 +190,17 @@ class InitManager(managers.Manager):
 
     def overwrite(self, param: nn.Parameter, fill: Callable[[Tensor], object]) -> None:
         record = self._records[param]
+        self._call_in(param)
         if not record.pins and not pin_for_modifier(param):
             self._make_room(record.module, [])
             self.mesh.barrier(Action.OVERWRITE(record.name, tuple(full_shape(param))))
+            if record.holds_experts:
+                if self.mesh.rank == 0:
+                    values = param.new_empty(full_shape(param), requires_grad=param.requires_grad)
+                    fill(values)
+                    parameter.bind(param, values.data)
+                self._shard(param, source=0)
+                return
         if parameter.is_released(param):
             values = param.new_empty(full_shape(param), requires_grad=param.requires_grad)
             fill(values)  # if this raises, the old values are still there
@@ -184,7 +214,10 @@ class InitManager(managers.Manager):
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         for param in params:
             record = self._records[param]
-            self._gather(param)
+            if record.holds_experts and record.shard and modifier_rank is not None:
+                self._lend(param, modifier_rank)
+            else:
+                self._gather(param)
             self._whole.pop(record, None)
             record.pins += 1
             # On a GPU, showing a parameter that was built on the host copies it over the bus. In
@@ -206,13 +239,35 @@ class InitManager(managers.Manager):
 
     def local_values(self, param: nn.Parameter) -> Tensor:
         record = self._records[param]
-        return record.shard.read() if record.shard else self._cut(self._values(param), record.place)
+        shard = record.lent[1] if record.lent else record.shard
+        return shard.read() if shard else self._cut(self._values(param), record.place)
 
     def hand_over(self, param: nn.Parameter) -> Tensor:
         self._gather(param)
         values = self._values(param)
         self._whole.pop(self._records.pop(param), None)
         return values
+
+    def hand_over_parts(self, param: nn.Parameter, parts: Sequence[range]) -> Iterator[Tensor]:
+        record, mesh = self._records[param], self.mesh
+        if record.shard is None:
+            yield from super().hand_over_parts(param, parts)
+            return
+        shard = record.shard.read()
+        index = own_range(mesh.shards, mesh.hops).start
+        for part in parts:
+            span = Span(part.start, len(part), len(shard) * mesh.shards)
+            values, own = (
+                shard.new_empty(len(part), device=mesh.world.device),
+                span.within(index, mesh.shards),
+            )
+            if own:
+                first = part.start + own.start - index * len(shard)
+                values[own.start : own.stop] = shard[first : first + len(own)]
+            what = Action.GATHER_BUILT(record.name, tuple(full_shape(param)))
+            mesh.run(what, functools.partial(routes.to_everyone, mesh, [(span, values)]))
+            yield values
+        del self._records[param]
 
     # Moving one parameter's values
 
@@ -223,17 +278,58 @@ class InitManager(managers.Manager):
 
     def _shard(self, param: nn.Parameter, source: int) -> None:
         record, mesh = self._records[param], self.mesh
-        values = self._values(param)
-        if mesh.rank == source:
-            whole = values.to(mesh.world.device)
+        if record.holds_experts:
+            shape = full_shape(param)
+            shard = param.new_zeros(-(-shape.numel() // mesh.shards), device=mesh.world.device)
+            own = self._values(param).reshape(-1) if mesh.rank == source else None
+            self._carry(Action.SHARD(record.name), routes.to_shards, param, shard, own, source)
+            shard, record.lent = shard.to(record.place.device), None
         else:
-            whole = values.new_empty(values.shape, device=mesh.world.device)
-        mesh.broadcast(Action.SHARD(record.name), whole, source)
-        record.shard, record.on_device = _keep(self._cut(whole, record.place), record.place), None
+            values = self._values(param)
+            if mesh.rank == source:
+                whole = values.to(mesh.world.device)
+            else:
+                whole = values.new_empty(values.shape, device=mesh.world.device)
+            mesh.broadcast(Action.SHARD(record.name), whole, source)
+            shard, shape = self._cut(whole, record.place), whole.shape
+        record.shard, record.on_device = _keep(shard, record.place), None
         self._whole.pop(record, None)
         self._offer.add(record)
-        parameter.mark_sharded(param, whole.shape)
+        parameter.mark_sharded(param, shape)
         parameter.release(param, param.new_empty(0))
+
+    def _lend(self, param: nn.Parameter, rank: int) -> None:
+        """Gather the parameter on `rank` only: see Note [Experts on one rank]. Collective."""
+        record, shape, device = self._records[param], full_shape(param), self.mesh.world.device
+        assert record.shard is not None
+        shard = record.shard.read().to(device)
+        whole = shard.new_empty(shape.numel()) if self.mesh.rank == rank else None
+        what = Action.GATHER_BUILT(record.name, tuple(shape))
+        self._carry(what, routes.to_owners, param, shard, whole, rank)
+        record.lent, record.shard = (rank, record.shard), None
+        record.on_device = None if whole is None else whole.view(shape).data
+
+    def _call_in(self, param: nn.Parameter) -> None:
+        """If this rank needs a parameter that is lent to another, have all ranks gather it."""
+        if (lent := self._records[param].lent) and lent[0] != self.mesh.rank:
+            pin_for_modifier(param)
+
+    def _carry(
+        self,
+        what: Collective,
+        direction: Callable[[Mesh, list[routes.Move]], None],
+        param: nn.Parameter,
+        shard: Tensor,
+        whole: Tensor | None,
+        rank: int,
+    ) -> None:
+        """Move values between every rank's `shard` and the flat `whole`, which only `rank` has."""
+        mesh = self.mesh
+        span = Span(0, full_shape(param).numel(), len(shard) * mesh.shards)
+        route = routes.plan_route(span, owners(mesh.hops).index(rank), mesh.hops)
+        move = routes.Move(route, shard[: len(route.piece)], whole)
+        mesh.run(what, lambda: direction(mesh, [move]))
+        mesh.world.queue.confirm_results()
 
     def _cut(self, whole: Tensor, place: policy.Place) -> Tensor:
         """Return this rank's shard of `whole`, padded so that all ranks' have one size."""
@@ -247,7 +343,12 @@ class InitManager(managers.Manager):
     def _gather(self, param: nn.Parameter) -> None:
         """All-gather the parameter's shards into its record's `on_device`. Collective."""
         record = self._records[param]
-        if record.shard is not None:
+        if record.lent:
+            (rank, record.shard), record.lent = record.lent, None
+            whole, record.shard = self._joined(param), None
+            if rank != self.mesh.rank:  # which has it already, and may have edited it
+                record.on_device = whole
+        elif record.shard is not None:
             record.on_device, record.shard = self._joined(param), None
 
     def _joined(self, param: nn.Parameter) -> Tensor:

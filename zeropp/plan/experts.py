@@ -31,6 +31,11 @@ def matrices_of(experts: nn.Module) -> list[nn.Parameter]:
     return found if usable else []
 
 
+def may_be_split(module: nn.Module, name: str, param: nn.Parameter) -> bool:
+    """For a `module` that is still being built, and so has none of the interface's attributes."""
+    return hasattr(type(module), "_apply_gate") and name.endswith("_proj") and param.dim() == 3
+
+
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
     modules = model.named_modules()
     return {name: each for name, each in modules if all(key in vars(each) for key in _INTERFACE)}

@@ -13,7 +13,6 @@ class ExpertLayer(NamedTuple):
     experts: int
     top_k: int  # how many of them a token uses
     width: int  # of a token's hidden state
-    parameters: int  # in the experts' matrices
 
     def chance_of_any(self, count: int) -> float:
         """The chance that a token uses at least one of `count` given experts."""

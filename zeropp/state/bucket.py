@@ -60,7 +60,7 @@ class Bucket:
     def __init__(
         self, name: str, plan: BucketPlan, slots: list[Slot], initial: Tensor, mesh: Mesh
     ) -> None:
-        """`initial` is the whole buffer, at the precision that the parameters came in."""
+        """`initial` is the plan's `used_numel`, at the precision that the parameters came in."""
         self.name, self.plan, self.slots, self._mesh = name, plan, slots, mesh
         self.numel, self.trainable = plan.numel, plan.training is not None
         self.dtype = plan.contents.element.dtype
@@ -95,7 +95,7 @@ class Bucket:
 
         self.working = file_store.zeros(plan.working)
         self._working_shard = self.working.part(self.publishing.hops)
-        self._write_working(self.gathering.own_part(initial))
+        self._write_working(self._fetching.own_part(initial))
         self.shelf = Shelf(self.working, own_range(self.working.numel, self.publishing.hops))
         self.offer = mesh.offer("weights")  # see Note [Pulls]
         self.source = self.offer.add(self.shelf.answer)
@@ -110,7 +110,7 @@ class Bucket:
         # Finds edits of the working shard. None if that shard is the master itself.
         self._watch: Watch | None = None
         if training := plan.training:
-            shard = self.shard_mesh.own_part(initial)
+            shard = self.publishing.own_part(self._fetching.own_part(initial))
             self.master = self._make_copy(training.master, shard)
             if training.step_copy is not None:
                 self.step_copy = self._make_copy(training.step_copy, shard)
@@ -185,13 +185,10 @@ class Bucket:
         del self.pinned[slot]
         parameter.release(slot.param, self._empty[slot.dtype])
 
-    def bind(self, gathered: Tensor) -> None:
+    def bind(self, whole: Tensor) -> None:
         if self.holds_experts:
-            self.experts = gathered
-        else:
-            self.bind_parameters(gathered)
-
-    def bind_parameters(self, whole: Tensor) -> None:
+            self.experts = whole
+            return
         self.whole, slots = whole, self.unpinned_slots
         parameter.bind_all(slots.params, slots.views(whole))
 

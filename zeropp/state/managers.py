@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -60,6 +60,11 @@ class Manager(ABC):
     @abstractmethod
     def hand_over(self, param: nn.Parameter) -> Tensor:
         """Return the whole of `param` at full precision, for the engine that manages it next."""
+
+    def hand_over_parts(self, param: nn.Parameter, parts: Sequence[range]) -> Iterator[Tensor]:
+        """Yield those ranges of what `hand_over` returns, flattened. Every rank must take all."""
+        flat = self.hand_over(param).reshape(-1)
+        yield from (flat[part.start : part.stop] for part in parts)
 
 
 _managers = WeakIdKeyDictionary()

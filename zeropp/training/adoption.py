@@ -14,10 +14,12 @@ from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.keys import KEEP_IN_FP32
 from zeropp.errors import RankError, UsageError
+from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.grid import Ranks
 from zeropp.plan.layout import Slot, full_shape, is_distributed
 from zeropp.plan.packed import BYTES, is_plain
 from zeropp.plan.precision import Precision, matching
+from zeropp.plan.topology import own_range
 from zeropp.state.managers import manager_of
 from zeropp.state.parameter import is_released
 from zeropp.training import promotion
@@ -135,6 +137,27 @@ def replicate(name: str, tensor: Tensor, mesh: Mesh) -> None:
         tensor.data = tensor.data.to(mesh.world.device)
     if not tensor.is_sparse:
         mesh.broadcast(Action.SHARE(name), tensor)
+
+
+def initial_experts(slot: Slot, plan: BucketPlan, mesh: Mesh) -> Tensor:
+    """Return this rank's part of a bucket of experts. No rank needs memory for all of them."""
+    sharding, manager, size = plan.policy.sharding, manager_of(slot.param), plan.used_numel
+    starts = range(0, plan.numel, size)
+    parts = [range(min(at, slot.numel), min(at + size, slot.numel)) for at in starts]
+    if manager is not None:
+        sources = manager.hand_over_parts(slot.param, parts)
+    else:
+        flat = slot.param.data.reshape(-1)
+        sources = (flat[part.start : part.stop] for part in parts)
+    dtype = slot.param.dtype if manager is None else torch.float32
+    own = torch.zeros(size, dtype=dtype, device=mesh.world.device)
+    own_start = own_range(plan.numel, sharding.hops[: sharding.split_depth]).start
+    for source, start in zip(sources, starts, strict=True):
+        values = own[: len(source)] if start == own_start else own.new_empty(len(source))
+        if mesh.rank == 0:
+            values.copy_(source)
+        mesh.broadcast(Action.SHARE_INITIAL(slot.name), values)
+    return own
 
 
 def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:

@@ -117,12 +117,18 @@ def _fill_bucket(
         Slot(names[param], param, full_shape(param), offset, param.dtype if in_bytes else None)
         for param, offset in zip(plan.contents.params, plan.offsets, strict=True)
     ]
+    if plan.contents.holds_experts:
+        (slot,), initial = slots, adoption.initial_experts(slots[0], plan, mesh)
+        # Autograd needs only the parameter's shape, and so one element of memory.
+        blank = initial.new_zeros((), dtype=plan.contents.element.dtype).expand(slot.shape)
+        parameter.bind(slot.param, blank)
+        return make_bucket(name, plan, slots, initial, step_mesh)
     initial = adoption.initial_values(name, slots, plan.numel, mesh)
     bucket = make_bucket(name, plan, slots, initial, step_mesh)
     if plan.policy.resident:
         bucket.bind_for_good()
     else:
-        bucket.bind_parameters(initial.to(bucket.dtype))
+        bucket.bind(initial.to(bucket.dtype))
     return bucket
 
 
