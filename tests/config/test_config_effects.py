@@ -230,6 +230,9 @@ ON_TWO_RANKS = {
     "gradient_accumulation_steps": (2, weights, {}),
     "managed_gradient_accumulation": (False, weights, TWICE),
     "sequence_parallel_size": (2, started, {}),  # which refuses a model with no attention
+    # Together these two refuse a model with no experts.
+    "expert_parallel.enabled": (True, started, STAGE_2 | {"expert_parallel.autoep_size": 2}),
+    "expert_parallel.autoep_size": (2, started, STAGE_2 | {"expert_parallel.enabled": True}),
     "dataloader_drop_last": (True, batches, {"train_micro_batch_size_per_gpu": 2}),
     "optimizer.type": ("Lion", weights, {}),
     "optimizer.params": ({"lr": 0.1}, weights, {}),

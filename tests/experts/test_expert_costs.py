@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
+import transformers
 from expert_runs import Mixture, config, language_model, sgd
 from ranks import Log
 

@@ -14,7 +14,7 @@ from zeropp.errors import ZeroppError
 from zeropp.optim.factory import build_optimizer, check_optimizer
 from zeropp.optim.schedules import build_scheduler
 from zeropp.plan.idle import idle_settings
-from zeropp.plan.policy import choose_policy, hops_for
+from zeropp.plan.policy import choose_policy, hops_for, hpz_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +75,7 @@ def _limits(config: Config) -> Iterator[tuple[str, str]]:
 
 def _usual_node(config: Config, ranks: int) -> int:
     """The largest node of up to 8 ranks whose edge cuts no group unevenly."""
-    groups = hpz_size(config), config.shard_size(1) or 1
+    groups = hpz_size(config), config.shard_size(1) or 1, config.expert_size
     return max(
         n for n in range(1, 9) if ranks % n == 0 and all(0 in (n % g, g % n) for g in groups)
     )

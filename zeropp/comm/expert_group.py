@@ -62,7 +62,7 @@ class ExpertGroup:
 
     def _run(self, what: Collective, job: Job) -> None:
         self.mesh.control.timeout_seconds = self._engine_control.timeout_seconds
-        self.mesh.wait(self.mesh.submit(what, job, routine=True))
+        self.mesh.run(what, job, routine=True)
 
     def imbalance(self) -> dict[str, float]:
         """For each layer: the work of the group's busiest rank, as a multiple of the mean."""

@@ -346,8 +346,8 @@ class Mesh:
         """Order compute, and with `host` this thread too, after every job so far."""
         self.world.queue.drain(host=host)
 
-    def run(self, what: Collective, job: Callable[[], Value]) -> Value:
-        result: Value = self.wait(self.submit(what, job))
+    def run(self, what: Collective, job: Callable[[], Value], *, routine: bool = False) -> Value:
+        result: Value = self.wait(self.submit(what, job, routine=routine))
         return result
 
     # Reading alone: see Note [Pulls]

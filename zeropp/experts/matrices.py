@@ -4,9 +4,9 @@ The tensor's parameter stays released (Note [Experts' buckets]). Forward and bac
 matrices from its bucket, and backward hands their gradient straight to the runtime.
 
 Note [Edges]
-A bucket is padded at its end, to equal shards. If that takes any padding, a rank's part of it starts
-a little after its first expert does. So the group shares the ends of its parts before each use, and
-the starts of its gradients after. That is less than one quantization group for each rank of the job.
+A bucket is padded at its end, to equal shards. If that takes any padding, a rank's part of it
+starts a little after its first expert does. So the group shares the ends of its parts before each
+use, and the starts of its gradients after. Each is less than 128 values for each rank of the job.
 """
 
 from typing import Any
@@ -85,7 +85,7 @@ class Matrices:
         return group.part * self._padding // group.size
 
     def deliver(self, grad: Tensor) -> Tensor | None:
-        """Take the gradient of the matrices. Return what autograd should have of it, if anything."""
+        """Take the gradient of the matrices. Return it only if autograd must have it."""
         (_, bucket, slot), group = self._home, self._group
         grad = grad.to(bucket.dtype)
         if group is None:

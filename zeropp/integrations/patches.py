@@ -108,7 +108,7 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
 
 
 def _or_splits_experts(original: Any, self: Any) -> bool:
-    """For `is_zero3`, by which transformers loads under `zero.Init` and expects released weights."""
+    """For `is_zero3`, by which transformers decides to load under `zero.Init`."""
     return bool(original(self)) or asks_to_split_experts(self.config)
 
 
