@@ -1,8 +1,9 @@
 """Tiny mixtures of experts of transformers, as models for `oracle`."""
 
 import oracle
+import pytest
 import torch
-from sequence_runs import BALANCED, GQA, MIXED, VOCABULARY, build
+from sequence_runs import BALANCED, FULL_SWEEP, GQA, MIXED, VOCABULARY, build
 from torch import nn
 
 TWO_OF_8 = {"num_experts_per_tok": 2, "intermediate_size": 16}
@@ -20,6 +21,14 @@ FAMILIES = {
     | {"n_routed_experts": 8, "moe_intermediate_size": 9, "n_group": 2, "topk_group": 2}
     | {"first_k_dense_replace": 1, "num_hidden_layers": 3},
 }
+
+
+wide = pytest.mark.skipif(not FULL_SWEEP, reason="set ZEROPP_FULL_SWEEP=1")
+
+
+def some(usual, every):
+    """The cases of a parametrized test: `every` one in a full sweep."""
+    return list(every if FULL_SWEEP else usual)
 
 
 def config(stage, size, *args, **kwargs):

@@ -7,6 +7,7 @@ Each rank takes 64 tokens. Bytes are the kernel's count of both directions, head
 """
 
 import argparse
+import sys
 from functools import partial
 
 import torch
@@ -61,6 +62,8 @@ def ours(model, size, stage=3):
 
 
 def theirs(model, stage):
+    # The nodes are on one machine, where its shared memory would go around the link.
+    sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
     block = {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe"}
     block |= {"moe_layer_pattern": r"lm\.model\.layers\.\d+\.mlp", "use_grouped_mm": False}
     return deepspeed(model, stage, config={"expert_parallel": block})

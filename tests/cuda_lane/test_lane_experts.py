@@ -5,7 +5,7 @@ from unittest import mock
 import oracle
 import pytest
 import torch.distributed as dist
-from expert_runs import Mixture, config, sgd
+from expert_runs import Mixture, config, sgd, some
 from stand_in import counting
 
 from zeropp.comm.control import Control
@@ -28,7 +28,7 @@ def count_in_each_pass(layers, settings):
     return forward.host_waits, backward.host_waits, talk.call_count
 
 
-@pytest.mark.parametrize(("stage", "size"), [(3, 4), (2, 2)])
+@pytest.mark.parametrize(("stage", "size"), some([(3, 4)], [(3, 4), (2, 2)]))
 def test_the_host_waits_once_for_each_layers_forward_and_not_in_backward(ranks, stage, size):
     settings = config(stage, size, zeropp={"ranks_per_node": 2})
     for one, three in zip(*(ranks.run(4, count_in_each_pass, n, settings) for n in (1, 3))):

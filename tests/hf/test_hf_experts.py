@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from expert_runs import language_model, with_lora
+from expert_runs import language_model, some, with_lora
 from hf_runs import config_for, fine_tune
 from safetensors.torch import load_file
 
@@ -22,7 +22,9 @@ def train(pair, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("stages", "prepare"), [((2, 3), None), ((3,), with_lora)])
+@pytest.mark.parametrize(
+    ("stages", "prepare"), some([((2,), None)], [((2, 3), None), ((3,), with_lora)])
+)
 def test_trainer_logs_and_saves_what_it_does_under_ddp(train, stages, prepare):
     theirs, saved = train(None, prepare=prepare)
     for stage in stages:

@@ -131,6 +131,8 @@ def _compute(op, name, args, kwargs):
         args = list(map(_as_tensor, args, op._schema.arguments))
     if name in ("_softmax", "_log_softmax") and args[2]:  # half_to_float
         args = [args[0].float(), args[1], False]
+    if name == "histc" and not args[0].is_floating_point():
+        return op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     if name.endswith("softmax_backward_data") and args[3] != args[0].dtype:
         return op(*args[:3], args[0].dtype).to(args[3])
     if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):

@@ -1,18 +1,19 @@
 """Training with split experts against one plain process, on each layout and with other features."""
 
 import copy
+import itertools
 import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import oracle
 import pytest
+import sequence_runs
 import torch
 import torch.distributed as dist
-
-pytest.importorskip("transformers")
-
-import sequence_runs
-from expert_runs import FAMILIES, Mixture, config, sgd
+from expert_runs import FAMILIES, Mixture, config, sgd, some, wide
+from torch import nn
+from transformers.integrations.moe import use_experts_implementation
 
 import zeropp
 from zeropp.errors import ConfigError
@@ -42,8 +43,10 @@ def train_and_export(make, settings, folder):
 LAYOUTS = {"2": (2, 2, 2), "4": (4, 4, 4), "2x2 by 2": (4, 2, 2), "2x2 by 4": (4, 2, 4)}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    some(zip([*LAYOUTS, "2x2 by 4"], FAMILIES), itertools.product(LAYOUTS, FAMILIES)),
+)
 def test_each_family_matches_one_process_and_exports_the_plain_model(
     ranks, tmp_path, layout, family
 ):
@@ -87,11 +90,14 @@ COMBINATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", COMBINATIONS)
+@pytest.mark.parametrize(
+    "name", some(["stage 1, accumulating", "hpZ", "owners", "LoRA"], COMBINATIONS)
+)
 def test_it_combines_with(ranks, name):
     assert_trains_as_one_process(ranks, 4, *COMBINATIONS[name])
 
 
+@wide
 def test_it_combines_with_nvme(ranks, tmp_path):
     nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
     zero = {"offload_optimizer": nvme, "offload_param": nvme}
@@ -120,7 +126,7 @@ LOSSY = {
 }
 
 
-@pytest.mark.parametrize("name", LOSSY)
+@pytest.mark.parametrize("name", some(["LoCo and deltas"], LOSSY))
 def test_with_other_arithmetic_it_follows_stage_3(ranks, name):
     # Every token uses every expert, or rounding would change the routing.
     make = partial(Mixture, lora="frozen" in name, num_experts=4, num_experts_per_tok=4)
@@ -132,6 +138,7 @@ def test_with_other_arithmetic_it_follows_stage_3(ranks, name):
     assert distance(ours, theirs, make().state_dict()) < 0.05
 
 
+@wide
 def test_it_combines_with_sequence_parallelism(ranks):
     run = sequence_runs.Run("qwen3_moe", recompute="plain")
     results = ranks.run(4, run.on_slices, 2, 2, expert_parallel={"enabled": True, "autoep_size": 4})
@@ -195,7 +202,8 @@ def what_a_script_sees(stage):
         with zeropp.zero.GatheredParameters(list(model.parameters())):
             seen["losses"].append(model(probe).item())
         if dist.get_rank() == 0:  # alone
-            seen["losses"] += [model(probe).item(), pickle.loads(pickle.dumps(model))(probe).item()]
+            seen["losses"] += [model(probe).item()]
+            assert b"zeropp" not in pickle.dumps(model.get_submodule(EXPERTS.rpartition(".")[0]))
     dist.barrier()
     new_tokens = 2 + dist.get_rank()
     seen["text"] = model.lm.generate(probe, max_new_tokens=new_tokens, eos_token_id=None).cpu()
@@ -203,7 +211,7 @@ def what_a_script_sees(stage):
     return seen
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", some([2], [2, 3]))
 def test_a_script_sees_the_plain_model(ranks, stage):
     model = ODD().to(oracle.device())
     param, probe = model.get_parameter(EXPERTS), oracle.draw(model, 9, 1)
@@ -237,8 +245,58 @@ class Skipping(Mixture):
         return self.lm.lm_head(states).square().mean()
 
 
+@wide
 def test_one_group_may_skip_a_layer_that_another_runs(ranks):
     assert_trains_as_one_process(ranks, 4, partial(Skipping, (8, 11)), config(3, 2))
+
+
+@use_experts_implementation(has_gate=False, has_post_expert_norm=True)
+class UngatedExperts(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.num_experts, self.act_fn = 4, torch.tanh
+        shapes = (4, 7, 13), (4, 13, 7), (4, 13)
+        self.up_proj, self.down_proj, self.gain = (nn.Parameter(torch.randn(s) / 3) for s in shapes)
+
+    def _apply_post_expert_norm(self, rows, experts):
+        return nn.functional.rms_norm(rows, (13,)) * self.gain[experts]
+
+    def forward(self, states, chosen, weights):
+        raise NotImplementedError("transformers' batched_mm takes its place")
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(13, 4)
+        self.experts = UngatedExperts(SimpleNamespace(_experts_implementation="batched_mm"))
+
+    def forward(self, x):
+        weights, chosen = self.router(rows := x.flatten(0, 1)).softmax(-1).topk(2)
+        return x + self.experts(rows, chosen, weights).view_as(x)
+
+
+class SomeEmpty(oracle.Stack):
+    """The first rank has no token."""
+
+    def batch(self, generator):
+        return super().batch(generator)[:, : generator.initial_seed() % 4]
+
+    def loss(self, logits, tokens):
+        return logits.square().sum() / 100
+
+
+def without_the_first(forward, backward, batch):
+    """transformers' own code cannot take no tokens, and their gradient is zero anyway."""
+    if batch.numel() or isinstance(forward, zeropp.DeepSpeedEngine):
+        backward(forward(batch))
+
+
+@pytest.mark.parametrize("compiles", some([False], [False, True]))
+def test_the_rest_of_the_interface_and_a_rank_with_no_tokens(ranks, compiles):
+    settings = config(3, 4, zeropp=NODES, compile={"enabled": compiles, "backend": "aot_eager"})
+    make = partial(SomeEmpty, 2, Routed)
+    assert_trains_as_one_process(ranks, 4, make, settings, loop=without_the_first)
 
 
 def refusal(make, settings):

@@ -8,13 +8,10 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
-
-pytest.importorskip("transformers")
-
 import transformers
-from expert_runs import Mixture, config, language_model, sgd
+from expert_runs import Mixture, config, language_model, sgd, some
 from ranks import Log
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import zeropp
 from zeropp.cli.main import main
@@ -83,7 +80,9 @@ class Even(Mixture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "size", "zero"), [(3, 4, {}), (1, 2, {}), (3, 2, oracle.LOCO)])
+@pytest.mark.parametrize(
+    ("stage", "size", "zero"), some([(3, 4, {})], [(3, 4, {}), (1, 2, {}), (3, 2, oracle.LOCO)])
+)
 def test_the_estimate_has_the_engines_bytes_and_memory(ranks, stage, size, zero):
     settings = config(stage, size, 2, zero=zero, zeropp=NODES)
     loaded = load_config(settings, 4)
@@ -103,7 +102,9 @@ def said_in_training(width, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("width", "size", "times"), [(64, 1, 1), (64, 2, 0), (1, 1, 0)])
+@pytest.mark.parametrize(
+    ("width", "size", "times"), some([(64, 1, 1)], [(64, 1, 1), (64, 2, 0), (1, 1, 0)])
+)
 def test_a_stage_3_job_that_would_gain_much_says_so_once(ranks, width, size, times):
     assert ranks.run(2, said_in_training, width, size) == [times, 0]
 
