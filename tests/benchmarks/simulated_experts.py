@@ -50,6 +50,11 @@ def even_groups(experts, states, chosen, weights):
     return (rows.view(*chosen.shape, -1) * weights[..., None]).sum(1)
 
 
+def first_k(scores, k, dim):
+    """In place of `torch.topk`, which asks more of a card than the stand-in knows."""
+    return scores[:, :k].clone(), torch.zeros_like(scores[:, :k], dtype=torch.long)
+
+
 def given_counts(tokens, skew, share_counts=Route._share_counts):
     """Return a `Route._share_counts` that does its work, and then answers with expected counts."""
 
@@ -71,7 +76,7 @@ def given_counts(tokens, skew, share_counts=Route._share_counts):
 def train(size, layers, cases, folder):
     logging.disable(logging.WARNING)
     zeropp.init_distributed()
-    ALL_EXPERTS_FUNCTIONS["eager"] = even_groups
+    ALL_EXPERTS_FUNCTIONS["eager"], torch.topk = even_groups, first_k
     with torch.device("meta"):
         shape = Qwen3MoeConfig(**SHAPE, num_hidden_layers=layers, experts_implementation="eager")
         model = Qwen3MoeForCausalLM(shape).bfloat16()
