@@ -66,12 +66,14 @@ def theirs(model, stage):
     sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
     block = {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe"}
     block |= {"moe_layer_pattern": r"lm\.model\.layers\.\d+\.mlp", "use_grouped_mm": False}
-    return deepspeed(model, stage, config={"expert_parallel": block})
+    # It sorts the experts into groups only for an optimizer that it builds.
+    adamw = {"type": "AdamW", "params": ADAMW["optimizer"]["params"] | {"torch_adam": True}}
+    adamw["params"]["fused"] = True
+    return deepspeed(model, stage, config={"expert_parallel": block, "optimizer": adamw})
 
 
 CONTENDERS = {
     "zeropp 3, split experts": partial(ours, size=2),
-    "zeropp 2, split experts": partial(ours, size=2, stage=2),
     "zeropp 3": partial(ours, size=1),
     "FSDP2": fsdp2,
     "DeepSpeed 1, split experts": partial(theirs, stage=1),
