@@ -1,6 +1,6 @@
 """A tiny Qwen3-MoE on two nodes: the bytes between them, and a step's time at 1 Gbit/s.
 
-    sudo python expert_link.py [bytes] [time]
+    sudo python expert_link.py [bytes] [time] [--hidden 32]
 
 It has 4 layers of 32 experts of width 256, with hidden size 32 and 2 experts to a token, in fp32.
 Each rank takes 64 tokens. Bytes are the kernel's count of both directions, headers included.
@@ -121,8 +121,11 @@ def main():
     parts = {"bytes": count_bytes, "time": time_steps}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=" or ".join(parts))
+    parser.add_argument("--hidden", type=int, default=SHAPE["hidden_size"])
+    args = parser.parse_args()
+    SHAPE["hidden_size"] = args.hidden
     try:
-        for name in parser.parse_args().parts or parts:
+        for name in args.parts or parts:
             parts[name]()
     except NamespacesUnavailableError as error:
         print(f"Skipped. {error}")

@@ -9,6 +9,7 @@ starts a little after its first expert does. So the group shares the ends of its
 use, and the starts of its gradients after. Each is less than 128 values for each rank of the job.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -111,9 +112,9 @@ class Matrices:
 def _multiply(rows: Tensor, stack: Tensor, sizes: list[int]) -> Tensor:
     """The host knows the `sizes`, so unlike `grouped_mm` this waits for no card, in any dtype."""
     products = rows.new_empty(len(rows), stack.shape[2])
-    for own, matrix, out in zip(rows.split(sizes), stack, products.split(sizes), strict=True):
-        if len(own):
-            torch.mm(own, matrix.to(rows.dtype), out=out)
+    by_expert = zip(rows.split(sizes), stack.to(rows.dtype), products.split(sizes), strict=True)
+    for own, matrix, out in itertools.compress(by_expert, sizes):
+        torch.mm(own, matrix, out=out)
     return products
 
 
