@@ -202,10 +202,10 @@ def test_all_problems_come_together():
 
 @pytest.mark.parametrize("key", keys.UNSUPPORTED)
 def test_unsupported_keys_are_refused_unless_off(key):
-    base = {"optimizer.type": "Adam", "fp16.enabled": True}
+    base = {"optimizer.type": "Adam", "fp16.enabled": True, "expert_parallel.enabled": True}
     with pytest.raises(ConfigError, match=f"{key} is not supported"):
         read(base | {key: {"enabled": True}})
-    for off in (False, {"enabled": False}):
+    for off in (False, {"enabled": False}) if keys.UNSUPPORTED[key].can_be_off else ():
         assert read(base | {key: off})[0].model_dump() == read(base)[0].model_dump()
 
 
@@ -220,7 +220,7 @@ def test_hints_change_no_setting():
 def test_a_typo_in_any_setting_is_caught_if_it_matters():
     on = {f"{block}.enabled": True for block in ("fp16", "bf16", "torch_autocast")}
     on |= {f"{Z}offload_{name}.device": "cpu" for name in ("optimizer", "param")}
-    on[f"{keys.ACTIVATIONS}.device"] = "cpu"
+    on |= {f"{keys.ACTIVATIONS}.device": "cpu", "expert_parallel.enabled": True}
     for key, default in schema_keys():
         if key.startswith(("optimizer.", "scheduler.", "aio.", *keys.REPORTS)):
             continue
