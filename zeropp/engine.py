@@ -335,8 +335,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             raise UsageError(f"The timeout must be a positive number of seconds, not {seconds}.")
         if self.optimizer is None and self._runtime.model.gradients:
             log.warn_once("set_timeout also applies to the engine that trains this engine's model.")
-        for mesh in self._runtime.model.meshes:
-            mesh.control.timeout_seconds = min(seconds, 10**8)
+        self._runtime.model.meshes.set_timeout(min(seconds, 10**8))
 
     def empty_partition_cache(self) -> None:
         """Free gathered weights and communication buffers. Every rank must call it."""

@@ -186,6 +186,7 @@ def test_a_penalty_on_the_experts_and_a_hook_on_their_gradient_work(ranks):
 
 def what_a_script_sees(stage):
     engine = oracle.start(ODD, config(stage, 2), sgd)
+    engine.set_timeout(300)
     model, seen = engine.module, {}
     param, probe = model.get_parameter(EXPERTS), oracle.draw(model, 9, 1)
     seen["shapes"] = {name: tuple(each.shape) for name, each in model.state_dict().items()}

@@ -34,6 +34,10 @@ class Meshes(NamedTuple):
     column: Mesh  # one rank of each row
     experts: ExpertGroup | None = None  # the ranks that have each layer's experts between them
 
+    def set_timeout(self, seconds: float) -> None:
+        for mesh in self.job, self.row, self.step, self.column:  # the experts follow `step`
+            mesh.control.timeout_seconds = seconds
+
 
 def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
     """Return the grid of `mpu`, or else of `data_group`'s rows, or else of one row. Collective."""

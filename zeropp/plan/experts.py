@@ -23,12 +23,10 @@ def matrix_names(experts: Any) -> tuple[str, str]:
 
 def matrices_of(experts: nn.Module) -> list[nn.Parameter]:
     """Return those two parameters, or none if either is quantized, parametrized or missing."""
-    own = dict.fromkeys(matrix_names(experts)) | torch_private.registries(experts)[0]
-    found = [own[name] for name in matrix_names(experts)]
-    usable = all(
-        each is not None and is_plain(each) and len(full_shape(each)) == 3 for each in found
-    )
-    return found if usable else []
+    own = torch_private.registries(experts)[0]
+    found = [own[name] for name in matrix_names(experts) if own.get(name) is not None]
+    usable = [each for each in found if is_plain(each) and len(full_shape(each)) == 3]
+    return usable if len(usable) == 2 else []
 
 
 def may_be_split(module: nn.Module, name: str, param: nn.Parameter) -> bool:
