@@ -31,7 +31,7 @@ def _public(module: Any) -> dict[str, Any]:
 _ZERO = {"unregister_external_parameter": zero.register_external_parameter}  # neither is needed
 _ONE_BIT = "the 1-bit optimizers", "Use AdamW with zero_quantized_gradients"
 _ONE_BIT_CLASSES = {"adam": "OnebitAdam", "lamb": "OnebitLamb", "zoadam": "ZeroOneAdam"}
-_NO_MOE = "MoE layer of its own", "Plain modules train, and expert_parallel splits transformers'"
+_NO_MOE = "a layer for expert parallelism", "Use plain modules, or transformers' experts"
 
 NAMES: dict[str, dict[str, Any]] = {
     "": {
