@@ -338,6 +338,7 @@ def play(name, program, folder):
         train(engine, player, program.batches)
     except Exception as error:
         raise AssertionError(f"{name}: {program}") from error
+    dist.barrier()  # or a forward that may train would wait for peers that idle in their pool
     weights = {key: value.cpu() for key, value in engine.named_weights()}
     engine.destroy()
     return player.seen, weights
