@@ -1,4 +1,4 @@
-"""Sequence parallelism as accelerate, Trainer and TRL ask for it, against one plain process."""
+"""Sequence parallelism as accelerate, Trainer and TRL ask for it, against one process."""
 
 import pytest
 import torch
@@ -19,9 +19,10 @@ SGD |= {"lr_scheduler_type": "constant", "warmup_steps": 0, "train_sampling_stra
 
 
 @pytest.fixture(scope="module")
-def mistral(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mistral")
-    build("mistral").save_pretrained(folder)
+def experts(tmp_path_factory):
+    """It has a window, sinks and a load-balancing loss."""
+    folder = tmp_path_factory.mktemp("experts")
+    build("gpt_oss").save_pretrained(folder)
     return folder
 
 
@@ -29,8 +30,11 @@ def whole_weights(model):
     return {name: safe_get_full_fp32_param(p).cpu() for name, p in model.named_parameters()}
 
 
+def on_host(model):
+    return {name: weight.cpu() for name, weight in weights_of(model).items()}
+
+
 def in_one_process(model, batches, per_step):
-    """Under sequence parallelism, Trainer's loss is the mean of the micro-batches' means."""
     optimizer = torch.optim.SGD(model.train().parameters(), 0.05)
     for number, batch in enumerate(batches, 1):
         (model(**batch, use_cache=False).loss / per_step).backward()
@@ -44,10 +48,10 @@ def first(rows):
     return rows[0]
 
 
-def train(folder, output, stage, size, by_config, resume=None):
-    ranks = torch.distributed.get_world_size()
-    config = config_for(stage) | {"zero_allow_untested_optimizer": True}
-    asked = {"parallelism_config": ParallelismConfig(sp_size=size)}
+def train(folder, output, numbers, steps, stage=None, size=1, by_config=False, resume=None):
+    """With no `stage`, it is transformers' Trainer alone."""
+    config = stage and config_for(stage) | {"zero_allow_untested_optimizer": True}
+    asked = {"parallelism_config": ParallelismConfig(sp_size=size)} if stage else {}
     if by_config:
         config, asked = config | {"sequence_parallel_size": size}, {}
     args = arguments(
@@ -56,19 +60,20 @@ def train(folder, output, stage, size, by_config, resume=None):
         **SGD | asked,
         per_device_train_batch_size=1,
         per_device_eval_batch_size=1,
-        gradient_accumulation_steps=3,
-        max_steps=4,
-        save_strategy="steps",
+        gradient_accumulation_steps=steps,
+        max_steps=3,
+        save_strategy="steps" if stage else "no",
         save_steps=1,
         remove_unused_columns=False,
     )
-    data = [draw("padded", number) for number in range(12 * ranks // size)]
+    data = [draw("padded", number) for number in numbers]  # their numbers of labels differ
     model = AutoModelForCausalLM.from_pretrained(folder)
     trainer = Trainer(model, args, first, data, [draw("padded", 0)] * 4)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train(resume_from_checkpoint=resume)
     trainer.evaluate()
-    return logged(trainer)["eval_loss"][-1], whole_weights(model)
+    losses = logged(trainer)["loss"] + logged(trainer)["eval_loss"]
+    return losses, whole_weights(model) if stage else on_host(model)
 
 
 def trainers_order(ranks, size):
@@ -86,17 +91,15 @@ def trainers_order(ranks, size):
     [(4, 2, 3, True)] + FULL_SWEEP * [(2, 2, 2, False), (4, 4, 1, False)],
 )
 def test_trainer_trains_evaluates_and_resumes(
-    hf_ranks, mistral, tmp_path, ranks, size, stage, by_config
+    hf_ranks, experts, tmp_path, ranks, size, stage, by_config
 ):
-    model = build("mistral")
-    batches = [draw("padded", number) for number in trainers_order(ranks, size)]
-    expected = in_one_process(model, batches, 3 * ranks // size)
-    final_loss = model(**draw("padded", 0)).loss.item()
+    order, start = trainers_order(ranks, size), (train, experts, tmp_path)
+    ((expected_losses, expected),) = hf_ranks.run(1, *start, order, 3 * ranks // size)
     for resume in (None, str(tmp_path / "checkpoint-1")):  # in the middle of a group's turns
-        runs = hf_ranks.run(ranks, train, mistral, tmp_path, stage, size, by_config, resume)
-        for loss, weights in runs:
+        runs = hf_ranks.run(ranks, *start, sorted(order), 3, stage, size, by_config, resume)
+        for losses, weights in runs:
             assert farthest(weights, expected) < 2e-5
-            assert loss == pytest.approx(final_loss, rel=1e-4)
+            assert losses == pytest.approx(expected_losses, rel=1e-4)
 
 
 def smooth_labels(folder, output):
@@ -107,8 +110,8 @@ def smooth_labels(folder, output):
         trainer.train()
 
 
-def test_a_loss_that_trainer_would_ignore_is_refused(pair, mistral, tmp_path):
-    pair.run(smooth_labels, mistral, tmp_path)
+def test_a_loss_that_trainer_would_ignore_is_refused(pair, experts, tmp_path):
+    pair.run(smooth_labels, experts, tmp_path)
 
 
 def with_accelerate():
@@ -138,7 +141,7 @@ def test_accelerate(pair):
     assert all(farthest(weights, expected) < 2e-5 for weights in pair.run(with_accelerate))
 
 
-def fine_tune_packed(family, pretrained, output, stage, size):
+def fine_tune_packed(family, pretrained, output, steps, stage=None, size=1):
     import trl
     from datasets import Dataset
 
@@ -146,10 +149,11 @@ def fine_tune_packed(family, pretrained, output, stage, size):
     model, seen = build(family), []
     args = arguments(
         output,
-        config_for(stage) | {"zero_allow_untested_optimizer": True},
+        stage and config_for(stage) | {"zero_allow_untested_optimizer": True},
         trl.SFTConfig,
         **SGD,
-        parallelism_config=ParallelismConfig(sp_size=size),
+        parallelism_config=stage and ParallelismConfig(sp_size=size),
+        gradient_accumulation_steps=steps,
         max_steps=2,
         bf16=False,
         packing=True,
@@ -158,19 +162,20 @@ def fine_tune_packed(family, pretrained, output, stage, size):
     )
     texts = [draw("plain", n)["input_ids"][0, : 2 + n * 5 % 9].tolist() for n in range(48)]
     tokenizer = AutoTokenizer.from_pretrained(pretrained)
-    data = Dataset.from_dict({"input_ids": texts})
+    labels = [[-100] * (n % len(text)) + text[n % len(text) :] for n, text in enumerate(texts)]
+    data = Dataset.from_dict({"input_ids": texts, "labels": labels})
     trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
     trainer.remove_callback(transformers.PrinterCallback)
-    names = "input_ids", "position_ids", "shift_labels"
     step = trainer.training_step
 
     def record(model, inputs, *args):
-        seen.append({name: inputs[name].cpu() for name in names})
+        documents = int((inputs["position_ids"] == 0).sum())
+        seen.append((documents, int((inputs.get("labels", inputs["input_ids"]) != -100).sum())))
         return step(model, inputs, *args)
 
     trainer.training_step = record
     trainer.train()
-    return seen, whole_weights(model)
+    return seen, whole_weights(model) if stage else on_host(model)
 
 
 @pytest.mark.parametrize(
@@ -179,17 +184,9 @@ def fine_tune_packed(family, pretrained, output, stage, size):
 )
 def test_trls_sft_with_packing(hf_ranks, pretrained, tmp_path, family, ranks, size, stage):
     pytest.importorskip("trl")
-    runs = hf_ranks.run(ranks, fine_tune_packed, family, pretrained, tmp_path, stage, size)
-    batches = []
-    for turn in zip(*(seen for seen, _ in runs), strict=True):
-        for start in range(0, ranks, size):
-            parts = turn[start : start + size]
-            tokens, positions = (
-                torch.cat([part[name] for part in parts], 1)
-                for name in ("input_ids", "position_ids")
-            )
-            assert (positions == 0).sum() > 2
-            labels = tokens.masked_fill(positions == 0, -100)
-            batches.append({"input_ids": tokens, "position_ids": positions, "labels": labels})
-    expected = in_one_process(build(family), batches, 2 * ranks // size)
+    start = fine_tune_packed, family, pretrained, tmp_path
+    ((seen, expected),) = hf_ranks.run(1, *start, 2 * ranks // size)
+    documents, labels = zip(*seen, strict=True)
+    assert min(documents) > 2 and len(set(labels)) > 2
+    runs = hf_ranks.run(ranks, *start, 2, stage, size)
     assert all(farthest(weights, expected) < 2e-5 for _, weights in runs)

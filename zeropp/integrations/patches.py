@@ -29,6 +29,7 @@ from zeropp.integrations import (
     preparing_again,
     pretrained,
     quantized,
+    sequence_loss,
     sequence_parallel,
     trainer_calls,
     updates,
@@ -89,6 +90,7 @@ def _apply_to_config_class(cls: type) -> None:
         wrap(trainer.Trainer, "train", _end_on_one_model)
         trainer_calls.apply(trainer)
         sequence_parallel.apply_to_trainer(trainer)
+        sequence_loss.apply(trainer)
 
 
 def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> None:
