@@ -35,13 +35,20 @@ class OneCall:
         if self._runtime is None:
             yield
             return
-        unit, holder = (
-            self._runtime.model.homes[self._params[0]].unit,
-            nn.ParameterList(self._params),
-        )
+        model = self._runtime.model
+        unit = model.homes[self._params[0]].unit
+        # A call from outside any other starts a pass, which the ranks know by its module's name.
+        is_inner = self._runtime.schedule.running
+        holder = nn.Module() if is_inner else _smallest_owner(model.module, set(self._params))
         with hooks.calling(self._runtime, holder, unit, [], inputs), self.recompute():
             yield
 
     def recompute(self) -> contextlib.AbstractContextManager[None]:
         """For a tile that runs again in backward, which has retraced to the call by then."""
         return self._runtime.schedule.borrowing() if self._runtime else contextlib.nullcontext()
+
+
+def _smallest_owner(module: nn.Module, params: set[nn.Parameter]) -> nn.Module:
+    owners = (child for child in module.children() if params.issubset(child.parameters()))
+    inner = next(owners, None)
+    return module if inner is None else _smallest_owner(inner, params)
