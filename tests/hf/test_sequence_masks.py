@@ -17,6 +17,7 @@ from transformers import masking_utils
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from zeropp.errors import UsageError
+from zeropp.plan import attention_blocks
 from zeropp.sequence import fitness, pieces
 from zeropp.sequence.reach import Pattern, Reach
 
@@ -64,7 +65,7 @@ def test_pieces_give_what_the_dense_mask_does(maker):
         )
         inputs = torch.randn(3, 1, 2, length, 4, dtype=torch.float64, requires_grad=True)
         theirs = scaled_dot_product_attention(*inputs, None if dense is None else dense == 0)
-        with mock.patch.object(pieces, "_MOST_QUERIES", drawn.randint(1, 8)):
+        with mock.patch.object(attention_blocks, "_MOST_QUERIES", drawn.randint(1, 8)):
             ours = in_pieces(MAKERS[maker](size), positions, real, inputs.unbind()).transpose(1, 2)
         grads = [torch.autograd.grad(each.sin().sum(), inputs) for each in (ours, theirs)]
         torch.testing.assert_close((ours, grads[0]), (theirs, grads[1]), msg=f"seed {seed}")

@@ -74,6 +74,24 @@ def test_activations_are_within_15_percent_of_the_measured_peak(tmp_path, family
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.15)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "mistral"], ids=["eager", "sdpa with a window"])
+def test_so_they_are_where_attention_makes_matrices_of_tokens(tmp_path, family):
+    settings = SMALL | {"num_hidden_layers": 2, "vocab_size": 1000, "sliding_window": 64}
+    folder, batch, way = save(tmp_path, family, settings), Batch(1, 1024), Way(True, 128)
+    estimated = trace(build_without_weights(folder), batch, way).device
+    assert estimated == pytest.approx(measured_peak(folder, batch, way), rel=0.15)
+
+
+def test_the_output_names_the_attention_and_the_way_to_a_smaller_one(capsys, tmp_path):
+    folder = save(tmp_path, "gemma2", SMALL | {"num_hidden_layers": 1})
+    flags = f"estimate {folder} --ranks-per-node 1 --device-gb 8 --sequence-length 32k".split()
+    assert main(flags) == 1
+    said = capsys.readouterr().out
+    assert "with eager attention, its default" in said and "use flash attention" in said
+    assert main([*flags, "--attention", "flash_attention_2"]) == 0
+    assert "with flash attention\n" in capsys.readouterr().out
+
+
 def test_a_count_is_guessed_as_llama_is_traced(tmp_path):
     folder, batch = save(tmp_path, "llama", LLAMA_8B), Batch(1, 64_000)
     for way in ladder(Way(), on_nvme=False):
@@ -149,6 +167,7 @@ def test_a_longer_sequence_computes_for_longer_than_its_tokens_alone(capsys):
     [
         ("--sequence-length 0", "must be from 1 to"),
         ("--micro-batch-size 2", "needs --sequence-length"),
+        ("--attention sdpa", "needs --sequence-length"),
         ("--sequence-length 9 --micro-batch-size 0", "must be above 0"),
     ],
 )

@@ -122,7 +122,7 @@ def run(args: argparse.Namespace) -> int:
     if args.sequence_length:
         config = estimate_advice.plainest_config(own, ranks, optimizer)
         batch = Batch(config.train_micro_batch_size_per_gpu, args.sequence_length)
-        counter = model.counter(config, batch)
+        counter = model.counter(config, batch, args.attention)
         estimate_activations.print_activations(counter, way_of(config))
     if args.device_gb is None:
         print("Give --device-gb, a GPU's memory, to have settings recommended.")
@@ -178,7 +178,7 @@ def _count(text: str) -> float | None:
 class _Model(NamedTuple):
     outline: Callable[[Config], Outline]
     flops: float  # for a token: 2 a parameter in forward, 2 in backward, and 2 for its gradient
-    counter: Callable[[Config, Batch], Counter]
+    counter: Callable[[Config, Batch, str | None], Counter]
     description: str = ""
 
 

@@ -14,12 +14,24 @@ from zeropp.estimate.activations import Activations, Batch, Way
 
 _LONGEST = 10**9
 _GUESSED_HEADS = 32
+_KINDS = ["eager", "sdpa", "flash"]
+_MATRICES = {
+    "eager": "Eager attention makes a matrix of tokens by tokens for each head",
+    "sdpa": "Padding or packing would add a mask of tokens by tokens, as a window does",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("to have activations worked out").add_argument
     add("--sequence-length", type=length, help="tokens in the longest sequence: 32768, or 32k")
     add("--micro-batch-size", type=int, help="sequences in one (default: the config's, or 1)")
+    add("--attention", type=_attention, choices=_KINDS, help="(default: transformers' choice)")
+
+
+def _attention(text: str) -> str:
+    """Flash and flex attention, by any of their names, make no matrix of tokens by tokens."""
+    text = text.strip().lower()
+    return "flash" if "flash" in text or "flex" in text else text
 
 
 def length(text: str) -> int:
@@ -32,8 +44,9 @@ def length(text: str) -> int:
 def check_arguments(args: argparse.Namespace) -> None:
     if args.sequence_length is not None and not 0 < args.sequence_length <= _LONGEST:
         raise UsageError(f"--sequence-length must be from 1 to {_LONGEST:,}.")
-    if args.micro_batch_size is not None and args.sequence_length is None:
-        raise UsageError("--micro-batch-size needs --sequence-length.")
+    for flag in ("micro_batch_size", "attention"):
+        if getattr(args, flag) is not None and args.sequence_length is None:
+            raise UsageError(f"--{flag.replace('_', '-')} needs --sequence-length.")
 
 
 class Counter(NamedTuple):
@@ -41,25 +54,32 @@ class Counter(NamedTuple):
     activations: Callable[[Way], Activations]
     can_share: Callable[[int], bool]  # whether a group of so many ranks can share a sequence
     description: str
+    attention: str = "flash"
 
 
-def guessing(parameters: float, config: Config, batch: Batch) -> Counter:
+def guessing(parameters: float, config: Config, batch: Batch, attention: str | None) -> Counter:
+    if attention == "eager":
+        log.warn("A guess leaves out the matrices of eager attention, which may be far larger.")
     itemsize = config.element.itemsize if config.element else 4
     count = functools.partial(activations.guess, parameters, itemsize, batch)
-    like = f"a Llama of this size with a vocabulary of {activations.GUESSED_VOCABULARY:,}"
+    vocabulary = f"a vocabulary of {activations.GUESSED_VOCABULARY:,}"
+    like = f"a Llama of this size with {vocabulary} and flash attention"
     return Counter(batch, count, lambda size: size <= _GUESSED_HEADS, f"guessed for {like}")
 
 
-def tracing(source: str, parameters: float, config: Config, batch: Batch) -> Counter:
+def tracing(
+    source: str, parameters: float, config: Config, batch: Batch, attention: str | None
+) -> Counter:
     """For a config.json. A model that cannot be traced is guessed, with a warning."""
     import torch
 
     from zeropp.estimate.architectures import build_without_weights
-    from zeropp.estimate.tracing import trace
+    from zeropp.estimate.tracing import default_attention, trace
     from zeropp.sequence.fitness import check_modules
 
     build = functools.partial(build_without_weights, source, config.dtype or torch.float32)
-    traced = functools.cache(lambda way: trace(build(), batch, way))
+    kind = attention or default_attention(build())
+    traced = functools.cache(lambda way: trace(build(), batch, way, kind))
 
     def count(way: Way) -> Activations:
         return traced(way._replace(offload="cpu") if way.offload == "nvme" else way)
@@ -80,8 +100,10 @@ def tracing(source: str, parameters: float, config: Config, batch: Batch) -> Cou
             f"This model cannot be run on {batch.length:,} tokens without weights ({reason}), so "
             "its activations are guessed. Measure them, and give --activations-gb."
         )
-        return guessing(parameters, config, batch)
-    return Counter(batch, count, can_share, "found by running the model, with fused attention")
+        return guessing(parameters, config, batch, kind)
+    whose = "" if attention else ", its default"
+    description = f"found by running the model with {kind} attention{whose}"
+    return Counter(batch, count, can_share, description, kind)
 
 
 def print_activations(counter: Counter, own: Way) -> None:
@@ -90,6 +112,9 @@ def print_activations(counter: Counter, own: Way) -> None:
     found = {way: counter.activations(way) for way in activations.ladder(own, on_nvme=False)}
     rows = [[way.name, *map(_gigabytes, each[:2])] for way, each in found.items()]
     print_table([["activations", "device", "offloaded"], *rows])
+    if counter.attention in _MATRICES:
+        print(f"{_MATRICES[counter.attention]}.")
+        print("Flash attention makes none: load the model with it, and give --attention flash.")
 
 
 def _gigabytes(size: float) -> str:

@@ -89,6 +89,7 @@ def advise(
     if advice.choice is None:
         ways = ["give --nvme-path"] * (fused and not room.nvme_path)
         ways += ["use 8-bit state"] * (fused and plainest.zeropp.optimizer_state_bits != 8)
+        ways += ["use flash attention"] * bool(counter and counter.attention == "eager")
         ways += ["shorten the micro-batch"] * bool(room.way)
         print(f"\nNothing fits: {', '.join([*ways, 'add nodes'])}, or train adapters.")
         return 1

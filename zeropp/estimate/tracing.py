@@ -2,12 +2,13 @@
 
 Nothing is computed or allocated there, but tensors are made and freed as on a GPU, so a log of
 their sizes gives the peak. The parts that need values or a device have stand-ins here, which make
-and keep what the real ones do: fused attention, tiles and offload.
+and keep what the real ones do: attention's masks and kernels, tiles and offload.
 """
 
 import contextlib
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,19 +19,29 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from zeropp import torch_private
 from zeropp.estimate.activations import Activations, Batch, Way
+from zeropp.plan.attention_blocks import queries_in_a_block
 from zeropp.plan.tiled import norms_after_mlps, token_wise_modules
 
 _ATTENTION = "zeropp_estimate"
 _MOST_OPERATIONS = 200_000  # a model that loops over its tokens would take hours
 
 
-def trace(model: Any, batch: Batch, way: Way) -> Activations:
-    """`model` is on the meta device, in the dtype that it trains in."""
+def default_attention(model: Any) -> str:
+    """Return what `from_pretrained` would choose. Each model inside a model chooses for itself."""
+    inner = [each for each in model.modules() if hasattr(each, "_supports_sdpa")]
+    return "sdpa" if all(each._supports_sdpa for each in inner) else "eager"
+
+
+def trace(model: Any, batch: Batch, way: Way, attention: str | None = None) -> Activations:
+    """`model` is on the meta device, in the dtype that it trains in.
+
+    `attention` is "eager", "sdpa" or "flash", and by default the model's own.
+    """
     from transformers import AttentionInterface
 
     length = -(-batch.length // way.group)
-    flops: list[float] = []
-    AttentionInterface.register(_ATTENTION, functools.partial(_attend, batch, way, flops))
+    attend = _Attention(batch, way.group, attention or default_attention(model))
+    AttentionInterface.register(_ATTENTION, attend)
     for module in model.modules():
         if hasattr(module, "config"):
             module.config._attn_implementation = _ATTENTION
@@ -52,7 +63,7 @@ def trace(model: Any, batch: Batch, way: Way) -> Activations:
     with log:
         with offload.hooks() if way.offload != "none" else contextlib.nullcontext():
             loss = _loss(model, tokens, head, size)
-        forward_flops = sum(flops)
+        forward_flops = attend.flops
         loss.backward()
     return Activations(log.peak() + offload.ahead, offload.nbytes, forward_flops)
 
@@ -127,40 +138,80 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _attend(
-    batch: Batch, way: Way, flops: list[float], module: Any, *tensors: Any, **options: Any
-) -> tuple[Tensor, None]:
-    query, key, value = tensors[:3]
-    window = options.get("sliding_window") or batch.length
-    causal = getattr(module, "is_causal", True)
-    seen = min(window, batch.length / 2 if causal else batch.length)  # by the average token
-    flops.append(2 * seen * query.shape[1] * (query.shape[3] + value.shape[3]))
-    if way.group == 1:
-        return _FusedAttention.apply(query, key, value), None
-    # A rank's heads of the whole sequence are as large as all the heads of its slice.
-    traded = (_Traded.apply(each) for each in (query, key, value))
-    return _Traded.apply(_FusedAttention.apply(*traded)), None
+class _Attention:
+    """A function of transformers' attention interface. The model makes no masks for it."""
+
+    def __init__(self, batch: Batch, group: int, kind: str) -> None:
+        self._batch, self._group, self._kind = batch, group, kind
+        self.flops = 0.0  # for a token
+        self._masks: dict[object, Tensor] = {}  # the layers of one kind share theirs
+
+    def __call__(self, module: Any, *tensors: Any, **options: Any) -> Any:
+        (query, key, value), length = tensors[:3], self._batch.length
+        window = min(options.get("sliding_window") or length, length)
+        causal = getattr(module, "is_causal", True)
+        seen = min(window, length / 2 if causal else length)  # by the average token
+        self.flops += 2 * seen * query.shape[1] * (query.shape[3] + value.shape[3])
+        is_masked = self._kind == "eager" or (self._kind == "sdpa" and window < length)
+        if self._group > 1:
+            # A rank's heads of the whole sequence are as large as all the heads of its slice.
+            traded = (_Traded.apply(each) for each in (query, key, value))
+            scratch = self._bytes_of_a_block(query, window) if is_masked else 0
+            return _Traded.apply(_FusedAttention.apply(*traded, None, scratch)), None
+        if not is_masked:
+            return _FusedAttention.apply(query, key, value, None, 0), None
+        shape = len(query), 1, query.shape[2], key.shape[2]
+        if self._kind == "eager":
+            eager = sys.modules[type(module).__module__].eager_attention_forward
+            options.pop("attention_mask", None)
+            mask = self._mask(window, shape, query.dtype)
+            return eager(module, query, key, value, mask, **options)
+        # Beside a mask transformers repeats the shared heads, and torch makes the mask a bias.
+        bias = self._mask(window, (1, *shape[1:]), torch.bool).new_empty(shape, dtype=query.dtype)
+        if (readers := query.shape[1] // key.shape[1]) > 1:
+            key, value = (each.repeat(1, readers, 1, 1) for each in (key, value))
+        return _FusedAttention.apply(query, key, value, bias, 0), None
+
+    def _mask(self, window: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (window, shape) not in self._masks:
+            self._masks[window, shape] = torch.empty(shape, dtype=dtype, device="meta")
+        return self._masks[window, shape]
+
+    def _bytes_of_a_block(self, query: Tensor, window: int) -> int:
+        """Sequence parallelism masks a block of queries at a time, and again in backward."""
+        if self._kind != "eager":
+            return queries_in_a_block(window) * window * (1 + query.itemsize)
+        scores = window * len(query) * -(-query.shape[1] // self._group)
+        queries = min(queries_in_a_block(scores), self._batch.length)
+        return queries * scores * (3 * 4 + query.itemsize)  # softmax's backward is in fp32
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Flash attention. It takes (batch, heads, tokens, width), and returns the tokens first."""
+    """Flash attention. It takes (batch, heads, tokens, width), and returns the tokens first.
+
+    It keeps `bias` for backward, which needs `scratch` further bytes.
+    """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, scratch: int
+    ) -> Tensor:
         batch, heads, tokens, _ = query.shape
         output = query.new_empty(batch, tokens, heads, value.shape[3])
         sums = query.new_empty(batch, heads, tokens, dtype=torch.float32)
-        ctx.save_for_backward(query, key, value, output, sums)
+        ctx.save_for_backward(query, key, value, output, sums, bias)
+        ctx.scratch = scratch
         return output
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *_kept = ctx.saved_tensors
         # It sums the query's gradient in fp32, and a shared head's from one for each query head.
         _scratch = [torch.empty_like(query, dtype=torch.float32)]
+        _scratch.append(query.new_empty(ctx.scratch, dtype=torch.uint8))
         if key.shape[1] < query.shape[1]:
             _scratch += [torch.empty_like(query), torch.empty_like(query)]
-        return tuple(map(torch.empty_like, (query, key, value)))
+        return *map(torch.empty_like, (query, key, value)), None, None
 
 
 class _Traded(torch.autograd.Function):

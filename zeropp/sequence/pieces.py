@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from zeropp.plan.attention_blocks import queries_in_a_block
 from zeropp.sequence import randomness
 from zeropp.sequence.reach import Block, Reach
-
-_MOST_QUERIES, _FEWEST_QUERIES = 2048, 16  # in a block
-_MOST_SCORES = 2**28  # that a block holds at once: those of all heads if eager, or else its mask
 
 # From queries, keys, values, sinks and a boolean mask to (batch, tokens, heads, width).
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -34,7 +32,7 @@ class Pieces:
     def plan(reach: Reach, causal: bool, eager: bool, query: Tensor) -> "Pieces":
         (rows, heads, length, _), stretches, blocks = query.shape, [], []
         scores = reach.widest() * (rows * heads if eager else 1)
-        size = min(max(_MOST_SCORES // scores, _FEWEST_QUERIES), _MOST_QUERIES)
+        size = queries_in_a_block(scores)
         runs = [] if eager else reach.closed_runs(causal)
         cuts = [0, *(cut for run in runs for cut in (run.start, run.stop)), length]
         for (start, stop), masked in zip(itertools.pairwise(cuts), itertools.cycle([True, False])):
