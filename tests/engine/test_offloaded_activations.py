@@ -20,6 +20,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
+from wide_cases import wide
 
 from zeropp import torch_private
 from zeropp.config import load_config
@@ -248,7 +249,7 @@ def train_both_ways(make, settings, device, folder, loop=oracle.one_backward):
 @pytest.mark.parametrize("loop", [oracle.one_backward, twice, several])
 @pytest.mark.parametrize("device", ["cpu", "nvme"])
 @pytest.mark.parametrize("recompute", [None, "reentrant", "plain"])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [wide(0), wide(1), 2, 3])
 def test_training_changes_by_no_bit(ranks, tmp_path, stage, recompute, device, loop):
     make = partial(Varying, recompute)
     ranks.run(2, train_both_ways, make, config(stage, 2), device, str(tmp_path), loop)
@@ -267,7 +268,7 @@ def test_training_is_plain_pytorchs(ranks, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [wide(2), 3])
 def test_compiled_blocks(ranks, tmp_path, stage):
     settings = config(stage, compile={"enabled": True, "backend": "aot_eager"})
     ranks.run(1, train_both_ways, Stack, settings, "nvme", str(tmp_path))
@@ -342,6 +343,30 @@ def test_which_calls_offload(ranks):
     assert sent(0, by_parts) == sent(3, by_parts) != [[]]
     assert sent(2, interrupted) != [[]]
     assert sent(3, under_own_hooks) == sent(3, recomputed_whole) == sent(2, on_copies) == [[]]
+
+
+def as_one_graph(model, tokens):
+    return torch.compile(model, backend="aot_eager")(tokens)
+
+
+def block_by_block(model, tokens):
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    return model(tokens)
+
+
+def said_by_a_forward(call):
+    with Log() as log:
+        sent_by_a_forward(2, call)
+    return "".join(line for line in log.text.splitlines() if "offload_activations" in line)
+
+
+@pytest.mark.slow
+def test_a_forward_that_cannot_be_offloaded_says_why(ranks):
+    said = partial(ranks.run, 1, said_by_a_forward)
+    assert said(whole) == said(block_by_block) == [""]
+    assert "one compiled graph" in said(as_one_graph)[0]
+    assert "other saved-tensor hooks" in said(under_own_hooks)[0]
 
 
 class Checkpointing(Stack):

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from zeropp import torch_private
+from zeropp import log, torch_private
 from zeropp.comm.bootstrap import local_device
 from zeropp.plan.policy import choose_place
 from zeropp.training import hooks
-from zeropp.training.activations import Offloader
+from zeropp.training.activations import Census, Offloader, is_offloader
 from zeropp.training.model import ShardedModel
 from zeropp.training.saved_tensors import hooks_beneath_stage_3
+
+_MOST_OF_ONE_OPERATION = 7  # saved tensors, as of fused attention. More are a compiled graph's.
 
 
 def _may_open() -> bool:
@@ -34,8 +36,10 @@ def hook_activations(model: ShardedModel, offloader: Offloader) -> list[hooks.Ho
     @torch.compiler.disable
     def enter(called: nn.Module, *_: Any) -> None:
         if _may_open():
-            opener[0] = id(called)
+            opener[0], offloader.census = id(called), Census()
             context.__enter__()
+        elif called is model.module:
+            _say_if_displaced(called)
 
     @torch.compiler.disable
     def leave(called: nn.Module, *_: Any) -> None:
@@ -45,6 +49,8 @@ def hook_activations(model: ShardedModel, offloader: Offloader) -> list[hooks.Ho
         if opener[0] == id(called) and hooks_beneath_stage_3() == pair:
             opener[0] = 0
             context.__exit__()
+            if called is model.module:
+                _say_if_one_graph(called, offloader.census)
         offloader.send_idle()  # such as the module's local variables
 
     added: list[hooks.Hook] = []
@@ -59,6 +65,26 @@ def hook_activations(model: ShardedModel, offloader: Offloader) -> list[hooks.Ho
         added.append(nn.Module.register_forward_pre_hook(module, before, prepend=True))
         added.append(nn.Module.register_forward_hook(module, after, always_call=True))
     return added
+
+
+def _say_if_displaced(root: nn.Module) -> None:
+    theirs = hooks_beneath_stage_3()
+    is_forward = torch.is_grad_enabled() and not torch_private.autograd_is_running()
+    if is_forward and theirs is not None and not is_offloader(theirs):
+        log.warn_once(
+            f"offload_activations does nothing while {type(root).__name__} runs under other "
+            "saved-tensor hooks, such as those of save_on_cpu, of TRL's activation_offloading, or "
+            "of a checkpoint around the whole model. Leave one of the two out."
+        )
+
+
+def _say_if_one_graph(root: nn.Module, census: Census) -> None:
+    if census.most_by_one_node > max(census.total / 2, _MOST_OF_ONE_OPERATION):
+        log.warn_once(
+            f"offload_activations saves little or no memory, as most of {type(root).__name__} is "
+            "one compiled graph, whose activations cannot move until it has made them all. Compile "
+            "its blocks one by one, as engine.compile() does, and not the whole by torch.compile."
+        )
 
 
 def offloading_to_host(pin_memory: bool = True) -> contextlib.AbstractContextManager[Any]:

@@ -80,6 +80,20 @@ class _Saved:
         self.storage: _Storage | None = None  # set if it may leave
 
 
+class Census:
+    """Counts the storages that a forward saves, and the most that one node of its graph does."""
+
+    def __init__(self) -> None:
+        self.total = self.most_by_one_node = 0
+        self._node = self._by_this_node = 0
+
+    def count(self) -> None:
+        node = torch_private.next_node_number()  # it stays the same while a node saves its tensors
+        self._by_this_node = self._by_this_node + 1 if node == self._node else 1
+        self._node, self.total = node, self.total + 1
+        self.most_by_one_node = max(self.most_by_one_node, self._by_this_node)
+
+
 class Offloader:
     def __init__(self, device: torch.device, place: Place) -> None:
         self._device, self.arena, self._mover = device, Arena(place), Mover(device, place)
@@ -91,6 +105,7 @@ class Offloader:
         self._leaving: deque[weakref.ref[_Storage]] = deque()
         self._fetched = weakref.WeakSet[_Storage]()
         self._graph: int | None = None
+        self.census = Census()
 
     def hooks(self) -> saved_tensors_hooks:
         return saved_tensors_hooks(*map(torch.compiler.disable, (self.pack, self.unpack)))
@@ -108,6 +123,7 @@ class Offloader:
         if (storage := known() if known else None) is None:
             storage = _Storage(tensor.untyped_storage().nbytes())
             self._bytes_saved += storage.nbytes
+            self.census.count()
         self.send_idle()
         storage.saves.append(weakref.ref(saved))
         storage.streams |= self._mover.current_streams()

@@ -1,0 +1,10 @@
+"""Cases that add little to their neighbours, and so are left to `--every-case`."""
+
+import pytest
+
+_LEFT_OUT = pytest.mark.skipif("not config.option.every_case", reason="left to --every-case")
+
+
+def wide(*values):
+    """A case, or one value of an axis."""
+    return pytest.param(*values, marks=_LEFT_OUT)
