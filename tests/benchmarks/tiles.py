@@ -125,9 +125,10 @@ def simulate_steps(args):
         )
         return f"{tiled.seconds / plain.seconds - 1:+.1%}"
 
-    print("| Family | Recompute | 8,192 tokens | 32,768 |\n|---|---|---|---|")
+    print("| Family | Recompute | 8,192 tokens | 16,384 | 32,768 |\n|---|---|---|---|---|")
     for case in [("llama", True), ("gemma2", True), ("llama", "reentrant"), ("llama", False)]:
-        print("|", *case[:1], "|", case[1], "|", cost(*case, 8192), "|", cost(*case, 32768), "|")
+        cells = [*case, *(cost(*case, length) for length in (8192, 16384, 32768))]
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 def main():

@@ -8,7 +8,9 @@ again, as far as its last saved tensor, which for an MLP leaves out the last pro
 
 The whole inputs are saved once, before any tile runs. Non-reentrant checkpointing stops its own
 recompute at the last tensor that a layer saves. So a layer that ends in a tiled MLP is recomputed
-only up to the MLP, and the tiles' recompute takes the place of the rest.
+only up to the MLP, and the tiles' recompute takes the place of the rest. A reentrant one runs the
+whole layer, and its backward follows at once. There the last tile keeps its tensors, as backward
+starts with that tile and would only make them again.
 """
 
 import contextlib
@@ -23,6 +25,7 @@ from zeropp import torch_private
 from zeropp.errors import UsageError
 from zeropp.sequence.tiles import graphs
 from zeropp.sequence.tiles.units import OneCall
+from zeropp.training.saved_tensors import hooks_beneath_stage_3
 
 
 def run_tiles(
@@ -40,14 +43,20 @@ def run_tiles(
     with call.forward(inputs), graphs.autocast(device, graphs.autocast_dtype(device)):
         if not torch.is_grad_enabled():
             return [function(*tile) for tile in _split(inputs, size, dim)]
-        sums = _WideSums(weights)
+        count = -(-inputs[0].shape[dim] // size)
+        sums = _WideSums(weights if count > 2 else ())  # a sum of two is rounded once either way
         inputs = sums.attach(inputs)
         job = _Job(function, inputs, size, dim, call, weights)
+        # A recompute that is not reentrant has hooks open, which expect forward's tensors again.
+        is_reentrant = torch_private.autograd_is_running() and hooks_beneath_stage_3() is None
         outputs = []
         for index, tile in enumerate(_split(inputs, size, dim)):
             first_number, recomputed = torch_private.next_node_number(), _Tile(job, index)
-            with graphs.saving(recomputed.pack, recomputed.unpack):
+            if is_reentrant and index == count - 1:
                 outputs.append(function(*tile))
+            else:
+                with graphs.saving(recomputed.pack, recomputed.unpack):
+                    outputs.append(function(*tile))
             sums.divert(outputs[-1], first_number, tile)
         return outputs
 
