@@ -5,6 +5,7 @@ import torch
 from hf_runs import arguments, config_for, logged, samples
 from ranks import Log
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from wide_cases import wide
 
 from zeropp.integrations import enable
 
@@ -56,7 +57,7 @@ def train(kind, pretrained, output, config):
     return figures, max(widths), said.text
 
 
-@pytest.mark.parametrize("kind", ["plain", "smoothed", "sft", "dpo"])
+@pytest.mark.parametrize("kind", ["plain", wide("smoothed"), "sft", "dpo"])
 def test_a_trainer_logs_what_it_does_under_ddp(pair, pretrained, tmp_path, kind):
     pytest.importorskip("trl")
     expected, untiled, _ = pair.run(train, kind, pretrained, tmp_path, None)[0]

@@ -107,6 +107,7 @@ def cases(table):
     return [pytest.param(*v.values, marks=v.marks, id=k) for k, v in wrapped.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", cases(IN_TILES))
 def test_these_never_make_the_logits_whole(read):
     assert compare(read) <= TILE

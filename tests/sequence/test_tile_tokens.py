@@ -12,6 +12,7 @@ import torch
 from ranks import Log
 from tile_models import FAMILIES, VOCABULARY, Language, Watch, autocast, gradients, pretrained
 from torch import nn
+from wide_cases import wide
 
 from zeropp.errors import UsageError
 from zeropp.sequence.tiles.models import set_tile_tokens
@@ -140,7 +141,9 @@ def work_of_a_step(family, recompute, tile):
     return watch.flops
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "granite", "gpt2", "t5", "gemma2", "olmo2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "t5", "gemma2", *map(wide, ["qwen3", "granite", "gpt2", "olmo2"])]
+)
 def test_with_recompute_tiles_add_no_matrix_product(family):
     assert work_of_a_step(family, "plain", TILE) == work_of_a_step(family, "plain", None)
 
@@ -149,6 +152,12 @@ def test_without_recompute_they_add_all_but_the_last_product_of_each_mlp():
     added = work_of_a_step("llama", None, TILE) - work_of_a_step("llama", None, None)
     layers, products = 2, 2
     assert added == layers * products * 2 * TOKENS.numel() * 16 * 24
+
+
+def test_with_reentrant_recompute_they_spare_the_last_tile_too():
+    added = work_of_a_step("llama", "reentrant", 13) - work_of_a_step("llama", "reentrant", None)
+    layers, products = 2, 2
+    assert added == layers * products * 2 * (TOKENS.numel() - 13) * 16 * 24
 
 
 class Doubling(torch.autograd.Function):
@@ -258,8 +267,8 @@ def settings(stage, zero=None, **top):
 @pytest.mark.parametrize(
     ("stage", "family", "recompute"),
     [
-        (0, "gpt2", "reentrant"),
-        (1, "lora", None),
+        wide(0, "gpt2", "reentrant"),
+        wide(1, "lora", None),
         (2, "qwen2_moe", "plain"),
         (3, "qwen3", None),
         (3, "gemma2", "plain"),
@@ -273,9 +282,19 @@ def test_ranks_with_different_numbers_of_tiles_train_as_one_process(
     oracle.check(ranks, 2, make, settings(stage), optimizer=oracle.sgd, steps=2)
 
 
-@pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
-@pytest.mark.parametrize("most", [1200, 500], ids=["an MLP is a unit", "its layers are"])
+@pytest.mark.parametrize(
+    ("most", "recompute"),
+    [
+        (1200, None),
+        (500, "plain"),
+        (500, "reentrant"),
+        wide(500, None),
+        wide(1200, "plain"),
+        wide(1200, "reentrant"),
+    ],
+)
 def test_units_may_be_smaller_than_a_layer(ranks, most, recompute):
+    """At 1,200 parameters an MLP is a unit, and at 500 its layers are."""
     config = settings(3, {"stage3_max_live_parameters": most})
     make = partial(Language, "llama", recompute)
     oracle.check(ranks, 2, make, config, optimizer=oracle.sgd, steps=2)
@@ -292,7 +311,7 @@ def read_after_the_step(stage):
     return output.logits.cpu().clone() + 0 if engine.global_rank == 0 else None
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [wide(2), 3])
 def test_one_rank_may_read_the_logits_after_the_step(ranks, stage):
     expected = oracle.build(partial(pretrained, "qwen3"), 0)(TOKENS).logits
     torch.testing.assert_close(ranks.run(2, read_after_the_step, stage)[0], expected)

@@ -11,6 +11,7 @@ from tile_models import autocast, gradients
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from wide_cases import wide
 
 from zeropp.comm.mesh import Mesh
 from zeropp.errors import UsageError
@@ -235,7 +236,7 @@ def train_and_count(make, settings, loop):
 @pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("loss", ["fused", "general", "outside"])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3, "3, small units"])
+@pytest.mark.parametrize("stage", [wide(0), wide(1), 2, 3, "3, small units"])
 def test_ranks_with_different_tiles_train_as_one_process_and_send_no_more(
     ranks, stage, loss, tied, recompute
 ):
@@ -253,7 +254,7 @@ def test_ranks_with_different_tiles_train_as_one_process_and_send_no_more(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [wide(1), 3])
 def test_fp16_with_a_loss_scale_trains_as_without_tiles(ranks, stage):
     settings = oracle.config(stage, accumulation=2, fp16={"enabled": True, "loss_scale": 1024})
     make = partial(Tiled, listed=False)
