@@ -1,5 +1,6 @@
 """What it costs at stage 3 when ranks take different paths. test_drawn_paths.py checks results."""
 
+import time
 from unittest import mock
 
 import oracle
@@ -10,8 +11,10 @@ import torch.distributed as dist
 from paths import of_paths
 
 import zeropp
+from zeropp.comm import ballots
 from zeropp.errors import UsageError
-from zeropp.training import routine, unit
+from zeropp.runtime.sequence_parallel.ulysses_sp import TiledMLP
+from zeropp.training import mover, routine, unit
 
 TRUNK = ["call 0", "call 1", "call 2", "call 3"]
 BOTH = ["call 4", "call 5", *TRUNK]
@@ -164,3 +167,84 @@ def test_paths_may_differ_in_a_backward_through_two_engines(ranks):
     steps = [(TRUNK, TRUNK), (TRUNK[3:], TRUNK), (BOTH, TRUNK[2:]), (TRUNK, BOTH), ([], BOTH)]
     for weights in ranks.run(2, train_through_two_engines, steps):
         torch.testing.assert_close(weights, train_through_two_engines(steps), rtol=0, atol=2e-5)
+
+
+def read_in_a_hook_of_rank_0(program):
+    engine, player = paths.start(program)
+    norms = []
+    if dist.get_rank() == 0:
+        weight = player.model.trunk[0].up.weight
+        weight.register_post_accumulate_grad_hook(lambda param: norms.append(param.norm().item()))
+    for batch in program.batches:
+        player.loss(batch).backward()
+        engine.step()
+    return norms, {name: weight.cpu() for name, weight in engine.named_weights()}
+
+
+def test_one_rank_may_read_a_weight_in_a_hook_that_ends_a_plain_backward(ranks):
+    program = of_paths((TRUNK, TRUNK), (TRUNK, TRUNK), ours={"timeout_seconds": 20})
+    norms, weights = ranks.run(2, read_in_a_hook_of_rank_0, program)[0]
+    assert norms[0] == pytest.approx(paths.build(program)[0].trunk[0].up.weight.norm().item())
+    torch.testing.assert_close(weights, paths.play_plainly(program)[1], rtol=0, atol=2e-5)
+
+
+def train_with_a_barrier_before_the_head(program):
+    engine, player = paths.start(program)
+    player.model.head.register_forward_pre_hook(lambda *_: dist.barrier())
+    paths.train(engine, player, program.batches)
+    return {name: weight.cpu() for name, weight in engine.named_weights()}
+
+
+def test_a_barrier_may_follow_skipped_units(ranks):
+    program = of_paths((TRUNK, TRUNK), (TRUNK[:1], TRUNK), ours={"timeout_seconds": 20})
+    for weights in ranks.run(2, train_with_a_barrier_before_the_head, program):
+        torch.testing.assert_close(weights, paths.play_plainly(program)[1], rtol=0, atol=2e-5)
+
+
+def pulls_when_rank_1_is_slow():
+    """It is slow in a first pass, in one that leaves the routine, and before an evaluation."""
+    program = of_paths((BOTH, BOTH), (BOTH[::-1], BOTH[::-1]))
+    with mock.patch.object(
+        mover, "_PULLED_PER_SECOND", 1, create=True
+    ):  # as if the model were huge
+        engine, player = paths.start(program)
+
+    def dawdle(*_):
+        time.sleep(0.2 * dist.get_rank())
+
+    player.model.first.register_forward_hook(dawdle)
+    spy = mock.patch.object(unit, "pull_weights", wraps=unit.pull_weights)
+    with mock.patch.object(ballots, "_PATIENCE", 0.01), spy as pull:
+        paths.train(engine, player, program.batches)
+        dawdle()
+        paths.evaluate(player.model, None, player.rows(), [BOTH])
+    return pull.call_count
+
+
+def test_ranks_that_are_alike_wait_for_a_slow_one_rather_than_pull(ranks):
+    assert ranks.run(2, pulls_when_rank_1_is_slow) == [0, 0]
+
+
+def train_with_tiles_outside_the_forward():
+    """Both ranks run them in the first step, and only rank 0 in the second."""
+    model, optimizer = paths.build(of_paths((TRUNK, TRUNK)), oracle.device())
+    sharded = dist.is_initialized()
+    if sharded:
+        optimizer = zeropp.initialize(model=model, optimizer=optimizer, config=oracle.config(3))[0]
+    for step in range(2):
+        for rank in [dist.get_rank()] if sharded else range(2):
+            x = torch.arange(18.0, device=oracle.device()).view(3, paths.WIDTH).add(rank).sin()
+            loss = model(x, TRUNK)
+            if not step * rank:
+                loss = loss + TiledMLP.apply(lambda up, x: up(x), model.trunk[0].up, x, 2).mean()
+            (loss if sharded else loss / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: weight.cpu().clone() for name, weight in model.state_dict().items()}
+
+
+def test_tiles_may_run_outside_the_forward_of_the_model(ranks):
+    for weights in ranks.run(2, train_with_tiles_outside_the_forward):
+        torch.testing.assert_close(
+            weights, train_with_tiles_outside_the_forward(), rtol=0, atol=2e-5
+        )

@@ -1,12 +1,18 @@
 """Trainer and accelerate at stage 3, on ranks whose batches and scripts differ, against DDP."""
 
+from unittest import mock
+
 import accelerate
+import oracle
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from hf_runs import PROBE, arguments, config_for, logged, samples, start_afresh
 from transformers import AutoModelForCausalLM, Trainer
+
+import zeropp.integrations
+from zeropp.training import unit
 
 pytestmark = pytest.mark.slow
 
@@ -182,3 +188,25 @@ def test_layer_drop_skips_layers_as_under_ddp(pair, tmp_path):
     torch.testing.assert_close(
         pair.run(drop_layers, tmp_path, config_for(3)), expected, rtol=0, atol=1e-4
     )
+
+
+def generate_up_to_the_last_position(sharded):
+    """Rank 0's prompt nearly fills the model's positions, so it finishes long before rank 1."""
+    start_afresh()
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 2, "n_head": 2}
+    shape = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(shape).eval()
+    if sharded:
+        zeropp.integrations.enable()
+        zeropp.initialize(model=model, config=oracle.config(3))
+    prompt = torch.arange(1, 2 if dist.get_rank() else 7, device=model.device)[None]
+    settings = {"min_length": 8, "max_length": 8, "pad_token_id": 0, "synced_gpus": sharded}
+    with mock.patch.object(unit, "pull_weights", wraps=unit.pull_weights) as pull:
+        output = model.generate(prompt, return_dict_in_generate=True, **settings)
+    return output.sequences.tolist(), output.past_key_values.get_seq_length(), pull.call_count
+
+
+def test_a_rank_that_has_finished_generating_serves_the_others_without_running(pair):
+    expected = pair.run(generate_up_to_the_last_position, False)
+    assert pair.run(generate_up_to_the_last_position, True) == expected

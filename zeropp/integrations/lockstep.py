@@ -14,6 +14,7 @@ from torch import nn
 
 from zeropp.comm.collective import Action
 from zeropp.integrations.wrapping import wrap
+from zeropp.params.engine_manager import GatheringManager
 from zeropp.state.managers import manager_of
 
 _IS_STAGE_3 = "is_deepspeed_zero3_enabled"
@@ -28,14 +29,18 @@ def _goes_on(
 ) -> bool:
     """`synced_gpus` has an all-reduce before each token, which would hang a rank that is alone.
 
-    If all ranks generate, those that have finished still go on, as gathers are quicker than pulls.
+    If all ranks generate, those that have finished still join the gathers, which are quicker than
+    pulls. They do not run the model as `synced_gpus` has them do, since that overruns their caches.
     """
     generation = sys.modules["transformers.generation.utils"]
     if synced_gpus and not generation.is_fsdp_managed_module(model):
         sharded = (param for param in model.parameters() if hasattr(param, "ds_id"))
         if manager := next(map(manager_of, sharded), None):
-            unfinished = manager.mesh.together(Action.GENERATE(), flags=not this_peer_finished)
-            return not this_peer_finished if unfinished is None else bool(unfinished)
+            runtime = manager.runtime if isinstance(manager, GatheringManager) else None
+            while manager.mesh.together(Action.GENERATE(), flags=not this_peer_finished):
+                if not (this_peer_finished and runtime and runtime.stand_in(model)):
+                    return True
+            return not this_peer_finished
         synced_gpus = not getattr(generation, _IS_STAGE_3)()  # which is about another model
     return bool(original(model, this_peer_finished, synced_gpus, device))
 

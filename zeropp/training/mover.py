@@ -26,6 +26,9 @@ from zeropp.training.reductions import Reductions
 from zeropp.training.routine import Pass, Routines
 from zeropp.training.unit import Unit, UnitState
 
+_PULLED_PER_SECOND = 5e8  # parameters: a rough figure for the host network
+_LEAST_PATIENCE = 2.0  # seconds
+
 
 class Place(NamedTuple):
     """Where some memory lies in a bucket."""
@@ -43,6 +46,9 @@ class Mover:
         self._numbers = {unit: number for number, unit in enumerate(model.units)}
         self._routines, self._passes = Routines(self._mesh, len(model.units)), Passes(model)
         self._path = Path(zero.prefetch_bucket_size)
+        # A rank waits for a late peer for about as long as going alone would take.
+        pulling = sum(unit.numel for unit in model.units) / _PULLED_PER_SECOND
+        self._patience = max(pulling, _LEAST_PATIENCE)
         self._gathered: dict[Unit, None] = {}
         self.held: dict[Unit, None] = {}  # the units that this rank has not released
         self.places_by_storage: dict[int, Place] = {}  # the bound units' buffers
@@ -69,19 +75,20 @@ class Mover:
     def _trains(self) -> bool:
         return any(bucket.gradients for bucket in self._model.buckets)
 
-    def start_forward(self, module: nn.Module) -> None:
+    def start_forward(self, module: nn.Module, unit: Unit) -> None:
         self._begin(in_forward=True)
         records = torch.is_grad_enabled()
-        if self._pinned and not self._mask(self._passes.units_under(module)) & ~self._pinned:
+        pinned = self._pinned
+        if pinned and not self._mask((unit, *self._passes.units_under(module))) & ~pinned:
             return  # it needs nothing from other ranks
-        name, order = self._passes.forward(module, records)
+        name, order = self._passes.forward(module, unit, records)
         # Pulls are slow, so a forward that may train waits for a late rank.
         if self._meet(name, order, patient=records and self._trains):
             self._join(name, functools.partial(self._passes.guess_forward, module))
             assert self._pass is not None
             self._pass.first_is_agreed = True
             if records:
-                self._passes.note_forward(module, self._pass)
+                self._passes.note_forward(module, unit, self._pass)
 
     def _start_backward(self, trains: bool) -> None:
         """Every rank runs a backward that `trains`. Any other may be one rank's own."""
@@ -99,7 +106,8 @@ class Mover:
 
     def _meet(self, name: str, order: int, patient: bool) -> bool:
         self.reductions.take_turn()
-        lost = self._routines.meet(name, order, patient, self._pinned, bool(self._lost()))
+        patience = patient or self._patience
+        lost = self._routines.meet(name, order, patience, self._pinned, bool(self._lost()))
         if lost:
             self._gathered = {}
         return lost is not None
@@ -192,10 +200,14 @@ class Mover:
 
     def give_way(self) -> None:
         """Catch up with the other ranks, since collectives that are not this model's follow."""
-        queue = self._mesh.world.queue
-        in_job = queue.has_jobs() and not queue.has_own_thread  # so the collective is our own
-        if self._pass is not None and not in_job:
+        if self._pass is not None and not self.is_in_job:
             self._pass.follow(Move(Kind.TURN), self._make)
+
+    @property
+    def is_in_job(self) -> bool:
+        """Whether this thread is running a job of the queue, whose collectives are our own."""
+        queue = self._mesh.world.queue
+        return queue.has_jobs() and not queue.has_own_thread
 
     def _open(self) -> None:
         if not self._in_pass:

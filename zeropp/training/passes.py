@@ -32,22 +32,27 @@ class Passes:
         self._model = model
         self._numbers = {unit: number for number, unit in enumerate(model.units)}
         self._forwards: list[Pass] = []  # that have recorded a graph since the last backward
-        self._repeats: Counter[nn.Module] = Counter()
+        self._repeats: Counter[str] = Counter()  # by the module's name
         self._modules = {
             module: (name, place)
             for place, (name, module) in enumerate(_inside_out("model", model.module))
         }
 
-    def forward(self, module: nn.Module, records: bool) -> tuple[str, int]:
+    def _name(self, module: nn.Module, unit: Unit) -> tuple[str, int]:
+        """`module` may be none of the model's, as when tiles run outside its forward."""
+        return self._modules.get(module) or (f"the weights of {unit.name}", len(self._modules))
+
+    def forward(self, module: nn.Module, unit: Unit, records: bool) -> tuple[str, int]:
         """Return the name and order of a forward of `module`, which `records` a graph or not."""
-        name, place = self._modules[module]
+        name, place = self._name(module, unit)
         if not records:
             return f"a forward of {name} without gradients", _NO_GRAPH + place
-        return f"forward {self._repeats[module] + 1} of {name}", _GRAPH + place
+        return f"forward {self._repeats[name] + 1} of {name}", _GRAPH + place
 
-    def note_forward(self, module: nn.Module, started: Pass) -> None:
-        if self._repeats[module] < _MOST_REPEATS:
-            self._repeats[module] += 1
+    def note_forward(self, module: nn.Module, unit: Unit, started: Pass) -> None:
+        name, _ = self._name(module, unit)
+        if self._repeats[name] < _MOST_REPEATS:
+            self._repeats[name] += 1
             self._forwards.append(started)
 
     def backward(self, trains: bool) -> tuple[str, int]:

@@ -26,6 +26,7 @@ from zeropp.comm.mesh import Mesh
 from zeropp.training.moves import Kind, Move, Moves, find, unite
 
 _OFFER_ORDER = 1  # above a read, and below the start of any pass: see `Mesh.together`
+_OFFER_PATIENCE = 30.0  # seconds; ranks that are alike must not part because one is compiling
 _LOST, _NEWS = 1, 2  # flags at the start of a pass
 _REVIEW_EVERY = 64  # passes, after which a union drops the moves that no rank has wanted
 _MOST_PATHS = 8  # that are added to a union at once; others are added when they come again
@@ -103,7 +104,9 @@ class Pass:
     def _offer(self, wanted: Move | None) -> bool:
         if self.offers:
             what = Action.MOVE(repr(wanted), len(self.made), self.name)
-            self.offers = self.mesh.together(what, _OFFER_ORDER) is not None
+            # In a first pass every rank comes to an offer. Later a peer may be done with the pass.
+            patient = True if self.moves is None else _OFFER_PATIENCE
+            self.offers = self.mesh.together(what, _OFFER_ORDER, patient=patient) is not None
             self.differed = not self.offers
         return self.offers
 
@@ -139,7 +142,9 @@ class Routines:
         self._routines: dict[str, _Routine] = {}  # the least recently used first
         self._news: dict[str, _News] = {}
 
-    def meet(self, name: str, order: int, patient: bool, pinned: int, lost: bool) -> bool | None:
+    def meet(
+        self, name: str, order: int, patient: bool | float, pinned: int, lost: bool
+    ) -> bool | None:
         """Return None if this rank must go through a pass alone; else whether any has `lost`."""
         what, own = Action.START_PASS(name, pinned), _LOST * lost | _NEWS * bool(self._news)
         if (flags := self._mesh.together(what, order, own, patient)) is None:

@@ -105,6 +105,20 @@ class Runtime:
                 if ends_forward:
                     self.phase = Phase.IDLE
 
+    def stand_in(self, module: nn.Module) -> bool:
+        """Join the gathers of other ranks' forward of `module`, without running it.
+
+        Return False if only running it will do, as when it has collectives of its own.
+        """
+        unit = next((unit for unit, each in self.model.entries.items() if module in each), None)
+        if unit is None or self.schedule.saw_collective:
+            return False
+        try:
+            self.enter_module(module, unit)
+        finally:
+            self.leave_module(module)
+        return True
+
     @torch_private.outside_transforms
     def await_weights(self, unit: Unit | None = None) -> None:
         """Below stage 3: wait for the step's update of `unit`, or of all units. Collective."""
@@ -231,11 +245,14 @@ class Runtime:
         if in_backward or (boundary and self._reductions.left_partial):
             self._reductions.finish(boundary)
             self.grads.show()
+        # A hook that reads a weight must not start another backward, which only its rank would run.
         for hook, param in self.grads.due_hooks() if in_backward else ():
-            with torch.no_grad():
-                hook(param)
-            if not self.schedule.stack:  # the hook may have gathered a unit by reading a weight
-                self.schedule.release_all()
+            self.schedule.backward_is_over = True
+            try:
+                with torch.no_grad():
+                    hook(param)
+            finally:
+                self.schedule.backward_is_over = False
 
     # Gradients between backwards: see Note [The grad attribute]
 

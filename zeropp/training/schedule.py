@@ -80,16 +80,18 @@ class Schedule:
         # For each trace, the call that backward may not pass yet: Note [A recompute across units].
         self._floors: dict[Trace, int] = {}
         self._calls_borrow = False
+        self.backward_is_over = False  # though autograd has yet to return
+        self.saw_collective = False  # of the script's, in any forward
 
     @property
     def running(self) -> bool:
         """Whether the model's forward, or any backward, is under way on this thread."""
-        return bool(self.stack) or autograd_is_running()
+        return bool(self.stack) or (autograd_is_running() and not self.backward_is_over)
 
     # Forward
 
     def enter(self, module: nn.Module, unit: Unit) -> Call:
-        in_backward, starts = autograd_is_running(), not self.running
+        in_backward, starts = autograd_is_running() and not self.backward_is_over, not self.running
         trace = self.stack[-1].trace if self.stack else Trace(recomputed=in_backward)
         inside_itself = any(call.units[:1] == [unit] for call in self.stack)
         if self._calls_borrow and self.running and not inside_itself:
@@ -99,7 +101,7 @@ class Schedule:
         self.stack.append(call)
         if starts:
             self._at, self._borrowed = None, []
-            self.mover.start_forward(module)
+            self.mover.start_forward(module, unit)
             self._hook = CollectiveHook(self._before_collective)
         if call.units:
             # A non-reentrant recompute leaves units before they get gradients, so it reduces none.
@@ -109,7 +111,10 @@ class Schedule:
 
     def _before_collective(self) -> None:
         """The script makes a collective. Between units, peers may need the skipped ones first."""
-        if self.stack[-1].is_outer and not autograd_is_running():
+        if self.mover.is_in_job or autograd_is_running():
+            return
+        self.saw_collective = True
+        if self.stack[-1].is_outer:
             self.mover.give_way()
 
     def leave(self) -> None:
