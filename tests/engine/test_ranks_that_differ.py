@@ -12,7 +12,7 @@ from paths import of_paths
 
 import zeropp
 from zeropp.comm import ballots
-from zeropp.errors import UsageError
+from zeropp.errors import RankError, UsageError
 from zeropp.runtime.sequence_parallel.ulysses_sp import TiledMLP
 from zeropp.training import mover, routine, unit
 
@@ -204,9 +204,7 @@ def test_a_barrier_may_follow_skipped_units(ranks):
 def pulls_when_rank_1_is_slow():
     """It is slow in a first pass, in one that leaves the routine, and before an evaluation."""
     program = of_paths((BOTH, BOTH), (BOTH[::-1], BOTH[::-1]))
-    with mock.patch.object(
-        mover, "_PULLED_PER_SECOND", 1, create=True
-    ):  # as if the model were huge
+    with mock.patch.object(mover, "_PULLED_PER_SECOND", 1):  # as if the model were huge
         engine, player = paths.start(program)
 
     def dawdle(*_):
@@ -248,3 +246,54 @@ def test_tiles_may_run_outside_the_forward_of_the_model(ranks):
         torch.testing.assert_close(
             weights, train_with_tiles_outside_the_forward(), rtol=0, atol=2e-5
         )
+
+
+def average_while_the_other_group_is_in_its_last_forward():
+    ours = {"ranks_per_node": 2, "local_steps": {"every": 5}}
+    program = of_paths(*[[TRUNK] * 4] * 2, ours=ours)
+    engine, player = paths.start(program)
+    paths.train(engine, player, program.batches[:1])
+    time.sleep(0.7 * (dist.get_rank() == 0))
+    paths.train(engine, player, program.batches[1:])
+    return {name: weight.cpu() for name, weight in engine.named_weights()}
+
+
+@pytest.mark.slow
+def test_with_local_steps_a_group_waits_for_a_slower_one(ranks):
+    weights = ranks.run(4, average_while_the_other_group_is_in_its_last_forward)
+    torch.testing.assert_close(weights[0], weights[3], rtol=0, atol=0)
+
+
+def edit_alone_what_all_have_read():
+    program = of_paths((TRUNK, TRUNK), ours={"timeout_seconds": 20})
+    engine, player = paths.start(program)
+    weight = player.model.trunk[0].up.weight
+    weight.norm()
+    with pytest.raises(RankError, match="rank 1: waiting to .*trunk.0.up.weight"):
+        if dist.get_rank() == 1:
+            weight.data.zero_()
+        paths.train(engine, player, program.batches)
+
+
+@pytest.mark.slow
+def test_an_edit_by_one_rank_of_a_weight_that_all_have_read_is_refused(ranks):
+    ranks.run(2, edit_alone_what_all_have_read)
+    ranks.stop()
+
+
+def train_with_backward_inside_the_forward(program):
+    """As Lightning's manual optimization does."""
+    engine, player = paths.start(program)
+    forward = player.model.forward
+    player.model.forward = lambda *inputs: engine.backward(forward(*inputs))
+    for batch in program.batches:
+        player.loss(batch)
+        engine.step()
+    return {name: weight.cpu() for name, weight in engine.named_weights()}
+
+
+def test_paths_may_differ_when_the_backward_is_inside_the_forward(ranks):
+    steps = (TRUNK, TRUNK), (TRUNK[2:], TRUNK), (BOTH, TRUNK[:1]), (TRUNK[::-1], BOTH), ([], BOTH)
+    for program in of_paths(*steps), of_paths(*steps[2:]):
+        for weights in ranks.run(2, train_with_backward_inside_the_forward, program):
+            torch.testing.assert_close(weights, paths.play_plainly(program)[1], rtol=0, atol=2e-5)

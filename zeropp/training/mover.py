@@ -144,6 +144,8 @@ class Mover:
                 self._start_backward(trains=True)
             if self._in_pass:
                 self._follow(Move(Kind.FLUSH), set())
+            if self._in_forward and has_gradients:  # the ranks are about to finish the reductions
+                self.give_way()
         finally:
             if not self._in_forward:
                 self._end_pass()
