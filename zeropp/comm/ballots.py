@@ -308,7 +308,7 @@ class Ballots:
         if caller := self._caller:  # even one that waits with other ranks may have precedence
             waited = time.monotonic() - caller.came
             fields = caller.order, 1, self._rank, caller.flags, waited, caller.patience
-            parties[caller.digest] = Party(self.position(circle.ranks), *fields)
+            parties[caller.digest] = Party(self.position(circle.ranks), *fields, caller.circle.name)
         if is_here:
             return Tally(parties, positions, dropped, {})
         script, call = self._script, self._script.call()

@@ -18,6 +18,7 @@ class Party(NamedTuple):
     flags: int
     waited: float  # seconds, by the one that came first
     patience: float  # seconds that each member adds to the party's wait
+    circle: str  # the name of the set of ranks that it waits for
 
     def merge(self, other: "Party") -> "Party":
         return self._replace(
@@ -84,7 +85,9 @@ def judge(
     own = tally.parties[digest]
     if own.size == size and all(low == high for low, high in tally.positions.values()):
         return Verdict.TOGETHER
-    gives_way = any(party.precedence > own.precedence for party in tally.parties.values())
+    # A party that does not wait for this rank, such as another shard group's, may only be slow.
+    rivals = (party for party in tally.parties.values() if party.circle in positions)
+    gives_way = any(party.precedence > own.precedence for party in rivals)
     if gives_way or is_passed(tally, positions, collectives):
         return Verdict.ALONE
     doubtful = tally.blocked or tally.perhaps_made > collectives
