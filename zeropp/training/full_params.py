@@ -107,14 +107,6 @@ class _FullParam:
             self.bind()
 
 
-def _write_back(fulls: Iterable[_FullParam]) -> None:
-    fulls = [full for full in fulls if not full.is_lone]
-    changes = unless_empty([full.changed_groups() for full in fulls])
-    for full, changed in zip(fulls, changes, strict=True):
-        if changed is not None:
-            full.write_back(changed)
-
-
 class _GradientTo(torch.autograd.Function):
     """Passes a full parameter's values forward, and their gradient to the released parameter."""
 
@@ -138,18 +130,19 @@ class FullParams:
         # read is collective, and a loop over all parameters does not hold the whole model.
         self._latest: Slot | None = None
         self._lone: dict[Slot, _FullParam] = {}  # summoned by this rank alone
+        self._edited: set[str] = set()  # the summoned parameters, since `confirm_edits`
 
     @property
     def any_gathered(self) -> bool:
-        """Whether any parameter is summoned or pinned."""
-        return bool(self._summoned or self._pinned or self._lone)
+        """Whether any parameter is summoned or pinned, or has an edit to confirm."""
+        return bool(self._summoned or self._pinned or self._lone or self._edited)
 
     def read(self, home: Home) -> Tensor:
         """Return a copy of a released parameter. Edits to the copy do not reach the model."""
         what = Action.READ(home.slot.name)
 
         def together() -> list[Tensor]:
-            _write_back(filter(None, [self._summoned.get(home.slot)]))
+            self._write_back(filter(None, [self._summoned.get(home.slot)]))
             return Copies(self._model, [home], what=what).wait()
 
         self._share_lone_edits([home.slot])
@@ -176,6 +169,7 @@ class FullParams:
         """Meet all ranks, as each writes only its own part back, and have the parameter at hand."""
         self._share_lone_edits([home.slot])
         self._mesh.barrier(Action.EDIT(home.slot.name))
+        self._edited.add(home.slot.name)  # even on a rank where it changes nothing
         if self._latest is not home.slot:
             with self._mesh.agreed():
                 self._summon(home)
@@ -222,7 +216,7 @@ class FullParams:
         if full.bucket.state is Weights.UNPUBLISHED:  # or publishing would overwrite the edits
             publish([full.bucket])
             self._mesh.drain(host=True)
-        _write_back(filter(None, [self._summoned.pop(full.slot, None)]))
+        self._write_back(filter(None, [self._summoned.pop(full.slot, None)]))
         full.is_lone, self._latest = False, None
 
     def pin(self, homes: Sequence[Home], may_go_alone: bool) -> None:
@@ -360,9 +354,28 @@ class FullParams:
                     full.refresh(flat)
                     full.before = remember(self._model, flat)
 
+    def _write_back(self, fulls: Iterable[_FullParam]) -> None:
+        fulls = [full for full in fulls if not full.is_lone]
+        changes = unless_empty([full.changed_groups() for full in fulls])
+        for full, changed in zip(fulls, changes, strict=True):
+            if changed is not None:
+                full.write_back(changed)
+                if not full.pins:  # the end of a block has an agreement of its own
+                    self._edited.add(full.slot.name)
+
+    def confirm_edits(self) -> None:
+        """Raise unless all ranks have edited the same summoned parameters. Collective.
+
+        No rank hears of an edit through a view when it is made, and each keeps only its own part.
+        """
+        names, self._edited = sorted(self._edited), set()
+        if names:
+            subject = Action.AND_MORE(names[0], len(names) - 1) if names[1:] else names[0]
+            self._mesh.barrier(Action.EDIT(subject))
+
     def write_back(self) -> None:
         self._share_lone_edits(list(self._lone))
-        _write_back((self._summoned | self._pinned).values())
+        self._write_back((self._summoned | self._pinned).values())
 
     def drop_summoned(self) -> None:
         """Write back and drop the summoned parameters. Pinned ones stay pinned."""
@@ -370,7 +383,7 @@ class FullParams:
             self._share_lone_edits(list(self._lone))
             self._lone = {}
         if self._summoned:
-            _write_back(full for full in self._summoned.values() if not full.pins)
+            self._write_back(full for full in self._summoned.values() if not full.pins)
         self._summoned, self._latest = {}, None
 
     def _drop_unviewed(self) -> None:
@@ -381,7 +394,7 @@ class FullParams:
         oldest = itertools.islice(self._summoned, _CHECKED_AT_EACH_READ)
         slots, self._latest = dict.fromkeys(filter(None, [*oldest, self._latest])), None
         viewed = {slot for slot in slots if holders(self._summoned[slot].flat) > 1}
-        _write_back(self._summoned[slot] for slot in slots if slot not in viewed)
+        self._write_back(self._summoned[slot] for slot in slots if slot not in viewed)
         for slot in slots:
             full = self._summoned.pop(slot)
             if slot in viewed:
@@ -389,7 +402,7 @@ class FullParams:
 
     def _open(self, homes: list[Home]) -> list[_FullParam]:
         """Gather some parameters of one bucket. One that is summoned already keeps its memory."""
-        _write_back(self._summoned[home.slot] for home in homes if home.slot in self._summoned)
+        self._write_back(self._summoned[home.slot] for home in homes if home.slot in self._summoned)
         fulls = []
         for home, flat in zip(homes, self._gather(homes), strict=True):
             if (full := self._summoned.get(home.slot)) is not None:

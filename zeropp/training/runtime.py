@@ -419,6 +419,7 @@ class Runtime:
         self.model.mesh.drain(host=True)
         if collective:
             self._full_params.drop_summoned()
+            self._full_params.confirm_edits()
         self._full_params.write_back()
         masters = self.model.buckets if masters is None else masters
         self._publisher.reclaim(masters)
