@@ -271,12 +271,12 @@ def edit_alone_what_all_have_read():
     weight.norm()
     with pytest.raises(RankError, match="rank 1: waiting to .*trunk.0.up.weight"):
         if dist.get_rank() == 1:
-            weight.data.zero_()
+            weight.data[0].zero_()
         paths.train(engine, player, program.batches)
 
 
 @pytest.mark.slow
-def test_an_edit_by_one_rank_of_a_weight_that_all_have_read_is_refused(ranks):
+def test_a_lone_edit_through_a_view_of_a_weight_that_all_have_read_is_refused(ranks):
     ranks.run(2, edit_alone_what_all_have_read)
     ranks.stop()
 
