@@ -1,5 +1,6 @@
 """What it costs at stage 3 when ranks take different paths. test_drawn_paths.py checks results."""
 
+import sys
 import time
 from unittest import mock
 
@@ -13,6 +14,7 @@ from paths import of_paths
 import zeropp
 from zeropp.comm import ballots
 from zeropp.errors import RankError, UsageError
+from zeropp.integrations import lockstep
 from zeropp.runtime.sequence_parallel.ulysses_sp import TiledMLP
 from zeropp.training import mover, routine, unit
 
@@ -297,3 +299,27 @@ def test_paths_may_differ_when_the_backward_is_inside_the_forward(ranks):
     for program in of_paths(*steps), of_paths(*steps[2:]):
         for weights in ranks.run(2, train_with_backward_inside_the_forward, program):
             torch.testing.assert_close(weights, paths.play_plainly(program)[1], rtol=0, atol=2e-5)
+
+
+@torch.no_grad()
+def generate_as_transformers_does(blocks):
+    """Return the numbers of forwards and pulls. The first move prefetches two blocks."""
+    generation = mock.Mock(is_fsdp_managed_module=lambda _: False)
+    with mock.patch.object(mover, "_LEAST_PATIENCE", 100):
+        engine, player = paths.start(of_paths((TRUNK, TRUNK)))
+    with (
+        mock.patch.dict(sys.modules, {"transformers.generation.utils": generation}),
+        mock.patch.object(ballots, "_PATIENCE", 100),
+        mock.patch.object(unit, "pull_weights", wraps=unit.pull_weights) as pull,
+    ):
+        tokens = 0
+        while lockstep._goes_on(None, player.model, tokens >= 2 + 4 * dist.get_rank(), True, None):
+            engine(player.rows(), TRUNK[:blocks])
+            tokens += 1
+        dist.barrier()
+    return tokens, pull.call_count
+
+
+@pytest.mark.parametrize("blocks", [2, 4])
+def test_a_rank_that_has_finished_generating_stays_for_the_gathers(ranks, blocks):
+    assert ranks.run(2, generate_as_transformers_does, blocks) == [(2, 0), (6, 0)]

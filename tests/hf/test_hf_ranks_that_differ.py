@@ -1,7 +1,6 @@
 """Trainer and accelerate at stage 3, on ranks whose batches and scripts differ, against DDP."""
 
 import importlib
-from unittest import mock
 
 import accelerate
 import oracle
@@ -13,7 +12,6 @@ from hf_runs import PROBE, arguments, config_for, logged, samples, start_afresh
 from transformers import AutoModelForCausalLM, Trainer
 
 import zeropp.integrations
-from zeropp.training import unit
 
 pytestmark = pytest.mark.slow
 
@@ -203,9 +201,8 @@ def generate_up_to_the_last_position(sharded):
         importlib.import_module("deepspeed").initialize(model=model, config=oracle.config(3))
     prompt = torch.arange(1, 2 if dist.get_rank() else 7, device=model.device)[None]
     settings = {"min_length": 8, "max_length": 8, "pad_token_id": 0, "synced_gpus": sharded}
-    with mock.patch.object(unit, "pull_weights", wraps=unit.pull_weights) as pull:
-        output = model.generate(prompt, return_dict_in_generate=True, **settings)
-    return output.sequences.tolist(), output.past_key_values.get_seq_length(), pull.call_count
+    output = model.generate(prompt, return_dict_in_generate=True, **settings)
+    return output.sequences.tolist(), output.past_key_values.get_seq_length()
 
 
 def test_a_rank_that_has_finished_generating_serves_the_others_without_running(pair):

@@ -18,6 +18,7 @@ from zeropp.params.engine_manager import GatheringManager
 from zeropp.state.managers import manager_of
 
 _IS_STAGE_3 = "is_deepspeed_zero3_enabled"
+_ORDER = 2  # above an offer, which a rank that stands in may still be making: see `Mesh.together`
 
 
 def adapt_generation(generation: ModuleType) -> None:
@@ -37,7 +38,7 @@ def _goes_on(
         sharded = (param for param in model.parameters() if hasattr(param, "ds_id"))
         if manager := next(map(manager_of, sharded), None):
             runtime = manager.runtime if isinstance(manager, GatheringManager) else None
-            while manager.mesh.together(Action.GENERATE(), flags=not this_peer_finished):
+            while manager.mesh.together(Action.GENERATE(), _ORDER, not this_peer_finished):
                 if not (this_peer_finished and runtime and runtime.stand_in(model)):
                     return True
             return not this_peer_finished
