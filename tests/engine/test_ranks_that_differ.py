@@ -284,12 +284,11 @@ def test_a_lone_edit_through_a_view_of_a_weight_that_all_have_read_is_refused(ra
 
 
 def train_with_backward_inside_the_forward(program):
-    """As Lightning's manual optimization does."""
     engine, player = paths.start(program)
     forward = player.model.forward
-    player.model.forward = lambda *inputs: engine.backward(forward(*inputs))
+    player.model.forward = lambda *inputs: forward(*inputs).backward()
     for batch in program.batches:
-        player.loss(batch)
+        engine(player.rows(), batch.turns[player.rank].forwards[0])
         engine.step()
     return {name: weight.cpu() for name, weight in engine.named_weights()}
 
