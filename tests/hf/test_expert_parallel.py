@@ -11,12 +11,14 @@ import pytest
 import sequence_runs
 import torch
 import torch.distributed as dist
+import transformers
 from expert_runs import FAMILIES, Mixture, config, sgd, some, wide
 from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
 import zeropp
 from zeropp.errors import ConfigError
+from zeropp.integrations import lockstep
 from zeropp.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_set_full_fp32_param
 
 pytestmark = pytest.mark.slow
@@ -184,6 +186,20 @@ def test_a_penalty_on_the_experts_and_a_hook_on_their_gradient_work(ranks):
     assert_trains_as_one_process(ranks, 4, masked, config(3, 4, zeropp=NODES))
 
 
+def watched_by_rank_0(make):
+    """As `wandb.watch` does."""
+    model = make()
+    if dist.is_initialized() and dist.get_rank() == 0:
+        for param in model.parameters():
+            param.register_hook(lambda _: None)
+    return model
+
+
+@pytest.mark.parametrize(("make", "count"), some([(ODD, 2)], [(ODD, 2), (Mixture, 2), (ODD, 4)]))
+def test_one_rank_alone_may_hook_the_experts_gradient(ranks, make, count):
+    assert_trains_as_one_process(ranks, count, partial(watched_by_rank_0, make), config(3, 2))
+
+
 def what_a_script_sees(stage):
     engine = oracle.start(ODD, config(stage, 2), sgd)
     engine.set_timeout(300)
@@ -228,6 +244,22 @@ def test_a_script_sees_the_plain_model(ranks, stage):
             [model(probe).item()] * len(seen["losses"]), abs=2e-5
         )
         assert torch.equal(seen["text"], text[:, : seen["text"].shape[1]])
+
+
+def generate_in_step(stage):
+    """Trainer asks for `synced_gpus` whenever experts are split."""
+    model = oracle.start(ODD, config(stage, 2), sgd).module
+    how = {"max_new_tokens": 2 + 3 * dist.get_rank(), "eos_token_id": None, "synced_gpus": True}
+    lockstep.adapt_generation(transformers.generation.utils)
+    return model.lm.generate(oracle.draw(model, 9, 1), **how).cpu()
+
+
+@pytest.mark.parametrize("stage", some([3], [2, 3]))
+def test_a_rank_that_has_finished_generating_still_runs_its_experts(ranks, stage):
+    model = oracle.build(ODD, 0).to(oracle.device())
+    text = model.lm.generate(oracle.draw(model, 9, 1), max_new_tokens=5, eos_token_id=None).cpu()
+    short, long = ranks.run(2, generate_in_step, stage)
+    assert torch.equal(short, text[:, :-3]) and torch.equal(long, text)
 
 
 class Skipping(Mixture):
@@ -300,6 +332,32 @@ def test_the_rest_of_the_interface_and_a_rank_with_no_tokens(ranks, compiles):
     assert_trains_as_one_process(ranks, 4, make, settings, loop=without_the_first)
 
 
+class WithTower(oracle.Stack):
+    """Ranks take turns to call a tower before the experts, though it is defined after them."""
+
+    def __init__(self):
+        super().__init__(4, Routed)
+        self.tower = nn.ModuleList(oracle.Block() for _ in range(4))
+
+    def batch(self, generator):
+        return super().batch(generator)[:, : 3 + sum(divmod(generator.initial_seed(), 1000)) % 2]
+
+    def run(self, x):
+        for block in self.tower if x.shape[1] == 3 else ():
+            x = block(x)
+        return super().run(x)
+
+
+@pytest.mark.parametrize(("count", "stage"), some([(2, 3)], [(2, 3), (2, 2), (4, 3)]))
+def test_ranks_of_a_group_may_differ_outside_the_experts(ranks, count, stage):
+    oracle.check(ranks, count, WithTower, config(stage, 2), optimizer=sgd, steps=4)
+
+
+class DoubledExperts(UngatedExperts):
+    def forward(self, *args):
+        return 2 * super().forward(*args)
+
+
 def refusal(make, settings):
     with pytest.raises(ConfigError) as error:
         oracle.start(make, settings)
@@ -312,6 +370,7 @@ def refusal(make, settings):
         (oracle.Stack, config(3, 2), "Stack has no module with transformers' interface"),
         (partial(Mixture, num_experts=6), config(3, 4), "the 6 experts of lm.model.layers.0"),
         (Mixture, config(3, 4, zeropp={"shard_size": 2}), "Use at most 2"),
+        (partial(DoubledExperts, None), config(3, 2), "DoubledExperts overrides the experts'"),
         (Mixture, config(3, 3), "autoep_size is 3, but 4 ranks"),
     ],
 )

@@ -69,7 +69,9 @@ def review(
 
 def asks_to_split_experts(raw: dict[str, Any]) -> bool:
     """For code that runs before `initialize`, which will report any mistake in the block."""
-    block = {"expert_parallel": raw.get("expert_parallel")}
+    if "expert_parallel" not in raw:  # some models ask in every forward, even a compiled one
+        return False
+    block = {"expert_parallel": raw["expert_parallel"]}
     return Config.model_validate(settings_of(block, Findings())).expert_size > 1
 
 

@@ -91,14 +91,18 @@ class Matrices:
         grad = grad.to(bucket.dtype)
         if group is None:
             return grad
-        if (
-            torch_private.has_gradient_hooks(slot.param)
-            or not torch_private.backward_reaches_all_leaves()
-        ):
-            # The script will see it, so it must have the parameter's shape.
-            before, after = group.part, group.size - 1 - group.part
-            return pad(grad, (0, 0, 0, 0, before * len(grad), after * len(grad)))
-        flat = grad.view(-1)
+        trains = torch_private.backward_reaches_all_leaves()
+        if trains and not torch_private.has_gradient_hooks(slot.param):
+            self._hand_over(group, grad.view(-1))
+            return None
+        if trains and self._padding:  # peers that have no hook still share their edges
+            self._hand_over(group, grad.new_zeros(grad.numel()))
+        # The script will see it, so it must have the parameter's shape.
+        before, after = group.part, group.size - 1 - group.part
+        return pad(grad, (0, 0, 0, 0, before * len(grad), after * len(grad)))
+
+    def _hand_over(self, group: ExpertGroup, flat: Tensor) -> None:
+        _, bucket, slot = self._home
         if self._padding:  # see Note [Edges]
             start = flat[: self._padding]
             starts = group.all_gather(Action.IN_BACKWARD(Action.SHARE_EDGES(slot.name)), start)
@@ -106,7 +110,6 @@ class Matrices:
             joined = torch.cat([flat, later, flat.new_zeros(self._padding)])
             flat = joined[self._lag(group) :][: bucket.plan.used_numel]
         self._runtime.receive_gradient(self._home, flat)
-        return None
 
 
 def _multiply(rows: Tensor, stack: Tensor, sizes: list[int]) -> Tensor:

@@ -36,6 +36,12 @@ def check_experts(model: nn.Module, config: Config, trains: bool) -> None:
                 f"expert_parallel cannot split {name}: its {' and '.join(matrix_names(module))} "
                 "are quantized or parametrized. Load them as plain floats, or remove the block."
             )
+        if not hasattr(type(module).forward, "__wrapped__"):  # as the interface's decorator has it
+            raise ConfigError(
+                f"expert_parallel cannot split {name}: {type(module).__name__} overrides the "
+                "experts' forward, which would not run. Move that code to a forward hook or to "
+                "the module that calls the experts, or remove the block."
+            )
         if (count := full_shape(params[0])[0]) % size:
             fits = [n for n in range(1, count + 1) if math.gcd(n, count) == n]
             raise ConfigError(

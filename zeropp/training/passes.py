@@ -66,6 +66,12 @@ class Passes:
     def guess_forward(self, module: nn.Module, made: list[Move]) -> Moves:
         """Guess that `module` calls each unit inside it once, in the order of definition."""
         units = self.units_under(module)
+        # A rank that skipped ahead to a later unit, such as a vision tower, would make gathers
+        # while its expert group waits to trade tokens. So the last experts come last.
+        places = [i for i, unit in enumerate(units) if any(b.holds_experts for b in unit.buckets)]
+        if places:
+            first, end = places[0], places[-1] + 1
+            units = [*units[:first], *units[end:], *units[first:end]]
         return _without(made, [Move(Kind.FORWARD, self._numbers[unit]) for unit in units])
 
     def take_backward_guess(self) -> Callable[[list[Move]], Moves]:

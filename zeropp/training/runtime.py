@@ -108,10 +108,10 @@ class Runtime:
     def stand_in(self, module: nn.Module) -> bool:
         """Join the gathers of other ranks' forward of `module`, without running it.
 
-        Return False if only running it will do, as when it has collectives of its own.
+        Return False if only running it will do, as when it has collectives or split experts.
         """
         unit = next((unit for unit, each in self.model.entries.items() if module in each), None)
-        if unit is None or self.schedule.saw_collective:
+        if unit is None or self.schedule.saw_collective or self.model.meshes.experts:
             return False
         try:
             self.enter_module(module, unit)
