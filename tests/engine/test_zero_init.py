@@ -1,5 +1,6 @@
 """Building under `zero.Init`."""
 
+import copy
 import gc
 import pickle
 import re
@@ -196,3 +197,14 @@ def with_dtensors(under_init):
 @pytest.mark.parametrize("under_init", [False, True])
 def test_a_model_with_dtensors_is_refused_as_such(ranks, under_init):
     ranks.run(2, with_dtensors, under_init)
+
+
+def build_and_copy():
+    with zeropp.zero.Init():
+        model = nn.LayerNorm(4)
+    return copy.deepcopy(model).weight.tolist()
+
+
+def test_ranks_may_have_built_different_models_in_an_earlier_process_group(ranks):
+    ranks.run(1, build_and_copy)
+    assert ranks.run(2, build_and_copy) == [[1.0] * 4] * 2

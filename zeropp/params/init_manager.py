@@ -99,6 +99,8 @@ class InitManager(managers.Manager):
         if self._mesh is None or self._mesh.world is not world:
             self._mesh = Mesh.of_hosts(world, self._timeout_seconds).connect(grid=self._grid)
             self._whole, self._offer = {}, BuiltOffer(self._mesh)
+            # Ranks name modules to each other by number, whatever each built in an earlier world.
+            self._module_numbers, self._numbers = WeakIdKeyDictionary(), itertools.count()
         return self._mesh
 
     # Building

@@ -60,13 +60,13 @@ class FileStore(Store):
         self._ahead = pages, self.disk.read(self._extent.offset + self._first_page, pages)
 
     def read(self) -> Tensor:
-        return self._values(self._stage(Access.READ))
+        return self._values_in(self._stage(Access.READ))
 
     def peek(self, start: int, stop: int) -> Tensor:
         window = self.window(start, stop)
         pages = self.disk.staging(whole_pages(window._stop) - window._first_page, page_locked=False)
         self.disk.read(self._extent.offset + window._first_page, pages, as_it_is=True)()
-        return window._values(pages)
+        return window._values_in(pages)
 
     def write(self, values: Tensor) -> None:
         for window, part in zip(self._windows(), values.expand(self.numel).split(WINDOW)):
@@ -92,7 +92,7 @@ class FileStore(Store):
         if changed.is_cpu and not changed:
             return None
         pages = self._stage(Access.WRITE)
-        self._values(pages).copy_(values, non_blocking=True)
+        self._values_in(pages).copy_(values, non_blocking=True)
         flag = changed.to("cpu", non_blocking=True)
         copied = queued_so_far(values.device)
         return self._commit(pages, lambda: copied() and bool(flag))
@@ -100,7 +100,7 @@ class FileStore(Store):
     @contextlib.contextmanager
     def open(self, access: Access) -> Iterator[Tensor]:
         pages = self._stage(access)
-        yield self._values(pages)
+        yield self._values_in(pages)
         if Access.WRITE in access:
             self._commit(pages)
 
@@ -112,10 +112,10 @@ class FileStore(Store):
             return
         pages, staged = self._stage(access), pool.take(self.numel, self.dtype)
         if Access.READ in access:
-            staged.copy_(self._values(pages), non_blocking=True)
+            staged.copy_(self._values_in(pages), non_blocking=True)
         yield staged
         if Access.WRITE in access:
-            self._values(pages).copy_(staged, non_blocking=True)
+            self._values_in(pages).copy_(staged, non_blocking=True)
             self._commit(pages, queued_so_far(pool.device))
 
     def copy_from(self, source: Store, pool: Pool) -> None:
@@ -129,7 +129,7 @@ class FileStore(Store):
         self._wait_for_step()
         return self.disk.staging(whole_pages(self._stop) - self._first_page, self._page_locked)
 
-    def _values(self, pages: Tensor) -> Tensor:
+    def _values_in(self, pages: Tensor) -> Tensor:
         return pages[self._start - self._first_page :][: self.nbytes].view(self.dtype)
 
     def _stage(self, access: Access) -> Tensor:
