@@ -143,8 +143,9 @@ def train_in_other_words():
         engine = oracle.start(oracle.Stack, oracle.config(3))
         norms = oracle.advance(engine, range(2))
         engine.module.state_dict()["head.bias"].sum()
+        bias = engine.module.blocks[dist.get_rank()].norm.bias
         with pytest.raises(RankError, match="Ranks disagree") as caught:
-            engine.module.get_parameter(["embed.weight", "head.weight"][dist.get_rank()]).sum()
+            zeropp.utils.safe_set_full_fp32_param(bias, torch.zeros(13))
         return norms, str(caught.value).count("waiting to please")
 
 

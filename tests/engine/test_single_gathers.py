@@ -218,7 +218,9 @@ def test_one_rank_may_call_what_all_have_gathered(ranks):
 
 def gather_different_neighbours():
     block = oracle.start(Stack, config(3)).module.blocks[0]
-    return gathered_alone(block.norm.weight if dist.get_rank() else block.norm.bias).tolist()
+    values = gathered_alone(block.norm.weight if dist.get_rank() else block.norm.bias)
+    dist.barrier()  # so that the second to read need not wait out its patience
+    return values.tolist()
 
 
 def test_ranks_may_gather_different_parameters_of_a_unit(ranks):

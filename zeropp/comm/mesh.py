@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -290,13 +291,14 @@ class Mesh:
             return None
         control.presence.agreements += 1
         call = Action.ON_MESH(what, control.number, queue.failed_jobs)
-        seconds = control.timeout_seconds
+        seconds, start = control.timeout_seconds, time.perf_counter()
         try:
             united = world.ballots.hold(
                 ranks, call, order, flags, patient, seconds, lambda: queue.failure
             )
         except Unanswered:
             raise self.fail_in_silence(what) from None
+        queue.wait_seconds += time.perf_counter() - start
         if united is not None:
             world.agreement.record(Call(what, control.number, routine=False), ranks)
         return united
