@@ -12,7 +12,7 @@ import pytest
 
 CASES = int(os.environ.get("ZEROPP_CASES", "30"))
 FIRST_SEED = int(os.environ.get("ZEROPP_FIRST_SEED", "0"))
-PROGRAMS_A_TEST = 12
+PROGRAMS_A_TEST = 6
 
 
 def drawn_batches():
@@ -21,7 +21,7 @@ def drawn_batches():
         own = [seed for seed in seeds if paths.ranks_of(seed) == size]
         for start in range(0, len(own), PROGRAMS_A_TEST):
             batch = own[start : start + PROGRAMS_A_TEST]
-            marks = [pytest.mark.slow] * (size > 2)
+            marks = [pytest.mark.slow] * (size > 2 or start > 0)
             yield pytest.param(batch, id=f"{size} ranks from seed {batch[0]}", marks=marks)
 
 

@@ -347,6 +347,8 @@ def test_only_comm_and_the_launcher_ask_for_the_worlds_rank_or_size():
     asks = re.compile(r"world\.(rank|size)\b|dist\.get_(rank|world_size)\(")
     root = Path(zeropp.__file__).parent
     asking = {str(f.relative_to(root)) for f in root.rglob("*.py") if asks.search(f.read_text())}
-    # The first two lie below comm/. The last is DeepSpeed's `log_dist`, which takes such ranks.
-    expected = {"log.py", "torch_private.py", "integrations/names/__init__.py"}
+    # The first two lie below comm/. The others have DeepSpeed's `log_dist` and an `mpu`'s getters,
+    # which speak of such ranks.
+    expected = {"log.py", "torch_private.py"}
+    expected |= {"integrations/names/__init__.py", "sequence/ulysses.py"}
     assert {name for name in asking if not name.startswith(("comm/", "cli/launch"))} == expected

@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import threading
+import time
 from unittest import mock
 
 import oracle
@@ -178,6 +179,12 @@ def count_traffic(settings, folder):
     zeropp.utils.safe_set_full_fp32_param(engine.module.head.bias, torch.zeros(17))
     del engine
     gc.collect()
+    torch.distributed.barrier()
+    for _ in range(100):  # the server lets go of the stores once all ranks have dropped theirs
+        gc.collect()
+        if not open_files(folder):
+            break
+        time.sleep(0.1)
     return stats, listed, held, written, open_files(folder)
 
 

@@ -18,6 +18,8 @@ from zeropp.integrations import lockstep
 from zeropp.runtime.sequence_parallel.ulysses_sp import TiledMLP
 from zeropp.training import mover, routine, unit
 
+pytestmark = pytest.mark.slow
+
 TRUNK = ["call 0", "call 1", "call 2", "call 3"]
 BOTH = ["call 4", "call 5", *TRUNK]
 

@@ -18,7 +18,7 @@ from oracle import Stack, adamw, config
 from two_hosts import ON_CPU, slurm_task, wait_for
 
 import zeropp
-from zeropp.comm import bootstrap, control, links, nccl, report, world
+from zeropp.comm import bootstrap, control, links, mesh, nccl, report, world
 from zeropp.errors import RankError
 from zeropp.training import adoption
 from zeropp.zero import GatheredParameters, Init
@@ -97,7 +97,7 @@ PLACES = {
     "sharding_under_Init": ("configured", links.HostLink, "broadcast", "shard"),
     "gathering_after_Init": ("configured", links.Link, "all_gather", "gather"),
     "taking_over_from_Init": ("plain", adoption, "initial_values", ""),
-    "in_a_gather": (None, links.Link, "all_gather", "gather the weights"),
+    "in_a_gather": (None, links.Link, "all_gather", "start forward"),
     "in_a_reduction": (None, links.Link, "all_to_all", "reduce the gradients"),
     "in_the_step": (None, control.Control, "all_reduce_object", "step the optimizer"),
     "starting_NCCL": (None, nccl.NcclLink, "connect", ""),
@@ -108,19 +108,28 @@ GLOO_ONLY = ["sharding_under_Init", "in_a_reduction", "in_the_step"]
 
 @contextlib.contextmanager
 def freezing_in(owner, name, after):
-    agreed, agree, original = [""], control.Control.agree, getattr(owner, name)
+    agreed, original = [""], getattr(owner, name)
 
-    def note(self, what, *args):
-        result = agree(self, what, *args)
-        agreed.append(str(what))
-        return result
+    def noting(kind, method):
+        agree = getattr(kind, method)
+
+        def note(self, what, *args, **kwargs):
+            result = agree(self, what, *args, **kwargs)
+            agreed.append(str(what))
+            return result
+
+        return mock.patch.object(kind, method, note)
 
     def freeze(*args, **kwargs):
         if agreed[-1].startswith(after):
             signal.raise_signal(signal.SIGSTOP)
         return original(*args, **kwargs)
 
-    with mock.patch.object(control.Control, "agree", note), mock.patch.object(owner, name, freeze):
+    with (
+        noting(control.Control, "agree"),
+        noting(mesh.Mesh, "together"),
+        mock.patch.object(owner, name, freeze),
+    ):
         yield
 
 

@@ -94,9 +94,9 @@ class OneModel:
         mesh, what = self._runtime.model.mesh, Action.AVERAGE()
         if mesh.together(what, 1, patient=True) is None:
             raise RankError(
-                f"Rank {mesh.world.rank} is waiting to {what}, but other ranks have gone on. With "
-                "zeropp.local_steps each group has its own weights, so make this call on every "
-                "rank, or call engine.synchronize() on every rank before it."
+                f"Rank {mesh.control.rank} is waiting to {what}, but other ranks have gone on. "
+                "With zeropp.local_steps each group has its own weights, so make this call on "
+                "every rank, or call engine.synchronize() on every rank before it."
             )
 
     def synchronize(self) -> None:

@@ -218,8 +218,8 @@ class _Sliced(Forward):
         self._stack = contextlib.ExitStack()
 
     def open(self) -> None:
-        world = self.whole.group.mesh.world
-        self._stack.enter_context(randomness.own_stream(world.device, world.rank))
+        mesh = self.whole.group.mesh
+        self._stack.enter_context(randomness.own_stream(mesh.world.device, mesh.control.rank))
         for module in self.names:
             if getattr(module, "rope_type", "default") != "default":
                 self._show_last_position(module)

@@ -279,7 +279,7 @@ class FullParams:
             return False
         if (united := mesh.together(what, 1, bool(edited), patient=True)) is None and at_stake:
             raise UsageError(
-                f"Rank {mesh.world.rank} edited {at_stake[0].slot.name} inside GatheredParameters, "
+                f"Rank {mesh.control.rank} edited {at_stake[0].slot.name} in GatheredParameters, "
                 "but the other ranks were not in that block with it, so the edit cannot be kept. "
                 "Enter the block on every rank, and pass the rank that edits as modifier_rank."
             )
