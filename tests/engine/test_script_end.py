@@ -1,16 +1,20 @@
 """Ranks whose script has ended serve one that still reads, and leave if they cannot help it."""
 
+import gc
 import multiprocessing
 import os
 import sys
 import time
 import traceback
+from unittest import mock
 
 import oracle
 import pytest
 import torch
 import torch.distributed as dist
 from oracle import Stack, config
+
+from zeropp.comm.world import current_world
 
 pytestmark = pytest.mark.slow
 
@@ -86,3 +90,20 @@ def test_ranks_that_cannot_help_leave_and_rank_0_is_told(ending, words, tmp_path
         pytest.skip("NCCL does not notice that a peer has left")
     assert run_job(ending, tmp_path) == [1, *[int(ending == "raises")] * 2]
     assert words in (tmp_path / "error 0").read_text()
+
+
+def collect_an_engine_inside_a_job():
+    gc.disable()
+    try:
+        oracle.advance(oracle.start(oracle.Stack, oracle.config(3)), range(1))
+        with mock.patch("zeropp.comm.ballots.time.sleep") as sleep:
+            queue = current_world().queue
+            freed = queue.wait(queue.submit(gc.collect)) if dist.get_rank() else 1
+        dist.barrier()
+    finally:
+        gc.enable()
+    return bool(freed), sleep.call_count
+
+
+def test_an_engine_that_is_collected_on_the_queues_thread_holds_up_no_job(ranks):
+    assert ranks.run(2, collect_an_engine_inside_a_job) == [(True, 0)] * 2

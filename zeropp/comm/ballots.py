@@ -113,6 +113,7 @@ class Ballots:
         self._circles: dict[Ranks, _Circle] = {}
         self.positions: dict[str, int] = {}  # the collectives begun with each set of ranks, by name
         self._caller: _Caller | None = None
+        self._unheard: dict[str, int] = {}  # the positions at which `drop` last waited in vain
         self.pulled_at = -math.inf  # when this rank last pulled; infinite while it does
         self.on_dropped_by_all: Callable[[str], None] = lambda _: None
         server.services["ballots"] = self._meet_child
@@ -208,7 +209,8 @@ class Ballots:
         collectives, pause = self._script.collectives() - circle.collectives, 0.001
         while name in circle.dropped and not circle.is_broken and time.monotonic() < deadline:
             self._server.soon(lambda: self._hurry(circle, circle.number))
-            if self._server.is_this_thread or self._caller:
+            # The collector may call this anywhere, even in a job that the peers are waiting for.
+            if not self._script.is_this_thread or self._caller or self._unheard == self.positions:
                 return
             time.sleep(pause := min(2 * pause, _LOOK_SECONDS))
             tally = circle.latest if circle.number > first else None
@@ -216,6 +218,8 @@ class Ballots:
                 return
         if circle.is_broken:
             self.on_dropped_by_all(name)
+        elif name in circle.dropped:
+            self._unheard = dict(self.positions)
 
     # On the server's thread
 

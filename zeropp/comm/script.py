@@ -18,6 +18,10 @@ class Script:
         self._group, self._thread = dist.group.WORLD, threading.get_ident()
 
     @property
+    def is_this_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @property
     def has_left(self) -> bool:
         """Whether the script has destroyed the default process group."""
         return dist.group.WORLD is not self._group
