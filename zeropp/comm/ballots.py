@@ -316,7 +316,7 @@ class Ballots:
         if is_here:
             return Tally(parties, positions, dropped, {})
         script, call = self._script, self._script.call()
-        if script.has_left or (call and call[0] == "destroy_process_group"):
+        if script.has_left or call == "destroy_process_group":
             return Tally(parties, positions, dropped, {}, left=True)
         made = script.collectives() - circle.collectives
         is_sure = call is not None or not script.counts_sends

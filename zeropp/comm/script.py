@@ -1,5 +1,8 @@
 """Where this rank's script is, as far as another thread can tell."""
 
+import faulthandler
+import os
+import re
 import sys
 import threading
 import traceback
@@ -8,7 +11,7 @@ import torch.distributed as dist
 
 from zeropp import torch_private
 
-_TORCH_DISTRIBUTED = dist.distributed_c10d.__file__
+_IN_TORCH_DISTRIBUTED = re.compile(r'/distributed_c10d\.py", line \d+ in (\w+)')
 
 
 class Script:
@@ -33,10 +36,24 @@ class Script:
         except RuntimeError:
             return 0
 
-    def call(self) -> tuple[str, bool] | None:
-        """Return the call of torch.distributed that the script is in, and if it is on all ranks."""
+    def call(self) -> str | None:
+        """Return the name of the call of torch.distributed that the script is in.
+
+        Python 3.11 can crash if it hands out the frames of a thread that is running, as one may be
+        half destroyed. faulthandler only reads them.
+        """
+        with os.fdopen(os.memfd_create("stacks"), "w+b", buffering=0) as file:
+            faulthandler.dump_traceback(file, all_threads=True)
+            file.seek(0)
+            stacks = file.read().decode()
+        stack = stacks.partition(f"hread 0x{self._thread:016x} ")[2].partition("\n\n")[0]
+        found = _IN_TORCH_DISTRIBUTED.search(stack)
+        return found[1] if found else None
+
+    def is_calling_on_all_ranks(self) -> bool:
+        """Whether that call is on the default group. Ask only while the script is blocked in it."""
         innermost = sys._current_frames().get(self._thread)
         for frame, _ in traceback.walk_stack(innermost) if innermost else ():
-            if frame.f_code.co_filename == _TORCH_DISTRIBUTED:
-                return frame.f_code.co_name, frame.f_locals.get("group") in (None, self._group)
-        return None
+            if frame.f_code.co_filename == dist.distributed_c10d.__file__:
+                return frame.f_locals.get("group") in (None, self._group)
+        return False

@@ -92,12 +92,13 @@ class Watchdog:
 
     def _collectives(self) -> float:
         ending = self._stuck_in() == "destroy_process_group"
-        return math.inf if ending else self._script.collectives()
+        script = self._script
+        return math.inf if ending and script.is_calling_on_all_ranks() else script.collectives()
 
     def _stuck_in(self) -> str | None:
-        """Return the name of the call in `_MEETINGS`, on all ranks, that the script is in."""
-        name, of_all = self._script.call() or ("", False)
-        return name if of_all and name in _MEETINGS else None
+        """Return the name of the call in `_MEETINGS` that the script is in."""
+        name = self._script.call()
+        return name if name in _MEETINGS else None
 
     def _answer(self, ranks: Ranks, stuck: str, timeout_seconds: float) -> None:
         """Raise if one of `ranks` is still waiting at a call that this rank has passed."""
@@ -105,7 +106,8 @@ class Watchdog:
             return
         claim = _Claim(*json.loads(text))
         is_fresh, self._heard[ranks] = self._heard.get(ranks, claim) != claim, claim
-        if is_fresh and claim.collectives < self._collectives() and self._stuck_in() == stuck:
+        is_past = is_fresh and claim.collectives < self._collectives() and self._stuck_in() == stuck
+        if is_past and self._script.is_calling_on_all_ranks():
             control = self._make_control(claim.ranks_per_node, timeout_seconds)
             control.agree(Action.SCRIPTS_OWN(stuck), ranks=ranks)
 
