@@ -4,7 +4,8 @@ One line differs from that release on purpose, in its masters: under hpZ with 8-
 forward after an edit sees the edited values exactly, where the release rounded them to 8 bits.
 The lines that have both `own-optimizer` and `skip` differ in their bytes: an unknown optimizer may
 move a weight that got no gradient, so that weight is sent too. So do those with `edit` at stage 3,
-where only the edited parameters are gathered.
+where only the edited parameters are gathered. Those that send 2 or 3 bits differ in their weights,
+since the encoders rotate in integers, which rounds differently.
 """
 
 import json
