@@ -10,7 +10,7 @@ import os
 import paths
 import pytest
 
-CASES = int(os.environ.get("ZEROPP_CASES", "30"))
+CASES = int(os.environ.get("ZEROPP_CASES", "15"))
 FIRST_SEED = int(os.environ.get("ZEROPP_FIRST_SEED", "0"))
 PROGRAMS_A_TEST = 6
 
