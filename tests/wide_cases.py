@@ -2,6 +2,7 @@
 
 import pytest
 
+# pytest evaluates this among the test file's globals, so that file must not have a `config`.
 _LEFT_OUT = pytest.mark.skipif("not config.option.every_case", reason="left to --every-case")
 
 

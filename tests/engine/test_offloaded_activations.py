@@ -13,7 +13,7 @@ from unittest import mock
 import oracle
 import pytest
 import torch
-from oracle import Block, Stack, config, sgd
+from oracle import Block, Stack, sgd
 from ranks import Log
 from staging import CPU, separate_host_memory
 from torch import nn
@@ -252,31 +252,31 @@ def train_both_ways(make, settings, device, folder, loop=oracle.one_backward):
 @pytest.mark.parametrize("stage", [wide(0), wide(1), 2, 3])
 def test_training_changes_by_no_bit(ranks, tmp_path, stage, recompute, device, loop):
     make = partial(Varying, recompute)
-    ranks.run(2, train_both_ways, make, config(stage, 2), device, str(tmp_path), loop)
+    ranks.run(2, train_both_ways, make, oracle.config(stage, 2), device, str(tmp_path), loop)
 
 
 def train_on_nvme(folder):
     with watching() as (_, fetched):
-        trained = oracle.train_sharded(Stack, offloading(config(3), "nvme", folder), sgd)
+        trained = oracle.train_sharded(Stack, offloading(oracle.config(3), "nvme", folder), sgd)
     assert fetched
     return trained
 
 
 def test_training_is_plain_pytorchs(ranks, tmp_path):
-    expected = oracle.train_plain(Stack, 2, config(3), sgd)
+    expected = oracle.train_plain(Stack, 2, oracle.config(3), sgd)
     oracle.assert_same(ranks.run(2, train_on_nvme, str(tmp_path)), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [wide(2), 3])
 def test_compiled_blocks(ranks, tmp_path, stage):
-    settings = config(stage, compile={"enabled": True, "backend": "aot_eager"})
+    settings = oracle.config(stage, compile={"enabled": True, "backend": "aot_eager"})
     ranks.run(1, train_both_ways, Stack, settings, "nvme", str(tmp_path))
 
 
 def sent_by_a_forward(stage, call):
     with watching() as (sent, _):
-        engine = oracle.start(partial(Stack, 6), offloading(config(stage), "cpu"))
+        engine = oracle.start(partial(Stack, 6), offloading(oracle.config(stage), "cpu"))
         engine.backward(call(engine.module, oracle.draw(engine.module, 0, 0)))
     assert torch_private.current_saved_tensor_hooks() is None
     return sent
@@ -324,7 +324,7 @@ class Embedding(Stack):
 def embeddings_are_gone_in_backward():
     with watching():
         engine = oracle.start(
-            partial(Embedding, 12, recompute="plain"), offloading(config(2), "cpu")
+            partial(Embedding, 12, recompute="plain"), offloading(oracle.config(2), "cpu")
         )
         model, gone = engine.module, []
         model.blocks[9].up.weight.register_hook(lambda _: gone.append(model.embeddings.expired()))
@@ -382,7 +382,7 @@ def in_a_block(forward, backward, batch):
 
 
 def train_by_deepspeeds_names(way):
-    make, settings, loop = partial(Checkpointing, 6), config(3), oracle.one_backward
+    make, settings, loop = partial(Checkpointing, 6), oracle.config(3), oracle.one_backward
     with watching() as (_, fetched), mock.patch.dict(recompute._settings, clear=True):
         if way == "key":
             settings["activation_checkpointing"] = {"cpu_checkpointing": True}
@@ -396,7 +396,7 @@ def train_by_deepspeeds_names(way):
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["key", "configure", "block"])
 def test_deepspeeds_names(ranks, way):
-    expected = oracle.train_plain(partial(Stack, 6), 2, config(3))
+    expected = oracle.train_plain(partial(Stack, 6), 2, oracle.config(3))
     oracle.assert_same(ranks.run(2, train_by_deepspeeds_names, way), expected)
 
 
@@ -412,26 +412,28 @@ def test_deepspeeds_names(ranks, way):
     ],
 )
 def test_cpu_checkpointing_is_the_same_setting(value, ours, device):
-    settings = config(2, activation_checkpointing={"cpu_checkpointing": value, "profile": False})
+    settings = oracle.config(
+        2, activation_checkpointing={"cpu_checkpointing": value, "profile": False}
+    )
     loaded = load_config(settings | {"zeropp": {"offload_activations": ours}}, 1)
     assert loaded.zeropp.offload_activations.device == device
 
 
 def test_mistakes_in_the_config():
     with pytest.raises(ConfigError, match=r"offload_activations\.nvme_path is missing"):
-        load_config(offloading(config(2), "nvme"), 1)
+        load_config(offloading(oracle.config(2), "nvme"), 1)
     with pytest.raises(ConfigError, match="cpu_checkpointing is .maybe."):
-        load_config(config(2, activation_checkpointing={"cpu_checkpointing": "maybe"}), 1)
+        load_config(oracle.config(2, activation_checkpointing={"cpu_checkpointing": "maybe"}), 1)
 
 
 def said_at_the_start(folder):
     with pytest.raises(ConfigError, match="cannot hold a file"):
-        oracle.start(Stack, offloading(config(2), "nvme", folder))
-    engine = oracle.start(Stack, offloading(config(2), "nvme", os.path.dirname(folder)))
+        oracle.start(Stack, offloading(oracle.config(2), "nvme", folder))
+    engine = oracle.start(Stack, offloading(oracle.config(2), "nvme", os.path.dirname(folder)))
     with pytest.raises(UsageError, match="fixed addresses"):
         engine.compile("cudagraphs")
     with Log() as log:
-        oracle.start(Stack, config(2, zeropp={"offload_activations": CPU}))
+        oracle.start(Stack, oracle.config(2, zeropp={"offload_activations": CPU}))
     return log.text
 
 
@@ -442,7 +444,7 @@ def test_what_cannot_work_is_told_at_once(ranks, tmp_path):
 
 
 def fill_the_disk(folder):
-    engine = oracle.start(Stack, offloading(config(2), "nvme", folder))
+    engine = oracle.start(Stack, offloading(oracle.config(2), "nvme", folder))
     full = mock.patch("os.posix_fallocate", side_effect=OSError(errno.ENOSPC, "No space left"))
     with watching(), full if engine.global_rank else contextlib.nullcontext():
         oracle.advance(engine, range(1))
