@@ -215,6 +215,10 @@ SETTINGS = [
 ]
 
 
+# These wait only on NCCL, only if ranks differ, or only with sequence parallelism. The CUDA lane
+# looks for races there.
+NOT_REACHED = {"mesh.all_gather_numbers", "mover.await_guesses", "sequence_group.trade"}
+NOT_REACHED |= {"mesh.together", "mesh.pull", "full_params._adopt", "unit._write_back"}
 MOST_REDUCTIONS = 3  # two in flight, and the one that has just been queued
 
 
@@ -250,7 +254,7 @@ def test_the_latest_allowed_order_changes_no_bit(references, with_every_wait):
         piles.append(most_reductions)
     assert max(piles) == MOST_REDUCTIONS
     # The search of the source and the run must find the same waits.
-    assert sites == WAITS.keys() - {"mesh.all_gather_numbers"}  # which waits only on NCCL
+    assert sites == WAITS.keys() - NOT_REACHED
 
 
 # `Mesh.any` returns a flag from the host, which no order of streams can change. The next two
@@ -258,10 +262,9 @@ def test_the_latest_allowed_order_changes_no_bit(references, with_every_wait):
 # host wait, before it reads an offloaded piece, for copies that compute has waited for already.
 # Here the host and compute are one.
 UNSEEN_HERE = {"mesh.any", "mesh.all_gather_numbers", "runtime.step", "runtime._settle_gradients"}
-UNSEEN_HERE |= {"unit._write_back"}  # only if ranks differ: test_lane_steady.py meets the race
 
 
-@pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE))
+@pytest.mark.parametrize("site", sorted(WAITS.keys() - UNSEEN_HERE - NOT_REACHED))
 @pytest.mark.slow
 def test_removing_a_wait_changes_the_result(ranks, references, with_every_wait, site):
     for settings, expected, (*_, waited) in zip(SETTINGS, references, with_every_wait):
