@@ -215,8 +215,7 @@ SETTINGS = [
 ]
 
 
-# These wait only on NCCL, only if ranks differ, or only with sequence parallelism. The CUDA lane
-# looks for races there.
+# These wait only on NCCL, only if ranks differ, or only with sequence parallelism.
 NOT_REACHED = {"mesh.all_gather_numbers", "mover.await_guesses", "sequence_group.trade"}
 NOT_REACHED |= {"mesh.together", "mesh.pull", "full_params._adopt", "unit._write_back"}
 MOST_REDUCTIONS = 3  # two in flight, and the one that has just been queued
