@@ -19,6 +19,9 @@ from torch import nn
 
 import zeropp
 from zeropp.comm import timeouts
+from zeropp.comm.collective import Action
+from zeropp.comm.mesh import Mesh
+from zeropp.comm.world import current_world
 from zeropp.zero import GatheredParameters
 
 
@@ -282,6 +285,9 @@ def test_nodes_of_unequal_size_work(ranks):
 
 
 def resources():
+    for _ in range(3):  # the servers keep an engine's shards until a ballot shows all dropped it
+        gc.collect()
+        Mesh.of_hosts(current_world()).together(Action.START(), patient=True)
     gc.collect()
     tensors = {t.untyped_storage()._cdata for t in gc.get_objects() if type(t) is torch.Tensor}
     counts = len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
