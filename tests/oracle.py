@@ -113,6 +113,18 @@ class Block(nn.Module):
         return x + self.down(torch.tanh(self.up(self.norm(x))))
 
 
+class Adapted(Block):
+    """As with LoRA, a unit has a large frozen bucket and a small trained one."""
+
+    def __init__(self):
+        super().__init__(hidden=1000)
+        self.requires_grad_(False)
+        self.gain = nn.Parameter(torch.ones(13))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
 class Stack(nn.Module):
     """Blocks of odd sizes between an embedding and a head. Subclasses vary `run`."""
 

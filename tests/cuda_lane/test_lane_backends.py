@@ -13,7 +13,6 @@ import torch.distributed as dist
 from oracle import LOCO, Stack, config, sgd
 from ranks import Log, Ranks
 from stand_in import counting
-from torch import nn
 
 import zeropp
 from zeropp import torch_private
@@ -23,19 +22,7 @@ BF16 = {"bf16": {"enabled": True}}
 NODES = {"ranks_per_node": 2}
 
 
-class Adapted(oracle.Block):
-    """As with LoRA, a unit has a large frozen bucket and a small trained one."""
-
-    def __init__(self):
-        super().__init__(hidden=1000)
-        self.requires_grad_(False)
-        self.gain = nn.Parameter(torch.ones(13))
-
-    def forward(self, x):
-        return super().forward(x) * self.gain
-
-
-ADAPTED = partial(Stack, 8, Adapted)
+ADAPTED = partial(Stack, 8, oracle.Adapted)
 
 
 def launches_of_a_steady_step(settings):

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from oracle import LOCO, Stack, config, sgd
 from ranks import Log
 from stand_in import counting
-from torch import nn
 
 from zeropp import torch_private
 from zeropp.comm import launch_order
@@ -92,16 +91,6 @@ def test_the_rounds_of_a_step_grow_with_the_logarithm_of_the_ranks(ranks):
     assert found == {2: 3, 3: 6, 4: 6}
 
 
-class Lora(oracle.Block):
-    def __init__(self):
-        super().__init__(hidden=1000)
-        self.requires_grad_(False)
-        self.gain = nn.Parameter(torch.ones(13))
-
-    def forward(self, x):
-        return super().forward(x) * self.gain
-
-
 def count_without_batches(*args):
     with mock.patch.object(batcher, "_ENOUGH_VALUES", 0):
         return count_a_steady_step(*args)
@@ -109,7 +98,7 @@ def count_without_batches(*args):
 
 @pytest.mark.parametrize(("stage", "zero"), [(2, {}), (2, LOCO), (3, {})])
 def test_small_buckets_share_their_collectives(ranks, stage, zero):
-    make, settings = partial(Stack, 8, Lora), config(stage, zero=zero)
+    make, settings = partial(Stack, 8, oracle.Adapted), config(stage, zero=zero)
     merged = ranks.run(2, count_a_steady_step, make, settings)[0][2]
     apart = ranks.run(2, count_without_batches, make, settings)[0][2]
     # Nine trained buckets are reduced. At stage 2 they are published, and at stage 3 each unit is

@@ -81,7 +81,8 @@ class Passes:
     def _guess_backward(self, forwards: list[Pass], made: list[Move]) -> Moves:
         """Guess that it retraces all of `forwards`, or else the whole model."""
         units, moves = self._model.units, []
-        for called in reversed([each.made for each in forwards] or [self._whole_forward()]):
+        paths = [tuple(each.made) for each in forwards]
+        for called in reversed(paths or [self.guess_forward(self._model.module, [])]):
             entered: set[Unit] = set()
             for unit in (units[move.unit] for move in called[::-1] if move.kind is Kind.FORWARD):
                 # An outer unit's call returns after those inside it, so backward meets it first.
@@ -89,9 +90,6 @@ class Passes:
                 entered.update(each for each in stops if each.is_outer)
                 moves += [Move(Kind.BACKWARD, self._numbers[each]) for each in stops]
         return _without(made, [*moves, Move(Kind.FLUSH)])
-
-    def _whole_forward(self) -> list[Move]:
-        return list(self.guess_forward(self._model.module, []))
 
 
 def _without(made: list[Move], moves: list[Move]) -> Moves:
