@@ -76,7 +76,8 @@ def shard_module(
             gradient_nodes |= _gradient_nodes(buckets[-1])
             _mark_parameters(buckets[-1])
         ancestors = [units[ancestor] for ancestor in plan.lineage[1:]]
-        units[plan] = Unit(plan.name, buckets, ancestors, plan.split or not ancestors, step_mesh)
+        is_outer = plan.split or not ancestors
+        units[plan] = Unit(len(units), plan.name, buckets, ancestors, is_outer, step_mesh)
     mesh.world.pool.trim()  # training needs buffers of other sizes
     entries = {unit: plan.entries for plan, unit in units.items()}
     if not policy.resident:

@@ -37,13 +37,21 @@ class Place(NamedTuple):
     start: int  # in bytes; 0 except for a pinned parameter, which has memory of its own
 
 
+def _mask(units: Iterable[Unit]) -> int:
+    mask = 0
+    for unit in units:
+        mask |= unit.bit
+    return mask
+
+
 class Mover:
-    def __init__(self, model: ShardedModel, reductions: Reductions, config: Config) -> None:
+    def __init__(
+        self, model: ShardedModel, reductions: Reductions, pins: Iterable[Unit], config: Config
+    ) -> None:
+        """`pins` is a live collection of the units that have any pinned parameter."""
         self.reductions, zero = reductions, config.zero_optimization
         self._most_waiting = zero.max_live_parameters or DEFAULT_LIVE_PARAMETERS
         self._model, self._mesh, self._units = model, model.step_mesh, model.units
-        self._bits = {unit: 1 << number for number, unit in enumerate(model.units)}
-        self._numbers = {unit: number for number, unit in enumerate(model.units)}
         self._routines, self._passes = Routines(self._mesh, len(model.units)), Passes(model)
         self._path = Path(zero.prefetch_bucket_size)
         # A rank waits for a late peer for about as long as going alone would take.
@@ -54,10 +62,9 @@ class Mover:
         self.places_by_storage: dict[int, Place] = {}  # the bound units' buffers
         self._storages: dict[Unit, list[int]] = {}
 
-        self._in_pass = False
-        self._pass: Pass | None = None  # None if this rank is alone in it
-        self._in_forward = False
-        self._pinned = 0
+        self._direction: Direction | None = None  # of the open pass; None between passes
+        self._pass: Pass | None = None  # None also if this rank is alone in it
+        self._pins, self._pinned = pins, 0  # the mask is of the wholly pinned, at the pass's start
         self._needed: set[Unit] = set()  # what this rank keeps, whatever the moves release
         self._followed_backward = False  # whether it has made the moves of the open backward
 
@@ -65,7 +72,11 @@ class Mover:
 
     @property
     def in_backward(self) -> bool:
-        return self._in_pass and not self._in_forward
+        return self._direction is Direction.BACKWARD
+
+    @property
+    def _in_forward(self) -> bool:
+        return self._direction is Direction.FORWARD
 
     @property
     def is_alone(self) -> bool:
@@ -76,10 +87,10 @@ class Mover:
         return any(bucket.gradients for bucket in self._model.buckets)
 
     def start_forward(self, module: nn.Module, unit: Unit) -> None:
-        self._begin(in_forward=True)
+        self._begin(Direction.FORWARD)
         records = torch.is_grad_enabled()
         pinned = self._pinned
-        if pinned and not self._mask((unit, *self._passes.units_under(module))) & ~pinned:
+        if pinned and not _mask((unit, *self._passes.units_under(module))) & ~pinned:
             return  # it needs nothing from other ranks
         name, order = self._passes.forward(module, unit, records)
         # Pulls are slow, so a forward that may train waits for a late rank.
@@ -92,17 +103,17 @@ class Mover:
 
     def _start_backward(self, trains: bool) -> None:
         """Every rank runs a backward that `trains`. Any other may be one rank's own."""
-        self._begin(in_forward=False)
+        self._begin(Direction.BACKWARD)
         name, order = self._passes.backward(trains)
         if trains or self._meet(name, order, patient=False):
             self._join(name, self._passes.take_backward_guess())
             self._followed_backward = True
 
-    def _begin(self, in_forward: bool) -> None:
-        self._in_pass, self._in_forward = True, in_forward
-        self._pinned = self._mask(unit for unit in self._units if unit.state is UnitState.PINNED)
+    def _begin(self, direction: Direction) -> None:
+        self._direction = direction
+        self._pinned = _mask(unit for unit in self._pins if unit.state is UnitState.PINNED)
         if self._pinned:
-            self._pinned |= self._mask(unit for unit in self._units if not unit.buckets)
+            self._pinned |= _mask(unit for unit in self._units if not unit.buckets)
 
     def _meet(self, name: str, order: int, patient: bool) -> bool:
         self.reductions.take_turn()
@@ -122,7 +133,7 @@ class Mover:
             self._end_pass()
 
     def _end_pass(self) -> None:
-        self._in_pass = self._in_forward = self._followed_backward = False
+        self._direction, self._followed_backward = None, False
         self._finish_routine()
 
     def _finish_routine(self) -> None:
@@ -142,7 +153,7 @@ class Mover:
             is_owed = has_gradients and not (self._in_forward or self._followed_backward)
             if is_owed and not self._model.policy.resident:
                 self._start_backward(trains=True)
-            if self._in_pass:
+            if self._direction is not None:
                 self._follow(Move(Kind.FLUSH), set())
             if self._in_forward and has_gradients:  # the ranks are about to finish the reductions
                 self.give_way()
@@ -183,8 +194,8 @@ class Mover:
         unit = units[0]
         self._open()
         kept.difference_update(units, unit.ancestors)
-        masks = self._mask(units[1:]), self._mask(kept), self._lost(), self._pinned
-        self._follow(Move(kind, self._numbers[unit], *masks), {*units, *unit.ancestors, *kept})
+        masks = _mask(units[1:]), _mask(kept), self._lost(), self._pinned
+        self._follow(Move(kind, unit.number, *masks), {*units, *unit.ancestors, *kept})
         self._release_unneeded()
         is_served = self._in_forward or (self._pass is not None and not self._pass.unserved)
         if not is_served and kind is Kind.BACKWARD:
@@ -195,7 +206,7 @@ class Mover:
     def borrow(self, unit: Unit) -> None:
         if unit not in self.held:
             self._open()
-            move = Move(Kind.BORROW, self._numbers[unit], lost=self._lost(), pinned=self._pinned)
+            move = Move(Kind.BORROW, unit.number, lost=self._lost(), pinned=self._pinned)
             self._follow(move, {unit, *self._needed})
         self._needed.add(unit)
         self._bind(unit)
@@ -212,7 +223,7 @@ class Mover:
         return queue.has_jobs() and not queue.has_own_thread
 
     def _open(self) -> None:
-        if not self._in_pass:
+        if self._direction is None:
             self._start_backward(self._trains and backward_reaches_all_leaves())
 
     def _follow(self, wanted: Move, needed: set[Unit]) -> None:
@@ -222,20 +233,14 @@ class Mover:
             self._pass.follow(wanted, self._make)
 
     def _lost(self) -> int:
-        return self._mask(self._gathered.keys() - self.held.keys())
-
-    def _mask(self, units: Iterable[Unit]) -> int:
-        mask = 0
-        for unit in units:
-            mask |= self._bits[unit]
-        return mask
+        return _mask(self._gathered.keys() - self.held.keys())
 
     # What all ranks do
 
     def _make(self, move: Move, agreed: bool) -> None:
-        bits, kind = self._bits, move.kind
+        kind = move.kind
         if move.lost:
-            self._gathered = {unit: None for unit in self._gathered if not bits[unit] & move.lost}
+            self._gathered = {unit: None for unit in self._gathered if not unit.bit & move.lost}
         if kind is Kind.FLUSH:
             finished, self._gathered = list(self._gathered), {}
             self._reduce(finished)
@@ -249,21 +254,21 @@ class Mover:
 
     def _gather(self, move: Move) -> list[Unit]:
         """Queue the gathers of `move`, and return the units that it leaves behind."""
-        bits, unit = self._bits, self._units[move.unit]
+        unit = self._units[move.unit]
         if move.kind is Kind.BORROW:
             self._fetch(unit, move, Action.GATHER, unit.name)
             return []
         direction = Direction.FORWARD if move.kind is Kind.FORWARD else Direction.BACKWARD
         ahead = self._path.arrive(direction, unit)
-        staying = move.borrowed | move.kept | self._mask((unit, *ahead, *unit.ancestors))
-        finished = [each for each in self._gathered if not bits[each] & staying]
+        staying = move.borrowed | move.kept | _mask((unit, *ahead, *unit.ancestors))
+        finished = [each for each in self._gathered if not each.bit & staying]
         for each in finished:
             del self._gathered[each]
         self._release_unneeded()
         way = direction.value
         self._fetch(unit, move, Action.GATHER_FOR, unit.name, way)
         for each in self._units if move.borrowed else ():
-            if bits[each] & move.borrowed:
+            if each.bit & move.borrowed:
                 self._fetch(each, move, Action.GATHER_FOR, each.name, way)
         for each in ahead:
             self._fetch(each, move, Action.PREFETCH, each.name, way, unit.name)
@@ -271,7 +276,7 @@ class Mover:
 
     def _fetch(self, unit: Unit, move: Move, action: Action, *subjects: str) -> None:
         if unit not in self._gathered:
-            if not self._bits[unit] & move.pinned:
+            if not unit.bit & move.pinned:
                 unit.fetch(action(*subjects))
             self._gathered[unit] = self.held[unit] = None
 

@@ -30,7 +30,6 @@ def _inside_out(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
 class Passes:
     def __init__(self, model: ShardedModel) -> None:
         self._model = model
-        self._numbers = {unit: number for number, unit in enumerate(model.units)}
         self._forwards: list[Pass] = []  # that have recorded a graph since the last backward
         self._repeats: Counter[str] = Counter()  # by the module's name
         self._modules = {
@@ -72,7 +71,7 @@ class Passes:
         if places:
             first, end = places[0], places[-1] + 1
             units = [*units[:first], *units[end:], *units[first:end]]
-        return _without(made, [Move(Kind.FORWARD, self._numbers[unit]) for unit in units])
+        return _without(made, [Move(Kind.FORWARD, unit.number) for unit in units])
 
     def take_backward_guess(self) -> Callable[[list[Move]], Moves]:
         forwards, self._forwards, self._repeats = self._forwards, [], Counter()
@@ -88,7 +87,7 @@ class Passes:
                 # An outer unit's call returns after those inside it, so backward meets it first.
                 stops = [each for each in (*unit.ancestors[::-1], unit) if each not in entered]
                 entered.update(each for each in stops if each.is_outer)
-                moves += [Move(Kind.BACKWARD, self._numbers[each]) for each in stops]
+                moves += [Move(Kind.BACKWARD, each.number) for each in stops]
         return _without(made, [*moves, Move(Kind.FLUSH)])
 
 

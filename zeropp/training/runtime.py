@@ -57,9 +57,9 @@ class Runtime:
         self.model, self.phase = model, Phase.IDLE
         self.accumulation, self.scaler = Accumulation(config), LossScaler(config)
         self._reductions = Reductions(model, self.accumulation)
-        self._mover = Mover(model, self._reductions, config)
-        self.schedule = Schedule(model.units, self._mover)
         self._full_params = FullParams(model)
+        self._mover = Mover(model, self._reductions, self._full_params.pins, config)
+        self.schedule = Schedule(model.units, self._mover)
         self._publisher = make_publisher(model)
         self._parked: list[Store] = []
         self.casts = CastWatch()

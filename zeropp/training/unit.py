@@ -27,8 +27,16 @@ class Unit:
     """Only stage 3 moves a unit between states. Below it, a unit just groups buckets."""
 
     def __init__(
-        self, name: str, buckets: list[Bucket], ancestors: list["Unit"], is_outer: bool, mesh: Mesh
+        self,
+        number: int,
+        name: str,
+        buckets: list[Bucket],
+        ancestors: list["Unit"],
+        is_outer: bool,
+        mesh: Mesh,
     ) -> None:
+        self.number = number  # its index among the model's units, by which ranks name it
+        self.bit = 1 << number  # a move holds each set of units as the sum of their bits
         self.name, self.buckets, self.ancestors, self._mesh = name, buckets, ancestors, mesh
         self.is_outer = is_outer  # whether other units run in the middle of this one
         self.numel = sum(bucket.plan.used_numel for bucket in buckets)
