@@ -91,7 +91,8 @@ def test_nothing_below_the_runtime_knows_it():
 
     in_training = {path for path in files_that(imports_runtime) if path.startswith("training/")}
     assert in_training == {
-        f"training/{name}.py" for name in ("hooks", "packed_hooks", "saved_tensors")
+        f"training/{name}.py"
+        for name in ("hooks", "packed_hooks", "saved_tensors", "weight_access")
     }
 
 

@@ -21,6 +21,7 @@ from zeropp.training.model import Home, ShardedModel
 from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_saved_tensors
 from zeropp.training.unit import Unit, UnitState
+from zeropp.training.weight_access import summon
 
 
 class Hook(Protocol):
@@ -182,7 +183,7 @@ def calling(
         _enter(runtime, module, unit, inputs)
         for home in tied:
             if is_released(home.slot.param):
-                runtime.summon(home)
+                summon(runtime, home)
         yield
     finally:
         runtime.leave_module(module)

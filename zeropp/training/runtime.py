@@ -57,8 +57,8 @@ class Runtime:
         self.model, self.phase = model, Phase.IDLE
         self.accumulation, self.scaler = Accumulation(config), LossScaler(config)
         self._reductions = Reductions(model, self.accumulation)
-        self._full_params = FullParams(model)
-        self._mover = Mover(model, self._reductions, self._full_params.pins, config)
+        self.full_params = FullParams(model)
+        self._mover = Mover(model, self._reductions, self.full_params.pins, config)
         self.schedule = Schedule(model.units, self._mover)
         self._publisher = make_publisher(model)
         self._parked: list[Store] = []
@@ -84,7 +84,7 @@ class Runtime:
         self.phase = Phase.FORWARD
         call = self.schedule.enter(module, unit)
         if not self._mover.is_alone:  # a pull needs their edits, which a peer may not have made yet
-            self._full_params.drop_summoned()
+            self.full_params.drop_summoned()
         return call
 
     def _prepare_forward(self) -> None:
@@ -92,7 +92,7 @@ class Runtime:
         self.restore_parked()
         if self.schedule.is_retracing:  # an interrupt kept a graph from reporting its end
             self.schedule.finish_retracing()
-        self._full_params.write_back()
+        self.full_params.write_back()
 
     @torch_private.outside_transforms
     def leave_module(self, module: nn.Module) -> None:
@@ -348,7 +348,7 @@ class Runtime:
         self.phase = Phase.STEP
         try:
             self._wind_up()
-            if self._full_params.any_gathered:
+            if self.full_params.any_gathered:
                 self.settled()
             self.model.mesh.drain()
             self._publisher.reclaim(self.model.buckets)
@@ -388,7 +388,7 @@ class Runtime:
         self._publisher.absorb_edits([b for b in buckets if suspicious or b.working.offloaded])
 
     def _check_usage(self, stepper: Stepper) -> None:
-        if pinned := next(iter(self._full_params.pins), None):
+        if pinned := next(iter(self.full_params.pins), None):
             raise UsageError(
                 f"The parameters of {pinned.name} are inside GatheredParameters, where an update "
                 "would not reach them. Leave the `with` block first."
@@ -418,9 +418,9 @@ class Runtime:
             self._wind_up()
         self.model.mesh.drain(host=True)
         if collective:
-            self._full_params.drop_summoned()
-            self._full_params.confirm_edits()
-        self._full_params.write_back()
+            self.full_params.drop_summoned()
+            self.full_params.confirm_edits()
+        self.full_params.write_back()
         masters = self.model.buckets if masters is None else masters
         self._publisher.reclaim(masters)
         self._publisher.absorb_edits(masters)
@@ -440,7 +440,7 @@ class Runtime:
         assert self.exchanger is not None
         self.settled()
         changed = self.exchanger.synchronize()
-        self._full_params.refresh_pinned(changed)
+        self.full_params.refresh_pinned(changed)
         # Autograd must refuse a graph that has saved the weights from before.
         torch.autograd.graph.increment_version([s.param for b in changed for s in b.slots])
 
@@ -452,20 +452,20 @@ class Runtime:
         elif not home.bucket.holds_experts:  # of which the unit has only this rank's
             self.borrow(home.unit)
             return home.slot.param
-        return self._full_params.summon(home)
+        return self.full_params.summon(home)
 
     def before_edit(self, home: Home) -> None:
         """Outside forward and backward: summon a parameter for an edit. Collective."""
         self._set_aside(home.unit)
-        self._full_params.summon_to_edit(home)
+        self.full_params.summon_to_edit(home)
 
     def after_use(self, home: Home) -> None:
-        self._full_params.after_use(home.slot)
+        self.full_params.after_use(home.slot)
 
     def read(self, home: Home) -> Tensor:
         """Outside forward and backward: a copy of one released parameter."""
         self._set_aside(home.unit)
-        return self._full_params.read(home)
+        return self.full_params.read(home)
 
     def pin(self, homes: list[Home], may_go_alone: bool) -> None:
         running = self.schedule.running
@@ -475,13 +475,13 @@ class Runtime:
             else:
                 self._set_aside(unit)
         if not running:
-            self._full_params.pin(homes, may_go_alone)
+            self.full_params.pin(homes, may_go_alone)
 
     def unpin(self, homes: list[Home], modifier_rank: int | None) -> None:
         """End a `pin` that was made outside forward and backward."""
         for unit in dict.fromkeys(home.unit for home in homes):
             self._set_aside(unit)
-        self._full_params.unpin(homes, modifier_rank)
+        self.full_params.unpin(homes, modifier_rank)
 
     def borrow(self, unit: Unit) -> None:
         self._ask_for_graph_end()  # which releases it, if this is in a backward
