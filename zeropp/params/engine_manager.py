@@ -18,6 +18,7 @@ from zeropp.params.gathered import has_modifier, pin_for_modifier
 from zeropp.params.one_model import OneModel
 from zeropp.state import managers
 from zeropp.state.bucket import Bucket
+from zeropp.training import weight_access
 from zeropp.training.activation_hooks import hook_activations
 from zeropp.training.activations import Offloader
 from zeropp.training.edit_sharing import remember, share_edit
@@ -136,31 +137,33 @@ class GatheringManager(EngineManager):
         self.one_model.catch_up()
         if self.runtime.schedule.running or has_modifier():
             return super().read(param)
-        return self.runtime.read(self._homes[param])
+        return weight_access.read(self.runtime, self._homes[param])
 
     def summon(self, param: nn.Parameter, operands: list[Tensor]) -> Tensor:
         self.one_model.catch_up()
         if not self.runtime.schedule.running and pin_for_modifier(param):
             return param
-        return self.runtime.summon(self._homes[param])
+        return weight_access.summon(self.runtime, self._homes[param])
 
     def before_edit(self, param: nn.Parameter) -> None:
         self.one_model.catch_up()
         if not (self.runtime.schedule.running or has_modifier()):
-            self.runtime.before_edit(self._homes[param])
+            weight_access.before_edit(self.runtime, self._homes[param])
 
     def after_use(self, param: nn.Parameter) -> None:
-        self.runtime.after_use(self._homes[param])
+        self.runtime.full_params.after_use(self._homes[param].slot)
 
     def pin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         self.one_model.catch_up()
-        self.runtime.pin([self._homes[param] for param in params], modifier_rank is None)
+        homes = [self._homes[param] for param in params]
+        weight_access.pin(self.runtime, homes, may_go_alone=modifier_rank is None)
         if self.runtime.schedule.running:
             super().pin(params, modifier_rank)
 
     def unpin(self, params: list[nn.Parameter], modifier_rank: int | None) -> None:
         if not self.runtime.schedule.running:
-            self.runtime.unpin([self._homes[param] for param in params], modifier_rank)
+            homes = [self._homes[param] for param in params]
+            weight_access.unpin(self.runtime, homes, modifier_rank)
         else:  # inside a forward the units were only borrowed, and the schedule will release them
             super().unpin(params, modifier_rank)
 

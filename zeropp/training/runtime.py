@@ -2,9 +2,9 @@
 
 Note [Control runs one way]
 The runtime is called by the engine, its optimizer and its checkpoints, for what a script asks; by
-the hooks, for what torch does to the model; and from `params/`, for what a script does to a
-parameter. It calls the schedule, the reductions, the full parameters and the publisher. None of
-those knows that it exists. A `param.grad` calls up to it when a script reads one.
+the hooks, for what torch does to the model; and by `params/` and `weight_access.py`, for what a
+script does to a parameter. It calls the schedule, the reductions, the full parameters and the
+publisher. None of those knows that it exists. A `param.grad` calls up to it when a script reads it.
 
 Note [A backward ends late]
 `engine.backward` marks both ends of a backward, but gradients may also come from a plain
@@ -444,53 +444,9 @@ class Runtime:
         # Autograd must refuse a graph that has saved the weights from before.
         torch.autograd.graph.increment_version([s.param for b in changed for s in b.slots])
 
-    @torch_private.outside_transforms
-    def summon(self, home: Home) -> Tensor:
-        """Return the tensor for an operation to use in place of a released parameter."""
-        if not self.schedule.running:
-            self._set_aside(home.unit)
-        elif not home.bucket.holds_experts:  # of which the unit has only this rank's
-            self.borrow(home.unit)
-            return home.slot.param
-        return self.full_params.summon(home)
-
-    def before_edit(self, home: Home) -> None:
-        """Outside forward and backward: summon a parameter for an edit. Collective."""
-        self._set_aside(home.unit)
-        self.full_params.summon_to_edit(home)
-
-    def after_use(self, home: Home) -> None:
-        self.full_params.after_use(home.slot)
-
-    def read(self, home: Home) -> Tensor:
-        """Outside forward and backward: a copy of one released parameter."""
-        self._set_aside(home.unit)
-        return self.full_params.read(home)
-
-    def pin(self, homes: list[Home], may_go_alone: bool) -> None:
-        running = self.schedule.running
-        for unit in dict.fromkeys(home.unit for home in homes):
-            if running:
-                self.borrow(unit)
-            else:
-                self._set_aside(unit)
-        if not running:
-            self.full_params.pin(homes, may_go_alone)
-
-    def unpin(self, homes: list[Home], modifier_rank: int | None) -> None:
-        """End a `pin` that was made outside forward and backward."""
-        for unit in dict.fromkeys(home.unit for home in homes):
-            self._set_aside(unit)
-        self.full_params.unpin(homes, modifier_rank)
-
     def borrow(self, unit: Unit) -> None:
         self._ask_for_graph_end()  # which releases it, if this is in a backward
         self.schedule.borrow(unit)
-
-    def _set_aside(self, unit: Unit) -> None:
-        """Release `unit` before the script gets its weights: a prefetched copy would miss edits."""
-        self.restore_parked()
-        self._mover.release(unit)
 
     def park(self, stores: Iterable[Store], page_locked: bool) -> None:
         """Move `stores` to the host until anything next needs the engine's state."""
