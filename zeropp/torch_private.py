@@ -407,6 +407,20 @@ def span(name: str) -> contextlib.AbstractContextManager[Any]:
     return torch.profiler.record_function(name) if profiling else _NO_SPAN
 
 
+@functools.cache
+def around_batches(around: Callable[[Any, int], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on, every `DataLoader` makes each batch inside `around(iterator, workers)`."""
+    iterators: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    next_batch = iterators.__next__
+
+    @functools.wraps(next_batch)
+    def wrapped(iterator: Any) -> Any:
+        with around(iterator, iterator._num_workers):
+            return next_batch(iterator)
+
+    iterators.__next__ = wrapped
+
+
 # Modules and optimizers
 
 

@@ -105,6 +105,7 @@ class Action(enum.Enum):
     GRADIENTS_TO_OWNERS = "send the gradients to {}"
     WEIGHTS_FROM_OWNERS = "return {}'s weights"
     OVERLAP = "overlap the step"
+    COMPARE_TIMES = "compare the ranks' times, for wall_clock_breakdown"
     PUBLISH = "share the updated weights of {}"
     AFTER_EDIT = "{} after an edit"
 

@@ -29,6 +29,7 @@ class ExpertGroup:
         # For each layer, how many of the group's tokens each expert got in its latest forward.
         self.loads: dict[str, list[int]] = {}
         for link in self.mesh.links:
+            link.cargo = "experts"
             if isinstance(link, NcclLink):
                 step.run(Action.OPEN_LINK(), link.connect_pairs)
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from zeropp.comm import timeouts
+from zeropp.comm import stopwatch, timeouts
 from zeropp.comm.agreement import ALL_PARTS, PartialJob
 from zeropp.comm.ballots import Unanswered
 from zeropp.comm.collective import Action, Collective
@@ -293,9 +293,10 @@ class Mesh:
         call = Action.ON_MESH(what, control.number, queue.failed_jobs)
         seconds, start = control.timeout_seconds, time.perf_counter()
         try:
-            united = world.ballots.hold(
-                ranks, call, order, flags, patient, seconds, lambda: queue.failure
-            )
+            with stopwatch.waiting():
+                united = world.ballots.hold(
+                    ranks, call, order, flags, patient, seconds, lambda: queue.failure
+                )
         except Unanswered:
             raise self.fail_in_silence(what) from None
         queue.wait_seconds += time.perf_counter() - start
@@ -377,7 +378,8 @@ class Mesh:
         self.drain(host=True)  # this rank's own server may be among those asked
         asked = [Request(self._shard_owners[shard], source, rest) for shard, rest in requests]
         try:
-            return self.world.pulls.pull(offer, asked, self.control.timeout_seconds)
+            with stopwatch.waiting():
+                return self.world.pulls.pull(offer, asked, self.control.timeout_seconds)
         except Unanswered:
             raise self.fail_in_silence(what) from None
 

@@ -34,6 +34,11 @@ _TESTED = (
 )
 
 
+def is_tested(optimizer: Optimizer) -> bool:
+    """If not, stages above 0 need `zero_allow_untested_optimizer`."""
+    return type(optimizer) in _TESTED or isinstance(optimizer, Lamb)
+
+
 def build_optimizer(config: Config, parameters: Iterable[Any], model: nn.Module) -> Optimizer:
     """Build the config's optimizer over `parameters` of `model`: tensors or parameter groups."""
     if config.optimizer is None:
@@ -90,7 +95,7 @@ def check_optimizer(config: Config, optimizer: Optimizer, from_client: bool) -> 
         traits = Traits(
             type(part).__name__,
             has_kernel(part),
-            is_tested=type(part) in _TESTED or isinstance(part, Lamb),
+            is_tested(part),
             may_offload=not from_client or isinstance(part, DeepSpeedCPUAdam | DeepSpeedCPULion),
         )
         check_settings(config, traits)
