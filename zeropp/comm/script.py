@@ -1,6 +1,8 @@
 """Where this rank's script is, as far as another thread can tell."""
 
+import contextlib
 import faulthandler
+import fcntl
 import os
 import re
 import sys
@@ -12,6 +14,20 @@ import torch.distributed as dist
 from zeropp import torch_private
 
 _IN_TORCH_DISTRIBUTED = re.compile(r'/distributed_c10d\.py", line \d+ in (\w+)')
+_MOST_BYTES = 1 << 18  # of all threads' stacks, as text
+
+
+def _all_stacks() -> str:
+    """faulthandler writes only to a descriptor. conda's Python has no `os.memfd_create`."""
+    source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # so a full pipe cuts the text short
+    try:
+        with contextlib.suppress(OSError):  # it then holds 64 KiB, or about 500 frames
+            fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, _MOST_BYTES)
+        faulthandler.dump_traceback(sink, all_threads=True)
+        return os.read(source, _MOST_BYTES).decode()
+    finally:
+        os.close(source)
+        os.close(sink)
 
 
 class Script:
@@ -42,10 +58,7 @@ class Script:
         Python 3.11 can crash if it hands out the frames of a thread that is running, as one may be
         half destroyed. faulthandler only reads them.
         """
-        with os.fdopen(os.memfd_create("stacks"), "w+b", buffering=0) as file:
-            faulthandler.dump_traceback(file, all_threads=True)
-            file.seek(0)
-            stacks = file.read().decode()
+        stacks = _all_stacks()
         stack = stacks.partition(f"hread 0x{self._thread:016x} ")[2].partition("\n\n")[0]
         found = _IN_TORCH_DISTRIBUTED.search(stack)
         return found[1] if found else None
