@@ -28,7 +28,7 @@ from dataclasses import dataclass, field
 
 from zeropp.comm.collective import Collective
 from zeropp.comm.script import Script
-from zeropp.comm.server import Server, as_line, hang_up
+from zeropp.comm.server import Server, as_line, hang_up, until_connection_ends
 from zeropp.comm.tally import Party, Tally, Verdict, is_passed, judge
 from zeropp.plan.grid import Ranks
 
@@ -245,7 +245,7 @@ class Ballots:
     ) -> None:
         circle.writers[rank] = writer
         writer.write(b"".join(circle.unsent.pop(rank, ())))
-        with contextlib.suppress(OSError, EOFError):
+        with until_connection_ends():
             while not circle.is_broken:
                 kind, content = json.loads(await reader.readuntil())
                 if kind == "hurry":

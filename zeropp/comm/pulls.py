@@ -156,10 +156,15 @@ class Pulls:
     # On the server's thread
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def is_given_up() -> bool:
+            return reader.at_eof() or writer.is_closing()
+
         while True:
-            request = json.loads(await reader.readuntil())
+            name, positions, source, arguments = json.loads(await reader.readuntil())
+            if not await self._comes_to(name, positions, source, is_given_up):
+                return
             try:
-                facts, tensors = await self._answer(*request)
+                facts, tensors = await self._answer(name, positions, source, arguments)
             except Exception as error:  # the puller raises it
                 writer.write(as_line(str(error) or repr(error), None, []))
                 continue
@@ -171,11 +176,23 @@ class Pulls:
                     await writer.drain()
             tensors = memory = ()  # type: ignore[assignment]
 
+    async def _comes_to(
+        self, name: str, positions: dict[str, int], source: int, is_given_up: Callable[[], bool]
+    ) -> bool:
+        """Wait until this rank is where the puller is. Return False if that stops waiting first."""
+
+        def has_source() -> bool:
+            return name in self._sources and source < len(self._sources[name][1])
+
+        while not (self._has_caught_up(positions) and has_source()):
+            if is_given_up():
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return True
+
     async def _answer(
         self, name: str, positions: dict[str, int], source: int, arguments: list[Any]
     ) -> Answer:
-        await until(lambda: self._has_caught_up(positions))
-        await until(lambda: name in self._sources and source < len(self._sources[name][1]))
         ranks, sources = self._sources[name]
         position, marks = self._ballots.position(ranks, positions), self._marks.get(ranks, ())
         for is_done in [is_done for since, is_done in list(marks) if since <= position]:

@@ -13,11 +13,12 @@ import json
 import secrets
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from zeropp import log
 from zeropp.comm.interfaces import gloo_address
 
 Service = Callable[..., Awaitable[None]]  # given a reader, a writer and the greeting's arguments
@@ -44,6 +45,20 @@ def hang_up(writer: asyncio.StreamWriter) -> None:
     with contextlib.suppress(OSError):
         writer.write_eof()
     writer.close()
+
+
+@contextlib.contextmanager
+def until_connection_ends() -> Iterator[None]:
+    """Leave the block if the peer goes away, or sends something that makes no sense."""
+    try:
+        yield
+    except (OSError, EOFError, asyncio.TimeoutError):
+        pass
+    except Exception as error:
+        log.logger.error(
+            f"This rank could not handle a message from another rank of the job ({error!r:.200}), "
+            "and has closed that connection. Check that all nodes have the same release of zeropp."
+        )
 
 
 def _check(given: bytes, proof: bytes) -> None:
@@ -146,8 +161,7 @@ class Server:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        lost = OSError, EOFError, asyncio.TimeoutError
-        with contextlib.closing(writer), contextlib.suppress(*lost):
+        with contextlib.closing(writer), until_connection_ends():
             secret = await asyncio.wait_for(reader.readexactly(_SECRET_BYTES), _GREETING_SECONDS)
             if hmac.compare_digest(secret, self._secret):
                 # asyncio does this only for listeners that it has made itself.
