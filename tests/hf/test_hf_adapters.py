@@ -1,11 +1,19 @@
 """PEFT's adapters, trained and saved by Trainer at stage 3, against the same under DDP."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hf_runs import arguments, config_for, samples
 from peft import AdaLoraConfig, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 TARGETS = {"target_modules": ["c_attn"], "fan_in_fan_out": True}
 
@@ -64,3 +72,24 @@ def test_trainer_saves_the_adapters_that_it_saves_under_ddp(pair, pretrained, tm
         saved.append({file.relative_to(output): load_file(file) for file in files})
     assert len(saved[0]) >= 3
     torch.testing.assert_close(*saved, atol=1e-5, rtol=1e-4)
+
+
+def save_as_a_node_of_its_own(pretrained, output):
+    """With `save_on_each_node`, each node's first rank writes to that node's disk."""
+    with mock.patch.object(TrainingArguments, "should_save", True):
+        folder = output / f"node{torch.distributed.get_rank()}"
+        args = arguments(folder, config_for(3), max_steps=1, warmup_steps=0)
+        model = AutoModelForCausalLM.from_pretrained(pretrained)
+        trainer = Trainer(fewer_tokens_and_a_frozen_adapter(model), args, train_dataset=samples(8))
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        trainer.save_model()
+    files = folder.rglob("adapter_model.safetensors")
+    return {file.relative_to(folder): load_file(file) for file in files}
+
+
+@pytest.mark.slow
+def test_each_node_that_saves_gets_the_adapters(pair, pretrained, tmp_path):
+    first, second = pair.run(save_as_a_node_of_its_own, pretrained, tmp_path)
+    assert len(first) == 2
+    torch.testing.assert_close(second, first, rtol=0, atol=0)

@@ -79,7 +79,8 @@ def save_whole_adapters(original: Any, trainer: Any, *args: Any, **kwargs: Any) 
     more = {n: wholes[v.source] for n, v in state.items() if is_absent(v) and v.source in wholes}
 
     def save_pretrained(*args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
-        return save(*args, state_dict=state_dict and more | state_dict, **kwargs)
+        # Only rank 0 is given any, but with `save_on_each_node` every node's first rank writes.
+        return save(*args, state_dict=state | more | (state_dict or {}), **kwargs)
 
     ours = {"save_pretrained": save_pretrained, "get_prompt_embedding_to_save": prompts.get}
     with mock.patch.dict(vars(model), ours):
