@@ -366,6 +366,10 @@ def be_refused():
     engine = Run().start(2, 1)
     with refused("labels but no shift_labels"):
         engine(**to_device(draw("packed", 0)))
+    batch = next(iter(slices([draw("plain", 0)], engine.mpu)))
+    loss, weight = engine(**batch, labels=batch["shift_labels"]).loss, next(engine.parameters())
+    with refused("Sequence parallelism has no second derivative"):
+        torch.autograd.grad(loss, weight, create_graph=True)
     model = build("llama")
     config = oracle.config(1, sequence_parallel_size=4)
     with refused("2 in the mpu and 4 in the config", ConfigError):

@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from zeropp.comm.collective import Action, Collective
 from zeropp.comm.sequence_group import SequenceGroup
+from zeropp.training.first_order import first_order_only
 
 
 def even_parts(count: int, parts: int) -> list[range]:
@@ -108,7 +108,7 @@ class _Traded(torch.autograd.Function):
         return tuple(move(ctx.what, tensors))
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("Sequence parallelism")
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         # Unpacking makes a recompute, and stage 3's gathers, come before this on every rank.
         _ = ctx.saved_tensors
@@ -136,6 +136,6 @@ class _Summed(torch.autograd.Function):
         return _sum(group, what, values)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("Sequence parallelism")
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
         return None, None, _sum(ctx.group, Action.IN_BACKWARD(ctx.what), grad)

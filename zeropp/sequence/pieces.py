@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from zeropp.plan.attention_blocks import queries_in_a_block
 from zeropp.sequence import randomness
 from zeropp.sequence.reach import Block, Reach
+from zeropp.training.first_order import first_order_only
 
 # From queries, keys, values, sinks and a boolean mask to (batch, tokens, heads, width).
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -78,7 +78,7 @@ class _InBlocks(torch.autograd.Function):
         return torch.cat(outputs, dim=1)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("Sequence parallelism")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, pieces = ctx.saved_tensors, ctx.pieces
         wide = torch.promote_types(grad.dtype, torch.float32)  # many blocks may read one key
