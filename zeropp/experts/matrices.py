@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from zeropp import torch_private
@@ -22,6 +21,7 @@ from zeropp.comm.collective import Action
 from zeropp.comm.expert_group import ExpertGroup
 from zeropp.errors import UsageError
 from zeropp.state.pulls import pull_weights
+from zeropp.training.first_order import first_order_only
 from zeropp.training.model import Home
 from zeropp.training.runtime import Runtime
 
@@ -129,7 +129,7 @@ class _Product(torch.autograd.Function):
         return _multiply(rows, matrices.stack(), sizes)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("Expert parallelism")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), matrices, sizes = ctx.saved_tensors, ctx.matrices, ctx.sizes
         of_rows = of_param = None

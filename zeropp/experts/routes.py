@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from zeropp.comm.collective import Action
 from zeropp.comm.expert_group import ExpertGroup
 from zeropp.plan.topology import fan_out
+from zeropp.training.first_order import first_order_only
 from zeropp.training.runtime import Runtime
 
 
@@ -88,7 +88,7 @@ class _Carried(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("Expert parallelism")
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         # Unpacking makes a recompute, and the unit's gathers, come before this on every rank.
         _ = ctx.saved_tensors
