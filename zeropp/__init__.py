@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from zeropp.errors import ZeroppError, ZeRORuntimeException
     from zeropp.optim.combined import CombinedOptimizer
     from zeropp.startup import add_config_arguments, initialize
+    from zeropp.tensor_parallel.starting import tp_model_init
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "init_distributed",
     "initialize",
     "ops",
+    "tp_model_init",
     "utils",
     "zero",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "get_accelerator": "accelerator",
     "init_distributed": "comm.bootstrap",
     "initialize": "startup",
+    "tp_model_init": "tensor_parallel.starting",
 }
 _SUBMODULES = {"accelerator", "comm", "errors", "integrations", "ops", "runtime", "utils", "zero"}
 

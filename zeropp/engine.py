@@ -402,8 +402,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         loader = build_loader(
             dataset,
             batch_size or self._micro_batch,
-            self._grid.data_rank,
-            self._grid.data_size,
+            *self._grid.loaders,
             collate_fn,
             sampler=data_sampler,
             drop_last=self._settings.dataloader_drop_last,

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ from zeropp.sequence import starting
 from zeropp.sequence.tiles.models import set_tile_tokens
 from zeropp.state import awaited
 from zeropp.state.managers import Manager, drop_manager, manager_of
+from zeropp.tensor_parallel import starting as tensors
 from zeropp.training import adoption, replicated
 from zeropp.training.builder import planned_buffers, shard_module
 from zeropp.training.preflight import check_activations_disk, check_disks, load_kernels
@@ -79,13 +81,15 @@ def initialize(
     hosts = Mesh.of_hosts(world, timeout_seconds)
     passed = {"optimizer": optimizer, "scheduler": lr_scheduler}
     grid = meshes.find_grid(hosts, mpu)
-    raw, settings = _agreed_settings(source, hosts, grid, passed, mpu, mesh_param)
+    raw, settings = _agreed_settings(source, hosts, grid, model, passed, mpu, mesh_param)
 
     client = _client_optimizer(model, optimizer, model_parameters, settings)
     for part in parts_of(client) if client else ():
         _drop_empty_groups(part, lr_scheduler)
     size, trains = settings.sequence_parallel_size, client is not None
     mpu, grid = starting.prepare(model, mpu, size, hosts, grid, trains)
+    grid = dataclasses.replace(grid, tensor_size=settings.tensor_size)
+    tensors.split_layers(model, client, settings, hosts)
     groups = group_indices(client)
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups), grid.rows)
     earlier = _earlier_managers(model, hosts.among(grid.row))
@@ -118,6 +122,7 @@ def initialize(
     engine = DeepSpeedEngine(manager, stepper, scheduler, settings, raw, mpu)
     if not shares_model:
         start_experts(manager, settings)
+        tensors.start(manager)
     if settings.zeropp.tile_tokens or not shares_model:
         set_tile_tokens(model, settings.zeropp.tile_tokens)
     if settings.compile.enabled:
@@ -143,13 +148,20 @@ def _config_source(args: Any, *given: ConfigSource | None) -> ConfigSource:
 
 
 def _agreed_settings(
-    source: ConfigSource, hosts: Mesh, grid: Grid, passed: dict[str, Any], mpu: Any, mesh_param: Any
+    source: ConfigSource,
+    hosts: Mesh,
+    grid: Grid,
+    model: nn.Module,
+    passed: dict[str, Any],
+    mpu: Any,
+    mesh_param: Any,
 ) -> tuple[dict[str, Any], Config]:
     """The config as given and as parsed."""
     what = Action.READ_CONFIG()
     try:
         raw = read_config(source)
         in_use = starting.with_size(_blocks_in_use(raw, passed), mpu, mesh_param, grid.size)
+        in_use = tensors.with_size(in_use, model)
         settings = load_config(in_use, grid.data_size, model_size=grid.model_size)
     except ConfigError as error:
         hosts.all_gather_object(what, str(error))
@@ -253,15 +265,16 @@ def _shard(
     replicated.check_layouts(model, settings, connected, policy)
     load_kernels(hosts, policy, trains=bool(trained), tiles=bool(settings.zeropp.tile_tokens))
     check_activations_disk(hosts, policy)
+    splits = tensors.splits_of(model)
     if policy.weights_place.disk or policy.optimizer_place.disk:
-        buffers = planned_buffers(model, trained, states, settings, policy)
+        buffers = planned_buffers(model, trained, states, settings, policy, splits)
         check_disks(hosts, buffers, takes_over=bool(earlier))
 
     for manager in earlier:
         manager.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(manager, EngineManager):
             manager.retire()
-    sharded = shard_module(model, trained, settings, connected, policy)
+    sharded = shard_module(model, trained, settings, connected, policy, splits)
     runtime = Runtime(sharded, settings)
     if local := policy.local_steps:  # also with nothing to train: edits can part a teacher's groups
         runtime.exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.step_mesh)

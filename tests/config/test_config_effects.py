@@ -233,6 +233,7 @@ ON_TWO_RANKS = {
     # Together these two refuse a model with no experts.
     "expert_parallel.enabled": (True, started, STAGE_2 | {"expert_parallel.autoep_size": 2}),
     "expert_parallel.autoep_size": (2, started, STAGE_2 | {"expert_parallel.enabled": True}),
+    "tensor_parallel.autotp_size": (2, started, {}),  # which refuses a model with no plan
     "dataloader_drop_last": (True, batches, {"train_micro_batch_size_per_gpu": 2}),
     "optimizer.type": ("Lion", weights, {}),
     "optimizer.params": ({"lr": 0.1}, weights, {}),

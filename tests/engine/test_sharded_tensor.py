@@ -76,8 +76,8 @@ def operands(group, seed):
     first, other = (Span(start, 30, 72) for start in draw.sample(range(43), 2))
 
     def sharded(whole, span):
-        layout = Layout("a tensor", span, group)
-        piece = whole.view(-1)[layout.own].clone()
+        layout = Layout("a tensor", [span], group)
+        piece = layout.cut(whole).clone()
         return ShardedTensor.of(Cell(layout, InMemory(piece), whole.dtype, whole.device), SHAPE)
 
     return [*map(sharded, values, (first, first, other)), values[3]]

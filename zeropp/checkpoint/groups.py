@@ -55,7 +55,10 @@ def _layout(state: TrainingState) -> Any:
         return None
     if exchanger.anchors and state.stepper is None:
         return None
-    buckets = [(b.slots[0].name, b.numel) for b in exchanger.anchors]
+    buckets = [
+        (b.slots[0].name, b.numel, *(repr(slot.split) for slot in b.slots if slot.split))
+        for b in exchanger.anchors
+    ]
     pieces = [(piece.slot.name, piece.start, piece.length) for piece in _pieces(state)]
     ranks = model.mesh.size, model.step_mesh.shards
     return [

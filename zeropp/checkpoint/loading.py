@@ -22,6 +22,7 @@ from zeropp.checkpoint.local_state import (
     restore_replicas,
 )
 from zeropp.checkpoint.optimizer_state import is_of_slices, on_device, read_unsliced
+from zeropp.checkpoint.parts import as_split
 from zeropp.checkpoint.run import SavedRun
 from zeropp.checkpoint.state import Inventory, TrainingState
 from zeropp.checkpoint.stored import CHUNK, Checkpoint, Stored, within
@@ -30,7 +31,7 @@ from zeropp.comm.collective import Action
 from zeropp.errors import CheckpointError
 from zeropp.optim.updaters import State
 from zeropp.plan.grid import Grid
-from zeropp.plan.layout import Piece
+from zeropp.plan.layout import Piece, Slot
 from zeropp.plan.packed import BYTES
 from zeropp.state.store import Access
 
@@ -215,6 +216,13 @@ class _Loader:
         own_record = checkpoint.records.get(record) if readable else None
         self.client_state = own_record() if own_record else {}
 
+    def _weight(self, slot: Slot) -> Stored:
+        return as_split(self.checkpoint.weight(self._slots[slot]), slot.split)
+
+    def _moments_of(self, slot: Slot) -> dict[str, Stored]:
+        moments = self._moments.get(self._slots.get(slot, ""), {})
+        return {key: as_split(stored, slot.split) for key, stored in moments.items()}
+
     def _usable_local_state(self, saved: dict[str, Stored]) -> dict[str, Stored]:
         checkpoint, model = self.checkpoint, self._model
         if self.merges_groups or checkpoint.local_signature != local_signature(model):
@@ -281,17 +289,15 @@ class _Loader:
             stored.verify(0, stored.numel)
         for bucket in self._model.buckets:
             for piece in bucket.pieces:
-                if name := self._slots.get(piece.slot):
-                    self.checkpoint.weight(name).verify(piece.start, piece.length)
+                if piece.slot in self._slots:
+                    self._weight(piece.slot).verify(piece.start, piece.length)
         for stored in [*self._buffers.values(), *self._local.values()]:
             stored.verify(0, stored.numel)
         if self.run.optimizer and not self._group and (stepper := self._state.stepper):
             names = {p: self._slots[p.slot] for p in stepper.pieces if p.slot in self._slots}
             for piece, name in names.items():
-                moments, keys = (
-                    self._moments.get(name, {}),
-                    stepper.updater_of[piece.slot].state_keys,
-                )
+                moments = self._moments_of(piece.slot)
+                keys = stepper.updater_of[piece.slot].state_keys
                 if keys and moments and moments.keys() != {*keys}:
                     raise CheckpointError(
                         f"In {self.checkpoint.folder} another optimizer stepped {name}: it holds "
@@ -306,8 +312,8 @@ class _Loader:
             if self._slots.keys() & {*bucket.slots}:
                 with bucket.assigning() as shard:
                     for piece in bucket.pieces:
-                        if name := self._slots.get(piece.slot):
-                            _fill(piece.of_shard(shard), self.checkpoint.weight(name), piece.start)
+                        if piece.slot in self._slots:
+                            _fill(piece.of_shard(shard), self._weight(piece.slot), piece.start)
 
     def load_rest(self, buffers: bool) -> None:
         model, stepper = self._model, self._state.stepper
@@ -327,7 +333,7 @@ class _Loader:
             if self._group:
                 (moments, rest), start = self._group.optimizer[piece], 0
             else:
-                moments = self._moments.get(self._slots.get(piece.slot, ""), {})
+                moments = self._moments_of(piece.slot)
                 rest, start = self._unsliced.get(piece, {}), piece.start
             # Blanks, which take no memory, make the optimizer set aside the places to be filled.
             zeros = {key: torch.zeros(1, dtype=stored.dtype) for key, stored in moments.items()}

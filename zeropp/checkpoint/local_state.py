@@ -48,7 +48,8 @@ def local_signature(model: ShardedModel) -> str:
     floats = [bucket for bucket in model.buckets if bucket.dtype is not BYTES]
     buckets = [(b.slots[0].name, b.numel, str(b.dtype), b.trainable) for b in floats]
     shapes = {key: store.shape for key, store in local_state(model.buckets).items()}
-    return hashlib.sha256(repr((hops, weights, buckets, shapes)).encode()).hexdigest()
+    splits = [slot.split for slot in model.slot_homes if slot.split]
+    return hashlib.sha256(repr((hops, weights, buckets, shapes, *splits)).encode()).hexdigest()
 
 
 def restore_replicas(model: ShardedModel) -> None:

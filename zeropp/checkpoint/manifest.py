@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from zeropp.checkpoint import files, values
 from zeropp.checkpoint.files import Location
+from zeropp.checkpoint.parts import join_parts
 from zeropp.checkpoint.save_ids import DATA_FILE
 from zeropp.checkpoint.stored import (
     DTYPES,
@@ -82,6 +83,8 @@ class Manifest(_Model):
     local_signature: str
     kinds: dict[str, Kind]
     aliases: dict[str, str]
+    # For each weight that is kept in parts, with its optimizer state: the dimension and the count.
+    splits: dict[str, tuple[Count, Count]] = {}
     files: list[File]
     tensors: dict[str, Entry]
     model_rank: Count = 0
@@ -153,6 +156,7 @@ def _interpret_row(manifest: Manifest, folder: Location, first: Manifest) -> Che
         raise ValueError("the pieces do not add up to the files")
     present = functools.cache(lambda file: headers[file].path.is_file())
     tensors = {key: _stored(key, e, headers, present) for key, e in manifest.tensors.items()}
+    tensors |= join_parts(tensors, manifest.splits, len(headers))
 
     def read_index(rank: int) -> dict[str, Stored]:
         with reading(headers[rank].path):

@@ -112,6 +112,11 @@ def save(
         "local_signature": local_signature(model),
         "kinds": inventory.kinds,
         "aliases": inventory.aliases,
+        "splits": {
+            name: (slot.split.dim, slot.split.parts)
+            for slot, name in inventory.sharded.items()
+            if slot.split and slot.split.rows > 1
+        },
     }
     plan = Plan(
         directory=place.absolute() if isinstance(place := locate(), Path) else place,

@@ -102,7 +102,7 @@ def _gather(
 
     for name in names:
         slot = slots.get(name)
-        yield name, inventory.unsharded[name] if slot is None else slot.view(whole(buckets[slot]))
+        yield name, slot.values_in(whole(buckets[slot])) if slot else inventory.unsharded[name]
 
 
 def _state_dict(inventory: Inventory, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from zeropp.plan.topology import own_range
 
 
 class ExpertGroup:
-    """The first hops of an engine's mesh: see Note [Experts' buckets].
+    """The first hops of an engine's mesh: see Note [Split buckets].
 
     On a GPU only the compute stream waits for its messages, and in a steady step no hosts meet.
     """

@@ -71,7 +71,13 @@ class Mesh:
         ranks_per_node = ranks_per_node or world.ranks_per_node
         per_node = grid.row_per_node(ranks_per_node)
         hops = plan_hops(
-            grid.data_rank, grid.data_size, per_node, hpz_size, shard_size, expert_size
+            grid.data_rank,
+            grid.data_size,
+            per_node,
+            hpz_size,
+            shard_size,
+            expert_size,
+            grid.tensor_size,
         )
         what = Action.CONNECT(ranks_per_node)
         self.run(what, lambda: None)  # NCCL would wait in silence for a rank that does not come

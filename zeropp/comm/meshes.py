@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from zeropp import log
 from zeropp.comm import launch_order
@@ -88,6 +89,16 @@ def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
     experts = ExpertGroup(step, policy.expert_depth) if policy.expert_depth else None
     row = row if policy.local_steps else step
     return Meshes(job, row, step, job.among(grid.column), experts), policy
+
+
+def tensor_device_mesh(job: Mesh, size: int) -> Any:
+    """Return torch's mesh of this rank and its neighbours, `size` in all. Collective."""
+    made = job.world.device_meshes
+    if size not in made:
+        job.barrier(Action.CONNECT_GROUP())  # torch would wait in silence for a rank that failed
+        shape, axes = (job.size // size, size), ("data", "tensor")
+        made[size] = init_device_mesh(job.world.device.type, shape, mesh_dim_names=axes)["tensor"]
+    return made[size]
 
 
 def _two_tracks_are_safe(job: Mesh) -> bool:

@@ -69,6 +69,7 @@ class World:
         # already. Any other engine calls it before its own collectives: see Note [Reduction order].
         self.flush_reductions: Callable[[], None] | None = None
         self.mesh_numbers = itertools.count(1)
+        self.device_meshes: dict[int, Any] = {}  # torch's, by the size of a tensor group
         self.host_group = new_host_group(timeout_seconds)
         self.uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
         self._nccl_groups: dict[Hashable, NcclGroup] = {}

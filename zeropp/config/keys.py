@@ -9,6 +9,7 @@ from zeropp.config.values import Flag, Real, Size, is_auto, is_off, number_if_wr
 ZERO = "zero_optimization."
 ACTIVATIONS = "zeropp.offload_activations"
 EXPERTS = "expert_parallel."
+TENSORS = "tensor_parallel."
 _OFFLOADS = (ZERO + "offload_optimizer.", ZERO + "offload_param.")
 
 
@@ -192,6 +193,12 @@ HINTS: dict[str, Hint] = {
         (EXPERTS,),
     ),
     EXPERTS + "moe_layer_pattern": Hint("the experts of every layer are split", Any, ()),
+    **_each(
+        Hint("the model's own plan says what is split, and torch's DTensor how"),
+        "preset_model tp_overlap_comm vocab_parallel_embedding vocab_parallel_lm_head dtype "
+        "vocab_parallel_ce_backend keep_module_on_host replace_with_kernel_inject tp",
+        (TENSORS,),
+    ),
     "seq_parallel_communication_data_type": Hint("gradients are always added in fp32"),
     ZERO + "mics_hierarchical_params_gather": Hint("gathers always go hop by hop"),
     ZERO + "log_trace_cache_warnings": Hint("there is no trace cache", Flag),
@@ -224,7 +231,6 @@ REPORTS = {
     *_each(None, "steps_per_print wall_clock_breakdown dump_state tensorboard csv_monitor wandb")
 }
 
-_DATA_PARALLEL = "zeropp splits no model itself, though it takes an mpu: remove it"
 _OWN_ROUTER = "The model keeps its own router and activation: set it in the model's config"
 _KEEP_DEEPSPEED = "Remove it, or keep DeepSpeed for this run"
 
@@ -235,10 +241,12 @@ UNSUPPORTED: dict[str, Unsupported] = {
     "sparse_gradients": Unsupported("Use dense embeddings"),
     "compile.deepcompile": Unsupported("Use compile.enabled, which runs torch.compile"),
     "checkpoint.writer": Unsupported("There is one checkpoint writer: remove it"),
-    "tensor_parallel": Unsupported(
-        _DATA_PARALLEL, _splits("autotp_size", "tp_size", "tp", "tensor_parallel")
+    **_each(
+        Unsupported("Set model.tp_plan, or split the model with torch's parallelize_module"),
+        "partition_config injection_policy",
+        (TENSORS,),
     ),
-    "pipeline": Unsupported(_DATA_PARALLEL, _splits("stages")),
+    "pipeline": Unsupported("zeropp has no pipeline stages: remove it", _splits("stages")),
     EXPERTS + "expert_tensor_parallel_size": Unsupported("Each expert stays whole", _splits()),
     EXPERTS + "load_balance_coeff": Unsupported("Use the model's own router_aux_loss_coef"),
     EXPERTS + "route_scale": Unsupported(

@@ -5,10 +5,10 @@ from typing import Any
 
 from zeropp import log
 from zeropp.config.findings import Findings, printable
-from zeropp.config.keys import ACTIVATIONS, EXPERTS, ZERO
+from zeropp.config.keys import ACTIVATIONS, EXPERTS, TENSORS, ZERO
 from zeropp.config.reader import ConfigSource, read_config
 from zeropp.config.schema import Config, Offload, Zero
-from zeropp.config.values import is_off
+from zeropp.config.values import is_off, number_if_written_as_one
 from zeropp.config.walk import settings_of
 from zeropp.errors import ConfigError
 from zeropp.formats import FP32
@@ -17,6 +17,7 @@ BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_ac
 _STAGE = ZERO + "stage"
 _QUANTIZED_GRADIENTS = ZERO + "zero_quantized_gradients"
 _MICS = ZERO + "mics_shard_size"
+_TENSOR_SIZE = TENSORS + "autotp_size"
 _FROM_OPTIMIZER = ("scheduler.params.warmup_min_lr", "scheduler.params.warmup_max_lr")
 _MAX_LISTED = 30
 
@@ -45,8 +46,9 @@ def review(
     if is_off(raw.get("sequence_parallel_size")):
         raw.pop("sequence_parallel_size", None)
     settings = settings_of(raw, found)
-    batches = max(world_size // settings.get("sequence_parallel_size", 1), 1)
-    _resolve_batch(settings, batches, allow_auto, found)
+    sharing = settings.get("sequence_parallel_size", 1)
+    sharing *= _review_tensors(raw, settings, world_size, model_size, found)
+    _resolve_batch(settings, max(world_size // sharing, 1), allow_auto, found)
     if not allow_auto:
         _check_auto(found)
     _review_experts(settings, model_size, found)
@@ -125,6 +127,32 @@ def _review_experts(settings: dict[str, Any], model_size: int, found: Findings) 
     elif not (zero := settings.setdefault("zero_optimization", {})).get("stage"):
         zero["stage"] = 1
         found.warnings.append(f"Splitting experts shards the optimizer, so {_STAGE} is 1, not 0.")
+
+
+def _review_tensors(
+    raw: dict[str, Any], settings: dict[str, Any], ranks: int, model_size: int, found: Findings
+) -> int:
+    """Return the size of a tensor group."""
+    size = max(settings.get("tensor_parallel", {}).get("autotp_size", 1), 1)
+    inner = raw["tensor_parallel"].get("tp") if "tensor_parallel" in settings else None
+    other = number_if_written_as_one(inner.get("tp_size")) if isinstance(inner, dict) else None
+    if isinstance(other, int) and other > 1 and other != size:
+        key = TENSORS + "tp.tp_size"
+        found.refuse(key, f"{key} is {other}, but it is for inference. Set {_TENSOR_SIZE} to that.")
+    if size == 1:
+        return size
+    for rival, is_on in [
+        ("a model-parallel mpu", model_size > 1),
+        ("sequence_parallel_size", settings.get("sequence_parallel_size", 1) > 1),
+    ]:
+        if is_on:
+            message = f"{_TENSOR_SIZE} does not combine with {rival}. Leave one out."
+            found.refuse(_TENSOR_SIZE, message)
+    # DeepSpeed, Trainer and accelerate count a group's batch once for each of its ranks.
+    total, micro, steps = map(settings.get, BATCH_KEYS)
+    if micro and steps and total == micro * steps * ranks:
+        del settings[BATCH_KEYS[0]]
+    return size
 
 
 def _drop_idle_settings(zero: dict[str, Any], found: Findings) -> None:
@@ -257,6 +285,7 @@ def _check_groups(config: Config, data_size: int, model_size: int, found: Findin
         _MICS: config.zero_optimization.mics_shard_size,
         "sequence_parallel_size": config.sequence_parallel_size,
         EXPERTS + "autoep_size": config.expert_size,
+        _TENSOR_SIZE: config.tensor_size,
     }
     for key, size in sizes.items():
         ranks = data_size * model_size if key == "zeropp.ranks_per_node" else data_size

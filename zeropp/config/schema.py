@@ -172,6 +172,10 @@ class ExpertParallel(Block):
     autoep_size: Positive = 1
 
 
+class TensorParallel(Block):
+    autotp_size: Count = 0
+
+
 class Config(Block):
     """A whole config. `load_config` works out whichever batch sizes were left out."""
 
@@ -180,6 +184,7 @@ class Config(Block):
     gradient_accumulation_steps: Positive = 1
     sequence_parallel_size: Positive = 1
     expert_parallel: ExpertParallel = ExpertParallel()
+    tensor_parallel: TensorParallel = TensorParallel()
     managed_gradient_accumulation: Flag = True
     dataloader_drop_last: Flag = False
     optimizer: Named | None = None
@@ -240,9 +245,14 @@ class Config(Block):
         return self.expert_parallel.autoep_size if self.expert_parallel.enabled else 1
 
     @property
+    def tensor_size(self) -> int:
+        """How many ranks share a batch, and each split layer between them."""
+        return max(self.tensor_parallel.autotp_size, 1)
+
+    @property
     def releases_parameters(self) -> bool:
-        """Whether parameters are empty between uses: see Note [Experts' buckets]."""
-        return self.zero_optimization.stage == 3 or self.expert_size > 1
+        """Whether parameters are empty between uses: see Note [Split buckets]."""
+        return self.zero_optimization.stage == 3 or self.expert_size > 1 or self.tensor_size > 1
 
     @property
     def master_element(self) -> Element:

@@ -1,6 +1,6 @@
 """Multiplying rows by this rank's matrices of one packed tensor of experts.
 
-The tensor's parameter stays released (Note [Experts' buckets]). Forward and backward each take the
+The tensor's parameter stays released (Note [Split buckets]). Forward and backward each take the
 matrices from its bucket, and backward hands their gradient straight to the runtime.
 
 Note [Edges]

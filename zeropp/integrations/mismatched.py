@@ -9,9 +9,11 @@ them, or raises on every rank.
 import functools
 import importlib
 import inspect
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 from torch import Size, Tensor, nn
 
@@ -28,9 +30,17 @@ def apply() -> None:
     base = importlib.import_module("transformers.modeling_utils").PreTrainedModel
     step = "_apply_weight_conversions_to_state_dict"
     if inspect.isgeneratorfunction(getattr(loader, step, None)):
+        wrap(loader, step, _before_any_split)
         wrap(loader, step, _without_misfits)
         wrap(base, "_load_pretrained_model", _with_report)
         base._load_pretrained_model = staticmethod(base._load_pretrained_model)
+
+
+def _before_any_split(original: Any, *args: Any) -> Iterator[dict[str, Any]]:
+    """transformers refuses tensor_parallel here, though no layer is split until `initialize`."""
+    config = sys.modules[original.__module__].deepspeed_config() or {}
+    with mock.patch.dict(config, tensor_parallel={}):
+        yield from original(*args)
 
 
 def _without_misfits(original: Any, model: nn.Module, *args: Any) -> Iterator[dict[str, Any]]:

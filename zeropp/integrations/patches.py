@@ -100,6 +100,8 @@ def _read_as_zeropp_does(original: Any, self: Any, config_file_or_dict: Any) -> 
     zero = config.get("zero_optimization")
     if isinstance(zero, dict) and "stage" in zero:
         zero["stage"] = number_if_written_as_one(zero["stage"])
+    if isinstance(block := config.get("tensor_parallel"), dict) and "autotp_size" in block:
+        block["autotp_size"] = number_if_written_as_one(block["autotp_size"]) or 1  # it divides
     for name, key in (each.split(".") for each in TAKE_AUTO):
         if isinstance(block := config.get(name), dict) and block.get(key) == "auto":
             del block[key]  # accelerate refuses an "auto" that it cannot fill

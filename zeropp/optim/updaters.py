@@ -148,7 +148,7 @@ class Updater(ABC):
                 key, value = name, own_piece(value.detach(), layout)
             is_float = is_tensor and key != "step" and value.is_floating_point()
             cut[key] = value.float() if is_float else value
-        return cut if layout.own.stop else {}
+        return cut if layout.has_piece else {}
 
     @abstractmethod
     def write_state(self, piece: Piece, state: State) -> None:

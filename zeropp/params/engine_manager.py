@@ -47,6 +47,10 @@ class EngineManager(managers.Manager):
         for param in self._homes:
             managers.set_manager(param, self)
 
+    def add_hooks(self, hooks: list[Hook]) -> None:
+        """Remove these too, when the module goes to another engine."""
+        self._hooks += hooks
+
     def _hook_weights(self) -> list[Hook]:
         return hook_late_weights(self.runtime) if self.runtime.model.policy.overlaps_step else []
 
@@ -121,7 +125,7 @@ class EngineManager(managers.Manager):
         if self._handing_over is None or self._handing_over[0] is not bucket:
             dtype = bucket.dtype if slot.dtype else torch.float32  # bytes stay bytes
             self._handing_over = bucket, bucket.unshard(bucket.shard(), dtype)
-        return slot.view(self._handing_over[1])
+        return slot.values_in(self._handing_over[1])
 
 
 class GatheringManager(EngineManager):

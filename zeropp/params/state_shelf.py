@@ -67,7 +67,7 @@ class _Shelf:
             if isinstance(value, ShardedTensor):
                 value = value.cell.values.read() if value.lies_as(layout) else None
             elif isinstance(value, Tensor) and value.numel() == piece.slot.numel:
-                value = value.reshape(-1)[layout.own]
+                value = layout.cut(value)
         else:
             value = updater.read_state(piece).get(label)
         if index is not None:

@@ -42,7 +42,8 @@ class Contents(NamedTuple):
     precise: bool = False  # kept in fp32 or packed, so the weights skip every codec
     placement: Placement = Placement.REPLICATED
     params: "tuple[nn.Parameter, ...]" = ()  # an estimate needs none
-    holds_experts: bool = False  # see Note [Experts' buckets]
+    holds_experts: bool = False  # see Note [Split buckets]
+    holds_parts: bool = False  # of split layers. Then `shapes` are those of the largest parts
 
 
 class Layout(NamedTuple):
@@ -110,7 +111,7 @@ class BucketPlan:
 
     @property
     def used_numel(self) -> int:
-        """How much of the buffer a rank computes with: all, unless it holds experts."""
+        """How much of the buffer a rank computes with: all, unless it is split."""
         return self.policy.sharding.part(self.numel, self.policy.sharding.split_depth)
 
     def memory(self, optimizer_states: int, accumulates: bool) -> list[tuple[str, Buffer]]:
@@ -166,12 +167,16 @@ class BucketPlan:
 def plan_bucket(contents: Contents, policy: Policy) -> BucketPlan:
     if contents.holds_experts:
         policy = policy.for_experts()
+    elif contents.holds_parts:
+        policy = policy.for_tensors()
     if contents.precise:
         policy = dataclasses.replace(policy, publishing=EXACT, gathering=EXACT, frozen=EXACT)
     sharding = policy.sharding
     element, trained = contents.element, contents.optimizer is not None
     sizes = [math.prod(shape) for shape in contents.shapes]
-    offsets, numel = plan_layout(sizes, fan_out(sharding.hops))
+    sections = fan_out(sharding.hops[: sharding.split_depth]) if contents.holds_parts else 1
+    offsets, section = plan_layout(sizes, fan_out(sharding.hops) // sections)
+    numel = sections * section
     stored = EXACT if trained else policy.frozen
     working = Buffer(sharding.part(numel, sharding.working_depth), element, policy.weights_place)
     if stored != EXACT:  # one message for each shard, so that a shard can be replaced alone

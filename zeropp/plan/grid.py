@@ -6,7 +6,8 @@ that is the data axis, along which ZeRO shards. The rows hold different parts of
 the same batches: that is the model axis, which an `mpu` describes. Usually there is one row.
 
 With sequence parallelism, each `sequence_size` neighbours in a row share a batch, and have a slice
-of its tokens each. They still shard together, so only the count of batches changes.
+of its tokens each. They still shard together, so only the count of batches changes. The same goes
+for `tensor_size` neighbours, which have a part of each split layer: Note [Split buckets].
 
 Nearly all of zeropp works inside a row, and numbers ranks by their places in it. Only the
 gradient's norm and a checkpoint's commit span the rows.
@@ -45,6 +46,7 @@ class Grid:
     rank: int  # of this process, in `torch.distributed`
     rows: tuple[Ranks, ...]  # in the order of the model axis
     sequence_size: int = 1
+    tensor_size: int = 1
 
     @staticmethod
     def of_one_row(rank: int, size: int) -> "Grid":
@@ -79,7 +81,12 @@ class Grid:
     @property
     def batches(self) -> int:
         """How many different micro-batches the job works on at once."""
-        return self.data_size // self.sequence_size
+        return self.data_size // (self.sequence_size * self.tensor_size)
+
+    @property
+    def loaders(self) -> tuple[int, int]:
+        """Which share of the data this rank loads, and of how many. A tensor group loads alike."""
+        return self.data_rank // self.tensor_size, self.data_size // self.tensor_size
 
     @property
     def model_size(self) -> int:

@@ -2,15 +2,19 @@
 
 Depths count hops (Note [Hops]): depth 0 is the whole buffer, and the full chain a rank's shard.
 
-Note [Experts' buckets]
-With expert parallelism, the first hops span the *expert group*. A packed tensor of experts has a
-bucket to itself, so the part of it that those hops leave to a rank is that rank's range of experts.
-The bucket is gathered and reduced only over the other hops, and its parameter is never bound. In
-all else it is a bucket of the plain model's tensor, so checkpoints, optimizers and a script's reads
-know nothing of the split.
+Note [Split buckets]
+With expert or tensor parallelism, the first hops span a group of ranks that compute with different
+parts of some weights. Those weights have buckets of their own, laid out so that what the first hops
+leave to a rank is its part. Such a bucket is gathered and reduced only over the other hops, and its
+parameters are never bound. In all else it is a bucket of the plain model's tensors, so optimizers
+and a script's reads know nothing of the split.
+- A packed tensor of experts has a bucket to itself, whose ranges are ranges of experts.
+- A unit's split layers share one, with a *section* for each rank of the tensor group. A section has
+  that rank's part of every tensor: see `SplitSlot`.
+The other weights are sharded over all ranks as ever. So the group has no copies to drift apart.
 
-No rank has all the experts at any stage, so stages 1 and 2 then release their parameters as stage 3
-does. Their working weights are as whole as ever, and so a gather of them sends nothing.
+No rank has all of a split weight at any stage, so stages 0 to 2 then release their parameters as
+stage 3 does. Their working weights are as whole as ever, and so a gather of them sends nothing.
 """
 
 import dataclasses
@@ -110,7 +114,7 @@ class Sharding:
     scale_before_sum: float
     scale_after_sum: float
 
-    split_depth: int = 0  # how many hops no weight or gradient crosses: Note [Experts' buckets]
+    split_depth: int = 0  # how many hops no weight or gradient crosses: Note [Split buckets]
 
     def part(self, numel: int, depth: int) -> int:
         """How many of a buffer's `numel` elements one rank has at `depth`."""
@@ -147,16 +151,25 @@ class Policy:
 
     resident: bool  # whether the parameters stay whole, and are not gathered at each use
     expert_depth: int  # how many hops the expert group spans
+    tensor_depth: int  # and the tensor group
 
     @property
     def device(self) -> "torch.device":
         return self.on_device.device
 
     def for_experts(self) -> "Policy":
-        """Return the policy of a bucket of experts: see Note [Experts' buckets]."""
-        depth, dense = self.expert_depth, self.sharding
+        return self._split(self.expert_depth, 1)
+
+    def for_tensors(self) -> "Policy":
+        """A whole weight gets a group's gradient from each of its ranks, and a part only once."""
+        return self._split(self.tensor_depth, fan_out(self.sharding.hops[: self.tensor_depth]))
+
+    def _split(self, depth: int, scale: int) -> "Policy":
+        """Return the policy of a bucket that `depth` hops split: see Note [Split buckets]."""
+        dense = self.sharding
         sharding = dataclasses.replace(
             dense,
+            scale_after_sum=dense.scale_after_sum * scale,
             split_depth=depth,
             working_depth=max(dense.working_depth, depth),
             partial_depth=max(dense.partial_depth, depth),
@@ -181,14 +194,19 @@ def choose_policy(
 ) -> Policy:
     zero, delta_bits = config.zero_optimization, config.zeropp.weight_delta_bits
     in_shard_group = depth_within(hops, config.shard_size(ranks_per_node) or fan_out(hops))
-    if config.expert_size > (shard_size := fan_out(hops[:in_shard_group])):
-        raise ConfigError(
-            f"expert_parallel.autoep_size is {config.expert_size}, but with zeropp.shard_size or "
-            f"local steps every {shard_size} ranks hold all the state. Use at most {shard_size}."
-        )
+    for key, size in [
+        ("expert_parallel.autoep_size", config.expert_size),
+        ("tensor_parallel.autotp_size", config.tensor_size),
+    ]:
+        if size > (shard_size := fan_out(hops[:in_shard_group])):
+            raise ConfigError(
+                f"{key} is {size}, but with zeropp.shard_size or local steps every {shard_size} "
+                f"ranks hold all the state. Use at most {shard_size}."
+            )
+    tensor_depth = depth_within(hops, config.tensor_size)
     local_steps = config.zeropp.local_steps if in_shard_group < len(hops) else None
     hops = hops[:in_shard_group] if local_steps else hops
-    shard_depth = in_shard_group if zero.stage else 0
+    shard_depth = in_shard_group if zero.stage else tensor_depth
     inside_node = min(depth_within(hops, ranks_per_node), shard_depth)
 
     if zero.stage < 3:
@@ -216,7 +234,7 @@ def choose_policy(
             f"With zeropp.local_steps, groups of {fan_out(hops)} ranks step on their own, so "
             f"sequence_parallel_size must divide that. It is {config.sequence_parallel_size}."
         )
-    divisor = max(batches, 1) if config.gradient_allreduce_op == "mean" else 1
+    divisor = max(batches, 1) if config.gradient_allreduce_op == "mean" else config.tensor_size
     early_divisor = divisor if config.prescale_gradients else config.gradient_predivide_factor
     scale_before_sum = 1 / early_divisor if hops else 1.0
 
@@ -248,12 +266,13 @@ def choose_policy(
         state_element=config.state_element,
         resident=not config.releases_parameters,
         expert_depth=depth_within(hops, config.expert_size),
+        tensor_depth=tensor_depth,
     )
 
 
 def hops_for(config: Config, rank: int, ranks: int, ranks_per_node: int) -> Hops:
     sizes = hpz_size(config), config.shard_size(ranks_per_node), config.expert_size
-    return plan_hops(rank, ranks, ranks_per_node, *sizes)
+    return plan_hops(rank, ranks, ranks_per_node, *sizes, config.tensor_size)
 
 
 def hpz_size(config: Config) -> int:

@@ -48,11 +48,13 @@ def plan_hops(
     hpz_size: int = 1,
     shard_size: int | None = None,
     expert_size: int = 1,
+    tensor_size: int = 1,
 ) -> list[Hop]:
-    """Return `rank`'s hops, cut at the edges of the node and of its hpZ, shard and expert group."""
+    """Return `rank`'s hops, cut at the edges of the node and of each group that has a size."""
     cuts = {1, ranks_per_node, world_size}
     sizes = {"zero_optimization.zero_hpz_partition_size": hpz_size, "zeropp.shard_size": shard_size}
     sizes["expert_parallel.autoep_size"] = expert_size
+    sizes["tensor_parallel.autotp_size"] = tensor_size
     for key, size in sizes.items():
         if size and any(cut % size and size % cut for cut in cuts):
             candidates = range(1, world_size + 1)

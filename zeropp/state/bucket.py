@@ -68,11 +68,15 @@ class Bucket:
         # outer hops once a step, and gathering all-gathers over its inner hops at each use.
         self.shard_mesh, _ = mesh.split(plan.policy.sharding.shard_depth)
         self.gathering, self.publishing = self.shard_mesh.split(plan.policy.sharding.working_depth)
-        # A gather of experts leaves out the expert group's hops: see Note [Experts' buckets].
-        self.holds_experts = plan.contents.holds_experts
-        _, among_holders = self.gathering.split(plan.policy.sharding.split_depth)
-        self._fetching = among_holders if self.holds_experts else self.gathering
-        self.experts: Tensor | None = None  # for such a bucket, in place of `whole`
+        # A gather of a split bucket leaves out its group's hops: see Note [Split buckets].
+        self.holds_experts, self.holds_parts = (
+            plan.contents.holds_experts,
+            plan.contents.holds_parts,
+        )
+        self.is_split = self.holds_experts or self.holds_parts
+        self._group, among_holders = self.gathering.split(plan.policy.sharding.split_depth)
+        self._fetching = among_holders if self.is_split else self.gathering
+        self.experts: Tensor | None = None  # for a bucket of experts, in place of `whole`
         self._gather_codec = make_weight_codec(plan.policy.gathering)
         self._publish_codec = make_weight_codec(plan.publishing)
         self.shard_numel = self.numel // self.shard_mesh.shards
@@ -177,7 +181,7 @@ class Bucket:
 
     @property
     def unpinned_slots(self) -> Slots:
-        if not self.pinned:
+        if not self.pinned or self.holds_parts:  # a part is bound beside its pinned parameter
             return self._all_slots
         return Slots(slot for slot in self.slots if slot not in self.pinned)
 
@@ -189,6 +193,8 @@ class Bucket:
         if self.holds_experts:
             self.experts = whole
             return
+        if self.holds_parts and len(whole) == self.numel:  # a pull brings every section
+            whole = self._group.own_part(whole).clone()
         self.whole, slots = whole, self.unpinned_slots
         parameter.bind_all(slots.params, slots.views(whole))
 
@@ -236,7 +242,7 @@ class Bucket:
 
         Call it inside `torch_private.plain_tensor_behaviour()`.
         """
-        released = self.whole is None
+        released = self.whole is None or self.is_split
         for slot, grad, blank, empty in zip(self.slots, grads, self._blanks, self._empties):
             param = slot.param
             if grad is None:
@@ -283,7 +289,7 @@ class Bucket:
         take = self._mesh.world.pool.take
         whole = take(self.plan.used_numel, self.dtype)
         yield from self._gather_codec.all_gather(self._fetching, self.working.read(), whole)
-        if self._gather_codec is EXACT_WEIGHTS or self.holds_experts:
+        if self._gather_codec is EXACT_WEIGHTS or self.is_split:
             return Gathered(whole)
         own = whole[self._own]
         return Gathered(whole, take(own.numel(), self.dtype).copy_(own))

@@ -5,7 +5,8 @@ Before the step's last micro-batch it may wait in `partial`, summed over the fir
 ends in `total`, averaged over all the ranks that step together.
 
 A rank's gradient of its own experts arrives flat, and already summed over the expert group (Note
-[Experts' buckets]). One of all the experts, as a penalty on the weights gives, waits in `unsplit`.
+[Split buckets]). One of all the experts, as a penalty on the weights gives, waits in `unsplit`.
+The ranks of a tensor group compute such a gradient alike, so each just keeps its part.
 """
 
 import enum
@@ -52,8 +53,12 @@ class Gradients:
     def __init__(self, name: str, plan: BucketPlan, slots: list[Slot], mesh: Mesh) -> None:
         assert plan.training is not None
         self._name, self.numel, self.slots, self._mesh = name, plan.numel, slots, mesh
-        self._policy, self._plan = plan.policy, plan.training
-        self._split_depth, self._used_numel = plan.policy.sharding.split_depth, plan.used_numel
+        self._plan = plan.training
+        self.sharding, self._used_numel = plan.policy.sharding, plan.used_numel
+        self._split_depth, self._holds_experts = (
+            self.sharding.split_depth,
+            plan.contents.holds_experts,
+        )
         self.partial_mesh, _ = mesh.split(plan.policy.sharding.partial_depth)
         _, self._among_copies = mesh.split(plan.policy.sharding.shard_depth)
         self.reducer = Reducer(mesh, plan.policy, plan.training)
@@ -76,8 +81,10 @@ class Gradients:
             return  # frozen since the forward, which autograd honours too
         if grad.is_sparse:
             grad = grad.to_dense()
+        if slot.split and grad.shape == slot.shape:
+            grad = slot.own_part(grad).clone()  # a view would keep all of it alive
         grad = (grad.detach() if grad.requires_grad else grad).contiguous()
-        if self._split_depth and grad.dim() > 1:
+        if self._holds_experts and grad.dim() > 1:
             self.unsplit = grad if self.unsplit is None else self.unsplit + grad
         else:
             earlier = self.arrived.get(slot)
@@ -143,15 +150,16 @@ class Gradients:
         self.active.difference_update(slots)
         self.version += 1
         stores = {
-            self.partial: self._policy.sharding.partial_depth,
-            self.total: self._policy.sharding.shard_depth,
+            self.partial: self.sharding.partial_depth,
+            self.total: self.sharding.shard_depth,
         }
         self._zero(
-            (store, range(slot.offset - first, slot.offset - first + slot.numel))
+            (store, range(stretch.start - first, stretch.stop - first))
             for store, depth in stores.items()
             if store is not None
             for first in [own_range(self.numel, self._mesh.hops[:depth]).start]
             for slot in slots
+            for stretch in slot.stretches
         )
 
     def _zero(self, ranges: Iterable[tuple[Store, range]]) -> None:
@@ -196,7 +204,9 @@ class Gradients:
         return bool(fresh.grads) or (to_total and Sums.PARTIAL in self.state)
 
     def _reduce_now(self, fresh: "_Arrived", to_total: bool) -> Transfer[None]:
-        to_total |= self._plan.partial is None  # experts may have none where other buckets do
+        to_total |= (
+            self._plan.partial is None
+        )  # a split bucket may have none where other buckets do
         if to_total and Sums.PARTIAL not in self.state:
             yield from self._add_to_total(fresh, self._split_depth)
             return
@@ -208,7 +218,7 @@ class Gradients:
         if self.partial is None:
             assert self._plan.partial is not None
             self.partial = file_store.zeros(self._plan.partial)
-        depths = range(self._split_depth, self._policy.sharding.partial_depth)
+        depths = range(self._split_depth, self.sharding.partial_depth)
         add = Sums.PARTIAL in self.state
         scale = 1 / headroom(self.partial.dtype, self.partial_mesh.shards)
         with self.partial.open(Access.UPDATE) as partial:
@@ -219,16 +229,16 @@ class Gradients:
         assert self.partial is not None
         ranks = self.partial_mesh.shards
         terms = Terms(self.partial.read(), None, ranks, headroom(self.partial.dtype, ranks))
-        yield from self._add_to_total(terms, self._policy.sharding.partial_depth)
+        yield from self._add_to_total(terms, self.sharding.partial_depth)
         self.state &= ~Sums.PARTIAL
 
     def _add_to_total(self, source: "_Arrived | Terms", depth: int) -> Transfer[None]:
-        mesh, scale = self._mesh, self._policy.sharding.scale_after_sum
+        mesh, scale = self._mesh, self.sharding.scale_after_sum
         depths, add = range(depth, len(mesh.links)), Sums.TOTAL in self.state
         # An offloaded total is added to on the device, so that the host never waits in backward.
         access = Access.UPDATE if add else Access.WRITE
         with self.total.open_on_device(access, mesh.world.pool) as total:
-            if self._policy.sharding.shard_depth == len(mesh.links):
+            if self.sharding.shard_depth == len(mesh.links):
                 yield from self._carry(source, depths, total, scale, add)
             else:  # several ranks step the same shard, so among them this is an all-reduce
                 copies = self._among_copies
@@ -259,9 +269,7 @@ def reduce(buckets: Sequence[Gradients], scale: float, boundary: bool) -> Ticket
     """
     first, fresh = buckets[0], {}
     for each in buckets:
-        fresh[each] = _Arrived(
-            each.arrived, each.slots, scale * each._policy.sharding.scale_before_sum
-        )
+        fresh[each] = _Arrived(each.arrived, each.slots, scale * each.sharding.scale_before_sum)
         each.arrived, each.version = {}, each.version + 1
     to_total = boundary or all(each._plan.partial is None for each in buckets)
     mesh = first._mesh if to_total else first.partial_mesh

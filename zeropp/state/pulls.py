@@ -69,9 +69,12 @@ def pull_masters(bucket: Bucket, part: range, dtype: torch.dtype) -> Tensor:
 
 
 def pull_master(bucket: Bucket, slot: Slot, dtype: torch.dtype) -> Tensor:
-    """Return the flat master of one parameter that is not packed."""
-    part = range(slot.offset, slot.offset - (-slot.numel // QUANT_GROUP) * QUANT_GROUP)
-    return pull_masters(bucket, part, dtype)[: slot.numel]
+    """Return the flat master of one parameter, or its bytes if it is packed."""
+    parts = []
+    for stretch in slot.stretches:
+        padded = range(stretch.start, stretch.stop + -len(stretch) % QUANT_GROUP)
+        parts.append(pull_masters(bucket, padded, dtype)[: len(stretch)])
+    return slot.split.joined(torch.cat(parts)) if slot.split else parts[0]
 
 
 def _pull_masters(bucket: Bucket, part: range, dtype: torch.dtype) -> Tensor:

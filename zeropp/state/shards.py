@@ -13,8 +13,9 @@ from zeropp.comm import routes
 from zeropp.comm.collective import Action, Collective
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.pulls import Offer, mark_device
-from zeropp.plan.layout import Slot
+from zeropp.plan.layout import Slot, in_parts, joined
 from zeropp.plan.owners import Span
+from zeropp.plan.splits import Split
 from zeropp.plan.topology import own_range
 from zeropp.state.recipes import Pantry, Recipe, Sharded, key_of
 from zeropp.state.served import Served
@@ -48,11 +49,11 @@ class ShardGroup:
         name = Action.TENSOR_OF(key, slot.name)
         if owner is not None:
             return self.layout_on(owner, name, slot.numel)
-        return Layout(name, Span(slot.offset, slot.numel, bucket_numel), self)
+        return Layout(name, spans_of(slot, bucket_numel), self, slot.split)
 
     def layout_on(self, index: int, name: Collective, numel: int) -> "Layout":
         """Return the layout of a tensor that lies wholly on the rank with the shard `index`."""
-        return Layout(name, Span(index * numel, numel, numel * self.mesh.shards), self)
+        return Layout(name, [Span(index * numel, numel, numel * self.mesh.shards)], self)
 
     def all_gather(self, what: Collective, numbers: Tensor) -> Tensor:
         """All-gather `numbers` into one row for each shard, on the device, with no host wait."""
@@ -83,7 +84,7 @@ class ShardGroup:
             yield
             return
         # Reckoned for an even share in fp32, so that all ranks decide alike.
-        nbytes = sum(4 * cell.layout.span.numel // self.mesh.shards for cell in cells)
+        nbytes = sum(4 * cell.layout.numel // self.mesh.shards for cell in cells)
         if self._overwritten_bytes + nbytes > _OVERWRITTEN_BYTES:
             with self.meeting_to_edit(cells[0].layout.name):
                 yield
@@ -138,38 +139,69 @@ class ShardGroup:
             cell.reshard()
 
 
-class Layout:
-    """Which elements of one tensor, in row-major order, this rank has. There may be none."""
+def spans_of(slot: Slot, bucket_numel: int) -> list[Span]:
+    return [Span(stretch.start, len(stretch), bucket_numel) for stretch in slot.stretches]
 
-    def __init__(self, name: Collective, span: Span, shard_group: ShardGroup) -> None:
-        self.name, self.span, self.shard_group = name, span, shard_group
-        own = span.within(shard_group.index, shard_group.mesh.shards)
-        self.own = slice(own.start, own.stop) if own else slice(0, 0)
-        self.is_sharded = bool(shard_group.mesh.links)
+
+class Layout:
+    """Which elements of one tensor this rank has. There may be none."""
+
+    def __init__(
+        self,
+        name: Collective,
+        spans: Sequence[Span],
+        shard_group: ShardGroup,
+        split: Split | None = None,
+    ) -> None:
+        """A tensor has one span, or one for each part of its `split`."""
+        self.name, self.spans, self.shard_group, self.split = name, spans, shard_group, split
+        self.numel = sum(span.numel for span in spans)
+        self._own, before = slice(0, 0), 0
+        for span in spans:
+            if own := span.within(shard_group.index, shard_group.mesh.shards):
+                self._own = slice(before + own.start, before + own.stop)
+            before += span.numel
+        self.has_piece, self.is_sharded = self._own.stop > 0, bool(shard_group.mesh.links)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """Return this rank's piece of the `whole` tensor."""
+        return in_parts(self.split, whole.reshape(-1))[self._own]
+
+    def all_pieces(self, whole: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield the index of each shard that has a piece of the flat `whole`, and that piece."""
+        shards = self.shard_group.mesh.shards
+        for span, values in self._by_span(in_parts(self.split, whole)):
+            for shard in span.shards_holding(shards):
+                elements = span.within(shard, shards)
+                yield shard, values[elements.start : elements.stop]
+
+    def _by_span(self, parts: Tensor) -> list[tuple[Span, Tensor]]:
+        return list(zip(self.spans, parts.split([span.numel for span in self.spans]), strict=True))
 
     def matches(self, other: "Layout") -> bool:
         """Whether both tensors are cut at the same elements on every rank. All ranks agree."""
         ours, theirs = self.shard_group.mesh, other.shard_group.mesh
         # A tensor from an earlier engine has another mesh, which may still cut in the same way.
         same_cuts = ours is theirs or (ours.grid, ours.hops) == (theirs.grid, theirs.hops)
-        return same_cuts and self.span == other.span
+        return same_cuts and (self.spans, self.split) == (other.spans, other.split)
 
     def spread_out(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
         """Return a full-size flat tensor on the device: this rank's `piece` among zeros."""
+        return joined(self.split, self._among_zeros(piece, dtype))
+
+    def _among_zeros(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):  # a queued job, which is outside that mode, fills it
-            whole = torch.zeros(
-                self.span.numel, dtype=dtype, device=self.shard_group.mesh.world.device
-            )
-        whole[self.own].copy_(piece)
-        return whole
+            parts = torch.zeros(self.numel, dtype=dtype, device=self.shard_group.mesh.world.device)
+        parts[self._own].copy_(piece)
+        return parts
 
     def gather(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
         """A flat tensor on the device with every rank's `piece`. Collective."""
-        mesh, whole = self.shard_group.mesh, self.spread_out(piece, dtype)
+        mesh, parts = self.shard_group.mesh, self._among_zeros(piece, dtype)
         if self.is_sharded:
-            mesh.run(Action.READ(self.name), lambda: routes.to_everyone(mesh, [(self.span, whole)]))
-            self.shard_group.bytes_gathered += whole.nbytes
-        return whole
+            mesh.run(Action.READ(self.name), lambda: routes.to_everyone(mesh, self._by_span(parts)))
+            self.shard_group.bytes_gathered += parts.nbytes
+        return joined(self.split, parts)
 
     def pull(
         self,
@@ -183,19 +215,19 @@ class Layout:
 
         Each rank is sent the `arguments` for where its piece lies in its shard of `mesh`.
         """
-        mesh, span = mesh or self.shard_group.mesh, self.span
-        requests, size = [], span.bucket_numel // mesh.shards
-        for shard in span.shards_holding(mesh.shards):
-            elements, start = span.within(shard, mesh.shards), span.start - shard * size
-            requests.append(
-                (shard, arguments(range(start + elements.start, start + elements.stop)))
-            )
+        mesh, requests = mesh or self.shard_group.mesh, []
+        for span in self.spans:
+            size = span.bucket_numel // mesh.shards
+            for shard in span.shards_holding(mesh.shards):
+                elements, start = span.within(shard, mesh.shards), span.start - shard * size
+                place = range(start + elements.start, start + elements.stop)
+                requests.append((shard, arguments(place)))
         answers = mesh.pull(Action.READ(self.name), offer, source, requests)
         if not all(answer.tensors for answer in answers):
             return None
         device = mesh.world.device
         pieces = [decode(facts, [each.to(device) for each in found]) for facts, found in answers]
-        return torch.cat(pieces) if pieces else torch.empty(0, device=device)
+        return joined(self.split, torch.cat(pieces)) if pieces else torch.empty(0, device=device)
 
     def pull_as_edited(
         self,
@@ -365,7 +397,7 @@ class Cell:
         The stored piece may be more precise than `whole`, as an fp32 sum of bf16 gradients is.
         """
         old = self.values.read()
-        new = whole[self.layout.own].to(old.device)
+        new = self.layout.cut(whole).to(old.device)
         return new if new.dtype == old.dtype else torch.where(old.to(new.dtype) == new, old, new)
 
     def unshard(self) -> Tensor:

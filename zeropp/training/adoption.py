@@ -16,7 +16,7 @@ from zeropp.config.keys import KEEP_IN_FP32
 from zeropp.errors import RankError, UsageError
 from zeropp.plan.bucket import BucketPlan
 from zeropp.plan.grid import Ranks
-from zeropp.plan.layout import Slot, full_shape, is_distributed
+from zeropp.plan.layout import Slot, full_shape
 from zeropp.plan.packed import BYTES, is_plain
 from zeropp.plan.precision import Precision, matching
 from zeropp.plan.topology import own_range
@@ -30,12 +30,6 @@ def check_model(module: nn.Module, trained: set[nn.Parameter]) -> None:
     for name, param in module.named_parameters():
         if nn.parameter.is_lazy(param):
             raise UsageError(f"{name} is lazy and has no shape yet. Run one forward first.")
-        if is_distributed(param):
-            raise UsageError(
-                f"{name} is a DTensor, so FSDP or tensor parallelism has sharded it already, and "
-                "zeropp shards only whole parameters. Leave out fully_shard, parallelize_module "
-                "and tp_plan, or replace it by nn.Parameter(param.full_tensor())."
-            )
         if param.is_meta:
             raise UsageError(
                 f"{name} is on the meta device and has no values. To build a model too large "
@@ -158,6 +152,18 @@ def initial_experts(slot: Slot, plan: BucketPlan, mesh: Mesh) -> Tensor:
             values.copy_(source)
         mesh.broadcast(Action.SHARE_INITIAL(slot.name), values)
     return own
+
+
+def initial_parts(slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:
+    """Return this rank's section of a bucket of split weights. One is whole at a time."""
+    section = torch.zeros(numel, dtype=torch.float32, device=mesh.world.device)
+    for slot in slots:
+        manager = manager_of(slot.param)
+        source = slot.param.data if manager is None else manager.hand_over(slot.param)
+        whole = source.to(section.device, copy=True)
+        mesh.broadcast(Action.SHARE_INITIAL(slot.name), whole)
+        slot.view(section).copy_(slot.own_part(whole))
+    return section
 
 
 def initial_values(name: str, slots: list[Slot], numel: int, mesh: Mesh) -> Tensor:

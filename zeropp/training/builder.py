@@ -1,7 +1,7 @@
 """Sharding a module in place: planning its units and buckets, and moving its weights into them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,12 @@ from zeropp.plan.bucket import BucketPlan, Buffer, plan_bucket
 from zeropp.plan.contents import sort_into_buckets
 from zeropp.plan.experts import split_weights
 from zeropp.plan.idle import idle_settings
-from zeropp.plan.layout import Slot, full_shape
+from zeropp.plan.layout import Slot, SplitSlot, full_shape
 from zeropp.plan.packed import BYTES
 from zeropp.plan.policy import Policy
 from zeropp.plan.precision import Precision, cast_of
+from zeropp.plan.splits import Split
+from zeropp.plan.topology import owners
 from zeropp.plan.units import UnitPlan, plan_units
 from zeropp.state import parameter
 from zeropp.state.bucket import Bucket
@@ -37,6 +39,7 @@ def shard_module(
     config: Config,
     meshes: Meshes,
     policy: Policy,
+    splits: Mapping[nn.Parameter, Split],
 ) -> ShardedModel:
     """Move the weights of `module` into sharded buckets. Collective.
 
@@ -61,7 +64,7 @@ def shard_module(
     }
     experts = split_weights(module, config)
     units: dict[UnitPlan, Unit] = {}
-    gradient_nodes: dict[Slot, Node] = {}
+    gradient_nodes: list[tuple[Slot, Node]] = []
     for plan in plan_units(module, config):
         for param in itertools.filterfalse(packed.is_plain, plan.params):
             name = names[param]
@@ -69,11 +72,17 @@ def shard_module(
             names |= {part.tensor: name + part.suffix for part in packed.parts(param)}
         buckets = []
         for contents in sort_into_buckets(
-            plan.params, trained.get, precision.keeps, config, mesh.grid.placement_of, experts
+            plan.params,
+            trained.get,
+            precision.keeps,
+            config,
+            mesh.grid.placement_of,
+            experts,
+            splits,
         ):
             planned = plan_bucket(contents, policy)
-            buckets.append(_fill_bucket(plan.name, planned, names, mesh, step_mesh))
-            gradient_nodes |= _gradient_nodes(buckets[-1])
+            buckets.append(_fill_bucket(plan.name, planned, names, splits, meshes))
+            gradient_nodes += _gradient_nodes(buckets[-1])
             _mark_parameters(buckets[-1])
         ancestors = [units[ancestor] for ancestor in plan.lineage[1:]]
         is_outer = plan.split or not ancestors
@@ -93,7 +102,12 @@ def shard_module(
 
 
 def planned_buffers(
-    module: nn.Module, trained: dict[nn.Parameter, int], states: int, config: Config, policy: Policy
+    module: nn.Module,
+    trained: dict[nn.Parameter, int],
+    states: int,
+    config: Config,
+    policy: Policy,
+    splits: Mapping[nn.Parameter, Split],
 ) -> Iterator[Buffer]:
     """Yield the buffers that `shard_module` and the optimizer would allocate.
 
@@ -103,37 +117,53 @@ def planned_buffers(
     experts = split_weights(module, config)
     for unit in plan_units(module, config):
         for contents in sort_into_buckets(
-            unit.params, trained.get, precision.keeps, config, experts=experts
+            unit.params, trained.get, precision.keeps, config, experts=experts, splits=splits
         ):
             plan = plan_bucket(contents, policy)
             yield from (buffer for _, buffer in plan.memory(states, accumulates=False))
 
 
 def _fill_bucket(
-    name: str, plan: BucketPlan, names: dict[Tensor, str], mesh: Mesh, step_mesh: Mesh
+    name: str,
+    plan: BucketPlan,
+    names: dict[Tensor, str],
+    splits: Mapping[nn.Parameter, Split],
+    meshes: Meshes,
 ) -> Bucket:
     """Allocate a bucket, fill it with rank 0's values, and make its parameters views of them."""
-    in_bytes = plan.contents.element.dtype is BYTES
+    mesh, step_mesh, in_bytes = meshes.row, meshes.step, plan.contents.element.dtype is BYTES
     slots = [
         Slot(names[param], param, full_shape(param), offset, param.dtype if in_bytes else None)
         for param, offset in zip(plan.contents.params, plan.offsets, strict=True)
     ]
     if plan.contents.holds_experts:
         (slot,), initial = slots, adoption.initial_experts(slots[0], plan, mesh)
-        # Autograd needs only the parameter's shape, and so one element of memory.
-        blank = initial.new_zeros((), dtype=plan.contents.element.dtype).expand(slot.shape)
-        parameter.bind(slot.param, blank)
-        return make_bucket(name, plan, slots, initial, step_mesh)
-    initial = adoption.initial_values(name, slots, plan.numel, mesh)
+    elif plan.contents.holds_parts:
+        slots = [_in_sections(slot, splits[slot.param], plan, mesh) for slot in slots]
+        initial = adoption.initial_parts(slots, plan.used_numel, mesh)
+    else:
+        initial = adoption.initial_values(name, slots, plan.numel, mesh)
     bucket = make_bucket(name, plan, slots, initial, step_mesh)
     if plan.policy.resident:
         bucket.bind_for_good()
     else:
         bucket.bind(initial.to(bucket.dtype))
+    for slot in slots if bucket.is_split else ():
+        # Autograd needs only the parameter's shape, and so one element of memory.
+        parameter.bind(slot.param, initial.new_zeros((), dtype=bucket.dtype).expand(slot.shape))
     return bucket
 
 
-def _gradient_nodes(bucket: Bucket) -> dict[Slot, Node]:
+def _in_sections(slot: Slot, split: Split, plan: BucketPlan, mesh: Mesh) -> Slot:
+    """Part n goes to the section that the hops leave to the n-th rank of the tensor group."""
+    sharding = plan.policy.sharding
+    ranks = owners(sharding.hops[: sharding.split_depth])
+    sections = [ranks.index(part) * plan.used_numel for part in range(split.parts)]
+    like = torch.empty(0, dtype=plan.contents.element.dtype, device=mesh.world.device)
+    return SplitSlot(slot, split, sections, mesh.rank % split.parts, like)
+
+
+def _gradient_nodes(bucket: Bucket) -> list[tuple[Slot, Node]]:
     """Return the AccumulateGrad nodes, where we take gradients before they reach `param.grad`.
 
     A node remembers the shape that its parameter had when it was made. So they are made now,
@@ -141,13 +171,14 @@ def _gradient_nodes(bucket: Bucket) -> dict[Slot, Node]:
     trained needs one only if it will be released, since it could not take its gradient then.
     """
     if not bucket.trainable and bucket.plan.policy.resident:
-        return {}
+        return []
     with torch.inference_mode(False), torch.enable_grad():
-        return {
-            slot: torch.autograd.graph.get_gradient_edge(slot.param).node
+        return [
+            (slot, torch.autograd.graph.get_gradient_edge(leaf).node)
             for slot in bucket.slots
-            if slot.param.requires_grad
-        }
+            for leaf in dict.fromkeys([slot.param, slot.bound])
+            if leaf.requires_grad
+        ]
 
 
 def _mark_parameters(bucket: Bucket) -> None:
@@ -159,4 +190,6 @@ def _mark_parameters(bucket: Bucket) -> None:
     else:
         for slot in bucket.slots:
             parameter.mark_sharded(slot.param, slot.shape)
+            if slot.split:
+                parameter.release(slot.param, slot.param.new_empty(0))
         bucket.release()

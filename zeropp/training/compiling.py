@@ -58,7 +58,7 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
         for region in members:
             _hide_inner_hooks(region)
             homes = filter(None, map(model.homes.get, region.parameters()))
-            samples = {unit: slot.param for unit, bucket, slot in homes if not bucket.holds_experts}
+            samples = {unit: slot.param for unit, bucket, slot in homes if not bucket.is_split}
             _CompiledForward(region, kind, list(samples.values()))
     _report(model, list(regions), options)
 

@@ -10,14 +10,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from zeropp.comm import routes
 from zeropp.comm.collective import Action, Collective
 from zeropp.errors import ZeroppError
 from zeropp.formats import QUANT_GROUP
 from zeropp.plan.layout import Slot
-from zeropp.plan.owners import Span
-from zeropp.state.pulls import pull_masters
+from zeropp.state.pulls import pull_master
+from zeropp.state.shards import spans_of
 from zeropp.torch_private import without_autograd
 from zeropp.training.model import Home, ShardedModel
 
@@ -40,10 +41,13 @@ class Copies:
         stores = (store for _, bucket, _ in homes for store in (bucket.master, bucket.working))
         self._mesh.drain(host=any(store.offloaded for store in stores))
         flats = [without_autograd(functools.partial(_with_own_piece, h, dtype)) for h in homes]
-        spans = [Span(slot.offset, length_of(slot), bucket.numel) for _, bucket, slot in homes]
+        self._slots, places = [home.slot for home in homes], []
+        for (_, bucket, slot), flat in zip(homes, flats, strict=True):
+            parts = flat.split_with_sizes([*map(len, slot.stretches), len(flat) - length_of(slot)])
+            places += zip(spans_of(slot, bucket.numel), parts)
 
         def job() -> list[Tensor]:
-            routes.to_everyone(model.shards.mesh, list(zip(spans, flats, strict=True)))
+            routes.to_everyone(model.shards.mesh, places)
             return flats
 
         self._ticket = self._mesh.submit(self._what, job)
@@ -57,15 +61,17 @@ class Copies:
         if flats is None:
             raise ZeroppError(f"An earlier error ended the attempt to {self._what}. Start again.")
         self._mesh.world.queue.confirm_results()
-        return flats
+        return [
+            with_padding(slot.split.joined(flat[: slot.numel])) if slot.split else flat
+            for slot, flat in zip(self._slots, flats, strict=True)
+        ]
 
 
 def pull_copies(homes: Sequence[Home], dtype: torch.dtype | None = None) -> list[Tensor]:
     """Return what `Copies` would, on this rank alone: see Note [Pulls]."""
     flats = []
     for _, bucket, slot in homes:
-        part = range(slot.offset, slot.offset + padded(length_of(slot)))
-        flat = pull_masters(bucket, part, bucket.dtype)
+        flat = with_padding(pull_master(bucket, slot, bucket.dtype))
         flats.append(flat.to(dtype) if dtype and dtype.itemsize < flat.itemsize else flat)
     return flats
 
@@ -77,6 +83,12 @@ def length_of(slot: Slot) -> int:
 
 def padded(length: int) -> int:
     return -(-length // QUANT_GROUP) * QUANT_GROUP
+
+
+def with_padding(flat: Tensor) -> Tensor:
+    if not (missing := -len(flat) % QUANT_GROUP):
+        return flat
+    return without_autograd(lambda: pad(flat, (0, missing)))
 
 
 def shaped(slot: Slot, flat: Tensor) -> Tensor:

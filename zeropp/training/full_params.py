@@ -17,7 +17,7 @@ meet: they may all have made the edit, at times too far apart for one ballot.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,15 @@ from zeropp.state import parameter
 from zeropp.state.bucket import Bucket, Weights, publish
 from zeropp.state.edits import Watch, unless_empty
 from zeropp.torch_private import holders
-from zeropp.training.copies import Copies, describe, length_of, padded, pull_copies, shaped
+from zeropp.training.copies import (
+    Copies,
+    describe,
+    length_of,
+    padded,
+    pull_copies,
+    shaped,
+    with_padding,
+)
 from zeropp.training.edit_sharing import remember, share_edit
 from zeropp.training.model import Home, ShardedModel
 from zeropp.training.unit import Unit, UnitState
@@ -60,19 +68,35 @@ class _FullParam:
 
     def lay_over(self, values: Tensor, start: int) -> None:
         """Copy the edits into pulled `values`, which are the bucket's from element `start` on."""
-        offset = self.slot.offset
-        first, last = max(start, offset), min(start + len(values), offset + len(self.flat))
-        if first < last:
-            flags = self.with_written(self.changed_groups()).repeat_interleave(QUANT_GROUP)
-            own, theirs = slice(first - offset, last - offset), values[first - start : last - start]
-            theirs.copy_(torch.where(flags[own], self.flat[own].to(theirs.dtype), theirs))
+        for offset, flat, changed in self._in_bucket(self.with_written(self.changed_groups())):
+            first, last = max(start, offset), min(start + len(values), offset + len(flat))
+            if first < last:
+                own, flags = (
+                    slice(first - offset, last - offset),
+                    changed.repeat_interleave(QUANT_GROUP),
+                )
+                theirs = values[first - start : last - start]
+                theirs.copy_(torch.where(flags[own], flat[own].to(theirs.dtype), theirs))
+
+    def _in_bucket(self, changed: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yield each stretch's start in the bucket, its values, and its `changed` flags."""
+        slot = self.slot
+        if slot.split is None:
+            yield slot.offset, self.flat, changed
+            return
+        by_element = self.flat, changed.repeat_interleave(QUANT_GROUP)
+        for part, stretch in enumerate(slot.stretches):
+            own = (slot.split.part_of(each[: slot.numel], part).flatten() for each in by_element)
+            values, flags = map(with_padding, own)
+            yield stretch.start, values, flags.view(-1, QUANT_GROUP).any(1)
 
     def changed_groups(self) -> Tensor:
         return self._watch.changed_groups(self.flat)
 
     def write_back(self, changed: Tensor) -> None:
         with self._mesh.writing():
-            self.bucket.write_edits(self.slot.offset, self.flat, changed)
+            for stretch in self._in_bucket(changed):
+                self.bucket.write_edits(*stretch)
         self._watch = Watch(self.flat)
         self.written, self._generation = self.with_written(changed), self.bucket.generation
 
@@ -414,7 +438,7 @@ class FullParams:
         bucket = homes[0].bucket
         if bucket.state is Weights.UNPUBLISHED:  # or publishing would overwrite the user's edits
             publish([bucket])
-        if len(homes) < len(bucket.slots):
+        if len(homes) < len(bucket.slots) or bucket.holds_parts:
             return Copies(self._model, homes).wait()
         whole = bucket.read()  # an all-gather is the quickest way to get all of it
         return [whole[slot.offset : slot.offset + padded(length_of(slot))] for *_, slot in homes]

@@ -37,7 +37,7 @@ class _Shelf:
 
 class GradientOffer:
     def __init__(self, model: ShardedModel) -> None:
-        self._mesh, self._sharding = model.step_mesh, model.policy.sharding
+        self._mesh = model.step_mesh
         self._numbers = {gradients: number for number, gradients in enumerate(model.gradients)}
         self._offer, shelf = self._mesh.offer("gradients"), _Shelf(model.gradients)
         self._totals = self._offer.add(model.shards.served.as_of_edit(shelf.total))
@@ -57,11 +57,11 @@ class GradientOffer:
             whole = layout.pull_as_edited(self._offer, self._totals, place, unscaled)
             assert whole is not None
         else:
-            whole = torch.zeros(layout.span.numel, device=self._mesh.world.device)
+            whole = torch.zeros(layout.numel, device=self._mesh.world.device)
         if is_settled or Sums.PARTIAL not in gradients.state:
             return whole
         pooling = gradients.partial_mesh
         partial = layout.pull(self._offer, self._partials, place, mesh=pooling)
         assert partial is not None
-        scale = self._sharding.scale_after_sum * self._mesh.shards / pooling.shards
+        scale = gradients.sharding.scale_after_sum * self._mesh.shards / pooling.shards
         return whole + partial.float() * (factor * scale * headroom(partial.dtype, pooling.shards))

@@ -98,7 +98,7 @@ def hook_gradients(runtime: Runtime) -> list[Hook]:
         node.register_prehook(
             functools.partial(_take_gradient, runtime_ref, weakref.ref(slot), sole_use_count)
         )
-        for slot, node in model.gradient_nodes.items()
+        for slot, node in model.gradient_nodes
     ]
 
 

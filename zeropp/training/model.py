@@ -38,7 +38,7 @@ class ShardedModel:
         meshes: Meshes,
         policy: Policy,
         entries: dict[Unit, list[nn.Module]],
-        gradient_nodes: dict[Slot, Node],
+        gradient_nodes: list[tuple[Slot, Node]],
     ) -> None:
         self.module, self.meshes, self.policy = module, meshes, policy
         self.mesh, self.step_mesh = meshes.row, meshes.step

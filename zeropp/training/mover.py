@@ -292,7 +292,7 @@ class Mover:
         for bucket in unit.buckets:
             if bucket.whole is not None:
                 places[storage_id(bucket.whole)] = Place(bucket, 0)
-            for slot, flat in bucket.pinned.items():
+            for slot, flat in () if bucket.holds_parts else bucket.pinned.items():
                 start = (slot.offset - int(flat.storage_offset())) * flat.itemsize
                 places[storage_id(flat)] = Place(bucket, start)
         self._forget_places(unit)

@@ -182,7 +182,8 @@ class Reductions:
         for gradients in self._all:
             gradients.active |= gradients.fresh
         policy = self._policy
-        if boundary or policy.sharding.partial_depth or policy.expert_depth:  # else nothing is sent
+        depths = policy.sharding.partial_depth, policy.expert_depth, policy.tensor_depth
+        if boundary or any(depths):  # else nothing is sent
             what = Action.FINISH_LAST_BACKWARD() if boundary else Action.FINISH_BACKWARD()
             left, goes_on = self._agree(what, left, goes_on)
             self._learn_order()  # here, since the ranks are exchanging messages anyway

@@ -5,6 +5,7 @@ A weight that autograd saves is replaced by its address in the bucket, so the gr
 gathered memory and a unit is released by dropping a reference. Unpacking any saved tensor tells
 the schedule how far backward has come. Outputs are never inspected, so they may be of any type.
 A view that escapes all this keeps its buffer alive: that costs memory, and is never wrong.
+Of a DTensor, only the local tensor is saved in this way, and is wrapped again when it is unpacked.
 
 Note [Weights on a context]
 A custom autograd Function may keep a weight as an attribute of its `ctx`, which no saved-tensor
@@ -22,7 +23,7 @@ given every tensor, as in plain PyTorch, and views of weights in what it returns
 
 import bisect
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ from torch.autograd.function import FunctionCtx
 
 from zeropp import torch_private
 from zeropp.errors import UsageError
+from zeropp.plan.layout import is_distributed
 from zeropp.plan.packed import BYTES
 from zeropp.state.bucket import Bucket
 from zeropp.state.parameter import is_released
@@ -76,6 +78,22 @@ class _WithAddresses:
     structure: Any
 
 
+@dataclass(slots=True)
+class _Distributed:
+    """What was kept of a DTensor's local tensor, and how to wrap that again."""
+
+    local: Any
+    wrap: Callable[[Tensor], Tensor]
+
+    @staticmethod
+    def of(tensor: Any, pack: Callable[[Tensor], Any]) -> "_Distributed":
+        layout = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
+        whole = {"shape": tensor.shape, "stride": tensor.stride()}
+        wrap = functools.partial(type(tensor).from_local, **layout, **whole)
+        with torch.no_grad():
+            return _Distributed(pack(tensor.to_local()), wrap)
+
+
 def _pinned_at(saved: _Address) -> Tensor | None:
     """If the address is in a pinned parameter, return that view of its full parameter."""
     bucket, (shape, strides, offset) = saved.bucket, saved.view
@@ -84,6 +102,8 @@ def _pinned_at(saved: _Address) -> Tensor | None:
     if slot not in bucket.pinned:
         return None
     flat = bucket.pinned[slot].view(saved.dtype)
+    if slot.split:
+        flat = slot.own_part(flat[: slot.numel]).flatten()
     return flat.as_strided(shape, strides, flat.storage_offset() + offset - slot.offset // ratio)
 
 
@@ -186,6 +206,8 @@ class _Saver:
                         return returned, _Address(bucket, bucket.generation, dtype, view, None)
                 elif not self.outer:
                     return returned, (tensor.detach(), version(tensor))
+        elif is_distributed(tensor):
+            return returned, _Distributed.of(tensor, self.pack)
         elif isinstance(tensor, torch.nn.Parameter):
             if torch_private.is_wrapper(tensor):  # a detached one would have views of its parts
                 return returned, _Itself(tensor)
@@ -264,6 +286,8 @@ class _Saver:
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
+        if type(saved) is _Distributed:
+            return saved.wrap(self.unpack(saved.local))
         if self.runtime.retraced != (trace := self.call.trace, returned):
             self.runtime.retrace(trace, returned)
         if (kind := type(saved)) is _Address:
@@ -293,6 +317,8 @@ class _InnerSaver(_Saver):
     def pack(self, tensor: Tensor) -> tuple[int, Any]:
         assert self.outer is not None
         self.call.in_graph = True
+        if is_distributed(tensor):
+            return len(self.call.trace.calls), _Distributed.of(tensor, self.pack)
         packed, place = self.outer[0](tensor), self._place_of_weight(tensor)
         if place is None:
             return len(self.call.trace.calls), packed
@@ -318,6 +344,8 @@ class _InnerSaver(_Saver):
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
+        if type(saved) is _Distributed:
+            return saved.wrap(self.unpack(saved.local))
         self.runtime.retrace(self.call.trace, returned)
         if isinstance(saved, _WithAddresses):
             leaves = [self._weight_at(x) if isinstance(x, _Address) else x for x in saved.leaves]

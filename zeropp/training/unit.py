@@ -42,7 +42,7 @@ class Unit:
         self.numel = sum(bucket.plan.used_numel for bucket in buckets)
         self.trainable = any(bucket.trainable for bucket in buckets)
         # Whether gathering copies the working weights, so that edits must be written back.
-        self._is_copy = not all(b.gathers_in_place or b.holds_experts for b in buckets)
+        self._is_copy = not all(b.gathers_in_place or b.is_split for b in buckets)
         self._offloaded = any(bucket.working.offloaded for bucket in buckets)
         self.state = UnitState.RELEASED
         self._ticket: Ticket | None = None  # while FETCHING
@@ -134,7 +134,7 @@ class Unit:
 
         def job() -> list[Gathered]:
             for bucket, gathered in zip(self.buckets, all_gathered, strict=True):
-                if not bucket.holds_experts:  # whose parameter is never bound, and so not edited
+                if not bucket.is_split:  # whose parameters are never bound, and so not edited
                     bucket.write_back_now(gathered)
             return all_gathered
 
@@ -158,7 +158,7 @@ class Unit:
 
 def _with_replaced_data(bucket: Bucket, gathered: Gathered) -> Gathered:
     """Return `gathered`, with the values of any `param.data = values` since it was bound."""
-    if bucket.holds_experts:
+    if bucket.is_split:
         return gathered
     whole = reclaimed(bucket.unpinned_slots, gathered.whole)
     if whole is gathered.whole:

@@ -17,7 +17,7 @@ def summon(runtime: Runtime, home: Home) -> Tensor:
     """Return the tensor for an operation to use in place of a released parameter."""
     if not runtime.schedule.running:
         _set_aside(runtime, home.unit)
-    elif not home.bucket.holds_experts:  # of which the unit has only this rank's
+    elif not home.bucket.is_split:  # of which the unit has only this rank's part
         runtime.borrow(home.unit)
         return home.slot.param
     return runtime.full_params.summon(home)

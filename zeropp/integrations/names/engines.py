@@ -171,7 +171,7 @@ class _Extras:
 
     @property
     def mp_world_size(self) -> int:
-        return self._engine._grid.model_size
+        return self._engine._grid.model_size * self._engine._grid.tensor_size
 
     @property
     def dp_world_size(self) -> int:

@@ -7,6 +7,7 @@ from torch import nn
 
 from zeropp import log
 from zeropp.experts.layer import has_split_experts
+from zeropp.plan.tensors import transformers_models
 from zeropp.plan.tiled import TokenWise, norms_after_mlps, token_wise_modules
 from zeropp.sequence.tiles.forward import Forward
 from zeropp.sequence.tiles.head import HeadForward
@@ -20,7 +21,7 @@ def set_tile_tokens(root: nn.Module, tile_tokens: int | None) -> None:
             earlier.tile_tokens = None
     if tile_tokens is None:
         return
-    models = list(_models_in(root))
+    models = [model for _, model in transformers_models(root)]
     if not models:
         log.warn(
             f"zeropp.tile_tokens does nothing, as {type(root).__name__} holds no transformers "
@@ -44,12 +45,3 @@ def _forwards_of(model: Any) -> Iterator[Forward]:
         yield Forward.of(head) or HeadForward(head)
     else:
         log.info(f"tile_tokens: {name} has no head over a vocabulary to tile.")
-
-
-def _models_in(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost ones. PEFT's wrappers pass attributes on, so classes are asked."""
-    if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
-        yield module
-    else:
-        for child in module.children():
-            yield from _models_in(child)

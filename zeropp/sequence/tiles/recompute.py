@@ -44,7 +44,8 @@ def run_tiles(
         if not torch.is_grad_enabled():
             return [function(*tile) for tile in _split(inputs, size, dim)]
         count = -(-inputs[0].shape[dim] // size)
-        sums = _WideSums(weights if count > 2 else ())  # a sum of two is rounded once either way
+        # A sum of two is rounded once either way.
+        sums = _WideSums([*weights, *call.parts] if count > 2 else ())
         inputs = sums.attach(inputs)
         job = _Job(function, inputs, size, dim, call, weights)
         # A recompute that is not reentrant has hooks open, which expect forward's tensors again.

@@ -26,6 +26,14 @@ class OneCall:
         self._params = [p for p, manager in sharded.items() if manager.runtime is self._runtime]
 
     @property
+    def parts(self) -> list[Tensor]:
+        """What split layers compute with in place of their weights, and so what gets gradients."""
+        homes = self._runtime.model.homes if self._runtime else {}
+        return [
+            homes[p].slot.bound for p in self._params if homes[p].slot.split and p.requires_grad
+        ]
+
+    @property
     def spans_units(self) -> bool:
         homes = self._runtime.model.homes if self._runtime else {}
         return len({homes[param].unit for param in self._params}) > 1

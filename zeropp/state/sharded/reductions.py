@@ -31,10 +31,8 @@ def _reduce(tensors: list[ShardedTensor], how: Reduction, name: str, details: An
         """Reduce each rank's piece as it would have, which gives the same bits."""
         rows = nothing.to(mesh.world.device).repeat(mesh.shards, len(cells))
         for column, cell in enumerate(cells):
-            whole, span = cell.pull(), cell.layout.span
-            for shard in span.shards_holding(mesh.shards):
-                elements = span.within(shard, mesh.shards)
-                rows[shard, column] = how.of_piece(whole[elements.start : elements.stop])
+            for shard, piece in cell.layout.all_pieces(cell.pull()):
+                rows[shard, column] = how.of_piece(piece)
         return rows
 
     def together() -> Tensor:

@@ -38,9 +38,7 @@ class ShardedTensor(Tensor):
     def is_dense(self) -> bool:
         """Whether this is a contiguous view of the entire cell, and the cell is still sharded."""
         cell = self.cell
-        return (
-            cell.whole is None and self.is_contiguous() and self.numel() == cell.layout.span.numel
-        )
+        return cell.whole is None and self.is_contiguous() and self.numel() == cell.layout.numel
 
     def lies_as(self, layout: Layout) -> bool:
         """Whether this tensor is dense, and is cut among the ranks as `layout` says."""
@@ -155,7 +153,7 @@ def own_piece(tensor: Tensor, layout: Layout) -> Tensor:
         if tensor.lies_as(layout):
             return tensor.cell.values.read()
         tensor = tensor.full_tensor()
-    return tensor.reshape(-1)[layout.own]
+    return layout.cut(tensor)
 
 
 def from_piece(

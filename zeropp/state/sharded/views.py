@@ -16,7 +16,7 @@ from zeropp.torch_private import call_by_names
 def _on_meta(op: Any, given: Arguments) -> Any:
     """Run a view operator on a meta tensor, to learn the result's shape, strides and offset."""
     tensor = given["self"] if "self" in given else given["input"]
-    flat = torch.empty(tensor.cell.layout.span.numel, dtype=tensor.dtype, device="meta")
+    flat = torch.empty(tensor.cell.layout.numel, dtype=tensor.dtype, device="meta")
     return call_by_names(
         op, {n: view_like(tensor, flat) if v is tensor else v for n, v in given.items()}
     )
@@ -47,7 +47,7 @@ def view_in_place(op: Any, operator: Operator, given: Arguments) -> Any:
         tensor.data = given["source"]
         return tensor
     view = _on_meta(op, given)
-    if view.numel() > tensor.cell.layout.span.numel:
+    if view.numel() > tensor.cell.layout.numel:
         raise UsageError(f"{tensor.cell.layout.name} is sharded, so it cannot grow. Copy it first.")
     torch_private.set_data(tensor, ShardedTensor.of(tensor.cell, view.shape, view))
     return tensor

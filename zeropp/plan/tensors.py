@@ -1,0 +1,116 @@
+"""Which modules tensor parallelism splits, by the plan that a transformers model brings."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from zeropp.errors import ConfigError
+from zeropp.plan.experts import expert_modules
+from zeropp.plan.packed import is_plain
+
+KEY = "tensor_parallel.autotp_size"
+
+# These also copy heads to several ranks, which is needless if the size divides the heads.
+_PLAINER = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
+# The styles that leave each rank some of a layer's features, and the side of LoRA that has them.
+_LORA_SIDE = {"colwise": "lora_B", "rowwise": "lora_A"}
+_QUERIES_AND_KEYS = re.compile(r"\b(q|k|v|qkv|q_b|kv_b)_proj$|\bquery_key_value$")
+
+
+class NoPlan(ConfigError):
+    """A model that is only run, such as a reward model, may stay whole instead."""
+
+
+def tensor_plan(model: nn.Module, size: int, tiles: bool = False) -> dict[str, str]:
+    """Return transformers' style for each module or parameter of `model` that has one, by name.
+
+    With `tiles` the head stays whole, since tiles take the logits' memory away better.
+    """
+    plan: dict[str, str] = {}
+    for prefix, inner in transformers_models(model):
+        experts = tuple(f"{name}." for name in expert_modules(inner))
+        rules = _expand(inner)
+        rules = {name: rules[name] for name in rules if not f"{name}.".startswith(experts)}
+        _check_heads(inner, rules, size)
+        plan |= {prefix + name: style for name, style in rules.items()}
+        if tiles and (head := inner.get_output_embeddings()) is not None:
+            whole = set(head.parameters())
+            for name, module in inner.named_modules(prefix=prefix.rstrip(".")):
+                if not whole.isdisjoint(module.parameters(recurse=False)):
+                    plan.pop(name, None)
+    if not plan:
+        raise NoPlan(
+            f"{KEY} is {size}, but {type(model).__name__} has no plan for tensor parallelism. A "
+            "transformers model brings one as base_model_tp_plan. Split any other with torch's "
+            "parallelize_module before zeropp.initialize, or remove tensor_parallel."
+        )
+    return plan
+
+
+def transformers_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the outermost ones, each with the start of its parameters' names.
+
+    PEFT's wrappers pass attributes on, so classes are asked.
+    """
+    if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+        yield prefix, module
+    else:
+        for name, child in module.named_children():
+            yield from transformers_models(child, f"{prefix}{name}.")
+
+
+def _expand(model: Any) -> dict[str, str]:
+    """Replace the `*` of the model's rules by the numbers of its layers."""
+    rules, found = getattr(model, "_tp_plan", None) or {}, {}
+    for name, each in (*model.named_modules(), *model.named_parameters(remove_duplicate=False)):
+        if style := rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)):
+            style = _PLAINER.get(style, style)
+            if style.startswith("packed_"):
+                raise ConfigError(
+                    f"{KEY} cannot split {name}: its style {style} gives a rank several ranges of "
+                    "a tensor. Remove that layer from model.tp_plan, or remove tensor_parallel."
+                )
+            found |= _past_adapters(name, each, style)
+    return found
+
+
+def _past_adapters(name: str, layer: Any, style: str) -> dict[str, str]:
+    """Give the style of a layer that PEFT has wrapped to the right modules inside the wrapper."""
+    if hasattr(layer, "modules_to_save"):
+        copies = [f"modules_to_save.{adapter}" for adapter in layer.modules_to_save]
+        return {f"{name}.{inner}": style for inner in ("original_module", *copies)}
+    if hasattr(layer, "token_adapter"):  # which edits rows of the whole weight
+        return {}
+    if not hasattr(layer, "base_layer"):
+        params = layer.parameters(recurse=False) if isinstance(layer, nn.Module) else [layer]
+        if not all(map(is_plain, params)):
+            raise ConfigError(f"{KEY} cannot split {name}, which is quantized. Leave one out.")
+        return {name: style}
+    found = _past_adapters(f"{name}.base_layer", layer.base_layer, style)
+    if side := _LORA_SIDE.get(style):
+        if not hasattr(layer, side) or layer.lora_variant:
+            raise ConfigError(
+                f"{KEY} combines only with plain LoRA, and {name} has another adapter, such as "
+                "DoRA. Use plain LoRA, or remove tensor_parallel."
+            )
+        found |= {f"{name}.{side}.{adapter}": style for adapter in getattr(layer, side)}
+    return found
+
+
+def _check_heads(model: Any, plan: dict[str, str], size: int) -> None:
+    """Each rank must get whole heads, wherever it computes attention on its own part."""
+    names = [name.removesuffix(".base_layer") for name in plan if plan[name] == "colwise"]
+    for name in filter(_QUERIES_AND_KEYS.search, names):
+        attention = model.get_submodule(name.rpartition(".")[0])
+        config = getattr(attention, "config", None) or model.config.get_text_config()
+        keys = "num_attention_heads", "num_key_value_heads"
+        counts = {key: count for key in keys if isinstance(count := getattr(config, key, 0), int)}
+        if (common := math.gcd(*counts.values())) % size:
+            stated = " and ".join(f"{key} is {count}" for key, count in counts.items() if count)
+            raise ConfigError(
+                f"{KEY} is {size}, which does not divide the heads of {type(model).__name__}: "
+                f"{stated}. Use one of {[n for n in range(1, common + 1) if common % n == 0]}."
+            )

@@ -1,0 +1,1 @@
+"""Tensor parallelism: layers that torch or transformers has split, over weights that we shard."""

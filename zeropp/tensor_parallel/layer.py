@@ -1,0 +1,139 @@
+"""The `forward` of a module that tensor parallelism has split.
+
+Note [Split layers]
+torch and transformers split a layer by making its weights DTensors and converting its inputs and
+outputs. We keep those conversions, but outside the layer's forward its weights are the plain
+model's, released as at stage 3. For the length of a call, each is replaced by a DTensor over this
+rank's part of the bucket (Note [Split buckets]). So code that reads a weight from outside, as a
+fused loss reads the head's, gets all of it.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zeropp import torch_private
+from zeropp.errors import UsageError
+from zeropp.plan.layout import Slot
+from zeropp.plan.splits import Split
+from zeropp.state.parameter import is_released
+from zeropp.tensor_parallel.group import TensorGroup
+
+
+class Distribution(NamedTuple):
+    """How one weight lies on the tensor group, as its DTensor said."""
+
+    kind: Any  # the class DTensor, whose module is slow to import
+    layout: dict[str, Any]  # the arguments of `from_local`
+    split: Split | None  # None if each rank has all of it
+
+    def wrap(self, local: Tensor) -> Any:
+        return self.kind.from_local(local, **self.layout)
+
+
+class SplitForward:
+    """Replaces a module's `forward`. A copy or a pickle of the model gets the plain one."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        plain: Callable[..., Any],
+        weights: dict[str, Distribution],
+        sums_gradients: bool,
+    ) -> None:
+        """`sums_gradients` is for whole weights that see only a rank's heads, such as `q_norm`."""
+        self.module, self.weights, self._sums_gradients = module, weights, sums_gradients
+        self.__wrapped__, self._split_forward = plain, module.forward
+        # torch converts inputs and outputs in hooks, which we cannot leave out.
+        self.can_run_whole = not weights or plain != module.forward
+        self._group: TensorGroup | None = None
+        self._slots: dict[str, Slot] = {}  # of the weights that are split
+        self._params = torch_private.registries(module)[0]
+        vars(module)["forward"] = self
+
+    @staticmethod
+    def of(module: nn.Module) -> "SplitForward | None":
+        forward = vars(module).get("forward")
+        while forward is not None and not isinstance(forward, SplitForward):
+            forward = getattr(forward, "__wrapped__", None)
+        return forward
+
+    def start(self, group: TensorGroup) -> None:
+        self._group, homes = group, group.runtime.model.homes
+        split = (name for name, weight in self.weights.items() if weight.split)
+        self._slots = {name: homes[self._params[name]].slot for name in split}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._group is None or not self._group.is_computing:
+            return self._run_whole(args, kwargs)
+        params, kept = self._params, dict(self._params)
+        try:
+            for name, weight in self.weights.items():
+                local = self._part(name, weight) if weight.split else kept[name]
+                params[name] = weight.wrap(local)
+            for name, param in kept.items() if self._sums_gradients else ():
+                if param is not None:
+                    params[name] = _TimesGroup.apply(param, self._group.size)
+            return self._split_forward(*args, **kwargs)
+        finally:
+            params.update(kept)
+
+    @torch.compiler.disable
+    def _run_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.can_run_whole:
+            raise UsageError(
+                f"{type(self.module).__name__} was split by parallelize_module, so it runs only "
+                "inside a forward. Call the model or one of its blocks, on the whole group."
+            )
+        return self.__wrapped__(*args, **kwargs)
+
+    def _part(self, name: str, weight: Distribution) -> Tensor:
+        slot = self._slots[name]
+        if torch.compiler.is_dynamo_compiling():
+            return slot.bound
+        if not is_released(slot.param):  # the script has pinned it, and may have edited it
+            return slot.own_part(slot.param)
+        if is_released(slot.bound):
+            assert self._group is not None
+            runtime = self._group.runtime
+            runtime.borrow(runtime.model.slot_homes[slot].unit)
+        with torch_private.plain_tensor_behaviour():
+            if not (slot.param.requires_grad and torch.is_grad_enabled()):
+                return slot.bound.detach()
+            part: Tensor = _PartOf.apply(slot.param, slot.bound, weight)
+        return part
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)  # it loads without zeropp
+
+
+class _PartOf(torch.autograd.Function):
+    """Passes a part on. Its gradient is joined only if the script will see the parameter's."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, part: Tensor, weight: Distribution) -> Tensor:
+        ctx.param, ctx.weight = param, weight
+        return part.view_as(part)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        trains = torch_private.backward_reaches_all_leaves()
+        if trains and not torch_private.has_gradient_hooks(ctx.param):
+            return None, grad, None
+        return ctx.weight.wrap(grad).full_tensor(), None, None
+
+
+class _TimesGroup(torch.autograd.Function):
+    """A whole weight's gradient is averaged over all ranks. This makes that a sum in a group."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, size: int) -> Tensor:
+        ctx.size = size
+        return param.view_as(param)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.size, None
