@@ -1,10 +1,11 @@
 """The engine: DeepSpeed's interface. It keeps counters, and leaves training to the runtime."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from zeropp.data import build_loader
 from zeropp.errors import RankError, UsageError
 from zeropp.getters import SettingGetters
 from zeropp.monitor.monitor import Monitor
+from zeropp.monitor.steps import SAVING
 from zeropp.optim.stepper import Stepper
 from zeropp.optimizer import ShardedOptimizer
 from zeropp.params.engine_manager import EngineManager
@@ -28,6 +30,18 @@ from zeropp.training.runtime import Phase
 
 _Path = str | os.PathLike[str]
 _COUNTERS = frozenset(vars(Progress()))
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _timed_as_checkpoint(method: _Method) -> _Method:
+    """Keep a method's waits for other ranks' disks out of the time for communication."""
+
+    @functools.wraps(method)
+    def timed(engine: "DeepSpeedEngine", *args: Any, **kwargs: Any) -> Any:
+        with engine._monitor.phase(SAVING):
+            return method(engine, *args, **kwargs)
+
+    return cast(_Method, timed)
 
 
 class DeepSpeedEngine(SettingGetters, nn.Module):
@@ -55,7 +69,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         # An engine for inference may share a training engine's runtime, and must not steer it.
         self._accumulation = runtime.accumulation if stepper else Accumulation(settings)
         self._progress = Progress()
-        self._monitor = Monitor(runtime.model, stepper, settings)
+        self._monitor = Monitor(runtime, stepper, settings)
         self._step_applied = self._destroyed = False
         self._pending_save: checkpoint.PendingSave | None = None
         self.optimizer = ShardedOptimizer(self._twin(), runtime, stepper) if stepper else None
@@ -108,6 +122,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             args, kwargs = torch_private.tree_map_only(Tensor, _to_half, (args, kwargs))
         dtype = self._settings.autocast_dtype
         autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+        self._monitor.note_batch(args, kwargs)
         with self._monitor.phase("forward"), autocast:
             return self.module(*args, **kwargs)
 
@@ -165,7 +180,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self.optimizer.around_update(update)
         if self._step_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
-        self._monitor.after_update(progress.global_steps, progress.global_samples)
+        self._monitor.after_update(progress.global_steps, samples, progress.global_samples)
 
     def _clip_gradients(self, max_norm: float) -> Tensor:
         """Clip the 2-norm of all gradients, with no pass over them. Returns the norm before."""
@@ -224,6 +239,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
     # Checkpoints
 
     @sigterm.deferred()
+    @_timed_as_checkpoint
     def save_checkpoint(
         self,
         save_dir: _Path,
@@ -254,6 +270,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         if pending is not None:
             pending.wait()
 
+    @_timed_as_checkpoint
     def load_checkpoint(
         self,
         load_dir: _Path,
@@ -281,6 +298,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         return loaded
 
     @sigterm.deferred()
+    @_timed_as_checkpoint
     def save_16bit_model(
         self,
         save_dir: _Path,
@@ -306,6 +324,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         self._become_one_model()
         return named_weights(self._runtime, dtype, exclude_frozen_parameters)
 
+    @_timed_as_checkpoint
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         self._become_one_model()
         state = self._training_state()
@@ -326,7 +345,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
     # Memory and lifetime
 
     def stats(self) -> dict[str, Any]:
-        """This rank's bytes sent and seconds waited so far, and its memory by kind."""
+        """This rank's bytes sent and seconds waited so far, its memory, and the latest speed."""
         return self._monitor.stats()
 
     def set_timeout(self, seconds: float) -> None:

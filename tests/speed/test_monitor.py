@@ -101,14 +101,14 @@ def step_with_a_late_rank():
     dist.barrier()
     time.sleep(2 * PAUSE * engine.global_rank)
     with Log() as log:
-        oracle.advance(engine, range(1))
-    return log.text, engine.stats()
+        oracle.advance(engine, range(2))  # a GPU's first step is reported after its second
+    return log.text.partition("\n")[0], engine.stats()
 
 
 def test_the_breakdown_shows_waiting_bytes_and_memory(ranks):
     text, stats = ranks.run(2, step_with_a_late_rank)[0]
     times = {name: float(ms) / 1000 for name, ms in re.findall(r"(\w+) ([\d.]+) ms", text)}
-    assert list(times) == ["forward", "backward", "step", "waited"]
+    assert list(times) == ["forward", "backward", "step", "loader", "elsewhere", "waited"]
     assert min(times["forward"], times["waited"], stats["wait_seconds"]) > PAUSE
     assert re.search(r"MB inside the node, 0.0 MB across nodes; MB held: weights .* errors", text)
 

@@ -27,7 +27,7 @@ from typing import Any
 import torch
 
 from zeropp import torch_private
-from zeropp.comm import launch_order
+from zeropp.comm import launch_order, stopwatch
 from zeropp.comm.track import Aside, Track, Uses
 from zeropp.errors import RankError, UsageError
 
@@ -75,7 +75,8 @@ class JobQueue(ABC):
         """
         refuse_forked_child(self.process)
         start = time.perf_counter()
-        number, result = ticket()
+        with stopwatch.waiting():
+            number, result = ticket()
         self.wait_seconds += time.perf_counter() - start
         error: Exception | None = self.failure
         while self._unreported and self._unreported[0][0] <= number:
@@ -177,7 +178,8 @@ class StreamQueue(JobQueue):
         stream.wait_stream(self._compute)
         self._launching, self._submitted = True, self._submitted + 1
         try:
-            with stream:
+            # The job runs on this thread, so compute may run dry while the ranks agree on it.
+            with stopwatch.waiting(), stream:
                 result = self._execute(job)
         finally:
             self._launching, done = False, track.end_job()

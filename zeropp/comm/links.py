@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from zeropp.comm import stopwatch
 from zeropp.comm.control import Control
 from zeropp.comm.pool import Pool
 from zeropp.comm.transfer import Exchange, Transfer
@@ -23,10 +24,15 @@ class Link(ABC):
         self.hop, self._control, self._pool = hop, control, pool
         self.members = [row[place] for place in hop.ranks]  # torch's global ranks
         self.bytes_sent = 0  # of weights and gradients; broadcasts are not counted
+        self.cargo: stopwatch.Cargo = "state"
+
+    @property
+    def channel(self) -> stopwatch.Channel:
+        return stopwatch.Channel(self.cargo, self.hop.crosses_nodes)
 
     def all_gather(self, buffer: Tensor, own: Tensor, counted: bool = True) -> Transfer[None]:
         """Fill each row of `buffer` with its member's `own`, which may be a view of that row."""
-        yield Exchange(self._all_gather, (buffer, own))
+        yield Exchange(self._all_gather, self.channel, (buffer, own))
         if counted:
             self._count(own.nbytes)
 
@@ -34,7 +40,7 @@ class Link(ABC):
         """Send one row to each peer; returns a row from each."""
         numel, dtype = outgoing[0].numel(), outgoing[0].dtype
         incoming = self._pool.take(len(outgoing) * numel, dtype).view(-1, numel)
-        yield Exchange(self._all_to_all, (outgoing, incoming.unbind()))
+        yield Exchange(self._all_to_all, self.channel, (outgoing, incoming.unbind()))
         self._count(numel * dtype.itemsize)
         return incoming
 
@@ -46,9 +52,10 @@ class Link(ABC):
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         """Send and receive messages of any sizes. Sender and receiver list them in one order."""
-        if sends or receives:
-            self._send_and_receive(sends, receives)
-            self.bytes_sent += sum(message.nbytes for _, message in sends)
+        with stopwatch.sending(self.channel):
+            if sends or receives:
+                self._send_and_receive(sends, receives)
+                self.bytes_sent += sum(message.nbytes for _, message in sends)
 
     @abstractmethod
     def broadcast(self, buffer: Tensor, source: int) -> None:

@@ -127,7 +127,7 @@ class NcclLink(Link):
         if values.dtype not in self._SUMMED:
             return (yield from super().reduce_scatter(values))
         total = self._pool.take(values.numel() // self.hop.size, values.dtype)
-        yield Exchange(self._reduce_scatter, (total, values))
+        yield Exchange(self._reduce_scatter, self.channel, (total, values))
         self._count(total.nbytes)
         return total, None
 

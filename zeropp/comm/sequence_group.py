@@ -33,6 +33,7 @@ class SequenceGroup:
         nodes = {rank // world.ranks_per_node for rank in grid.row}
         hop = Hop(range(size), self.rank, crosses_nodes=len(nodes) > 1)
         self._link = world.link(hop, grid, mesh.control)
+        self._link.cargo = "sequences"
         job.run(Action.OPEN_LINK(), self._link.connect)
         self.mesh = dataclasses.replace(mesh, links=(self._link,))
         # For the collectives of scripts and frameworks, which must not mix with the queue's.

@@ -10,11 +10,14 @@ each keeps its own layout, codec and errors.
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from zeropp.comm import stopwatch
+
 Value = TypeVar("Value")
 
 
 class Exchange(NamedTuple):
     send: Callable[[list[Any]], None]  # a link's method, which takes many exchanges' buffers
+    channel: stopwatch.Channel
     buffers: Any
 
 
@@ -36,20 +39,22 @@ def together(transfers: Sequence[Transfer[Value]]) -> list[Value]:
                 results[index] = end.value
                 del running[index]
             else:
-                batches.setdefault(exchange.send, []).append(exchange.buffers)
+                batches.setdefault(exchange[:2], []).append(exchange.buffers)
                 del exchange  # or its buffers stay out of the pool for another round
         while batches:
-            send = next(iter(batches))
-            send(batches.pop(send))
+            send, channel = next(iter(batches))
+            with stopwatch.sending(channel):
+                send(batches.pop((send, channel)))
     return results
 
 
 def alone(transfer: Transfer[Value]) -> Value:
     while True:
         try:
-            send, buffers = next(transfer)
+            send, channel, buffers = next(transfer)
         except StopIteration as end:
             result: Value = end.value
             return result
-        send([buffers])
+        with stopwatch.sending(channel):
+            send([buffers])
         del buffers  # or they stay out of the pool for another round

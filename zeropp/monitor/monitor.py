@@ -1,65 +1,55 @@
-"""What an engine reports of itself: bytes, waiting, memory and the time of each phase."""
+"""What an engine reports of itself: bytes, waiting, memory and time."""
 
 import contextlib
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zeropp import log
+from zeropp.comm.stopwatch import COMMUNICATION
 from zeropp.config import Config
+from zeropp.monitor.speed import SpeedReport
+from zeropp.monitor.steps import PARTS, PHASES, StepTimer
+from zeropp.monitor.tokens import count_tokens
 from zeropp.monitor.writers import open_writers
 from zeropp.optim.stepper import Stepper
 from zeropp.state.store import Store
 from zeropp.torch_private import span
-from zeropp.training.model import ShardedModel
-
-_PHASES = ("forward", "backward", "step")
-
-
-class _HostEvent:
-    """The part of `torch.Event` that times, for a device that queues no work."""
-
-    def __init__(self) -> None:
-        self._time = time.perf_counter()
-
-    def synchronize(self) -> None: ...
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return 1000 * (end._time - self._time)
-
-
-def _mark(device: torch.device) -> Any:
-    if device.type == "cpu":
-        return _HostEvent()
-    event = torch.Event(device, enable_timing=True)
-    event.record()
-    return event
+from zeropp.training.runtime import Runtime
 
 
 class Monitor:
-    def __init__(self, model: ShardedModel, stepper: Stepper | None, config: Config) -> None:
+    def __init__(self, runtime: Runtime, stepper: Stepper | None, config: Config) -> None:
+        model = runtime.model
         self._model, self._stepper, self._config = model, stepper, config
         self._world = model.mesh.world
         self._waited_before = self._world.queue.wait_seconds
         self._pulled_before = self._pulled()
         self._writers = open_writers(config, model.meshes.job) if stepper else []
-        self._watching = bool(stepper and (self._writers or config.wall_clock_breakdown))
-        # Since the last update. Events and losses are read only then, to keep a GPU busy.
-        self._spans: list[tuple[str, Any, Any]] = []
+        self._speed: SpeedReport | None = None
+        self._timer: StepTimer | None = None
+        if stepper and config.wall_clock_breakdown:
+            self._speed = SpeedReport(runtime, stepper, config)
+        if self._speed or self._writers:
+            self._timer = StepTimer(self._world.device, detailed=bool(self._speed))
+        # Since the last update. They are read only then, to keep a GPU busy.
         self._losses: list[Tensor] = []
         self._counted = self._counters()
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        timed = self._watching and (name != "forward" or torch.is_grad_enabled())
-        start = _mark(self._world.device) if timed else None
-        with span(f"zeropp::{name}"):
+        timer = self._timer if name != "forward" or torch.is_grad_enabled() else None
+        with (
+            span(f"zeropp::{name}"),
+            timer.watch.phase(name) if timer else contextlib.nullcontext(),
+        ):
             yield
-        if timed:
-            self._spans.append((name, start, _mark(self._world.device)))
+
+    def note_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self._speed and self._timer and torch.is_grad_enabled():
+            self._timer.note_batch(count_tokens(args, kwargs), self._model.module.training)
 
     def note_loss(self, loss: Tensor) -> None:
         """`loss` is one micro-batch's share of the step's."""
@@ -69,34 +59,37 @@ class Monitor:
     def forget_losses(self) -> None:
         self._losses.clear()
 
-    def after_update(self, step: int, samples: int) -> None:
+    def after_update(self, step: int, samples: int, samples_so_far: int) -> None:
+        """Collective with `wall_clock_breakdown`."""
         period, stepper = self._config.steps_per_print, self._stepper
         assert stepper is not None
         if period and step % period == 0:
             rates = ", ".join(f"{float(group['lr']):.3g}" for group in stepper.client.param_groups)
             log.info(f"step {step}: lr {rates}, gradient norm {stepper.grad_norm:.4g}")
-        if not self._watching:
+        if self._timer is None:
             return
-        metrics = self._measure_step(stepper)
-        self.write({f"Train/Samples/{key}": value for key, value in metrics.items()}, samples)
-        if self._config.wall_clock_breakdown and step % (period or 1) == 0:
-            log.info(f"step {step}: {_breakdown(metrics)}")
+        before, self._counted = self._counted, self._counters()
+        counts = {key: count - before[key] for key, count in self._counted.items()}
+        timed = self._timer.end_step(counts | {"samples": samples})
+        metrics = counts | self._measure_step(stepper) if self._writers else {}
+        if timed:
+            parts = [*PARTS, COMMUNICATION] if self._speed else PHASES
+            metrics |= {f"elapsed_time_ms_{part}": 1000 * timed.seconds[part] for part in parts}
+        if timed and self._speed:
+            self._speed.add(timed)
+            if self._speed.is_due(step):
+                metrics |= self._speed.report(step, self._memory())
+        self.write({f"Train/Samples/{key}": x for key, x in metrics.items()}, samples_so_far)
 
     def write(self, metrics: dict[str, float], samples: int) -> None:
         for writer in self._writers:
             writer.write(metrics, samples)
 
     def _measure_step(self, stepper: Stepper) -> dict[str, float]:
-        metrics = {f"elapsed_time_ms_{name}": 0.0 for name in _PHASES}
-        for name, start, end in self._spans:
-            end.synchronize()
-            metrics[f"elapsed_time_ms_{name}"] += start.elapsed_time(end)
+        metrics: dict[str, float] = {f"memory_{kind}": n for kind, n in self._memory().items()}
         if self._losses:  # a plain `loss.backward()` does not show us its loss
             metrics["train_loss"] = float(sum(self._losses))
-        before, self._counted = self._counted, self._counters()
-        self._spans, self._losses = [], []
-        metrics |= {key: count - before[key] for key, count in self._counted.items()}
-        metrics |= {f"memory_{kind}": size for kind, size in self._memory().items()}
+        self._losses = []
         if experts := self._model.meshes.experts:
             metrics |= {f"expert_imbalance/{name}": x for name, x in experts.imbalance().items()}
         metrics["lr"] = float(stepper.client.param_groups[0]["lr"])
@@ -106,9 +99,11 @@ class Monitor:
         return metrics
 
     def close(self) -> None:
+        if self._timer:
+            self._timer.stop()
         for writer in self._writers:
             writer.close()
-        self._stepper, self._writers, self._watching = None, [], False
+        self._stepper, self._writers, self._timer = None, [], None
 
     def stats(self) -> dict[str, Any]:
         stores = [store for each in self._stores().values() for store in each]
@@ -122,7 +117,7 @@ class Monitor:
         stats = {**self._counters(), **pulled, **(nvme if disks else {}), "memory": self._memory()}
         if experts := self._model.meshes.experts:
             stats |= {"expert_loads": dict(experts.loads), "expert_imbalance": experts.imbalance()}
-        return stats
+        return stats | ({"speed": self._speed.stats()} if self._speed else {})
 
     def _pulled(self) -> dict[str, float]:
         pulls = self._world.pulls
@@ -165,17 +160,3 @@ class Monitor:
         memory["weights"] += self._model.whole_bytes
         errors = sum(error.nbytes for each in gradients for error in each.reducer.errors.values())
         return memory | {"errors": errors, "buffers": self._world.pool.nbytes}
-
-
-def _breakdown(metrics: dict[str, float]) -> str:
-    times = ", ".join(f"{name} {metrics[f'elapsed_time_ms_{name}']:.1f} ms" for name in _PHASES)
-    memory = ", ".join(
-        f"{key.removeprefix('memory_')} {size / 1e6:.1f}"
-        for key, size in metrics.items()
-        if key.startswith("memory_") and size
-    )
-    return (
-        f"{times}; waited {1000 * metrics['wait_seconds']:.1f} ms; "
-        f"sent {metrics['bytes_inside_node'] / 1e6:.1f} MB inside the node, "
-        f"{metrics['bytes_across_nodes'] / 1e6:.1f} MB across nodes; MB held: {memory}"
-    )

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from zeropp import log
+from zeropp.comm import stopwatch
 from zeropp.comm.collective import Action
 from zeropp.comm.counterparts import Counterparts
 from zeropp.comm.mesh import Mesh
@@ -121,7 +122,9 @@ class Exchanger:
 
     def _received(self, messages: Future[Tensor]) -> Tensor:
         try:
-            return messages.result()
+            # The trade had whole steps to itself, so only what is left of it is timed.
+            with stopwatch.waiting(), stopwatch.sending(stopwatch.Channel("local steps", True)):
+                return messages.result()
         except RankError as error:
             self._job.world.queue.fail(error)
             raise
