@@ -282,6 +282,12 @@ def without_tensor_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
+def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, every `backward` and `grad` enters autograd by `wrap(torch's function)`."""
+    wrapped = wrap(torch.autograd._engine_run_backward)
+    torch.autograd._engine_run_backward = torch.compiler.disable(wrapped, recursive=False)
+
+
 def call_when_graph_ends(callback: Callable[[], None]) -> None:
     """Call from a backward hook; `callback` runs after the last node of that backward."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

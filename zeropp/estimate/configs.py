@@ -20,7 +20,7 @@ _DECIDED = {
 }
 _OFFLOADS = ("offload_optimizer", "offload_param")
 # Two of DeepSpeed's refusals only ask for the user's consent, which these keys give.
-_CONSENTS = {
+CONSENTS = {
     ZeRORuntimeException: {"zero_force_ds_cpu_optimizer": False},
     UntestedOptimizerError: {"zero_allow_untested_optimizer": True},
 }
@@ -41,7 +41,7 @@ def runnable(settings: Settings, ranks: int, optimizer: str) -> Settings:
         for name in (optimizer, optimizer_of(config)):
             check_settings(config, traits(name, config))
     except (ZeRORuntimeException, UntestedOptimizerError) as error:
-        return runnable(settings | _CONSENTS[type(error)], ranks, optimizer)
+        return runnable(settings | CONSENTS[type(error)], ranks, optimizer)
     return settings
 
 
@@ -85,7 +85,7 @@ def left_out(own: Settings, config: Settings) -> list[str]:
 
 def consents(own: Settings, config: Settings) -> Settings:
     """What `runnable` has added to a recommended `config`."""
-    keys = (key for consent in _CONSENTS.values() for key in consent)
+    keys = (key for consent in CONSENTS.values() for key in consent)
     return {key: config[key] for key in keys if config.get(key) != own.get(key)}
 
 
