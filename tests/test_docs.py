@@ -1,5 +1,6 @@
 """The manual's samples run, its links lead somewhere and its commands exist."""
 
+import functools
 import os
 import re
 import shlex
@@ -65,3 +66,33 @@ def test_commands_parse(page, monkeypatch):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@functools.cache
+def source():
+    """All of it, with the strings that span several lines joined."""
+    folders = [ROOT / folder for folder in ("zeropp", "op_builder", "csrc")]
+    files = [
+        file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".h")
+    ]
+    return re.sub(r'"\n *f?"', "", "".join(file.read_text() for file in files))
+
+
+def test_the_pages_that_messages_and_comments_name_exist():
+    named = set(re.findall(r"docs/[\w-]+\.md", source()))
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_files_and_notes_that_contributors_are_sent_to_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    files = [str(file) for top in ("zeropp", "tests") for file in (ROOT / top).rglob("*.py")]
+    named = set(re.findall(r"`([\w/]+\.py)`", page))
+    assert [name for name in named if not any(f.endswith(f"/{name}") for f in files)] == []
+    assert [note for note in re.findall(r"Note \[.*?\]", page) if note not in source()] == []
+
+
+def test_the_messages_that_troubleshooting_lists_exist():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    quoted = re.findall(r"`([^`]+)`", "".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)))
+    parts = [part.strip() for message in quoted for part in re.split(r"\bN\b|\.\.\.", message)]
+    assert parts and [part for part in parts if part not in source()] == []

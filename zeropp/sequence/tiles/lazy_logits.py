@@ -107,7 +107,7 @@ class LazyLogits(Tensor):
             if math.prod(source.like.shape[:-1]) > source.head.tile_tokens:
                 log.warn_once(
                     f"tile_tokens: `{use}` needs all the logits at once, so they are made whole. "
-                    "docs/tiles.md lists what can be done with them a tile at a time."
+                    "docs/long-sequences.md lists what can be done with them a tile at a time."
                 )
             source.whole = _computed(source.term, source.like.shape)
             source.first_node = source.whole.grad_fn

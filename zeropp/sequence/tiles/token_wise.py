@@ -134,7 +134,7 @@ class _Call:
         if is_recomputed and self._kind is not TokenWise.NORM:
             log.warn_once(
                 f"tile_tokens: {self._name} runs three times a step, as its layer's recompute is "
-                "reentrant or needs its result. See docs/tiles.md."
+                "reentrant or needs its result. See docs/long-sequences.md."
             )
         return joined.view(*self.leading, -1)
 
