@@ -25,7 +25,8 @@ def set_tile_tokens(root: nn.Module, tile_tokens: int | None) -> None:
     if not models:
         log.warn(
             f"zeropp.tile_tokens does nothing, as {type(root).__name__} holds no transformers "
-            "model. Use TiledMLP and TiledFusedLogitsLoss in its code: see docs/tiles.md."
+            "model. Use TiledMLP and TiledFusedLogitsLoss in its code: see "
+            "docs/long-sequences.md."
         )
     for model in models:
         for forward in _forwards_of(model):
