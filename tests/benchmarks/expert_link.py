@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from link_bytes import settled_bytes
 from namespaces import NamespacesUnavailableError, two_nodes
-from step_contenders import ADAMW, CONFIG, deepspeed, fsdp2
+from step_contenders import ADAMW, CONFIG, compute_alone, deepspeed, fsdp2
 from step_crews import (
     Crew,
     Rank,
@@ -78,6 +78,7 @@ CONTENDERS = {
     "FSDP2": fsdp2,
     "DeepSpeed 1, split experts": partial(theirs, stage=1),
     "DeepSpeed 2, split experts": partial(theirs, stage=2),
+    "forward and backward alone": compute_alone,
 }
 
 
@@ -106,14 +107,15 @@ def count_bytes():
 
 
 def time_steps(rounds=9):
-    print_header("", "ms a step", "Times the first")
+    print_header("", "ms a step", "Times the first", "ms of the main thread's CPU")
     with two_nodes("1gbit") as cluster:
         names = installed(CONTENDERS)
         crews = {name: Crew(make_model, CONTENDERS[name], nodes=cluster.nodes) for name in names}
         samples = take_turns(crews, rounds)
         for name, crew in crews.items():
             ratio = median(samples[name]) / median(samples[names[0]])
-            print_row(name, milliseconds(samples[name]), f"{ratio:.2f}")
+            busy = [{"step": each["step"] * (1 - each["waiting"])} for each in samples[name]]
+            print_row(name, milliseconds(samples[name]), f"{ratio:.2f}", milliseconds(busy))
             crew.close()
 
 
