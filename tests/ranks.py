@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -15,7 +16,8 @@ import torch.distributed as dist
 
 GRACE_SECONDS = 20  # for the other ranks to answer, after one has failed
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "zeropp.startup"])
+_ALWAYS_IMPORTED = ["pytest", "torch", "torch._dynamo", "zeropp.startup"]
+_SLOW_TO_IMPORT = ["transformers.modeling_utils", "peft", "bitsandbytes"]
 
 
 class Failure:
@@ -48,6 +50,7 @@ class Ranks:
     def attempt(self, size, function, *args, **kwargs):
         """The same, but a rank that raises or dies gives a `Failure`."""
         while len(self._workers) < size:
+            _context.set_forkserver_preload(_shared_imports())
             ours, theirs = _context.Pipe()
             process = _context.Process(
                 target=_serve, args=(theirs, self._per_host, self._environment), daemon=False
@@ -92,6 +95,13 @@ class Ranks:
             process.join()
             pipe.close()
         self._workers, self._group = [], None
+
+
+def _shared_imports():
+    """What the fork server imports, once for all ranks, if the collected tests have imported it."""
+    if torch.version.cuda:  # those libraries look at the cards, after which no fork can use them
+        return _ALWAYS_IMPORTED
+    return _ALWAYS_IMPORTED + [name for name in _SLOW_TO_IMPORT if name in sys.modules]
 
 
 def freeze_imports():

@@ -6,6 +6,9 @@ fixture is an axis of it, and pytest makes every combination of the axes' values
 with one value or with two together, so only enough cases run for every pair of values to meet. A
 sweep with one or two axes therefore runs whole, as does a list of cases that was picked by hand.
 
+A costly sweep is marked `sample`. Then only enough cases run for each value to appear once, or,
+with `sample("a", "b")`, the cases that have those ids.
+
 All cases run under `--every-case`, under `-k`, when a case is named, and in a test that is marked
 `every_case`.
 
@@ -15,7 +18,7 @@ Of a sweep on ranks, the quick suite takes one case for each ZeRO stage. The sta
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -29,6 +32,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left to .ci/run, or to `pytest -m slow`")
     config.addinivalue_line("markers", "every_case: pairs of values do not cover this sweep")
+    config.addinivalue_line("markers", "sample(*ids): the other cases are left to --every-case")
 
 
 @pytest.hookimpl(tryfirst=True)  # before the marks select
@@ -39,8 +43,11 @@ def pytest_collection_modifyitems(config, items):
     for cases in grouped(items, lambda item: (item.parent, item.originalname)):
         if not hasattr(cases[0], "callspec"):
             continue
+        asked_for = whole or cases[0].originalname in named
         kept = cases if cases[0].get_closest_marker("every_case") else cover_pairs(cases)
-        if not whole and cases[0].originalname not in named:
+        if not asked_for:
+            if mark := cases[0].get_closest_marker("sample"):
+                kept = with_ids(cases, mark.args) if mark.args else cover_values(cases)
             dropped.update(set(cases) - set(kept))
         if POOLS & set(cases[0].fixturenames):
             quick = one_for_each_stage([c for c in kept if not c.get_closest_marker("slow")])
@@ -81,6 +88,29 @@ def cover_pairs(cases):
         taken.add(best)
         unmet -= pairs[best]
     return [case for case in cases if case in taken]
+
+
+def cover_values(cases):
+    """Takes the case whose values have been used least, until each has been."""
+    positions = {case: position_of(case) for case in cases}
+    uses = Counter(dict.fromkeys(itertools.chain(*positions.values()), 0))
+    taken = set()
+
+    def wear(case):
+        counts = [uses[value] for value in positions[case]]
+        return -counts.count(0), sum(counts)
+
+    while 0 in uses.values():
+        best = min(reversed(cases), key=wear)  # sweeps list their most demanding values last
+        taken.add(best)
+        uses.update(positions[best])
+    return [case for case in cases if case in taken]
+
+
+def with_ids(cases, ids):
+    if unknown := set(ids) - {case.callspec.id for case in cases}:
+        raise pytest.UsageError(f"{cases[0].originalname} has no case {unknown.pop()!r} to sample.")
+    return [case for case in cases if case.callspec.id in ids]
 
 
 def stage_of(case):

@@ -79,7 +79,8 @@ def test_trains_compares_and_leaves_a_plain_model(tmp_path):
 @pytest.mark.parametrize("ending", ["ctrl-c", "demo killed", "rank killed"])
 @pytest.mark.slow
 def test_ends_leaving_no_process(tmp_path, ending):
-    demo = start(tmp_path, "--ranks", "2", "--steps", "100000")
+    (tmp_path / "text").write_text(PROSE)  # a short text is soon evaluated
+    demo = start(tmp_path, "--ranks", "2", "--steps", "100000", "--text", str(tmp_path / "text"))
     try:
         seen = ""
         while "loss=" not in seen:

@@ -40,6 +40,15 @@ def test_marked(device, a, b): ...
 @pytest.mark.parametrize("a", [pytest.param(0, marks=pytest.mark.skip), 1])
 @pytest.mark.parametrize("b", [0, 1])
 def test_partly_skipped(device, a, b): ...
+
+@pytest.mark.sample
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("name", list("abcdef"))
+def test_costly(ranks, name, stage): ...
+
+@pytest.mark.sample("b", "c")
+@pytest.mark.parametrize("mode", list("abcd"))
+def test_picked(ranks, mode): ...
 """
 
 
@@ -72,6 +81,10 @@ def test_every_pair_of_values_meets_in_far_fewer_cases(collect):
     for test in ("listed", "named", "marked"):
         assert some[test] == every[test]
     assert sum(case[-1] == "1" for case in some["partly_skipped"]) == 4
+    assert sorted(name for name, _ in some["costly"]) == list("abcdef")
+    assert sorted(stage for _, stage in some["costly"]) == list("112233")
+    assert some["picked"] == [["b"], ["c"]]
+    assert (len(every["costly"]), len(every["picked"])) == (18, 4)
 
 
 def test_the_quick_suite_has_every_stage_and_the_slow_one_has_the_rest(collect):

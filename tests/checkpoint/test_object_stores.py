@@ -171,6 +171,7 @@ def fails_midway(bucket, cut_off):
 
 
 @pytest.mark.parametrize("cut_off", [[1], [0, 1]], ids=["one", "all"])
+@pytest.mark.sample("one")
 def test_a_store_that_fails_in_mid_save_is_named_and_loses_nothing(ranks, bucket, cut_off):
     ranks.run(2, fails_midway, bucket, cut_off)
     assert len(bucket.files()) == 5

@@ -40,6 +40,7 @@ def resume(make, stage, folder, accumulation=1):
 @pytest.mark.parametrize("bases", ["MIXED", "TORCHAO"])
 @pytest.mark.parametrize(("saved", "loaded"), [(3, 3), (3, 2), (2, 3)])
 @pytest.mark.slow
+@pytest.mark.sample
 def test_they_resume_on_other_ranks_and_stages(ranks, tmp_path, bases, saved, loaded):
     if bases == "TORCHAO":
         pytest.importorskip("torchao")

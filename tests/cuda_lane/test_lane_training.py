@@ -70,6 +70,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("mode", EXACT)
+@pytest.mark.sample
 def test_exact_modes_match_pytorch(ranks, layout, mode):
     size, per_node = layout
     settings = settings_for(per_node, *EXACT[mode])
@@ -88,6 +89,7 @@ def test_exact_modes_match_pytorch(ranks, layout, mode):
     ],
     ids=["fp16, stage 2", "fp16, stage 3", "bf16"],
 )
+@pytest.mark.sample
 def test_16_bit_types_follow_fp32_within_their_rounding(ranks, layout, stage, precision, bound):
     size, per_node = layout
     settings = settings_for(per_node, stage, **precision)
@@ -106,6 +108,7 @@ LOSSY = {
 
 
 @pytest.mark.parametrize("mode", LOSSY)
+@pytest.mark.sample
 def test_lossy_modes_lose_what_they_lose_on_cpu_ranks(ranks, cpu_ranks, layout, mode):
     size, per_node = layout
     settings = settings_for(per_node, *LOSSY[mode])
@@ -133,6 +136,7 @@ def stop_and_resume(settings, folder, async_save):
     [("deltas", {"fp16": FP16}, True), ("everything", {"bf16": {"enabled": True}}, False)],
     ids=["fp16, async", "bf16, offload"],
 )
+@pytest.mark.sample
 def test_a_resumed_run_is_the_unbroken_one(ranks, layout, tmp_path, mode, top, async_save):
     size, per_node = layout
     settings = settings_for(per_node, *LOSSY[mode], **top)
@@ -200,8 +204,9 @@ def test_a_removed_stream_wait_is_a_race(ranks, of_compute):
 def run_demo(folder, *prefix):
     # The demo would choose its precision by the device.
     (folder / "bf16.json").write_text('{"bf16": {"enabled": true}}')
+    (folder / "text").write_text("five wizards box the quick brown fox. " * 100)
     command = [*prefix, sys.executable, "-m", "zeropp", "demo", "--ranks", "4", "--nodes", "2"]
-    command += ["--steps", "6", "--config", "bf16.json"]
+    command += ["--steps", "6", "--config", "bf16.json", "--text", "text"]
     text = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
     rows = re.findall(r"held-out loss at the \w+ +([\d.]+) +([\d.]+)", text)
     return text, [float(loss) for row in rows for loss in row]

@@ -157,6 +157,15 @@ CASES = {
 
 
 @pytest.mark.parametrize(("case", "stage"), [*((case, 3) for case in CASES), ("tied weights", 1)])
+@pytest.mark.sample(
+    "tied weights-3",
+    "merged units-3",
+    "split blocks-3",
+    "a module that blocks share with the root-3",
+    "reentrant recompute-3",
+    "recompute inside a block, with a side effect-3",
+    "tied weights-1",
+)
 def test_each_module_in_a_unit_is_one_graph(ranks, case, stage):
     make, zero, graphs, runs = CASES[case]
     compiled = check(ranks, make, config(stage, zero=zero))
@@ -190,6 +199,7 @@ def test_the_layers_of_a_llama_share_one_graph(ranks):
 
 @pytest.mark.skipif("CUDA_LANE" in os.environ, reason="the CUDA lane cannot run Triton")
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.sample("3")
 def test_inductor_matches_pytorch(ranks, stage):
     assert check(ranks, models.Tied, config(stage), "inductor")[:3] == (*BLOCKS, 0)
 

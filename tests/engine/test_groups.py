@@ -26,6 +26,7 @@ def hybrid(stage, per_node, size="node", zero=None, **top):
 
 @pytest.mark.parametrize(("stage", "optimizer"), [(1, sgd), (2, oracle.normed), (3, oracle.adamw)])
 @pytest.mark.parametrize(("nodes", "per_node"), [(2, 2), (2, 3), (3, 2)])
+@pytest.mark.sample
 def test_hybrid_sharding_matches_pytorch(ranks, nodes, per_node, stage, optimizer):
     oracle.check(ranks, nodes * per_node, Stack, hybrid(stage, per_node), optimizer=optimizer)
 
@@ -64,6 +65,7 @@ def resume(settings, folder, optimizer=oracle.adamw):
 
 @pytest.mark.parametrize("optimizer", [oracle.adamw, oracle.normed])
 @pytest.mark.slow
+@pytest.mark.sample("normed")
 def test_hybrid_sharding_resumes_on_other_layouts(ranks, tmp_path, optimizer):
     _, *expected = ranks.run(4, train_and_save, hybrid(3, 2), tmp_path, optimizer)[0]
     for size, settings in ((4, hybrid(2, 4, 1)), (4, hybrid(1, 1, 2)), (2, config(3, 4, 0.5))):

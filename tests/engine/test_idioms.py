@@ -103,6 +103,7 @@ def use_each(script, names):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.sample("0", "2 offloaded", "3", "3 on 2x2")
 def test_gradients_are_pytorchs(ranks, setup):
     size, settings = SETUPS[setup]
     compare(ranks, size, use_each, settings, list(ON_GRADIENTS), optimizer=unclipped(setup))
@@ -113,6 +114,7 @@ def unclipped(setup):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.sample("1", "hybrid", "3", "3 on NVMe")
 def test_weights_are_pytorchs(ranks, setup):
     size, settings = SETUPS[setup]
     compare(ranks, size, use_each, settings | {"gradient_accumulation_steps": 1}, list(ON_WEIGHTS))
@@ -121,6 +123,7 @@ def test_weights_are_pytorchs(ranks, setup):
 @pytest.mark.parametrize("given", [True, False])
 @pytest.mark.parametrize("setup", ["0", "1", "2", "3", "3 on 2x2", "hybrid", "3 offloaded"])
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adafactor", "normed", "combined"])
+@pytest.mark.sample
 def test_optimizer_state_is_pytorchs(ranks, optimizer, setup, given):
     size, settings = SETUPS[setup]
     names = ["read_state", *ON_STATE, "read_state"]

@@ -117,6 +117,7 @@ def test_each_stage(ranks, stage, then):
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("plain", "bf16")])
 @pytest.mark.slow
+@pytest.mark.sample("quantized", "NVMe", "ZeRO++", "offloaded deltas", "hybrid")
 def test_each_mode(ranks, mode, tmp_path):
     check(ranks, *MODES[mode], tmp_path)
 
@@ -318,6 +319,7 @@ def edit_far_apart(edit, settings, pause):
 @pytest.mark.parametrize("edit", [in_place, through_a_view, in_a_block])
 @pytest.mark.parametrize("mode", ["plain", "hpZ"])
 @pytest.mark.slow
+@pytest.mark.sample
 def test_an_edit_that_all_make_is_kept_however_late_one_is(ranks, edit, mode):
     size, settings = MODES[mode]
     expected, pulled = ranks.run(size, edit_far_apart, edit, settings, 0)[0]

@@ -79,6 +79,7 @@ def train_plainly(settings):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("places", PLACES, ids=str)
 @pytest.mark.slow
+@pytest.mark.sample
 def test_no_bit_changes(ranks, tmp_path, places, mode):
     norms, skipped, weights = ranks.run(2, train_plainly, settings_for("", places[0], mode=mode))[0]
     assert (0 < skipped < 6) == (mode == "fp16")
@@ -110,6 +111,7 @@ def train_with_edits(settings):
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16"])
 @pytest.mark.parametrize("places", [PLACES[1], *PLACES[-2:]], ids=str)
+@pytest.mark.sample
 def test_edits_reach_the_masters(ranks, tmp_path, places, mode):
     plain, offloaded = (settings_for(tmp_path, *each, mode=mode) for each in (places[:1], places))
     for settings in (plain, offloaded):

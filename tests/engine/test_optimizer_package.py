@@ -1,7 +1,7 @@
 """Every optimizer of the pytorch_optimizer package, a peer, at stage 3 against one process.
 
 Some divide by tiny numbers or take their signs, so the model's gradients are sums of two terms
-only, and the same on every rank.
+only, and the same on every rank. A sixth of them train on ranks, and all with `--every-case`.
 """
 
 import warnings
@@ -69,16 +69,15 @@ def train_each(names):
     return found
 
 
-def test_none_differs_from_one_process_and_few_are_refused(ranks):
+def test_none_differs_from_one_process_and_few_are_refused(ranks, pytestconfig):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         plain = {name: usable(name) for name in package.get_supported_optimizers()}
     plain = {name: weights for name, weights in plain.items() if weights is not None}
-    results = ranks.run(2, train_each, list(plain))[0]
+    stride = 1 if pytestconfig.option.every_case else 6
+    results = ranks.run(2, train_each, list(plain)[::stride])[0]
     refused = {name: why for name, why in results.items() if isinstance(why, str)}
-    gaps = {
-        name: (results[name] - plain[name]).abs().max() for name in plain if name not in refused
-    }
-    print(f"{len(plain)} optimizers, at most {max(gaps.values()):.1e} apart. Refused: {refused}")
-    assert len(plain) > 100 and len(refused) <= MOST_REFUSED
+    gaps = {name: (results[name] - plain[name]).abs().max() for name in results.keys() - refused}
+    print(f"{len(results)} optimizers, at most {max(gaps.values()):.1e} apart. Refused: {refused}")
+    assert len(plain) > 100 and len(refused) <= MOST_REFUSED // stride
     assert {name: gap for name, gap in gaps.items() if not gap <= 1e-5} == {}

@@ -13,11 +13,19 @@ import json
 import pytest
 import torch
 from recorded_runs import ALL_RUNS, RECORD, measure
+from sweeps import grouped
 
 pytestmark = pytest.mark.slow
 
 
+def each_mode_once():
+    """On one of its layouts, which take turns."""
+    modes = grouped(ALL_RUNS, lambda run: run.words)
+    return [str(runs[number % len(runs)]) for number, runs in enumerate(modes)]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the record is of CPU ranks and gloo's sums")
 @pytest.mark.parametrize("run", ALL_RUNS, ids=str)
+@pytest.mark.sample(*each_mode_once())
 def test_weights_and_bytes_match_the_record(ranks, run):
     assert measure(ranks, run) == json.loads(RECORD.read_text())[str(run)]

@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import partial
+from unittest import mock
 
 import oracle
 import pytest
@@ -12,6 +13,7 @@ from staging import CPU, separate_host_memory
 from torch import nn
 
 from zeropp import utils
+from zeropp.training import full_params
 from zeropp.zero import GatheredParameters
 
 BF16 = {"bf16": {"enabled": True}}
@@ -218,7 +220,8 @@ def test_one_rank_may_call_what_all_have_gathered(ranks):
 
 def gather_different_neighbours():
     block = oracle.start(Stack, config(3)).module.blocks[0]
-    values = gathered_alone(block.norm.weight if dist.get_rank() else block.norm.bias)
+    with mock.patch.object(full_params, "_PATIENCE_AT_A_BLOCK", 1):  # the first waits it out
+        values = gathered_alone(block.norm.weight if dist.get_rank() else block.norm.bias)
     dist.barrier()  # so that the second to read need not wait out its patience
     return values.tolist()
 

@@ -42,6 +42,7 @@ def nodes_of(ranks, **ours):
 @pytest.mark.parametrize("optimizer", ALL)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.slow
+@pytest.mark.sample
 def test_each_step_is_that_of_one_process(ranks, size, optimizer, stage):
     top = nodes_of(2) if size == 4 else {}
     ranks.run(size, shadowed, optimizer, config(stage, 2, clip=0.1, **top))

@@ -120,6 +120,7 @@ def train_portable(settings, steps):
 
 @pytest.mark.parametrize(("nodes", "per_node"), [(1, 4), (4, 1), (2, 2), (2, 3), (3, 2)])
 @pytest.mark.slow
+@pytest.mark.sample("1-4", "2-3")
 def test_every_mode_matches_a_model_of_its_codecs_on_every_topology(ranks, nodes, per_node):
     for stage, zero, ours, precision in modes(per_node):
         ours = ours | {"ranks_per_node": per_node}

@@ -71,7 +71,7 @@ def ddp(pair, pretrained, tmp_path_factory):
     ],
     ids=["stage 2", "stage 3", "the config's optimizer"],
 )
-@pytest.mark.every_case
+@pytest.mark.sample("stage 3", "the config's optimizer")
 def test_trainers_calls_in_any_order(pair, pretrained, tmp_path, ddp, config):
     found = pair.run(call_in_order, pretrained, tmp_path, config, CALLS)[0]
     torch.testing.assert_close(found, ddp, rtol=1e-4, atol=1e-5)

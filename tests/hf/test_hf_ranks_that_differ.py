@@ -75,6 +75,7 @@ def train_on_media(output, config, recompute):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.sample("False")
 def test_text_images_and_videos_on_different_ranks_train_as_under_ddp(pair, tmp_path, recompute):
     expected = pair.run(train_on_media, tmp_path, None, recompute)[0]
     for result in pair.run(train_on_media, tmp_path, config_for(3), recompute):

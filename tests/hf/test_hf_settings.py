@@ -24,6 +24,7 @@ def losses_and_log(*args, **changes):
 
 
 @pytest.mark.parametrize("limit", [0.05, 0, 1.0, math.inf])
+@pytest.mark.sample("0.05", "0")
 def test_max_grad_norm_applies_if_the_config_has_no_clipping(alone, pretrained, tmp_path, limit):
     changes = {"max_grad_norm": limit, "optim": "sgd", "learning_rate": 0.3, "warmup_steps": 0}
     config = NO_CLIPPING_KEY | {"zero_allow_untested_optimizer": True}

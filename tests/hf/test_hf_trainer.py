@@ -71,6 +71,9 @@ def test_trainer_logs_what_it_logs_under_ddp(train, ddp, stage, zero, changes):
         ("adamw_torch_4bit", "torchao"),
     ],
 )
+@pytest.mark.sample(
+    "adafactor-transformers", "paged_adamw_8bit-bitsandbytes", "adamw_torch_4bit-torchao"
+)
 def test_optimizers_that_need_whole_tensors_work_by_trainers_names(train, alone, optim, library):
     pytest.importorskip(library)
     changes = {"optim": optim, "compiles": False}

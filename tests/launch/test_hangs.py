@@ -173,6 +173,14 @@ if os.environ.get("ZEROPP_THOROUGH"):
 
 
 @pytest.mark.parametrize(("place", "victim"), CASES)
+@pytest.mark.sample(
+    "in_the_roll_call-0",
+    "sharding_under_Init-0",
+    "in_a_gather-0",
+    "in_a_reduction-0",
+    "in_the_step-0",
+    "starting_NCCL-0",
+)
 def test_a_rank_freezes(ranks, place, victim):
     if place in (GLOO_ONLY if torch.cuda.device_count() > 1 else ["starting_NCCL"]):
         pytest.skip("not a wait of ours on this backend")

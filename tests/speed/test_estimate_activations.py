@@ -66,6 +66,7 @@ def measured_peak(folder, batch, way):
 @pytest.mark.every_case
 @pytest.mark.parametrize("batch", [Batch(2, 256), Batch(1, 1024)], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sample
 def test_activations_are_within_15_percent_of_the_measured_peak(tmp_path, family, batch):
     folder, ratios = save(tmp_path, family, FAMILIES[family]), {}
     for way in [Way(), Way(True), Way(True, 256), Way(True, 256, "cpu")]:

@@ -1,6 +1,6 @@
 """What `zeropp estimate` writes runs, for drawn models, optimizers, configs and machines.
 
-ZEROPP_CASES sets how many are drawn.
+ZEROPP_CASES sets how many are drawn. Without it, only one case of each recommendation trains.
 """
 
 import json
@@ -141,7 +141,7 @@ def train_as_advised(folder, passed):
 @pytest.mark.timeout(180 + 2 * CASES)
 def test_what_is_written_runs(ranks, capsys, tmp_path):
     pytest.importorskip("transformers")
-    written, advice = [], ""
+    written, trained, advice = [], [], ""
     for seed in range(CASES):
         (folder := tmp_path / str(seed)).mkdir()
         arguments, size, passed = draw_case(seed, folder)
@@ -150,9 +150,18 @@ def test_what_is_written_runs(ranks, capsys, tmp_path):
         if status:
             assert "Nothing fits" in said.out or "Nothing is recommended" in said.err, said.err
         else:
-            advice += re.search(r"Recommended: .*\n", said.out)[0]
+            recommended = re.search(r"Recommended: .*\n", said.out)[0]
             written.append((size, seed, passed, arguments))
-    for size, seed, passed, arguments in sorted(written):
+            if "ZEROPP_CASES" in os.environ or recommended not in advice:
+                trained.append(written[-1])
+            advice += recommended
+    print(
+        len(trained),
+        len(written),
+        *sorted(set(advice.splitlines())),
+        sep="\n",
+    )
+    for size, seed, passed, arguments in sorted(trained):
         results = ranks.attempt(size, train_as_advised, tmp_path / str(seed), passed)
         assert results == [None] * size, f"seed {seed}: {arguments}"
     # The draws must not pass by getting no advice, or only the plainest.
