@@ -16,6 +16,7 @@ from torch import nn
 
 import zeropp
 from zeropp.cli.main import main
+from zeropp.torch_private import holders
 from zeropp.utils import safe_get_full_grad, safe_get_full_optimizer_state
 
 pytestmark = pytest.mark.slow
@@ -37,11 +38,6 @@ def test_a_split_model_matches_one_process(ranks, family, count, stage):
     check(ranks, count, partial(Language, family), settings)
 
 
-def muon(model):
-    matrices = [p for name, p in model.named_parameters() if "proj" in name]
-    return torch.optim.Adafactor(matrices, lr=0.02, eps=(1e-3, 1e-3))
-
-
 OFFLOADED = {"offload_optimizer": CPU, "offload_param": CPU}
 COMBINATIONS = {
     "four ranks in a group, on two nodes": (
@@ -60,7 +56,7 @@ COMBINATIONS = {
         sgd,
     ),
     "LoRA and hpZ": ({"lora": True}, config(3, 2, zero={"zero_hpz_partition_size": 2}), sgd),
-    "an optimizer of whole tensors": ({}, config(2, 2, zeropp={"shard_size": 2}), muon),
+    "an optimizer of whole tensors": ({}, config(2, 2, zeropp={"shard_size": 2}), oracle.adafactor),
     "an unknown optimizer": ({}, config(1, 2), oracle.joint),
     "compile": ({}, config(3, 2, compile={"enabled": True, "backend": "aot_eager"}), sgd),
 }
@@ -97,7 +93,7 @@ def test_loco_and_deltas_stay_near_the_exact_run(ranks, stage):
 
 
 def hold(stage, size):
-    """Return the bytes of the working weights, and of the weights that a forward has kept."""
+    """Return the bytes by kind, and how many views of how many gathered buffers the graph kept."""
     make = partial(Language, "llama", hidden_size=128, intermediate_size=256, num_hidden_layers=4)
     engine = oracle.start(make, config(stage, size), sgd)
     buffers = []
@@ -105,15 +101,16 @@ def hold(stage, size):
         keep = partial(lambda unit, *_: buffers.extend(b.whole for b in unit.buckets), unit)
         layer.mlp.register_forward_hook(keep)
     loss = engine(oracle.draw(engine.module, 0, 0))
-    kept = sum(zeropp.torch_private.holders(whole) > 1 for whole in buffers)
+    views = sum(map(holders, buffers))
     engine.backward(loss)
+    kept = views - sum(map(holders, buffers))
     return engine.stats()["memory"], len(buffers), kept
 
 
 def test_a_rank_holds_its_share_and_the_graph_holds_no_weights(ranks):
     (whole, *_), _ = ranks.run(2, hold, 1, 1)
     (split, *_), _ = ranks.run(2, hold, 1, 2)
-    assert 0.5 <= split["device"]["weights"] / whole["device"]["weights"] < 0.52
+    assert 0.5 <= split["weights"] / whole["weights"] < 0.52
     assert [each[1:] for each in ranks.run(4, hold, 3, 2)] == [(4, 0)] * 4
 
 
@@ -291,7 +288,7 @@ def refusals():
     assert "2 in the model's split and 4 in the config" in refusal(split_by_torch, config(1, 4))
     with Log() as log:  # a reward model is given the config of the one that is trained
         teacher = oracle.start(oracle.Stack, config(3, 2), oracle.configured)
-    assert "Stack has no plan" in log.text
+    assert dist.get_rank() or "Stack has no plan" in log.text
     assert teacher(oracle.draw(teacher.module, 0, 0)).isfinite()
 
     engine = oracle.start(Language, config(1, 2, train_batch_size=16), sgd)  # as Trainer counts

@@ -317,8 +317,6 @@ class _InnerSaver(_Saver):
     def pack(self, tensor: Tensor) -> tuple[int, Any]:
         assert self.outer is not None
         self.call.in_graph = True
-        if is_distributed(tensor):
-            return len(self.call.trace.calls), _Distributed.of(tensor, self.pack)
         packed, place = self.outer[0](tensor), self._place_of_weight(tensor)
         if place is None:
             return len(self.call.trace.calls), packed
@@ -344,8 +342,6 @@ class _InnerSaver(_Saver):
 
     def unpack(self, packed: tuple[int, Any]) -> Tensor:
         returned, saved = packed
-        if type(saved) is _Distributed:
-            return saved.wrap(self.unpack(saved.local))
         self.runtime.retrace(self.call.trace, returned)
         if isinstance(saved, _WithAddresses):
             leaves = [self._weight_at(x) if isinstance(x, _Address) else x for x in saved.leaves]
