@@ -39,6 +39,7 @@ def checkout(test):
     return files | {"tests/test_it.py": f"import pytest\ndef test_it(): {test}"}
 
 
+@pytest.mark.slow
 def test_a_suite_runs_again_if_an_input_or_the_record_changes(native):
     assert "it: passed" in native(checkout("pass"))
     assert "it: skipped" in native({"zeropp/engine.py": "edited = True"})
@@ -56,6 +57,7 @@ def test_a_suite_runs_again_if_an_input_or_the_record_changes(native):
         ("open('other.txt')", "FileNotFoundError"),
     ],
 )
+@pytest.mark.slow
 def test_a_skip_or_a_file_that_is_no_input_fails_every_time(native, test, reason):
     for _ in range(2):
         output = native(checkout(test))

@@ -188,6 +188,7 @@ def stops_at_each_line(root, mounted, tag, released):
 @pytest.mark.parametrize("released", [False, True], ids=["ours", "released"])
 @pytest.mark.parametrize("tag", ["global_step3", "new"])
 @pytest.mark.parametrize("mounted", [False, True], ids=["folder", "mounted"])
+@pytest.mark.slow
 def test_a_save_may_stop_at_any_line(ranks, tmp_path, mounted, tag, released):
     ranks.run(1, stops_at_each_line, tmp_path, mounted, tag, released)
 

@@ -30,6 +30,7 @@ def resumes_from_format_2(storage):
 
 
 @on_both_storages
+@pytest.mark.slow
 def test_format_2_resumes_bit_for_bit(ranks, tmp_path, node_local):
     ranks.run(2, resumes_from_format_2, Storage(tmp_path, node_local))
 

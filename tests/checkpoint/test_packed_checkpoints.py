@@ -109,6 +109,7 @@ def load_other_storage(folder):
         resume(partial(Model, [partial(models.four_bit, storage=torch.float16)]), 3, folder)
 
 
+@pytest.mark.slow
 def test_another_storage_dtype_is_refused(ranks, tmp_path):
     ranks.run(2, load_other_storage, tmp_path)
 

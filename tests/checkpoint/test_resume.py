@@ -91,6 +91,7 @@ def resume_each(cases):
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.slow
 def test_any_world_size_and_stage_carry_on_as_plain_pytorch(ranks, tmp_path):
     losses, model, _ = plain_run(9)
     for size in (4, 3, 2, 1):
@@ -130,6 +131,7 @@ def test_fixtures_of_format_1_still_resume(ranks):
         ("stage3-bf16", tiny.config(3, **BF16), 2e-2),
     ],
 )
+@pytest.mark.slow
 def test_deepspeeds_run_on_2_ranks_carries_on_on_3(ranks, case, config, tolerance):
     folder = FIXTURES / "deepspeed" / case
     with safe_open(folder / "expected.safetensors", "pt") as file:
@@ -150,6 +152,7 @@ def resume_elsewhere(folder):
     return log.text
 
 
+@pytest.mark.slow
 def test_loco_errors_restart_from_zero_on_other_ranks(ranks, tmp_path):
     ranks.run(3, train_and_save, tiny.config(3, LOCO), tmp_path)
     assert "LoCo's errors restart from zero" in ranks.run(2, resume_elsewhere, tmp_path)[0]

@@ -69,6 +69,7 @@ def saves_the_live_model(change, folder):
 @pytest.mark.parametrize(
     "change", [replace_module, replace_parameter, swap_modules, remove_trained]
 )
+@pytest.mark.slow
 def test_a_model_is_saved_as_it_is_now(ranks, tmp_path, change):
     ranks.run(2, saves_the_live_model, change, tmp_path)
 
@@ -153,6 +154,7 @@ def resumes_with(kind, folder):
 
 
 @pytest.mark.parametrize("kind", KEEPS)
+@pytest.mark.slow
 def test_optimizer_state_of_any_shape_resumes_or_says_why_not(ranks, tmp_path, kind):
     ranks.run(2, resumes_with, kind, tmp_path)
 
@@ -169,6 +171,7 @@ def resumes_anywhere(kind, folder, key="kept"):
 
 
 @pytest.mark.parametrize("kind", ["counter", "norm", "pair", "history"])
+@pytest.mark.slow
 def test_such_state_resumes_at_any_stage_if_it_was_made_on_sharded_tensors(ranks, tmp_path, kind):
     ranks.run(2, resumes_anywhere, kind, tmp_path)
 

@@ -26,6 +26,12 @@ def test_smoke_trains_the_demo_and_each_stage(tmp_path):
     assert "1 × 1 GPU ranks" in summary and "4 passed" in log
 
 
+def test_features_names_tests_that_exist(tmp_path):
+    status, _, log = run_part("features", tmp_path)
+    assert status == 0, log
+    assert "<Function test_a_split_model_matches_one_process[" in log
+
+
 def test_speed_times_contenders_that_learn_alike(tmp_path):
     status, summary, log = run_part("speed", tmp_path, cards="0,1")
     assert status == 0, log

@@ -149,6 +149,7 @@ def watch_the_link(settings):
 
 
 @pytest.mark.parametrize(("stage", "bits"), [(1, 4), (2, 2), (3, 1)])
+@pytest.mark.slow
 def test_only_messages_cross_and_a_skipped_step_is_the_groups_own(ranks, stage, bits):
     settings = local(stage, 2, top={"bf16": {"enabled": True}}, bits=bits)
     tags, skipped, anchors, apart, together, losses = zip(*ranks.run(4, watch_the_link, settings))
@@ -173,6 +174,7 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
     ],
     ids=["offload", "Muon", "LoCo", "stage 0"],
 )
+@pytest.mark.slow
 def test_local_steps_resume_exactly_or_from_the_mean(ranks, tmp_path, settings, optimizer):
     first = ranks.run(4, train_and_save, settings, tmp_path, optimizer)
     again = ranks.run(4, resume, settings, tmp_path, optimizer)
@@ -222,6 +224,7 @@ def resume_from_own_disks(folder):
         resume(hybrid(2, 1, **on_nodes), own)
 
 
+@pytest.mark.slow
 def test_groups_never_resume_as_one_job_with_different_optimizers(ranks, tmp_path):
     ranks.run(2, resume_from_own_disks, tmp_path)
 

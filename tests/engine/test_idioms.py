@@ -132,6 +132,7 @@ def test_optimizer_state_is_pytorchs(ranks, optimizer, setup, given):
     )
 
 
+@pytest.mark.slow
 def test_state_on_nvme_is_pytorchs(ranks):
     compare(ranks, 2, use_each, SETUPS["3 on NVMe"][1], ["read_state", *ON_STATE, "read_state"])
 
@@ -506,6 +507,7 @@ def save_in_client_state(folder):
     )
 
 
+@pytest.mark.slow
 def test_checkpoints_and_exports_hold_sharded_values_whole(ranks, tmp_path):
     for loaded, saved in ranks.run(2, save_in_client_state, tmp_path):
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)

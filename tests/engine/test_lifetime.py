@@ -239,6 +239,7 @@ def use_after_each_step(settings):
 
 
 @pytest.mark.parametrize(("stage", "bf16"), [(0, False), (1, True), (2, False)])
+@pytest.mark.slow
 def test_any_use_of_a_parameter_waits_for_an_overlapped_step(ranks, stage, bf16):
     settings = overlapped(stage, bf16={"enabled": bf16})
     with mock.patch.dict(settings, zeropp={"overlap_step": False}):

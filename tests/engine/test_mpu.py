@@ -181,6 +181,7 @@ IN_PAIRS = {"zeropp": {"ranks_per_node": 2, "flat_collectives": True}}
     ],
     ids=["offload", "four nodes", "zero.Init", "uneven", "hybrid", "one rank a row"],
 )
+@pytest.mark.slow
 def test_other_layouts_and_settings(ranks, job):
     ranks.run(sum(map(len, job.rows)), train_and_check, job)
 
@@ -193,6 +194,7 @@ def resume_and_check(job, folder):
 
 
 @pytest.mark.parametrize(("stage", "before", "after"), [(1, 2, 3), (2, 2, 1), (3, 3, 2)])
+@pytest.mark.slow
 def test_it_resumes_on_another_number_of_data_parallel_ranks(
     ranks, tmp_path, capsys, stage, before, after
 ):
@@ -233,6 +235,7 @@ def train_in_few_bits(job, folder):
     [(2, {"weight_delta_bits": 4}), (3, {"weight_delta_bits": 4}), (2, {"local_steps": {}})],
     ids=["stage 2", "stage 3", "local steps"],
 )
+@pytest.mark.slow
 def test_codes_keep_the_rows_copies_equal_and_resume_exactly(ranks, tmp_path, stage, ours):
     top = {"zeropp": ours | {"ranks_per_node": 2}}
     found = ranks.run(4, train_in_few_bits, Job(strided(2, 2), stage, zero=LOCO, top=top), tmp_path)
@@ -272,6 +275,7 @@ def leave_a_bucket_idle_in_one_row(folder):
     return engine.global_steps
 
 
+@pytest.mark.slow
 def test_rows_may_use_different_parameters(ranks, tmp_path):
     assert ranks.run(4, leave_a_bucket_idle_in_one_row, tmp_path) == [9] * 4
 

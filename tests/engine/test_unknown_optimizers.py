@@ -155,6 +155,7 @@ def train_tiny(folder):
     return norms + oracle.advance(second, [2], between=decay), oracle.weights(second)
 
 
+@pytest.mark.slow
 def test_parameters_of_no_element_and_of_one(ranks, tmp_path):
     optimizer = partial(Descent, direction=counting_in_a_vector)
     expected = oracle.train_plain(Tiny, 2, config(3), optimizer, between=decay)

@@ -202,6 +202,7 @@ def same_seed():
     return oracle.build(Wide, 0)
 
 
+@pytest.mark.slow
 def test_a_wrapper_with_state_and_defaults_of_its_own_resumes(ranks, tmp_path):
     ranks.run(2, resume_eager_lookahead, tmp_path)
 
@@ -387,6 +388,7 @@ def train_with_lists(folder):
     assert engine.global_steps == 5
 
 
+@pytest.mark.slow
 def test_lists_of_optimizers_and_schedulers_act_as_one(ranks, tmp_path):
     ranks.run(2, train_with_lists, tmp_path)
 

@@ -134,6 +134,7 @@ def test_every_mode_matches_a_model_of_its_codecs_on_every_topology(ranks, nodes
 
 
 @pytest.mark.parametrize(("per_node", "hpz"), [(2, 2), (4, 2), (2, 4)])
+@pytest.mark.slow
 def test_hpz_alone_changes_no_bit(ranks, per_node, hpz):
     ours = {"ranks_per_node": per_node}
     with_hpz = ranks.run(
@@ -203,6 +204,7 @@ def frozen_in_8_bits(zero):
 
 
 @pytest.mark.parametrize("zero", [{}, {"zero_hpz_partition_size": 2, "offload_param": CPU}])
+@pytest.mark.slow
 def test_frozen_weights_are_held_in_8_bits(ranks, zero):
     exact = ranks.run(4, frozen_in_8_bits, zero)[0]
     coded = ranks.run(4, frozen_in_8_bits, zero | {"zero_quantized_nontrainable_weights": True})[0]
