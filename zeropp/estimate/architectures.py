@@ -17,6 +17,7 @@ _TASKS = (
     "CAUSAL_LM ZERO_SHOT_IMAGE_CLASSIFICATION IMAGE_CLASSIFICATION OBJECT_DETECTION "
     "VIDEO_CLASSIFICATION AUDIO_CLASSIFICATION"
 )
+_DEPTH, _MOST_LAYERS = re.compile(r"(layers?|blocks|depth)$"), 10_000
 
 
 def build_without_weights(source: str, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -28,6 +29,7 @@ def build_without_weights(source: str, dtype: torch.dtype = torch.float32) -> nn
             "Reading a model's config needs `pip install transformers`. Or give a parameter count."
         ) from None
     try:
+        _check_depths(transformers.PretrainedConfig.get_config_dict(source)[0])
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         kind, config = _class_and_config(config, transformers)
         library = importlib.import_module("transformers.modeling_utils")
@@ -37,6 +39,15 @@ def build_without_weights(source: str, dtype: torch.dtype = torch.float32) -> nn
             f"transformers cannot build a model from {source}: {error}\n"
             "Give its parameter count instead."
         ) from error
+
+
+def _check_depths(settings: dict[str, Any]) -> None:
+    """Widths cost nothing on the meta device, but each layer takes time and memory to build."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _check_depths(value)
+        elif _DEPTH.search(key) and isinstance(value, int) and value > _MOST_LAYERS:
+            raise ValueError(f"its {key} is {value:,}, and at most {_MOST_LAYERS:,} are counted")
 
 
 def _class_and_config(config: Any, transformers: Any) -> tuple[Any, Any]:
