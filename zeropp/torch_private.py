@@ -427,6 +427,23 @@ def around_batches(around: Callable[[Any, int], contextlib.AbstractContextManage
     iterators.__next__ = wrapped
 
 
+@functools.cache
+def around_dtensor_waits(around: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on, eager code waits for each of DTensor's collectives inside `around()`."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    def wrap(wait: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+        @functools.wraps(wait)
+        def wrapped(result: Any) -> Tensor:
+            with _NO_SPAN if result.completed or torch.compiler.is_compiling() else around():
+                return wait(result)
+
+        return wrapped
+
+    for name in ("wait", "trigger_wait"):
+        setattr(AsyncCollectiveTensor, name, wrap(getattr(AsyncCollectiveTensor, name)))
+
+
 # Modules and optimizers
 
 
