@@ -36,14 +36,14 @@ class Texts:
         return torch.randint(SHAPE.vocabulary, (LENGTH,))
 
 
-def train(name, change=None, seconds_a_row=0.0, workers=0, on=True):
+def train(name, change=None, seconds_a_row=0.0, workers=0):
     """Print a row of the table, and return the findings."""
     change = change or {}
     config = change | {
         "train_micro_batch_size_per_gpu": ROWS,
         "optimizer": {"type": "AdamW"},
         "zero_optimization": {"stage": 3} | change.get("zero_optimization", {}),
-        "wall_clock_breakdown": on,
+        "wall_clock_breakdown": True,
         "steps_per_print": STEPS,
     }
     engine, *_ = zeropp.initialize(model=Llama(SHAPE), config=config)
@@ -52,7 +52,7 @@ def train(name, change=None, seconds_a_row=0.0, workers=0, on=True):
         engine.backward(engine(batch, batch))
         engine.step()
         ends.append(time.perf_counter())
-    findings = engine.stats()["speed"]["findings"] if on else []
+    findings = engine.stats()["speed"]["findings"]
     engine.destroy()
     if dist.get_rank() == 0:
         named = ", ".join(f"{each['cause']} {each['ranks'] or ''}" for each in findings)
@@ -76,8 +76,7 @@ def measure(args):
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[-rank]])
     logging.getLogger("zeropp").setLevel(logging.INFO if args.log else logging.ERROR)
     if "healthy" in args.cases:
-        for on in False, True, False, True:
-            train(f"nothing, with the report {'on' if on else 'off'}", on=on)
+        train("nothing")
     if "rank" in args.cases:
         with another_process_on_this_core() if rank else contextlib.nullcontext():
             train("a busy process on rank 1's core")

@@ -1,4 +1,4 @@
-"""`wall_clock_breakdown` under Trainer, and with sequence and expert parallelism."""
+"""`wall_clock_breakdown` under Trainer, and with each kind of parallelism."""
 
 import time
 from dataclasses import replace
@@ -7,6 +7,7 @@ from unittest import mock
 import expert_runs
 import oracle
 import pytest
+import tensor_runs
 import torch
 import torch.distributed as dist
 import transformers
@@ -80,3 +81,20 @@ def test_exchanges_count_as_communication_and_each_token_once(pair, kind):
     else:
         tokens = 2 * (2 + 5)
     assert speed["tokens_per_second"] * speed["total_seconds"] == pytest.approx(tokens)
+
+
+def tensor_group_with_a_slow_rank():
+    settings = tensor_runs.config(2, 2, 2, wall_clock_breakdown=True, steps_per_print=10)
+    engine = oracle.start(tensor_runs.Language, settings, tensor_runs.sgd)
+    first = engine.module.lm.model.layers[0]
+    first.register_forward_pre_hook(lambda *_: time.sleep(2 * DELAY * dist.get_rank()))
+    tensor_runs.advance(engine, range(10))
+    engine.destroy()
+    return engine.stats()["speed"]
+
+
+def test_a_tensor_groups_slow_rank_is_told_from_its_peer_and_their_batch_counts_once(pair):
+    speed = pair.run(tensor_group_with_a_slow_rank)[0]
+    assert (speed["findings"][0]["cause"], speed["findings"][0]["ranks"]) == ("compute", [1])
+    assert speed["tokens_per_second"] * speed["total_seconds"] == pytest.approx(2 * (2 + 5))
+    assert speed["samples_per_second"] * speed["total_seconds"] == pytest.approx(8)

@@ -29,7 +29,7 @@ _READ_EVERY = 512  # intervals, so that a long evaluation piles up no events
 _MOST_CALLS = 100_000  # a channel in one lap, which never ends for an engine that stops training
 _UNTIMED = contextlib.nullcontext()
 
-Cargo = Literal["state", "experts", "sequences", "local steps"]
+Cargo = Literal["state", "experts", "sequences", "tensors", "local steps"]
 
 
 class Channel(NamedTuple):
@@ -150,6 +150,13 @@ def waiting(cause: Hashable = COMMUNICATION) -> contextlib.AbstractContextManage
 def sending(channel: Channel) -> contextlib.AbstractContextManager[None]:
     """This block is one call of a link, which all of its members make."""
     return _on_each(lambda watch: watch.sending(channel)) if detailed else _UNTIMED
+
+
+@contextlib.contextmanager
+def awaiting(channel: Channel) -> Iterator[None]:
+    """This block waits for a transfer that no link makes, and stands for it on every member."""
+    with waiting(), sending(channel):
+        yield
 
 
 @contextlib.contextmanager

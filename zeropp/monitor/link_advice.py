@@ -40,13 +40,13 @@ class _Option(NamedTuple):
 
 def advise(run: Run, channel: Channel) -> tuple[str, tuple[Settings, ...]]:
     """Return what to say, and the settings that it names. Exact ones come first."""
-    if channel.cargo == "sequences":
-        return _for_sequences(run, channel), ()
+    if channel.cargo in ("sequences", "tensors"):
+        return _for_groups(run, channel), ()
     if channel.cargo == "local steps":
         return _for_local_steps(run)
     planner = _Planner(run, channel.crosses_nodes)
     exact = planner.best(_exact_changes(run, channel.crosses_nodes), 1.0)
-    named = [(exact, "It changes no arithmetic.")] if exact else []
+    named = [(exact, "It adds no error.")] if exact else []
     if channel.crosses_nodes:  # codecs gain nothing inside a node
         bases = [exact.change, {}] if exact else [{}]
         for kind in _lossy_changes(run):
@@ -169,13 +169,15 @@ class _Planner:
         return "Weights and gradients cost the same bytes for a larger micro-batch, if one fits."
 
 
-def _for_sequences(run: Run, channel: Channel) -> str:
-    size = run.config.sequence_parallel_size
-    inside = f" A size that divides {run.ranks_per_node} stays inside a node."
+def _for_groups(run: Run, channel: Channel) -> str:
+    if channel.cargo == "sequences":
+        key, size = "sequence_parallel_size", run.config.sequence_parallel_size
+    else:
+        key, size = "tensor_parallel.autotp_size", run.config.tensor_size
     return (
-        f"It carries the exchanges of sequence parallelism. Lower sequence_parallel_size from "
-        f"{size}, and make room with zeropp.tile_tokens or zeropp.offload_activations."
-        + inside
+        f"\n  It carries the activations that a group exchanges. Lower {key} from {size}; "
+        "recompute, zeropp.tile_tokens and zeropp.offload_activations make room for that."
+        + f" A size that divides {run.ranks_per_node} stays inside a node."
         * channel.crosses_nodes
     )
 

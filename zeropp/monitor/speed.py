@@ -4,6 +4,7 @@ A report is one exchange between the hosts, in log2(ranks) rounds, which no devi
 rank sends a few numbers. The times of the links' calls are merged on the way, by their minimum.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeropp import log
+from zeropp import log, torch_private
+from zeropp.comm import stopwatch
 from zeropp.comm.collective import Action
 from zeropp.comm.stopwatch import COMMUNICATION, Channel
 from zeropp.config import Config
@@ -34,6 +36,7 @@ _MOST_FOR_LINKS = 8  # of those, as each has a time for every call
 _LOCAL_STEPS_PERIOD = 20  # a report makes the shard groups wait for each other
 _REPEAT_AFTER = 100  # steps, for an unchanged verdict if there is no `steps_per_print`
 _DEVICE_SHARE = 0.9  # the rest is for CUDA, NCCL and the gaps in torch's allocator
+_DTENSORS = Channel("tensors", False)  # every engine hears of these, and knows where they run
 
 _Calls = dict[tuple[int, Channel], list[float]]  # by the step too, counted back from the latest
 
@@ -63,6 +66,8 @@ class SpeedReport:
     def __init__(self, runtime: Runtime, stepper: Stepper, config: Config) -> None:
         self._runtime, self._model, self._config = runtime, runtime.model, config
         self._is_tested = all(map(is_tested, stepper.parts))
+        if config.tensor_size > 1:
+            torch_private.around_dtensor_waits(_in_tensor_group)
         period = config.steps_per_print or 1
         fewest = _LOCAL_STEPS_PERIOD if self._model.policy.local_steps else 1
         self._period = period * math.ceil(fewest / period)
@@ -104,8 +109,9 @@ class SpeedReport:
         self._unreported = 0
 
         rates = {"samples_per_second": mean["samples"] / said[0].seconds}
-        # The rows of the grid get the same batches. A sequence group's ranks have a slice each.
-        if tokens := sum(each.tokens for each in said) / self._model.mesh.grid.model_size:
+        grid = self._model.mesh.grid
+        copies = grid.size // (grid.batches * grid.sequence_size)  # ranks with the same tokens
+        if tokens := sum(each.tokens for each in said) / copies:
             rates["tokens_per_second"] = tokens / said[0].seconds
         self.figures = rates | {f"{k}_seconds": mean[k] for k in ("total", *PARTS, COMMUNICATION)}
         log.info(f"step {number}: {_line(rates, mean, memory)}")
@@ -119,14 +125,16 @@ class SpeedReport:
         return rates | _metrics(self.findings)
 
     def _take_calls(self) -> _Calls:
-        # CPU ranks of one node copy through shared memory, with the cores that compute.
-        on_cpu = self._model.mesh.world.device.type == "cpu"
-        calls = {
-            (age, channel): list(seconds)
-            for age, channels in enumerate(reversed(self._calls))
-            for channel, seconds in list(channels.items())
-            if channel.crosses_nodes or not on_cpu
-        }
+        mesh, size, calls = self._model.mesh, self._config.tensor_size, {}
+        for age, channels in enumerate(reversed(self._calls)):
+            for timed, seconds in list(channels.items()):
+                channel = timed
+                if timed == _DTENSORS:
+                    channel = timed._replace(crosses_nodes=size > mesh.ranks_per_node)
+                # CPU ranks of one node copy through shared memory, with the cores that compute.
+                is_link = channel.crosses_nodes or mesh.world.device.type != "cpu"
+                if is_link and (timed != _DTENSORS or size > 1):
+                    calls[age, channel] = list(seconds)
         self._calls.clear()
         return calls
 
@@ -168,7 +176,8 @@ class SpeedReport:
             )
             sent = tokens if channel.cargo == "experts" else sent - tokens
             per_node = self._config.zeropp.ranks_per_node or self._model.mesh.world.ranks_per_node
-            text = f"A node sends at about {8 * per_node * sent / seconds / 1e9:.2g} Gbit/s.{text}"
+            rate = float(f"{8 * per_node * sent / seconds / 1e9:.2g}")
+            text = f" A node sends at about {rate:,g} Gbit/s.{text}"
         return text, settings
 
     def _run(self, ranks: list[RankTimes], micro_batches: int) -> link_advice.Run:
@@ -209,6 +218,10 @@ class SpeedReport:
 
     def stats(self) -> dict[str, Any]:
         return self.figures | {"findings": [each._asdict() for each in self.findings]}
+
+
+def _in_tensor_group() -> contextlib.AbstractContextManager[None]:
+    return stopwatch.awaiting(_DTENSORS)
 
 
 def _per_step(calls: _Calls) -> dict[Channel, float]:

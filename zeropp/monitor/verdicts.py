@@ -69,7 +69,7 @@ class Finding(NamedTuple):
     settings: tuple[dict[str, Any], ...] = ()  # each can be merged into the config
 
 
-# Given the busiest channel and its seconds a step: what to say, and the settings that it names.
+# Given the busiest channel and its seconds a step: what to append, and the settings that it names.
 LinkAdvice = Callable[[Channel, float], tuple[str, tuple[dict[str, Any], ...]]]
 
 
@@ -184,7 +184,7 @@ class _Judgement:
         where = "between nodes" if busiest.crosses_nodes else "inside a node"
         advice, settings = advise(busiest, links[busiest])
         text = f"The link {where} is the limit: every rank waits {self._cost(seconds)} for it."
-        return [Finding("link", [], [], seconds, f"{text} {advice}", settings)]
+        return [Finding("link", [], [], seconds, text + advice, settings)]
 
     def uneven(self, links: Mapping[Channel, float]) -> list[Finding]:
         seconds = self._least_wait - self._wait_for_links(links)

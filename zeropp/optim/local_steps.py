@@ -123,7 +123,7 @@ class Exchanger:
     def _received(self, messages: Future[Tensor]) -> Tensor:
         try:
             # The trade had whole steps to itself, so only what is left of it is timed.
-            with stopwatch.waiting(), stopwatch.sending(stopwatch.Channel("local steps", True)):
+            with stopwatch.awaiting(stopwatch.Channel("local steps", True)):
                 return messages.result()
         except RankError as error:
             self._job.world.queue.fail(error)
