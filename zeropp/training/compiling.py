@@ -33,7 +33,6 @@ from zeropp.training.unit import Unit
 
 _Forward = Callable[..., Any]
 _kind_numbers = itertools.count()
-_BEFORE_SCRIPTING = "__prepare_scriptable__"  # torch.jit.script scripts what this returns
 
 
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> None:
@@ -68,6 +67,11 @@ def keep_compiled(model: ShardedModel) -> None:
     earlier = next(_compiled_forwards(model.module), None)
     if earlier is not None and earlier.kind.model() is not model:
         compile_regions(model, earlier.kind.options)
+
+
+def uses_cuda_graphs(root: nn.Module) -> bool:
+    compiled = next(_compiled_forwards(root), None)
+    return compiled is not None and torch_private.uses_cuda_graphs(compiled.kind.options)
 
 
 def _compiled_forwards(root: nn.Module) -> Iterator["_CompiledForward"]:
@@ -194,13 +198,13 @@ class _CompiledForward:
         self._samples = samples  # a parameter from each unit that the region has any in
         self.__wrapped__: _Forward = region.forward  # transformers reads its signature
         self._override = hooks.Attribute(region, "forward", self)
-        self._attributes[_BEFORE_SCRIPTING] = _BeforeScripting(region)
+        self._scripting = hooks.Attribute(region, hooks.BEFORE_SCRIPTING, _BeforeScripting(region))
 
     def remove(self) -> None:
         self._override.remove()
         # Stage 3 sets this attribute too, and removes it when a new engine takes the model over.
-        if isinstance(self._attributes.get(_BEFORE_SCRIPTING), _BeforeScripting):
-            del self._attributes[_BEFORE_SCRIPTING]
+        if isinstance(self._attributes.get(hooks.BEFORE_SCRIPTING), _BeforeScripting):
+            self._scripting.remove()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as part of a larger graph
@@ -243,10 +247,7 @@ class _BeforeScripting:
     """Restores the eager `forward` before `torch.jit.script`, which reads its source."""
 
     def __init__(self, region: nn.Module) -> None:
-        self._region = region
-        self._prepare = getattr(region, _BEFORE_SCRIPTING, None) or functools.partial(
-            operator.getitem, (region,), 0
-        )
+        self._region, self._prepare = region, hooks.preparation_of(region)
 
     def __call__(self) -> Any:
         log.warn_once(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import types
 import weakref
@@ -22,6 +23,9 @@ from zeropp.training.runtime import Runtime
 from zeropp.training.saved_tensors import hook_saved_tensors
 from zeropp.training.unit import Unit, UnitState
 from zeropp.training.weight_access import summon
+
+BEFORE_SCRIPTING = "__prepare_scriptable__"  # torch.jit.script scripts what this returns
+_ONLY_LOOKS = "_zeropp_only_looks"
 
 
 class Hook(Protocol):
@@ -53,7 +57,8 @@ class _StateOfCopy:
 
     def _is_ours(self, value: object) -> bool:
         is_function = isinstance(value, types.FunctionType)
-        return value is self or (is_function and value.__module__ in _HOOKING)
+        is_hook = is_function and value.__module__ in _HOOKING
+        return value is self or is_hook or isinstance(value, _BeforeScripting)
 
 
 _HOOKING = [f"{__package__}.{name}" for name in ("hooks", "packed_hooks", "refusals")]
@@ -78,6 +83,50 @@ def unless_traced(hook: Callable[..., None]) -> Callable[..., None]:
 def keep_out_of_copies(module: nn.Module, first: Callable[[], None] = lambda: None) -> Hook:
     """Leave our hooks out of copies and pickles of `module`. `first` runs before each is made."""
     return Attribute(module, "__getstate__", _StateOfCopy(module, first))
+
+
+def hook_outcome(module: nn.Module, look: Callable[..., None]) -> list[Hook]:
+    """Call `look(module, args, kwargs, output)` after each forward, also one that raised.
+
+    It only looks, so it is left out of whatever captures the model: graphs, TorchScript and copies.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        return []
+    untraced = torch.compiler.disable(look)
+
+    def hook(*args: Any) -> None:
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            untraced(*args)
+
+    vars(hook)[_ONLY_LOOKS] = True
+    hooks: list[Hook] = [] if "__getstate__" in vars(module) else [keep_out_of_copies(module)]
+    if BEFORE_SCRIPTING not in vars(module):  # any that is there refuses, or leads to one of these
+        hooks.append(Attribute(module, BEFORE_SCRIPTING, _BeforeScripting(module)))
+    # It comes first, to look before stage 3 releases the root's weights.
+    options = {"prepend": True, "with_kwargs": True, "always_call": True}
+    return [*hooks, module.register_forward_hook(hook, **options)]
+
+
+class _BeforeScripting:
+    """Removes the hooks of `hook_outcome` before `torch.jit.script`, which would compile them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._prepare = module, preparation_of(module)
+
+    def __call__(self) -> Any:
+        _, table = torch_private.forward_hooks(self._module)
+        for key in [key for key, hook in table.items() if hasattr(hook, _ONLY_LOOKS)]:
+            del table[key]
+        return self._prepare()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self._prepare,), 0)  # it loads without zeropp
+
+
+def preparation_of(module: nn.Module) -> Callable[[], Any]:
+    """Return the function that now gives `torch.jit.script` what to script for `module`."""
+    own = getattr(module, BEFORE_SCRIPTING, None)
+    return own or functools.partial(operator.getitem, (module,), 0)
 
 
 def keep_alive(module: nn.Module, manager: object) -> Hook:
@@ -225,7 +274,7 @@ def _hook_module(runtime: Runtime, module: nn.Module, unit: Unit) -> list[Hook]:
 
     return [
         keep_out_of_copies(module),
-        Attribute(module, "__prepare_scriptable__", refusals.refuse_scripting),
+        Attribute(module, BEFORE_SCRIPTING, refusals.refuse_scripting),
         module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
         module.register_forward_hook(leave, always_call=True),
     ]

@@ -1,0 +1,55 @@
+"""What one engine holds of a rank's memory right now. Only sizes are read, so nothing waits."""
+
+from collections import Counter
+
+import torch
+
+from zeropp.params.engine_manager import EngineManager
+from zeropp.state.store import Store
+from zeropp.training.unit import UnitState
+
+WEIGHTS, GRADIENTS, STATE = "weights", "gradients", "optimizer state and masters"
+GATHERED, BUFFERS, OFFLOADED = "gathered units", "buffers", "offloaded activations"
+
+
+def holdings(manager: EngineManager, on_host: bool) -> Counter[str]:
+    """Return the bytes of each kind, on the host or else on the GPU."""
+    model, stepper = manager.runtime.model, manager.stepper
+
+    def is_here(device: torch.device) -> bool:
+        return device.type != "meta" and (device.type == "cpu") == on_host
+
+    def add_up(stores: list[Store]) -> int:
+        return sum(store.nbytes for store in stores if not store.disk and is_here(store.device))
+
+    state = [store for bucket in model.buckets for store in bucket.master_stores()]
+    if exchanger := manager.runtime.exchanger:
+        state += exchanger.anchors.values()
+    if stepper:
+        state += stepper.master_stores() + stepper.state_stores()
+    buffers = (buffer for buffer in model.module.buffers() if is_here(buffer.device))
+    held = Counter(
+        {
+            WEIGHTS: add_up([bucket.working for bucket in model.buckets]),
+            GRADIENTS: add_up([store for each in model.gradients for store in each.stores()]),
+            STATE: add_up(state),
+            GATHERED: 0,
+            BUFFERS: sum(buffer.numel() * buffer.element_size() for buffer in buffers),
+        }
+    )
+    if on_host and manager.offloader and not model.policy.activations_place.disk:
+        held[OFFLOADED] = manager.offloader.arena.nbytes
+    if not is_here(model.mesh.world.device):
+        return held
+
+    held[WEIGHTS] += model.whole_bytes
+    for each in model.gradients:
+        held[GRADIENTS] += sum(grad.nbytes for grad in each.arrived.values())
+        held[BUFFERS] += sum(error.nbytes for error in each.reducer.errors.values())
+    for unit in model.units:
+        for bucket in unit.buckets:
+            held[GATHERED] += sum(whole.nbytes for whole in bucket.pinned.values())
+            is_gathered = unit.state not in (UnitState.RELEASED, UnitState.PINNED)
+            if is_gathered and not bucket.gathers_in_place:
+                held[GATHERED] += bucket.plan.used_numel * bucket.dtype.itemsize
+    return held
