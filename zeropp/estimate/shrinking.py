@@ -19,7 +19,8 @@ _WORTH_TELLING = 0.03  # the least share of the state that an edit must free
 
 class Remedy(NamedTuple):
     edits: Edits
-    nbytes: int  # of the state with them
+    config: Config  # with the edits made
+    nbytes: int  # of its state
 
 
 def edited(settings: Settings, edits: Edits) -> Settings:
@@ -45,7 +46,8 @@ class Search:
     def attempt(self, edits: Edits) -> Remedy | None:
         """Return `edits` with any consents that they need, or None if they would be refused."""
         try:
-            return Remedy(edits, self._measure(self._parse(edited(self._settings, edits))))
+            config = self._parse(edited(self._settings, edits))
+            return Remedy(edits, config, self._measure(config))
         except (ZeRORuntimeException, UntestedOptimizerError) as error:
             return self.attempt(edits | CONSENTS[type(error)])
         except ConfigError:
@@ -60,7 +62,8 @@ class Search:
         As in `recommend`, all sharding is tried before each further offload. `extras` are further
         ways to shard, which depend on the model.
         """
-        best, steps = Remedy({}, self.nbytes), [{}, *_shardings(self._config), *extras]
+        best = Remedy({}, self._config, self.nbytes)
+        steps = [{}, *_shardings(self._config), *extras]
         for offload in _offloads(self._config, nvme_path):
             taken: list[Edits] = []
             for step in steps:

@@ -15,11 +15,15 @@ from zeropp.sequence.tiles.models import models_in
 from zeropp.training.compiling import uses_cuda_graphs
 
 _MICRO, _STEPS = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_OFFLOAD = "zeropp.offload_activations."
 _LEAST_TILES = 8  # in a micro-batch, for tiles to free most of what they can
 
 
-def activation_advice(job: Job, share: float, recomputing: bool) -> Iterator[str]:
-    """`share` of the latest batch is sure to fit. `recomputing`: the error was in a checkpoint."""
+def activation_advice(job: Job, share: float, asked: int, recomputing: bool) -> Iterator[str]:
+    """Yield them, the cheapest first. `share` is how much of the latest batch should fit.
+
+    The allocation that failed `asked` for so many bytes, inside a checkpoint if `recomputing`.
+    """
     model = next(models_in(job.module()), None)  # transformers', for which more can be done
     if job.client() is None or (job.batch and not job.batch.trains):
         yield from _for_inference(job, share)
@@ -28,7 +32,7 @@ def activation_advice(job: Job, share: float, recomputing: bool) -> Iterator[str
         yield "The model is in eval mode. If this is an evaluation, run it under torch.no_grad()."
     yield from _smaller_batch(job, share, model)
     if model is not None:
-        yield from _for_transformers(job, model)
+        yield from _for_transformers(job, model, asked)
     elif not recomputing:
         yield "Recompute: call the model's blocks through torch.utils.checkpoint, if it does not."
     yield from _offload(job)
@@ -67,9 +71,19 @@ def _smaller_batch(job: Job, share: float, model: Any) -> Iterator[str]:
         )
 
 
-def _for_transformers(job: Job, model: Any) -> Iterator[str]:
+def _for_transformers(job: Job, model: Any, asked: int) -> Iterator[str]:
     if model.config._attn_implementation == "eager" and getattr(model, "_supports_sdpa", False):
         yield 'Load the model with attn_implementation="sdpa", or with flash attention.'
+    tokens = math.prod(job.batch.shape[:2]) if job.batch else 0
+    steps = [_recompute(model), _tiles(job, model, tokens)]
+    # Recompute leaves the logits as they are, so if those did not fit, tiles come first.
+    logits = tokens * getattr(model.config.get_text_config(), "vocab_size", 0)
+    is_logits = any(math.isclose(asked, size * logits, rel_tol=0.02) for size in (2, 4))
+    for step in reversed(steps) if asked and is_logits else steps:
+        yield from step
+
+
+def _recompute(model: Any) -> Iterator[str]:
     if any(getattr(each, "gradient_checkpointing", False) for each in model.modules()):
         if not model.training:
             yield "Call model.train(): in eval mode the model recomputes nothing."
@@ -77,28 +91,27 @@ def _for_transformers(job: Job, model: Any) -> Iterator[str]:
         is_new = hasattr(model, "activation_checkpointing_enable")
         call = f"model.{'activation' if is_new else 'gradient'}_checkpointing_enable()"
         yield f"Recompute: call {call}" + ("." if model.training else " and model.train().")
+
+
+def _tiles(job: Job, model: Any, tokens: int) -> Iterator[str]:
     has_tiles = model.get_output_embeddings() is not None or token_wise_modules(model)
-    tokens = math.prod(job.batch.shape[:2]) if job.batch else 0
     size = min(tokens // _LEAST_TILES, TILE_TOKENS) if tokens > 1 else TILE_TOKENS
     if has_tiles and size and job.config.zeropp.tile_tokens is None:
         yield from _if_accepted(job, {"zeropp.tile_tokens": size}, "to tile the logits and MLPs")
 
 
 def _offload(job: Job) -> Iterator[str]:
-    key, place = "zeropp.offload_activations.", job.config.zeropp.offload_activations.device
+    place = job.config.zeropp.offload_activations.device
     if place == "nvme" or uses_cuda_graphs(job.module()):
         return
     if job.device.type == "cpu":
-        edits = {key + "device": "nvme", key + "nvme_path": drive_of(job.config)}
-        yield from _if_accepted(job, edits, "to keep what backward needs in a file")
+        yield from offload_to_drive(job)
     elif place == "none":
-        yield from _if_accepted(job, {key + "device": "cpu"}, "to keep them on the host")
+        yield from _if_accepted(job, {_OFFLOAD + "device": "cpu"}, "to keep them on the host")
 
 
-def offloaded_activation_advice(job: Job) -> Iterator[str]:
-    """For a host that a GPU's activations have filled."""
-    key = "zeropp.offload_activations."
-    edits = {key + "device": "nvme", key + "nvme_path": drive_of(job.config)}
+def offload_to_drive(job: Job) -> Iterator[str]:
+    edits = {_OFFLOAD + "device": "nvme", _OFFLOAD + "nvme_path": drive_of(job.config)}
     yield from _if_accepted(job, edits, "to keep them in a file")
 
 

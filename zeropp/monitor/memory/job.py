@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zeropp.comm import heap
 from zeropp.comm.mesh import Mesh
 from zeropp.config import Config
 from zeropp.config.review import review
 from zeropp.estimate.configs import Settings
+from zeropp.experts.starting import check_experts
 from zeropp.monitor.memory.holdings import holdings
 from zeropp.optim.factory import check_optimizer
 from zeropp.params.engine_manager import EngineManager
@@ -41,33 +41,47 @@ class Job:
         self.config, self.grid, self.device = config, grid, hosts.world.device
         node = config.zeropp.ranks_per_node or hosts.world.ranks_per_node
         self.ranks_per_node = grid.row_per_node(node)
-        self.host_overhead = 0  # what the process had beside the engine's state, before training
+        self.host_overhead = 0  # what the process had beside the engines' state, before training
         self.batch: Batch | None = None  # the latest
         self.fitted: Batch | None = None  # the largest that training has got through
-        self.batch_failed = False
+        self._in_training: Batch | None = None  # the latest that autograd recorded
 
-    def start(self, manager: EngineManager) -> None:
-        self.manager = weakref.ref(manager)
-        self.host_overhead = heap.resident_bytes() - holdings(manager, on_host=True).total()
+    def bytes_on_host(self) -> int:
+        """Until the model is sharded, these are those of its plain weights."""
+        if manager := self.manager():
+            return holdings(manager, on_host=True).total()
+        return sum(p.nbytes for p in self.module().parameters() if _is_plain_on_host(p))
 
     def note_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The batch before has fitted, if a step has by now allocated all the state beside it."""
-        before, manager = self.batch, self.manager()
-        is_largest = before and before.numel > (self.fitted.numel if self.fitted else 0)
-        if before and is_largest and before.trains and not self.batch_failed:
-            stepper = manager.stepper if manager else None
-            self.fitted = before if stepper and stepper.grad_norm is not None else self.fitted
         inputs = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args, *kwargs.values()
-        self.batch, self.batch_failed = Batch(_shape_in(inputs), torch.is_grad_enabled()), False
+        self.batch = Batch(_shape_in(inputs), torch.is_grad_enabled())
+        if not self.batch.trains:
+            return
+        before, self._in_training = self._in_training, self.batch
+        if before and before.numel > (self.fitted.numel if self.fitted else 0):
+            # It has fitted for good only if a step has allocated all the state beside it.
+            stepper = manager.stepper if (manager := self.manager()) else None
+            if stepper and stepper.grad_norm is not None:
+                self.fitted = before
+
+    def note_failure(self, in_forward: bool) -> None:
+        """A backward belongs to the last training batch, whatever was evaluated since."""
+        self.batch = self.batch if in_forward else self._in_training or self.batch
+        self._in_training = None
 
     def parse(self, settings: Settings) -> Config:
         """Raise whatever `initialize` would for these settings, with this job's optimizer."""
         ranks, rows = self.grid.data_size, self.grid.model_size
         settings = settings | {"train_batch_size": None}  # it follows from the other two
         config, _ = review(settings, ranks, allow_auto=True, model_size=rows)
+        check_experts(self.module(), config, trains=True)
         if client := self.client():
             check_optimizer(config, client, from_client=self.config.optimizer is None)
         return config
+
+
+def _is_plain_on_host(param: nn.Parameter) -> bool:
+    return type(param) is nn.Parameter and param.device.type == "cpu" and not param.is_sparse
 
 
 def _nothing() -> None:

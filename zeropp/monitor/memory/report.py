@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from zeropp.monitor.memory import holdings as kinds
-from zeropp.monitor.memory.activation_advice import activation_advice, offloaded_activation_advice
+from zeropp.monitor.memory.activation_advice import activation_advice, offload_to_drive
 from zeropp.monitor.memory.holdings import holdings
 from zeropp.monitor.memory.job import Job
 from zeropp.monitor.memory.shortage import Shortage, shown
@@ -31,8 +31,8 @@ class Report:
             gathered = sum(held[kinds.GATHERED] for held in self._held.values())
             self._held[job][kinds.BUFFERS] += max(world.pool.nbytes - gathered, 0)
         self._total = sum(held.total() for held in self._held.values())
-        overheads = [each.host_overhead for each in self._held if each.host_overhead]
-        self._overhead = min(overheads, default=0) if shortage.on_host else 0
+        self._overhead = max(min(job.host_overhead, shortage.in_use - self._total), 0)
+        self._overhead *= shortage.on_host
         self._rest = max(shortage.in_use - self._total - self._overhead, 0)
 
     def _holdings(self, job: Job) -> Counter[str]:
@@ -58,7 +58,7 @@ class Report:
         }
         where = "host memory" if shortage.on_host else f"memory on {job.device}"
         lines = [f"{job.grid.rank} ran short of {where} in {self._phase}. {_CAUSES[cause]}"]
-        lines += self._table(planned) + self._facts()
+        lines += self._table(plans, planned) + self._facts()
         for kind in sorted(advice, key=lambda kind: kind != cause):
             what, steps = advice[kind]
             is_minor = kind == "state" and own < _NOTABLE * (shortage.asked + self._rest)
@@ -92,7 +92,7 @@ class Report:
         job, manager = self._job, self._job.manager()
         if self._is_gpus_host:
             if self._held[job][kinds.OFFLOADED]:
-                yield from offloaded_activation_advice(job)
+                yield from offload_to_drive(job)
         elif manager and self._phase != "the step":
             if job.batch and job.fitted and self._has_grown:
                 share = job.fitted.numel / job.batch.numel
@@ -100,9 +100,9 @@ class Report:
                 keeps = self._phase == "forward" and not (job.batch and not job.batch.trains)
                 share = self._rest / max(self._rest + self._shortage.asked, 1) / _PEAK_OVER_SEEN
                 share /= len(manager.runtime.model.units) if keeps else 1
-            yield from activation_advice(job, share, recomputing)
+            yield from activation_advice(job, share, self._shortage.asked, recomputing)
 
-    def _table(self, planned: int) -> list[str]:
+    def _table(self, plans: StatePlans, planned: int) -> list[str]:
         job, shortage = self._job, self._shortage
         rows = dict(self._held[job])
         if others := self._total - self._held[job].total():
@@ -119,9 +119,9 @@ class Report:
             rows["asked for"] = shortage.asked
         lines = [f"  {name:<33}{shown(size):>12}" for name, size in rows.items()]
         if job.manager() is None and planned:
-            state = StatePlans(job, shortage.on_host).estimate(job.config).memory
+            state = plans.estimate(job.config).memory
             parts = ", ".join(f"{kind} {shown(size)}" for kind, size in state.items() if size)
-            lines.append(f"The state would take {shown(planned)} here. A rank's share: {parts}.")
+            lines.append(f"The state needs {shown(planned)} here. This rank's share is {parts}.")
         return lines
 
     def _facts(self) -> list[str]:

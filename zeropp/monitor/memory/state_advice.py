@@ -71,6 +71,9 @@ class StatePlans:
 
         def told(remedy: Remedy) -> str:
             sizes = f"{shown(remedy.nbytes)} in place of {shown(search.nbytes)}"
+            host = self.estimate(remedy.config).peak_on_host
+            if job.device.type != "cpu" and host > self.estimate(job.config).peak_on_host:
+                sizes += f", and {shown(host)} of the host for each rank"
             return f"{instruction(remedy.edits)}: the state then takes {sizes}."
 
         exact = search.least_change(target, [*self._extras()], drive_of(job.config))

@@ -25,6 +25,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from zeropp import torch_private
+from zeropp.comm import heap
 from zeropp.monitor.memory.job import Job
 from zeropp.monitor.memory.report import HEADING, Report
 from zeropp.monitor.memory.shortage import is_shortage, read_shortage
@@ -45,9 +46,15 @@ class _Watch:
     def __init__(self, job: Job) -> None:
         self._job, self._hooks = job, list[Hook]()
         _last_used[job] = next(_clock)
+        self._measure_overhead()
+
+    def _measure_overhead(self) -> None:
+        jobs = [self._job, *_others(self._job)]
+        self._job.host_overhead = heap.resident_bytes() - sum(map(Job.bytes_on_host, jobs))
 
     def follow(self, manager: EngineManager) -> None:
-        self._job.start(manager)
+        self._job.manager = weakref.ref(manager)
+        self._measure_overhead()
         self._hooks = hook_outcome(self._job.module(), _after_forward(weakref.ref(self._job)))
         manager.keep(self)
 
@@ -75,9 +82,7 @@ def _after_forward(job_ref: weakref.ref[Job]) -> Callable[..., None]:
     return look
 
 
-def explains(
-    phase: str,
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+def explains(phase: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Decorate `initialize` or a method of the engine, which a report will call `phase`."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -111,23 +116,28 @@ def _explain(error: BaseException | None, phase: str, caller: object = None) -> 
     with contextlib.suppress(Exception):  # nothing may take the place of torch's error
         if error is None or not is_shortage(error) or HEADING in str(error):
             return
-        job = _job_at_fault(phase, caller)
-        others = [each for each in _last_used if each is not job and each.manager()]
-        job.batch_failed = True
-        report = Report(job, others, read_shortage(error, job.device), phase)
+        if (job := _job_at_fault(phase, caller)) is None:
+            return
+        job.note_failure(in_forward=phase not in ("backward", "the step"))
+        report = Report(job, _others(job), read_shortage(error, job.device), phase)
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
         error.args = (f"{error}{report.text(torch.utils.checkpoint.__file__ in files)}",)
 
 
-def _job_at_fault(phase: str, caller: object) -> Job:
+def _others(job: Job) -> list[Job]:
+    return [each for each in list(_last_used) if each is not job and each.manager()]
+
+
+def _job_at_fault(phase: str, caller: object) -> Job | None:
     """That of the engine that was called, or else of the one in backward, or else the latest."""
     module = getattr(caller, "module", None) if isinstance(caller, nn.Module) else None
 
-    def likelihood(job: Job) -> tuple[bool, ...]:
+    def likelihood(job: Job) -> tuple[bool, bool, bool, int]:
         manager = job.manager()
-        if manager is None or phase == "initialize":
-            return (phase == "initialize",)
-        in_backward = phase == "backward" and manager.runtime.phase is Phase.BACKWARD
-        return True, job.module() is module, in_backward, phase != "forward" and bool(job.client())
+        in_backward = phase == "backward" and manager and manager.runtime.phase is Phase.BACKWARD
+        trains = phase == "backward" and job.client() is not None
+        return job.module() is module, bool(in_backward), trains, _last_used[job]
 
-    return max(_last_used, key=lambda job: (likelihood(job), _last_used[job]))
+    # A job gets its manager when `initialize` has allocated all its state.
+    jobs = (job for job in _last_used if (job.manager() is None) == (phase == "initialize"))
+    return max(jobs, key=likelihood, default=None)
