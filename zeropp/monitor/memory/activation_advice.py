@@ -9,9 +9,9 @@ from zeropp.estimate.activations import TILE_TOKENS
 from zeropp.estimate.shrinking import Edits, edited
 from zeropp.monitor.memory.job import Job
 from zeropp.monitor.memory.state_advice import drive_of, instruction
+from zeropp.plan.tensors import transformers_models
 from zeropp.plan.tiled import token_wise_modules
 from zeropp.sequence.fitness import check_modules
-from zeropp.sequence.tiles.models import models_in
 from zeropp.training.compiling import uses_cuda_graphs
 
 _MICRO, _STEPS = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -24,7 +24,7 @@ def activation_advice(job: Job, share: float, asked: int, recomputing: bool) -> 
 
     The allocation that failed `asked` for so many bytes, inside a checkpoint if `recomputing`.
     """
-    model = next(models_in(job.module()), None)  # transformers', for which more can be done
+    _, model = next(transformers_models(job.module()), ("", None))  # more can be done for those
     if job.client() is None or (job.batch and not job.batch.trains):
         yield from _for_inference(job, share)
         return
