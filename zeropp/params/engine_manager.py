@@ -54,10 +54,6 @@ class EngineManager(managers.Manager):
     def _hook_weights(self) -> list[Hook]:
         return hook_late_weights(self.runtime) if self.runtime.model.policy.overlaps_step else []
 
-    def keep(self, hook: Hook) -> None:
-        """Hold `hook`, and remove it with the manager's own."""
-        self._hooks.append(hook)
-
     @property
     def stepper(self) -> Stepper | None:
         """Held weakly: a model may outlive its optimizer, and the optimizer's state should not."""

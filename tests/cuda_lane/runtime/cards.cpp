@@ -195,5 +195,30 @@ int nvmlDeviceGetCount_v2(unsigned* cards) {
   return 0;
 }
 
+// When it runs out of memory, torch's allocator asks which processes use the card. It looks up all
+// the functions below before it calls any.
+
+constexpr int kNvmlNotSupported = 3;
+
+int nvmlInit_v2() { return 0; }
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char*, void** handle) {
+  *handle = &current;
+  return 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count, void*) {
+  *count = 0;
+  return 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void* handle, unsigned* count, void* processes) {
+  return nvmlDeviceGetComputeRunningProcesses(handle, count, processes);
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNvmlNotSupported; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNvmlNotSupported; }
+int nvmlSystemGetCudaDriverVersion_v2() { return kNvmlNotSupported; }
+
 }  // extern "C"
 }  // namespace stand_in

@@ -56,7 +56,7 @@ class _Watch:
         self._job.manager = weakref.ref(manager)
         self._measure_overhead()
         self._hooks = hook_outcome(self._job.module(), _after_forward(weakref.ref(self._job)))
-        manager.keep(self)
+        manager.add_hooks([self])
 
     def remove(self) -> None:
         _last_used.pop(self._job, None)
