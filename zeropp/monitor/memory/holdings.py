@@ -3,6 +3,7 @@
 from collections import Counter
 
 import torch
+from torch import nn
 
 from zeropp.params.engine_manager import EngineManager
 from zeropp.state.store import Store
@@ -53,3 +54,9 @@ def holdings(manager: EngineManager, on_host: bool) -> Counter[str]:
             if is_gathered and not bucket.gathers_in_place:
                 held[GATHERED] += bucket.plan.used_numel * bucket.dtype.itemsize
     return held
+
+
+def plain_weights_on_host(module: nn.Module) -> int:
+    """Return the bytes of the weights that no engine and no `zero.Init` has sharded."""
+    plain = (param for param in module.parameters() if type(param) is nn.Parameter)
+    return sum(param.numel() * param.element_size() for param in plain if param.is_cpu)

@@ -14,7 +14,6 @@ from zeropp.config import Config
 from zeropp.config.review import review
 from zeropp.estimate.configs import Settings
 from zeropp.experts.starting import check_experts
-from zeropp.monitor.memory.holdings import holdings
 from zeropp.optim.factory import check_optimizer
 from zeropp.params.engine_manager import EngineManager
 from zeropp.plan.grid import Grid
@@ -46,12 +45,6 @@ class Job:
         self.fitted: Batch | None = None  # the largest that training has got through
         self._in_training: Batch | None = None  # the latest that autograd recorded
 
-    def bytes_on_host(self) -> int:
-        """Until the model is sharded, these are those of its plain weights."""
-        if manager := self.manager():
-            return holdings(manager, on_host=True).total()
-        return sum(p.nbytes for p in self.module().parameters() if _is_plain_on_host(p))
-
     def note_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args, *kwargs.values()
         self.batch = Batch(_shape_in(inputs), torch.is_grad_enabled())
@@ -78,10 +71,6 @@ class Job:
         if client := self.client():
             check_optimizer(config, client, from_client=self.config.optimizer is None)
         return config
-
-
-def _is_plain_on_host(param: nn.Parameter) -> bool:
-    return type(param) is nn.Parameter and param.device.type == "cpu" and not param.is_sparse
 
 
 def _nothing() -> None:

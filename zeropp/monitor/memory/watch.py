@@ -26,6 +26,7 @@ from torch import nn
 
 from zeropp import torch_private
 from zeropp.comm import heap
+from zeropp.monitor.memory.holdings import holdings, plain_weights_on_host
 from zeropp.monitor.memory.job import Job
 from zeropp.monitor.memory.report import HEADING, Report
 from zeropp.monitor.memory.shortage import is_shortage, read_shortage
@@ -49,8 +50,10 @@ class _Watch:
         self._measure_overhead()
 
     def _measure_overhead(self) -> None:
-        jobs = [self._job, *_others(self._job)]
-        self._job.host_overhead = heap.resident_bytes() - sum(map(Job.bytes_on_host, jobs))
+        job, managers = self._job, _managers()
+        held = sum(holdings(each, on_host=True).total() for each in managers.values())
+        held += 0 if job in managers else plain_weights_on_host(job.module())
+        job.host_overhead = heap.resident_bytes() - held
 
     def follow(self, manager: EngineManager) -> None:
         self._job.manager = weakref.ref(manager)
@@ -116,16 +119,19 @@ def _explain(error: BaseException | None, phase: str, caller: object = None) -> 
     with contextlib.suppress(Exception):  # nothing may take the place of torch's error
         if error is None or not is_shortage(error) or HEADING in str(error):
             return
+        managers = _managers()
         if (job := _job_at_fault(phase, caller)) is None:
             return
         job.note_failure(in_forward=phase not in ("backward", "the step"))
-        report = Report(job, _others(job), read_shortage(error, job.device), phase)
+        others = [each for each in managers if each is not job]
+        report = Report(job, others, read_shortage(error, job.device), phase)
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
         error.args = (f"{error}{report.text(torch.utils.checkpoint.__file__ in files)}",)
 
 
-def _others(job: Job) -> list[Job]:
-    return [each for each in list(_last_used) if each is not job and each.manager()]
+def _managers() -> dict[Job, EngineManager]:
+    """Return those that are alive. Keep the result, or a dropped one may be collected mid-way."""
+    return {job: manager for job in list(_last_used) if (manager := job.manager())}
 
 
 def _job_at_fault(phase: str, caller: object) -> Job | None:
