@@ -20,6 +20,7 @@ from zeropp.config import Config, ConfigSource, load_config, read_config
 from zeropp.engine import DeepSpeedEngine
 from zeropp.errors import ConfigError, UsageError
 from zeropp.experts.starting import check_experts, start_experts
+from zeropp.monitor.memory import Job, explains, watch_memory
 from zeropp.ops.step import rule_for
 from zeropp.optim.combined import CombinedOptimizer, CombinedScheduler, parts_of
 from zeropp.optim.factory import build_optimizer, check_optimizer
@@ -45,6 +46,7 @@ from zeropp.training.runtime import Runtime
 _MAY_DIFFER_BY_RANK = {"tensorboard", "csv_monitor", "wandb"}
 
 
+@explains("initialize")
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -100,6 +102,7 @@ def initialize(
     states = max((len(rule.state_keys) for rule in map(rule_for, parts) if rule), default=0)
     manager = None if client else _manager_in_training(model, timeout_seconds)
     shares_model = manager is not None
+    watch = watch_memory(Job(model, client, settings, hosts, grid))
     manager = manager or _shard(model, earlier, trainers, states, settings, hosts, grid)
     stepper = None
     if client is not None:
@@ -117,6 +120,8 @@ def initialize(
             settings,
         )
         stepper.exchanger, manager.stepper = manager.runtime.exchanger, stepper
+    if not shares_model:
+        watch.follow(manager)
     scheduler = _scheduler(lr_scheduler, client, settings)
 
     engine = DeepSpeedEngine(manager, stepper, scheduler, settings, raw, mpu)
