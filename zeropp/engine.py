@@ -17,6 +17,7 @@ from zeropp.config import Config
 from zeropp.data import build_loader
 from zeropp.errors import RankError, UsageError
 from zeropp.getters import SettingGetters
+from zeropp.monitor.memory import explains
 from zeropp.monitor.monitor import Monitor
 from zeropp.monitor.steps import SAVING
 from zeropp.optim.stepper import Stepper
@@ -117,6 +118,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
 
     # Training
 
+    @explains("forward")
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings.fp16.enabled and self._settings.fp16.auto_cast:
             args, kwargs = torch_private.tree_map_only(Tensor, _to_half, (args, kwargs))
@@ -126,6 +128,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         with self._monitor.phase("forward"), autocast:
             return self.module(*args, **kwargs)
 
+    @explains("backward")
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
@@ -142,6 +145,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
         """Count a micro-batch, and update the weights if it was the step's last."""
         self._step(lr_kwargs, keep_gradients=False)
 
+    @explains("the step")
     def _step(self, lr_kwargs: dict[str, Any] | None = None, keep_gradients: bool = False) -> None:
         """With `keep_gradients`, they can be read until `zero_grad` or the next backward."""
         stepper = self._require_stepper("step")
@@ -182,6 +186,7 @@ class DeepSpeedEngine(SettingGetters, nn.Module):
             self.lr_scheduler.step(**lr_kwargs)
         self._monitor.after_update(progress.global_steps, samples, progress.global_samples)
 
+    @explains("the step")
     def _clip_gradients(self, max_norm: float) -> Tensor:
         """Clip the 2-norm of all gradients, with no pass over them. Returns the norm before."""
         norm = self._runtime.clip_gradients(self._require_stepper("clip gradients"), max_norm)
