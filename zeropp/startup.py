@@ -14,6 +14,7 @@ from zeropp import log, torch_private
 from zeropp.comm import meshes, timeouts
 from zeropp.comm.bootstrap import init_distributed
 from zeropp.comm.collective import Action
+from zeropp.comm.latest_groups import latest
 from zeropp.comm.mesh import Mesh
 from zeropp.comm.world import current_world
 from zeropp.config import Config, ConfigSource, load_config, read_config
@@ -91,7 +92,7 @@ def initialize(
     size, trains = settings.sequence_parallel_size, client is not None
     mpu, grid = starting.prepare(model, mpu, size, hosts, grid, trains)
     grid = dataclasses.replace(grid, tensor_size=settings.tensor_size)
-    tensors.split_layers(model, client, settings, hosts)
+    mpu = latest.mpu = tensors.split_layers(model, client, settings, hosts) or mpu
     groups = group_indices(client)
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups), grid.rows)
     earlier = _earlier_managers(model, hosts.among(grid.row))

@@ -34,7 +34,7 @@ def test_the_ranks_pieces_tile_every_tensor_once(sizes, nodes, per_node):
         assert len(shard) % QUANT_GROUP == 0 and shard.start == (local * nodes + node) * len(shard)
         for piece in cut_pieces(slots, shard):
             assert shard.start + piece.offset == piece.slot.offset + piece.start
-            piece.of_whole(covered[piece.slot]).add_(1)
+            covered[piece.slot].view(-1)[piece.start :][: piece.length].add_(1)
     assert all((counts == 1).all() for counts in covered.values())
 
 

@@ -17,7 +17,7 @@ from torch import nn
 import zeropp
 from zeropp.cli.main import main
 from zeropp.torch_private import holders
-from zeropp.utils import safe_get_full_grad, safe_get_full_optimizer_state
+from zeropp.utils import groups, safe_get_full_grad, safe_get_full_optimizer_state
 
 pytestmark = pytest.mark.slow
 FAMILIES = "llama", "tied llama", "qwen3", "gemma", "phi3"
@@ -114,6 +114,20 @@ def test_a_rank_holds_its_share_and_the_graph_holds_no_weights(ranks):
     assert [each[1:] for each in ranks.run(4, hold, 3, 2)] == [(4, 0)] * 4
 
 
+def count_all_reduces():
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    engine = oracle.start(Language, config(1, 2), sgd)
+    loss = engine(oracle.draw(engine.module, 0, 0))
+    with CommDebugMode() as calls:
+        engine.backward(loss)
+    return calls.get_comm_counts()[torch.ops.c10d_functional.all_reduce]
+
+
+def test_backward_all_reduces_twice_for_each_layer_and_once_for_the_head(ranks):
+    assert ranks.run(2, count_all_reduces) == [5, 5]
+
+
 def script(model, backward, step, is_first):
     """What a script does to the plain model. Returns what it saw."""
     down = model.lm.model.layers[0].mlp.down_proj.weight
@@ -191,10 +205,10 @@ def test_a_group_keeps_the_same_bits_with_dropout_and_other_seeds(ranks):
     assert first == second != third
 
 
-def resume(stage, size, load, save, steps):
-    make = partial(Language, "wide")
-    batches = dist.get_world_size() // size
-    engine = oracle.start(make, config(stage, size, accumulation=4 // batches), oracle.adamw)
+def resume(stage, size, optimizer, load, save, steps):
+    make, batches = partial(Language, "wide"), dist.get_world_size() // size
+    ways = {"optimizer_steps": "whole_tensors" if stage % 2 else "auto"}
+    engine = oracle.start(make, config(stage, size, 4 // batches, zeropp=ways), optimizer)
     if load:
         engine.load_checkpoint(load)
     advance(engine, steps)
@@ -202,24 +216,29 @@ def resume(stage, size, load, save, steps):
     engine.save_16bit_model(save, "model.safetensors")
     streamed = {name: tensor.cpu() for name, tensor in engine.named_weights()}
     named = engine.module.named_parameters()
-    return streamed, {n: safe_get_full_optimizer_state(p, "exp_avg").cpu() for n, p in named}
+    return streamed, {name: moment_of(engine.optimizer.state[param]) for name, param in named}
 
 
-def test_a_checkpoint_resumes_at_other_sizes_and_exports_whole_tensors(ranks, tmp_path):
+def moment_of(state):
+    return state["exp_avg" if "exp_avg" in state else "momentum"].clone().cpu()
+
+
+@pytest.mark.parametrize("optimizer", [oracle.adamw, oracle.normed])
+def test_a_checkpoint_resumes_at_other_sizes_and_exports_whole_tensors(ranks, tmp_path, optimizer):
     load = None
-    for step, (stage, size) in enumerate([(3, 2), (1, 2), (2, 4), (3, 1), (0, 2)]):
-        save = tmp_path / str(step)
-        streamed, moments = ranks.run(4, resume, stage, size, load, save, range(step, step + 1))[3]
+    for step, (stage, size) in enumerate([(3, 2), (2, 2), (2, 4), (3, 1), (0, 2), (1, 2)]):
+        save, steps = tmp_path / str(step), range(step, step + 1)
+        streamed, moments = ranks.run(4, resume, stage, size, optimizer, load, save, steps)[3]
         load = save
-    optimizers = []
+    made = []
 
-    def adamw(model):
-        optimizers.append((model, oracle.adamw(model)))
-        return optimizers[0][1]
+    def recorded(model):
+        made.extend([model, optimizer(model)])
+        return made[1]
 
-    expected = oracle.train_plain(partial(Language, "wide"), 4, config(0, 1), adamw, steps=5)[1]
-    ((model, optimizer),) = optimizers
-    theirs = {n: optimizer.state[p]["exp_avg"].cpu() for n, p in model.named_parameters()}
+    expected = oracle.train_plain(partial(Language, "wide"), 4, config(0, 1), recorded, steps=6)[1]
+    model, plain = made
+    theirs = {name: moment_of(plain.state[param]) for name, param in model.named_parameters()}
     torch.testing.assert_close(moments, theirs, rtol=0, atol=2e-5)
     main(["consolidate", str(load), str(tmp_path / "out")])
     files = (folder / "model.safetensors" for folder in (load, tmp_path / "out"))
@@ -279,12 +298,10 @@ def refusals():
             oracle.start(make, settings, optimizer)
         return str(caught.value)
 
-    owners = {"optimizer_steps": "whole_tensors"}
     assert "num_key_value_heads is 2. Use one of [1, 2]" in refusal(Language, config(1, 4))
     assert "Stack has no plan" in refusal(oracle.Stack, config(1, 2))
     assert "4 ranks do not split" in refusal(Language, config(1, 3))
     assert "with sequence_parallel" in refusal(Language, config(1, 2, sequence_parallel_size=2))
-    assert "whole on one rank" in refusal(Language, config(1, 2, zeropp=owners), oracle.normed)
     assert "2 in the model's split and 4 in the config" in refusal(split_by_torch, config(1, 4))
     with Log() as log:  # a reward model is given the config of the one that is trained
         teacher = oracle.start(oracle.Stack, config(3, 2), oracle.configured)
@@ -293,6 +310,8 @@ def refusals():
 
     engine = oracle.start(Language, config(1, 2, train_batch_size=16), sgd)  # as Trainer counts
     assert engine.train_batch_size() == 8
+    place = groups.get_data_parallel_rank(), groups.get_tensor_model_parallel_rank()
+    assert place == divmod(dist.get_rank(), 2)
     (batch,) = next(iter(engine.deepspeed_io([(n,) for n in range(16)])))
     advance(engine, range(1))
     with pytest.raises(zeropp.ZeroppError, match="share split layers, but gave Language different"):

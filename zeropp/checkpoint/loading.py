@@ -221,7 +221,9 @@ class _Loader:
 
     def _moments_of(self, slot: Slot) -> dict[str, Stored]:
         moments = self._moments.get(self._slots.get(slot, ""), {})
-        return {key: as_split(stored, slot.split) for key, stored in moments.items()}
+        assert self._state.stepper is not None
+        split = self._state.stepper.updater_of[slot].split_of(slot)
+        return {key: as_split(stored, split) for key, stored in moments.items()}
 
     def _usable_local_state(self, saved: dict[str, Stored]) -> dict[str, Stored]:
         checkpoint, model = self.checkpoint, self._model

@@ -83,7 +83,7 @@ class Manifest(_Model):
     local_signature: str
     kinds: dict[str, Kind]
     aliases: dict[str, str]
-    # For each weight that is kept in parts, with its optimizer state: the dimension and the count.
+    # For each of the `tensors` that is kept in parts: the dimension that is cut, and the count.
     splits: dict[str, tuple[Count, Count]] = {}
     files: list[File]
     tensors: dict[str, Entry]

@@ -19,15 +19,11 @@ def join_parts(
 ) -> dict[str, Stored]:
     """Return each of a manifest's `tensors` that its `splits` apply to, in the plain order."""
     joined: dict[str, Stored] = {}
-    for key, stored in tensors.items() if splits else ():
-        section, _, name = key.partition("/")
-        name = name.partition("/")[2] if section == "optimizer" else name
-        if section in ("weights", "optimizer") and name in splits:
-            dim, parts = splits[name]
-            if not (dim < len(stored.shape) and 1 < parts <= ranks):
-                raise ValueError(f"{key} cannot be split as stated")
-            if stored.numel:
-                joined[key] = _Joined.of(stored, Split(stored.shape, dim, parts))
+    for key, (dim, parts) in splits.items():
+        stored = tensors[key]
+        if not (stored.numel and dim < len(stored.shape) and 1 < parts <= ranks):
+            raise ValueError(f"{key} cannot be split as stated")
+        joined[key] = _Joined.of(stored, Split(stored.shape, dim, parts))
     return joined
 
 

@@ -112,11 +112,7 @@ def save(
         "local_signature": local_signature(model),
         "kinds": inventory.kinds,
         "aliases": inventory.aliases,
-        "splits": {
-            name: (slot.split.dim, slot.split.parts)
-            for slot, name in inventory.sharded.items()
-            if slot.split and slot.split.rows > 1
-        },
+        "splits": dict(_splits(state, inventory, keys)),
     }
     plan = Plan(
         directory=place.absolute() if isinstance(place := locate(), Path) else place,
@@ -246,6 +242,18 @@ def _shards(
             uneven = {key: own[key] for key in keys[name].uneven if key in own}
             record = optimizer_state.record_of(piece, name, whole=updater.replicates)
             yield from _record(record, values.encode(uneven, name))
+
+
+def _splits(
+    state: TrainingState, inventory: Inventory, keys: dict[str, Sorted]
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The key of each tensor whose elements are not in the plain order, and how it is split."""
+    for slot, name in inventory.sharded.items():
+        if (split := slot.split) and split.rows > 1 and slot.numel:
+            yield f"weights/{name}", (split.dim, split.parts)
+            if name in keys and state.stepper and state.stepper.updater_of[slot].split_of(slot):
+                for key in keys[name].elementwise:
+                    yield f"optimizer/{key}/{name}", (split.dim, split.parts)
 
 
 def _differs(name: str, offers: list[_Offer]) -> bool:

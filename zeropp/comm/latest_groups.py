@@ -41,6 +41,20 @@ def get_model_parallel_world_size() -> int:
     return dist.get_world_size() // dist.get_world_size(get_sequence_data_parallel_group())
 
 
+def get_tensor_model_parallel_group() -> Any:
+    if not hasattr(latest.mpu, "get_tensor_model_parallel_group"):
+        raise UsageError("There is no tensor group. Initialize with tensor_parallel first.")
+    return latest.mpu.get_tensor_model_parallel_group()
+
+
+def get_tensor_model_parallel_world_size() -> int:
+    return dist.get_world_size(get_tensor_model_parallel_group())
+
+
+def get_tensor_model_parallel_rank() -> int:
+    return dist.get_rank(get_tensor_model_parallel_group())
+
+
 def get_sequence_parallel_group() -> Any:
     if (group := _sequence_group()) is None:
         raise UsageError(

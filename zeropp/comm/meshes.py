@@ -43,7 +43,8 @@ class Meshes(NamedTuple):
 def find_grid(job: Mesh, mpu: Any = None, data_group: Any = None) -> Grid:
     """Return the grid of `mpu`, or else of `data_group`'s rows, or else of one row. Collective."""
     own: tuple[Ranks, Ranks | None] | str = job.grid.row, None
-    if mpu is not None and not hasattr(mpu, "sequence_group"):  # whose ranks all shard together
+    shards_together = hasattr(mpu, "sequence_group") or isinstance(mpu, TensorMpu)
+    if mpu is not None and not shards_together:
         own = _groups_of(mpu)
     elif data_group is not None:
         own = _ranks_of(data_group), None
@@ -91,14 +92,23 @@ def connect(job: Mesh, grid: Grid, config: Config) -> tuple[Meshes, Policy]:
     return Meshes(job, row, step, job.among(grid.column), experts), policy
 
 
-def tensor_device_mesh(job: Mesh, size: int) -> Any:
-    """Return torch's mesh of this rank and its neighbours, `size` in all. Collective."""
-    made = job.world.device_meshes
-    if size not in made:
-        job.barrier(Action.CONNECT_GROUP())  # torch would wait in silence for a rank that failed
-        shape, axes = (job.size // size, size), ("data", "tensor")
-        made[size] = init_device_mesh(job.world.device.type, shape, mesh_dim_names=axes)["tensor"]
-    return made[size]
+class TensorMpu:
+    """torch's groups for tensor parallelism among `size` neighbours, under Megatron's names."""
+
+    def __init__(self, job: Mesh, size: int) -> None:
+        """Collective."""
+        made = job.world.device_meshes
+        if size not in made:
+            job.barrier(Action.CONNECT_GROUP())  # torch would wait in silence for a failed rank
+            shape, axes = (job.size // size, size), ("data", "tensor")
+            made[size] = init_device_mesh(job.world.device.type, shape, mesh_dim_names=axes)
+        self._data_mesh, self.tensor_mesh = made[size]["data"], made[size]["tensor"]
+
+    def get_data_parallel_group(self) -> Any:
+        return self._data_mesh.get_group()
+
+    def get_tensor_model_parallel_group(self) -> Any:
+        return self.tensor_mesh.get_group()
 
 
 def _two_tracks_are_safe(job: Mesh) -> bool:

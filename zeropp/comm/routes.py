@@ -49,11 +49,11 @@ def plan_route(span: Span, owner: int, hops: Hops) -> Route:
 
 
 class Move(NamedTuple):
-    """A route with its buffers: flat tensors of one dtype, which are on the host if offloaded."""
+    """A route with its buffers, which have one dtype and are on the host if offloaded."""
 
     route: Route
     piece: Tensor
-    whole: Tensor | None  # None except on the owner
+    whole: Tensor | None  # None except on the owner. It may be a strided part of a tensor
 
 
 def to_owners(mesh: Mesh, moves: Sequence[Move]) -> None:
@@ -67,7 +67,7 @@ def to_owners(mesh: Mesh, moves: Sequence[Move]) -> None:
         mesh.links[depth].exchange(passed_on, collected)
     for (_, _, whole), buffer in zip(moves, buffers, strict=True):
         if whole is not None and whole is not buffer:
-            whole.copy_(buffer, non_blocking=True)
+            whole.copy_(buffer.view_as(whole), non_blocking=True)
 
 
 def to_shards(mesh: Mesh, moves: Sequence[Move]) -> None:
@@ -75,7 +75,7 @@ def to_shards(mesh: Mesh, moves: Sequence[Move]) -> None:
     buffers = [_buffer(mesh, move) for move in moves]
     for (_, _, whole), buffer in zip(moves, buffers, strict=True):
         if whole is not None and whole is not buffer:
-            buffer.copy_(whole, non_blocking=True)
+            buffer.view_as(whole).copy_(whole, non_blocking=True)
     for depth, link in enumerate(mesh.links):
         link.exchange(*_messages(moves, buffers, depth))
     for (route, piece, _), buffer in zip(moves, buffers, strict=True):
@@ -108,7 +108,7 @@ def _buffer(mesh: Mesh, move: Move) -> Tensor:
     """Return a device buffer for the route's `reach`: the move's own tensor, if that fits."""
     route, piece, whole = move
     at_hand = piece if whole is None else whole
-    if len(at_hand) == len(route.reach) and at_hand.device == mesh.world.device:
+    if at_hand.shape == (len(route.reach),) and at_hand.device == mesh.world.device:
         return at_hand
     return torch.empty(len(route.reach), dtype=piece.dtype, device=mesh.world.device)
 

@@ -25,16 +25,24 @@ from zeropp.plan.topology import own_range
 from zeropp.state.bucket import Bucket
 from zeropp.state.edits import Watch, any_changed
 from zeropp.state.gradients import Gradients
+from zeropp.state.shards import spans_of
 from zeropp.state.store import MemoryStore, Store
 
 
 class _RoutedTensor(NamedTuple):
-    """A tensor that this rank sends, receives or passes on."""
+    """A tensor, or a part of a split one, that this rank sends, receives or passes on."""
 
     bucket: Bucket
     piece: Piece  # may be empty
     route: Route
     copy: Tensor | None  # of the whole master; None except on the owner
+    part: int
+
+    def move(self, shard: Tensor, whole: Tensor | None) -> Move:
+        if whole is not None and (split := self.piece.slot.split):
+            whole = split.part_of(whole, self.part)
+            whole = whole.view(-1) if whole.is_contiguous() else whole
+        return Move(self.route, self.piece.of_shard(shard), whole)
 
 
 class OwnerUpdater(ClientUpdater):
@@ -56,7 +64,9 @@ class OwnerUpdater(ClientUpdater):
         self._owners: dict[Slot, int] = {}  # each owner's shard index; empty with one shard
         super().__init__(nest, tables, buckets, self._assign(), threads)
         all_routed = [each for turn in self._turns.values() for each in turn]
-        self._copies: list[Store] = [MemoryStore(t.copy) for t in all_routed if t.copy is not None]
+        self._copies: list[Store] = [
+            MemoryStore(t.copy) for t in all_routed if t.copy is not None and not t.part
+        ]
         self._shared = list({each.bucket: None for each in all_routed if each.piece.length})
         self._watches: list[Watch] | None = None  # None if the copies may be out of date
         if self._mesh.links:
@@ -67,19 +77,22 @@ class OwnerUpdater(ClientUpdater):
         hops, masters = self._mesh.hops, {}
         homes = {slot: bucket for bucket in self._buckets for slot in bucket.slots if slot.numel}
         pieces = {piece.slot: piece for bucket in self._buckets for piece in bucket.pieces}
-        spans = [Span(slot.offset, slot.numel, bucket.numel) for slot, bucket in homes.items()]
+        spans = [Span(s.stretches[0].start, s.numel, bucket.numel) for s, bucket in homes.items()]
         own_shard = own_range(self._mesh.shards, hops).start
-        for (slot, bucket), span, owner in zip(homes.items(), spans, assign_owners(spans, hops)):
-            route = routes.plan_route(span, owner.shard, hops)
-            piece, copy = pieces.get(slot, Piece(slot, 0, 0, 0)), None
+        for (slot, bucket), owner in zip(homes.items(), assign_owners(spans, hops)):
+            ways = [routes.plan_route(s, owner.shard, hops) for s in spans_of(slot, bucket.numel)]
+            nothing, copy = Piece(slot, 0, 0, 0), None
+            piece, travels = pieces.get(slot, nothing), any(route.travels for route in ways)
             if hops:
                 self._owners[slot] = owner.shard
             if owner.shard == own_shard:
-                copy = self._allocate(slot.numel, torch.float32) if route.travels else None
+                copy = self._allocate(slot.numel, torch.float32) if travels else None
                 whole = piece.of_shard(bucket.master.resident()) if copy is None else copy
                 masters[Piece(slot, 0, 0, slot.numel)] = whole.view(slot.shape)
-            if route.travels:
-                self._turns[owner.turn].append(_RoutedTensor(bucket, piece, route, copy))
+            for part, route in enumerate(ways):
+                if route.travels or copy is not None:
+                    own = piece if route.piece else nothing
+                    self._turns[owner.turn].append(_RoutedTensor(bucket, own, route, copy, part))
         return masters
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
@@ -143,13 +156,13 @@ class OwnerUpdater(ClientUpdater):
         wholes: dict[Slot, Tensor] = {}
 
         def move(routed: _RoutedTensor) -> Move | None:
-            bucket, piece, route, copy = routed
-            if bucket not in sums or piece.slot not in active:
+            bucket, slot = routed.bucket, routed.piece.slot
+            if bucket not in sums or slot not in active:
                 return None
             total = sums[bucket].total.read()
-            if copy is not None:
-                wholes[piece.slot] = self._allocate(len(copy), total.dtype)
-            return Move(route, piece.of_shard(total), wholes.get(piece.slot))
+            if routed.copy is not None and slot not in wholes:
+                wholes[slot] = self._allocate(slot.numel, total.dtype)
+            return routed.move(total, wholes.get(slot))
 
         self._carry(Action.GRADIENTS_TO_OWNERS(self._name), routes.to_owners, move, routine=True)
         return wholes
@@ -158,8 +171,7 @@ class OwnerUpdater(ClientUpdater):
         self, what: Collective, carry: Callable[[Mesh, Sequence[Move]], None], routine: bool
     ) -> None:
         def move(routed: _RoutedTensor) -> Move:
-            bucket, piece, route, copy = routed
-            return Move(route, piece.of_shard(bucket.master.resident()), copy)
+            return routed.move(routed.bucket.master.resident(), routed.copy)
 
         self._carry(what, carry, move, routine)
         self._watches = [Watch(bucket.master.read()) for bucket in self._shared]

@@ -128,13 +128,10 @@ class ShardedUpdater(ClientUpdater):
         self._shard_plain_state()
         if (gathered := self._shards.bytes_gathered - gathered) and not self._has_gathered:
             self._has_gathered = True
-            cure = (
-                " If it updates each tensor without looking at the others, "
-                '"zeropp": {"optimizer_steps": "whole_tensors"} gives each to one rank.'
-            )
             log.warn(
                 f"{type(self._nest[0]).__name__} needs whole tensors, so every rank gathers "
-                f"{gathered:,} bytes in a step." + cure * (self._shards.mesh.grid.tensor_size == 1)
+                f"{gathered:,} bytes in a step. If it updates each tensor without looking at the "
+                'others, "zeropp": {"optimizer_steps": "whole_tensors"} gives each to one rank.'
             )
         # An optimizer may also move a tensor that got no gradient, as Lookahead does.
         yield from map(self._finish, self._buckets)

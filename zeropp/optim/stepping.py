@@ -58,28 +58,24 @@ def has_kernel(optimizer: Optimizer) -> bool:
 def choose_stepping(client: Optimizer, config: Config, hosts: Mesh) -> dict[Optimizer, Stepping]:
     """Choose for each optimizer in `client`. Collective, and refuses on every rank or on none."""
     chosen = {part: _choose(part, config) for part in parts_of(client)}
-    for part in (part for part in chosen if chosen[part] is Stepping.WHOLE):
-        if config.tensor_size > 1:  # owners have routes only to tensors that lie in one stretch
-            _check_needs_no_owner(part, config)
-            chosen[part] = Stepping.SHARDED
     for part, stepping in chosen.items():
         if stepping is Stepping.FUSED:
             continue
         _check_copies_of_weights(part, hosts)
         unsharded = "as configured has no fused kernel, so every rank runs its own step."
-        report = (
-            _REPORTS[stepping]
-            if config.zero_optimization.stage or config.tensor_size > 1
-            else unsharded
-        )
+        report = _REPORTS[stepping] if _shards_state(config) else unsharded
         log.info(f"{type(part).__name__} {report}")
     return chosen
+
+
+def _shards_state(config: Config) -> bool:
+    return config.zero_optimization.stage > 0 or config.tensor_size > 1
 
 
 def _choose(optimizer: Optimizer, config: Config) -> Stepping:
     if has_kernel(optimizer):
         return Stepping.FUSED
-    if not config.zero_optimization.stage and config.tensor_size == 1:
+    if not _shards_state(config):
         return Stepping.SHARDED  # over one shard, which makes them plain tensors
     step_class = _class_with_step(type(optimizer))
     is_untouched = replaced_step(optimizer) is None
@@ -90,20 +86,6 @@ def _choose(optimizer: Optimizer, config: Config) -> Stepping:
     if configured := _CONFIGURED.get(config.zeropp.optimizer_steps):
         return configured
     return Stepping.WHOLE if is_untouched and _is_known_by_name(optimizer) else Stepping.SHARDED
-
-
-def _check_needs_no_owner(optimizer: Optimizer, config: Config) -> None:
-    if _has_native_kernels(optimizer) or config.zeropp.optimizer_steps == "whole_tensors":
-        raise UsageError(
-            f"{type(optimizer).__name__} needs each tensor whole on one rank, which does not "
-            "combine with tensor_parallel. For 8-bit state, use torch's AdamW with "
-            'zeropp.optimizer_state_bits. Otherwise leave zeropp.optimizer_steps at "auto".'
-        )
-
-
-def _has_native_kernels(optimizer: Optimizer) -> bool:
-    library = _class_with_step(type(optimizer)).__module__.partition(".")[0]
-    return library in ("bitsandbytes", "torchao")
 
 
 def _class_with_step(kind: type) -> type:
@@ -122,7 +104,7 @@ def _is_own_step(kind: type) -> bool:
 def _is_known_by_name(optimizer: Optimizer) -> bool:
     """Whether it is another library's Muon, Shampoo or the like, which steps each tensor alone."""
     step_class = _class_with_step(type(optimizer))
-    if _has_native_kernels(optimizer):
+    if step_class.__module__.partition(".")[0] in ("bitsandbytes", "torchao"):
         return len(nesting.nested_optimizers(optimizer)) == 1
     overrides = any(_is_known(base) for base in step_class.__mro__[1:])
     code = getattr(inspect.unwrap(vars(step_class)["step"]), "__code__", None)

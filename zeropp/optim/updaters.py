@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zeropp import torch_private
 from zeropp.plan.layout import Piece, Slot
+from zeropp.plan.splits import Split
 from zeropp.state.bucket import Bucket
 from zeropp.state.gradients import Gradients
 from zeropp.state.sharded import own_piece, unsharded
@@ -88,6 +89,10 @@ class Updater(ABC):
     def owner_of(self, slot: Slot) -> int | None:
         """Return the shard index of the rank with all of `slot`'s state, or None if sharded."""
         return None
+
+    def split_of(self, slot: Slot) -> Split | None:
+        """Return the parts in which `slot`'s state is kept. An owner has it in the plain order."""
+        return slot.split if self.owner_of(slot) is None else None
 
     def has_state(self, piece: Piece) -> bool:
         """False until a step, a load or a script has given `piece` some state."""

@@ -98,7 +98,7 @@ class _Handle:
         if value.numel() != expected:
             raise UsageError(f"{self.slot.name} needs {expected} values, not {value.numel()}.")
         value = unsharded(value.detach())
-        return self.piece.of_whole(value) if whole else value.reshape(-1)
+        return self._layout.cut(value) if whole else value.reshape(-1)
 
 
 _Select = Callable[[_Handle], Tensor | None]

@@ -131,9 +131,6 @@ class Piece(NamedTuple):
         part = shard[self.offset : self.offset + self.length * self.slot.width]
         return part.view(self.slot.dtype) if self.slot.dtype else part
 
-    def of_whole(self, whole: Tensor) -> Tensor:
-        return in_parts(self.slot.split, whole.reshape(-1))[self.start : self.start + self.length]
-
 
 def cut_pieces(slots: Sequence[Slot], shard: range) -> list[Piece]:
     """Return the non-empty pieces of `slots` that lie in `shard`, a range of the buffer."""

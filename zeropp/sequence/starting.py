@@ -53,5 +53,4 @@ def prepare(
         raise ConfigError(f"{_KEY} does not combine with a model-parallel mpu. Leave one out.")
     elif latest.sequence_group is not None:
         forwards.keep_whole(model, trains)
-    latest.mpu = mpu
     return mpu, dataclasses.replace(grid, sequence_size=size)

@@ -1,7 +1,9 @@
 """Taking in a model whose weights are DTensors, and giving it plain ones again."""
 
+import functools
+import importlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -45,9 +47,10 @@ def adopt(model: nn.Module, plain: Mapping[Any, nn.Parameter]) -> None:
         params = torch_private.registries(module)[0]
         weights = {name: _distribution(p) for name, p in params.items() if is_distributed(p)}
         params.update({name: plain[params[name]] for name in weights})
-        sums_gradients, unsplit = _remove_gradient_sum(module), _unsplit_forward(module)
-        if weights or sums_gradients or unsplit != module.forward:
-            SplitForward(module, unsplit, weights, sums_gradients)
+        sums_gradients, closure = _remove_gradient_sum(module), _closure_around_forward(module)
+        if weights or sums_gradients or closure:
+            unsplit = closure.get("original_forward", module.forward)
+            SplitForward(module, unsplit, weights, sums_gradients, _input_wrapper(closure))
 
 
 def _distribution(param: Any) -> Distribution:
@@ -58,11 +61,18 @@ def _distribution(param: Any) -> Distribution:
     return Distribution(type(param), layout, split)
 
 
-def _unsplit_forward(module: nn.Module) -> Any:
-    """transformers converts a layer's inputs and outputs in a closure around its `forward`."""
-    if getattr(forward := module.forward, "__name__", "") != "tp_forward":
-        return forward
-    return inspect.getclosurevars(forward).nonlocals["original_forward"]
+def _closure_around_forward(module: nn.Module) -> Mapping[str, Any]:
+    """transformers converts a layer's inputs and outputs in a closure. Return its variables."""
+    is_theirs = getattr(module.forward, "__name__", "") == "tp_forward"
+    return inspect.getclosurevars(module.forward).nonlocals if is_theirs else {}
+
+
+def _input_wrapper(closure: Mapping[str, Any]) -> Callable[[Tensor], Tensor] | None:
+    style: Any = closure.get("self")
+    if type(style).__name__ != "ColwiseParallel":
+        return None
+    wrap = importlib.import_module("torch.distributed.tensor").DTensor.from_local
+    return functools.partial(wrap, device_mesh=closure["mesh"], placements=[style.input_layouts])
 
 
 def _remove_gradient_sum(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The ranks that compute one batch together, and what they settle before each forward."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,12 +21,24 @@ class TensorGroup:
         self.runtime, self._mesh = runtime, step.innermost(runtime.model.policy.tensor_depth)
         self.size, self._may_go_alone = self._mesh.size, may_go_alone
         self._is_alone = False  # in the open forward
+        self._shared: tuple[Tensor, int, Tensor] | None = None  # see `shared_input`
 
     @property
     def is_computing(self) -> bool:
         """Whether layers run split. Otherwise this rank reads their weights whole, by itself."""
         is_running = torch.compiler.is_dynamo_compiling() or self.runtime.schedule.running
         return is_running and not self._is_alone
+
+    def shared_input(self, tensor: Tensor, wrap: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return `wrap(tensor)`, and the same result to consecutive layers with this input.
+
+        Queries, keys and values each have a partial gradient for their input. With one DTensor
+        between them, autograd adds those first, and one all-reduce does for the three.
+        """
+        version = torch_private.version(tensor)
+        if self._shared is None or self._shared[0] is not tensor or self._shared[1] != version:
+            self._shared = tensor, version, wrap(tensor)
+        return self._shared[2]
 
     def hook(self) -> list[hooks.Hook]:
         """Watch each module at which a forward can start. Stage 3's own hooks run first."""
@@ -50,7 +63,8 @@ class TensorGroup:
         @hooks.ours
         @torch.compiler.disable
         def end(*_: Any) -> None:
-            self._is_alone &= bool(schedule.stack)
+            if not schedule.stack:
+                self._is_alone, self._shared = False, None
 
         return [
             module.register_forward_pre_hook(begin, with_kwargs=True),

@@ -43,8 +43,13 @@ class SplitForward:
         plain: Callable[..., Any],
         weights: dict[str, Distribution],
         sums_gradients: bool,
+        wrap_input: Callable[[Tensor], Tensor] | None,
     ) -> None:
-        """`sums_gradients` is for whole weights that see only a rank's heads, such as `q_norm`."""
+        """`sums_gradients` is for whole weights that see only a rank's heads, such as `q_norm`.
+
+        `wrap_input` is for a layer whose input is whole: it makes the DTensor that the layer would.
+        """
+        self._wrap_input = wrap_input
         self.module, self.weights, self._sums_gradients = module, weights, sums_gradients
         self.__wrapped__, self._split_forward = plain, module.forward
         # torch converts inputs and outputs in hooks, which we cannot leave out.
@@ -69,6 +74,8 @@ class SplitForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._group is None or not self._group.is_computing:
             return self._run_whole(args, kwargs)
+        if self._wrap_input and args and _gets_gradient(args[0]):
+            args = self._group.shared_input(args[0], self._wrap_input), *args[1:]
         params, kept = self._params, dict(self._params)
         try:
             for name, weight in self.weights.items():
@@ -108,6 +115,12 @@ class SplitForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)  # it loads without zeropp
+
+
+def _gets_gradient(tensor: object) -> bool:
+    """A compiled graph keeps nothing between layers, so there each converts its own input."""
+    is_recorded = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
+    return is_recorded and type(tensor) is Tensor and tensor.requires_grad
 
 
 class _PartOf(torch.autograd.Function):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from zeropp import log, torch_private
 from zeropp.comm.mesh import Mesh
-from zeropp.comm.meshes import tensor_device_mesh
+from zeropp.comm.meshes import TensorMpu
 from zeropp.config import Config
 from zeropp.config.values import number_if_written_as_one
 from zeropp.errors import ConfigError, UsageError
@@ -61,20 +61,25 @@ def with_size(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     return config | {"tensor_parallel": block | {"autotp_size": size}}
 
 
-def split_layers(model: nn.Module, client: Optimizer | None, config: Config, hosts: Mesh) -> None:
+def split_layers(
+    model: nn.Module, client: Optimizer | None, config: Config, hosts: Mesh
+) -> TensorMpu | None:
     """Give each layer that is split, or is to be, a `SplitForward`. Collective."""
+    size = config.tensor_size
+    mpu = TensorMpu(hosts, size) if size > 1 else None
     if dtensors := [param for _, param in adopting.dtensors_of(model)]:
-        adopting.check_dtensors(model, config.tensor_size, hosts.rank)
+        adopting.check_dtensors(model, size, hosts.rank)
         _take_as_split(model, client, dtensors, hosts)
-    elif config.tensor_size > 1 and not _forwards(model):
+    elif mpu and not _forwards(model):
         try:
-            plan = tensor_plan(model, config.tensor_size, tiles=bool(config.zeropp.tile_tokens))
+            plan = tensor_plan(model, size, tiles=bool(config.zeropp.tile_tokens))
         except NoPlan as lack:
             if client is not None:
                 raise
             log.warn(str(lack))  # frameworks give a reward model the config of the one they train
         else:
-            _split_by_plan(model, plan, tensor_device_mesh(hosts, config.tensor_size))
+            _split_by_plan(model, plan, mpu.tensor_mesh)
+    return mpu
 
 
 def _take_as_split(

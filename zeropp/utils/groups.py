@@ -9,6 +9,9 @@ from zeropp.comm.latest_groups import (
     get_sequence_parallel_group,
     get_sequence_parallel_rank,
     get_sequence_parallel_world_size,
+    get_tensor_model_parallel_group,
+    get_tensor_model_parallel_rank,
+    get_tensor_model_parallel_world_size,
 )
 
 __all__ = [
@@ -20,6 +23,9 @@ __all__ = [
     "get_sequence_parallel_group",
     "get_sequence_parallel_rank",
     "get_sequence_parallel_world_size",
+    "get_tensor_model_parallel_group",
+    "get_tensor_model_parallel_rank",
+    "get_tensor_model_parallel_world_size",
 ]
 
 # accelerate and Trainer ask by these names.
