@@ -27,6 +27,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from zeropp.engine import DeepSpeedEngine
+from zeropp.sequence.tiles.forward import Forward
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ PAGE = (DOCS / "recipes.md").read_text()
 FILES = dict(re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
 LINES = re.sub(r" \\\n +", " ", PAGE).splitlines()
 SMALLER = {
-    '"tile_tokens": 4096': '"tile_tokens": 24',
+    '"tile_tokens": 4096': '"tile_tokens": 96',
     '"sequence_parallel_size": 4': '"sequence_parallel_size": 2',
     '"gradient_accumulation_steps": 4': '"gradient_accumulation_steps": 2',
     '"autoep_size": 16': '"autoep_size": 2',
@@ -57,7 +58,7 @@ def home(tmp_path_factory, pretrained):
     tasks = [{"prompt": TEXT[:length], "answer": "x"} for length in range(1, 25)]
     (home / "tasks.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 128}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 256}
     sizes |= {"vocab_size": len(VOCABULARY), "eos_token_id": 0, "initializer_range": 0.05}
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     dense, mixture = (
@@ -90,11 +91,16 @@ def run_script(folder, words, preempted_at=None):
             signal.raise_signal(signal.SIGTERM)
         step(engine, *args, **kwargs)
         report.update(engine.stats(), steps=engine.global_steps)
+        offloader = engine._manager.offloader
+        report["offloaded"] = bool(offloader and offloader.arena.nbytes)
+        report["tiled"] = any(map(Forward.of, engine.module.modules()))
 
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         stack.enter_context(mock.patch.object(DeepSpeedEngine, "_step", watched_step))
+        # As on a GPU, so that offload to the host moves something.
+        stack.enter_context(mock.patch("zeropp.plan.policy.has_own_memory", lambda device: True))
         local_rank = f"--local_rank={dist.get_rank()}"
         stack.enter_context(mock.patch.object(sys, "argv", [words[0], local_rank, *words[1:]]))
         output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -153,12 +159,8 @@ def gap(run, wanted, start):
     return ((a - b).norm() / (b - c).norm()).item()
 
 
-@pytest.fixture(scope="module")
-def full(pair, home):
-    return launch(pair, home, "--deepspeed stage3.json", TINY)
-
-
-def test_full_fine_tuning(home, full):
+def test_full_fine_tuning(pair, home):
+    full = launch(pair, home, "--deepspeed stage3.json", TINY)
     check_learnt(load(home / DENSE), load(full.out))
     assert AutoTokenizer.from_pretrained(full.out)("to").input_ids == [20, 15]
 
@@ -176,12 +178,17 @@ def test_lora(pair, home, ending):
     assert not (run.out / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("config", ["long.json", "longer.json"])
-def test_long_sequences(pair, home, full, config):
-    run = launch(pair, home, f"{config} --length 32768", TINY)
-    assert run.steps == full.steps
-    assert (run.bytes_inside_node > 1.5 * full.bytes_inside_node) == (config == "longer.json")
-    assert gap(run, full, home / DENSE) < 0.1
+def test_long_sequences(pair, home):
+    more = f"{TINY} --length 256"
+    plain = launch(pair, home, "--deepspeed stage3.json", more)
+    long, longer = (
+        launch(pair, home, f"{n}.json --length 32768", more) for n in ("long", "longer")
+    )
+    assert not plain.offloaded and not plain.tiled
+    for run in (long, longer):
+        assert run.offloaded and run.tiled and run.steps == plain.steps
+        assert gap(run, plain, home / DENSE) < 0.1
+    assert longer.bytes_inside_node > 1.5 * long.bytes_inside_node
 
 
 def test_a_mixture_of_experts(pair, home):
