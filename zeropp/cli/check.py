@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 
-from zeropp.config import Config
+from zeropp.config import Config, read_config
+from zeropp.config.findings import Findings
 from zeropp.config.review import BATCH_KEYS, review
-from zeropp.errors import ZeroppError
+from zeropp.errors import ConfigError, ZeroppError
+from zeropp.estimate.configs import smaller_batch_advice
 from zeropp.optim.factory import build_optimizer, check_optimizer
 from zeropp.optim.schedules import build_scheduler
 from zeropp.plan.idle import idle_settings
 from zeropp.plan.policy import choose_policy, hops_for, hpz_size
+
+_LARGEST_NODE = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"--ranks-per-node is {per_node}, but it should divide --ranks.", file=sys.stderr)
         return 2
     try:
-        config, found = review(args.config, args.ranks, allow_auto=True)
+        config, found = _review(args.config, args.ranks, per_node or _LARGEST_NODE)
         per_node = config.zeropp.ranks_per_node or per_node or _usual_node(config, args.ranks)
         hops = hops_for(config, 0, args.ranks, per_node)
         policy = choose_policy(config, hops, per_node, "cpu")
@@ -58,13 +62,31 @@ def run(args: argparse.Namespace) -> int:
         {key: json.dumps(value) for key, value in settings.items() if key not in unknown},
     )
     _section('Left as "auto", for Trainer or accelerate to fill in', dict.fromkeys(found.auto, ""))
-    _section("Limits", {key: why for key, why in _limits(config) if key not in found.ignored})
+    limits = _limits(config, args.ranks, per_node)
+    _section("Limits", {key: why for key, why in limits if key not in found.ignored})
     _section("Ignored", found.ignored)
     return 0
 
 
-def _limits(config: Config) -> Iterator[tuple[str, str]]:
-    """What a setting changes without any sign at run time."""
+def _review(path: str, ranks: int, per_node: int) -> tuple[Config, Findings]:
+    given = read_config(path)
+    try:
+        return review(given, ranks, allow_auto=True)
+    except ConfigError as error:
+        advice = smaller_batch_advice(given, ranks, range(2, per_node + 1))
+        raise ConfigError(f"{error}{advice}") from None
+
+
+def _limits(config: Config, ranks: int, per_node: int) -> Iterator[tuple[str, str]]:
+    """What a setting changes without any sign at run time, or needs of the model."""
+    if (size := config.tensor_size) > 1:
+        yield (
+            "tensor_parallel",
+            f"the model needs a plan, and heads that {size} divides: zeropp estimate checks both",
+        )
+        batches = f"{size} ranks share a micro-batch, so the job works on {ranks // size} at once"
+        slow = f". Every layer waits for the network: use at most {per_node}, a node's ranks"
+        yield "tensor_parallel.autotp_size", batches + slow * (size > per_node)
     for name in ("gradient_bits", "weight_delta_bits"):
         if getattr(config.zeropp, name) in (2, 3):
             yield (
@@ -75,10 +97,9 @@ def _limits(config: Config) -> Iterator[tuple[str, str]]:
 
 def _usual_node(config: Config, ranks: int) -> int:
     """The largest node of up to 8 ranks whose edge cuts no group unevenly."""
-    groups = hpz_size(config), config.shard_size(1) or 1, config.expert_size
-    return max(
-        n for n in range(1, 9) if ranks % n == 0 and all(0 in (n % g, g % n) for g in groups)
-    )
+    groups = hpz_size(config), config.shard_size(1) or 1, config.expert_size, config.tensor_size
+    sizes = (n for n in range(1, _LARGEST_NODE + 1) if ranks % n == 0)
+    return max(n for n in sizes if all(0 in (n % g, g % n) for g in groups))
 
 
 def _try_building(config: Config) -> None:

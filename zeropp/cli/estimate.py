@@ -3,15 +3,13 @@
 import argparse
 import contextlib
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from zeropp.cli import estimate_activations, estimate_advice
-from zeropp.cli.estimate_activations import Counter
+from zeropp.cli.estimate_advice import Model
 from zeropp.cli.table import print_table
-from zeropp.config import Config, load_config, read_config
+from zeropp.config import load_config, read_config
 from zeropp.errors import ConfigError, UsageError
 from zeropp.estimate import configs, expert_sizes
 from zeropp.estimate.activations import Batch, way_of
@@ -19,12 +17,13 @@ from zeropp.estimate.advice import LOCO, Cluster, at_stage
 from zeropp.estimate.configs import Settings
 from zeropp.estimate.expert_sizes import in_groups
 from zeropp.estimate.optimizers import NAMES, OWNED_STATE, is_configured, optimizer_of
-from zeropp.estimate.outline import Outline, outline_of_count, with_adapters
+from zeropp.estimate.outline import outline_of_count, with_adapters
 from zeropp.estimate.tally import USUAL_TOKENS, Estimate, estimate
 
 _SUFFIXES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 _POSITIVE = "nodes ranks_per_node micro_batches micro_batch_size link_gbps device_gb host_gb"
 _POSITIVE += " step_seconds"
+_GUESSED_KEY_HEADS = 8
 _HEADER = ["setting", "device", "errors", "in flight", "host", "NVMe", "inside", "across", "link"]
 _LEGEND = """
 Memory a rank, without activations
@@ -73,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
     in_every_row |= {key: own[key] for key in own.keys() & {"optimizer"}}
     plain = configs.parse(configs.in_dtype(in_every_row, args.dtype), ranks)
     args.optimizer = optimizer = args.optimizer or optimizer_of(plain)
-    model = _model(args.model, args.adapters, optimizer)
+    in_a_node = [n for n in range(2, args.ranks_per_node + 1) if args.ranks_per_node % n == 0]
+    model = _model(args.model, args.adapters, optimizer, in_a_node)
 
     micro_batch_size = 1
     with contextlib.suppress(ConfigError):  # which is told below
@@ -101,12 +101,17 @@ def run(args: argparse.Namespace) -> int:
     by_size = expert_sizes.compare(layers, ranks, lambda n: estimate_for(stage_3 | in_groups(n)))
     rows += [_row(f"3, experts over {n}", each, cluster) for n, each in by_size.items() if n > 1]
     best = expert_sizes.best(by_size)
+    for size in model.sure_tensor_sizes:
+        with contextlib.suppress(ConfigError):
+            found = estimate_for(configs.with_tensor_size(stage_3, size, plain))
+            rows.append(_row(f"3, tensors over {size}", found, cluster))
     if args.config:
         try:
             rows.append(_row(args.config, estimate_for(own), cluster))
             load_config(own, ranks, allow_auto=True)  # for its warnings
         except ConfigError as error:
-            notes.append(f"Your config has no row, since it cannot run on {ranks} ranks. {error}")
+            why = f"{error}{configs.smaller_batch_advice(own, ranks, model.tensor_sizes)}"
+            notes.append(f"Your config has no row, since it cannot run on {ranks} ranks. {why}")
     print(
         f"{model.outline(plain).parameters:,} parameters in {args.dtype} with {optimizer}, on "
         f"{args.nodes} x {args.ranks_per_node} ranks; micro-batches a step: {args.micro_batches}"
@@ -114,13 +119,16 @@ def run(args: argparse.Namespace) -> int:
     print(model.description)
     print_table([_HEADER, *rows])
     print(_LEGEND.format(args.link_gbps), *notes, sep="\n")
+    guess = f" At a guess of {USUAL_TOKENS:,} tokens a micro-batch: see --sequence-length."
+    guess *= not args.sequence_length
+    if model.sure_tensor_sizes:
+        print(f"With tensors over N, a step has N times the micro-batches.{guess}")
     if layers:
-        guess = f" At a guess of {USUAL_TOKENS:,} tokens a micro-batch: see --sequence-length."
         advice = best.advice if best else "expert_parallel would send no less than stage 3."
-        print(advice + guess * (not args.sequence_length))
+        print(advice + guess)
     counter = None
     if args.sequence_length:
-        config = estimate_advice.plainest_config(own, ranks, optimizer)
+        config = estimate_advice.plainest_config(own, ranks, optimizer, model)
         batch = Batch(config.train_micro_batch_size_per_gpu, args.sequence_length)
         counter = model.counter(config, batch, args.attention)
         estimate_activations.print_activations(counter, way_of(config))
@@ -131,7 +139,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"These settings are for {optimizer}: name it in the config, or pass it yourself.")
     if best and best.gain >= expert_sizes.MUCH and "expert_parallel" not in own:
         own = own | in_groups(best.size)
-    return estimate_advice.advise(args, estimate_for, cluster, model.flops, own, counter)
+    return estimate_advice.advise(args, estimate_for, cluster, model, own, counter)
 
 
 def _row(name: str, found: Estimate, cluster: Cluster) -> list[str]:
@@ -175,20 +183,14 @@ def _count(text: str) -> float | None:
     return float(re.sub("[_,]", "", count[1])) * _SUFFIXES[count[2]] if count else None
 
 
-class _Model(NamedTuple):
-    outline: Callable[[Config], Outline]
-    flops: float  # for a token: 2 a parameter in forward, 2 in backward, and 2 for its gradient
-    counter: Callable[[Config, Batch, str | None], Counter]
-    description: str = ""
-
-
-def _model(source: str, adapters: str | None, optimizer: str) -> _Model:
+def _model(source: str, adapters: str | None, optimizer: str, tensor_sizes: list[int]) -> Model:
     owned = optimizer in OWNED_STATE
     if (count := _count(source)) is not None:
         counter = partial(estimate_activations.guessing, count)
-        base = _Model(partial(outline_of_count, count, owned=owned), 6 * count, counter)
+        sizes = [size for size in tensor_sizes if _GUESSED_KEY_HEADS % size == 0]
+        base = Model(partial(outline_of_count, count, owned=owned), 6 * count, counter, sizes)
     elif Path(source).exists():
-        base = _described_model(source, optimizer)
+        base = _described_model(source, optimizer, tensor_sizes)
     else:
         raise UsageError(f"{source!r} is neither a parameter count, such as 7B, nor a path.")
     if adapters is None:
@@ -201,8 +203,8 @@ def _model(source: str, adapters: str | None, optimizer: str) -> _Model:
     )
 
 
-def _described_model(source: str, optimizer: str) -> _Model:
-    from zeropp.estimate import architectures, experts, modules  # these import torch
+def _described_model(source: str, optimizer: str, tensor_sizes: list[int]) -> Model:
+    from zeropp.estimate import architectures, experts, modules, tensors  # these import torch
 
     module = architectures.build_without_weights(source)
     active, description = experts.active_parameters(module), f"as {type(module).__name__}"
@@ -212,7 +214,8 @@ def _described_model(source: str, optimizer: str) -> _Model:
         description += f", of which a token uses {active:,}"
     outline = partial(modules.outline_of_module, module, optimizer=optimizer)
     counter = partial(estimate_activations.tracing, source, active)
-    return _Model(outline, 6 * active, counter, f"counted {description}\n")
+    sizes = [size for size in tensor_sizes if tensors.can_split(module, size)]
+    return Model(outline, 6 * active, counter, sizes, f"counted {description}\n")
 
 
 def _bytes(size: int) -> str:

@@ -11,6 +11,7 @@ from zeropp.config import Config
 from zeropp.errors import UsageError
 from zeropp.estimate import activations
 from zeropp.estimate.activations import Activations, Batch, Way
+from zeropp.estimate.outline import GUESSED_VOCABULARY
 
 _LONGEST = 10**9
 _GUESSED_HEADS = 32
@@ -62,7 +63,7 @@ def guessing(parameters: float, config: Config, batch: Batch, attention: str | N
         log.warn("A guess leaves out the matrices of eager attention, which may be far larger.")
     itemsize = config.element.itemsize if config.element else 4
     count = functools.partial(activations.guess, parameters, itemsize, batch)
-    vocabulary = f"a vocabulary of {activations.GUESSED_VOCABULARY:,}"
+    vocabulary = f"a vocabulary of {GUESSED_VOCABULARY:,}"
     like = f"a Llama of this size with {vocabulary} and flash attention"
     return Counter(batch, count, lambda size: size <= _GUESSED_HEADS, f"guessed for {like}")
 

@@ -1,18 +1,21 @@
 """The half of `zeropp estimate` that recommends settings, says why, and writes them."""
 
 import argparse
+import functools
 import json
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from zeropp.cli.estimate_activations import Counter
 from zeropp.config import Config
 from zeropp.errors import ConfigError, UsageError
 from zeropp.estimate import configs
-from zeropp.estimate.activations import Activations, Way, ladder, way_of
+from zeropp.estimate.activations import Activations, Batch, Way, ladder, way_of
 from zeropp.estimate.advice import Advice, Choice, Cluster, Room, at_stage, recommend
 from zeropp.estimate.configs import Settings
 from zeropp.estimate.optimizers import traits
+from zeropp.estimate.outline import Outline
 from zeropp.estimate.tally import Estimate
 
 _ACTIVATIONS_SHARE = 0.25
@@ -44,38 +47,61 @@ def check_arguments(args: argparse.Namespace) -> None:
         raise UsageError("--activations-gb must be at least 0, and less than --device-gb.")
 
 
-def plainest_config(own: Settings, ranks: int, optimizer: str) -> Config:
+class Model(NamedTuple):
+    outline: Callable[[Config], Outline]
+    flops: float  # for a token: 2 a parameter in forward, 2 in backward, and 2 for its gradient
+    counter: Callable[[Config, Batch, str | None], Counter]
+    tensor_sizes: list[int]  # those above 1 that should be able to split it, inside a node
+    description: str = ""  # empty for a count of parameters
+
+    @property
+    def sure_tensor_sizes(self) -> list[int]:
+        """A count does not say whether the model has a plan."""
+        return self.tensor_sizes if self.description else []
+
+
+def plainest_config(own: Settings, ranks: int, optimizer: str, model: Model) -> Config:
     try:
         settings = configs.runnable(configs.merged(own, at_stage(1)), ranks, optimizer)
-        return configs.parse(settings, ranks)
+        config = configs.parse(settings, ranks)
+        model.outline(config)  # which refuses a split that the model does not allow
     except ConfigError as error:
         raise ConfigError(
             f"Nothing is recommended, since your config cannot run on {ranks} ranks. {error}"
+            + configs.smaller_batch_advice(own, ranks, model.tensor_sizes)
         ) from None
+    return config
 
 
 def advise(
     args: argparse.Namespace,
     estimate: Callable[[Settings], Estimate],
     cluster: Cluster,
-    flops: float,
+    model: Model,
     own: Settings,
     counter: Counter | None,
 ) -> int:
-    """`own` is the config that the advice goes into, and `flops` a token's. Returns the status."""
+    """`own` is the config that the advice goes into. Returns the status."""
     ranks = cluster.nodes * cluster.ranks_per_node
-    plainest = plainest_config(own, ranks, args.optimizer)
+    plainest = plainest_config(own, ranks, args.optimizer, model)
     nvme_path = args.nvme_path or configs.nvme_path_of(own)
+    estimate_once = functools.cache(lambda text: estimate(json.loads(text)))
 
     def complete(room: Room, settings: Settings) -> Settings:
-        base = configs.with_way(own, room.way, nvme_path, plainest) if room.way else own
+        base = configs.with_tensor_size(own, room.tensors, plainest)
+        base = configs.with_way(base, room.way, nvme_path, plainest) if room.way else base
         return configs.runnable(configs.merged(base, settings), ranks, args.optimizer)
 
     def advice_for(rooms: list[Room]) -> Advice:
-        return recommend(lambda settings: estimate(complete(rooms[0], settings)), cluster, rooms)
+        def estimate_in(room: Room, settings: Settings) -> Estimate:
+            # The state is the same in every room, except that tiles keep a split head whole.
+            alike = room if room.tensors > 1 else rooms[0]
+            return estimate_once(json.dumps(complete(alike, settings)))
+
+        return recommend(estimate_in, cluster, rooms)
 
     smaller_groups: list[tuple[str, str]] = []  # the last thing that was tried with each
-    for rooms in _rooms(args, flops, nvme_path, counter, way_of(plainest)):
+    for rooms in _rooms(args, model, nvme_path, counter, way_of(plainest)):
         advice = advice_for(rooms)
         passed_over = smaller_groups + advice.passed_over
         smaller_groups += advice.passed_over[-1:]
@@ -92,6 +118,8 @@ def advise(
         ways += ["use flash attention"] * bool(counter and counter.attention == "eager")
         ways += ["shorten the micro-batch"] * bool(room.way)
         print(f"\nNothing fits: {', '.join([*ways, 'add nodes'])}, or train adapters.")
+        if model.tensor_sizes and not model.sure_tensor_sizes:
+            print("To have tensor parallelism tried too, give the model's config.json.")
         return 1
     config = complete(room, advice.choice.settings)
     if dropped := configs.left_out(own, config):
@@ -112,30 +140,43 @@ def advise(
 
 
 def _rooms(
-    args: argparse.Namespace, flops: float, nvme_path: str | None, counter: Counter | None, own: Way
+    args: argparse.Namespace, model: Model, nvme_path: str | None, counter: Counter | None, own: Way
 ) -> Iterator[list[Room]]:
-    """Yield the rooms of each size of sequence group. The larger ones are seldom asked for."""
+    """Yield the rooms of each size of sequence group, and then of tensor group.
+
+    The two do not combine. The larger ones are seldom asked for.
+    """
     host = _HOST_SHARE * 1e9 * args.host_gb if args.host_gb else float("inf")
+    larger = [n for n in model.sure_tensor_sizes if n > own.tensors and n % own.tensors == 0]
+    more_split = [own._replace(tensors=size) for size in larger if own.group == 1]
 
     def seconds(way: Way) -> float:
-        tokens, each = float(_TOKENS), flops
+        tokens, each = float(_TOKENS), model.flops
         if counter:  # backward takes twice the work of forward, and a recompute as much again
             tokens = math.prod(counter.batch) / own.group
-            each = (flops + 3 * counter.activations(way).attention_flops) * (1 + way.recompute / 3)
-        return float(args.step_seconds or each * tokens * args.micro_batches / _FLOPS)
+            attention = 3 * counter.activations(way).attention_flops * way.tensors
+            each = (each + attention) * (1 + way.recompute / 3)
+        return float(args.step_seconds or each * tokens * args.micro_batches / own.tensors / _FLOPS)
 
     if counter is None or args.activations_gb is not None:
         given = args.activations_gb
         left = args.device_gb - (_ACTIVATIONS_SHARE * args.device_gb if given is None else given)
-        yield [Room(1e9 * left, host, nvme_path, seconds(own), Activations(0, 0, 0))]
+        room = Room(1e9 * left, host, nvme_path, seconds(own), Activations(0, 0, 0))
+        yield from ([room._replace(tensors=way.tensors)] for way in (own, *more_split))
         return
     device, ranks = _DEVICE_SHARE * 1e9 * args.device_gb, args.nodes * args.ranks_per_node
-    for group in range(own.group, min(ranks, _LARGEST_GROUP) + 1, own.group):
-        if group == own.group or (ranks % group == 0 and counter.can_share(group)):
-            ways = ladder(own, bool(nvme_path), group)
-            yield [
-                Room(device, host, nvme_path, seconds(w), counter.activations(w), w) for w in ways
-            ]
+
+    def rooms_of(start: Way, group: int | None = None) -> list[Room]:
+        return [
+            Room(device, host, nvme_path, seconds(way), counter.activations(way), way, way.tensors)
+            for way in ladder(start, bool(nvme_path), group)
+        ]
+
+    yield rooms_of(own)
+    for group in range(2 * own.group, min(ranks, _LARGEST_GROUP) + 1, own.group):
+        if own.tensors == 1 and ranks % group == 0 and counter.can_share(group):
+            yield rooms_of(own, group)
+    yield from map(rooms_of, more_split)
 
 
 def _explain(advice: Advice, cluster: Cluster, args: argparse.Namespace) -> None:
@@ -176,6 +217,11 @@ def _reasons(choice: Choice, cluster: Cluster, room: Room) -> list[str]:
         lines.append(
             f"{room.way.group} ranks share each sequence, so a step takes more micro-batches for "
             "its batch size, and they must come from the loader: see docs/long-sequences.md."
+        )
+    if room.tensors > 1:
+        lines.append(
+            f"{room.tensors} ranks share each layer, and must be given the same micro-batches, of "
+            "which a step takes more for its batch size: see docs/tensor-parallel.md."
         )
     if seconds > room.seconds:
         lines.append(f"It takes {seconds:.3g} s on the link, the least of those that fit, so steps")

@@ -29,6 +29,11 @@ class Room(NamedTuple):
     seconds: float  # a step's compute, behind which the link's time can hide
     activations: Activations
     way: Way | None = None  # None if the activations were not worked out
+    tensors: int = 1  # the size of a tensor group
+
+    @property
+    def name(self) -> str:
+        return (self.way or Way(tensors=self.tensors)).name
 
     def on_device(self, found: Estimate) -> int:
         return found.peak_on_device + self.activations.device
@@ -56,7 +61,7 @@ def at_stage(number: int, zero: Settings | None = None, **ours: Any) -> Settings
 
 
 def recommend(
-    estimate: Callable[[Settings], Estimate], cluster: Cluster, rooms: list[Room]
+    estimate: Callable[[Room, Settings], Estimate], cluster: Cluster, rooms: list[Room]
 ) -> Advice:
     """As little offload of the state as fits, in the first of the `rooms` where it does.
 
@@ -65,17 +70,16 @@ def recommend(
     """
     passed_over: list[tuple[str, str]] = []
     for place, offload in _offloads(rooms[0].nvme_path):
-        choices, refused = [], []
-        for name, settings, lossy in _choices(cluster, offload):
-            try:
-                choices.append(Choice(name + place, settings, lossy, estimate(settings)))
-            except ConfigError as error:  # such as local steps beside bf16 masters
-                refused.append((name + place, f"is refused. {' '.join(str(error).split())}"))
-        passed_over += [] if choices else refused[:1]
         faults: list[tuple[str, str]] = []
         for room in rooms:
-            best, latest = _choose(choices, cluster, room)
-            faults += latest
+            choices, refused = [], []
+            for name, settings, lossy in _choices(cluster, offload):
+                try:
+                    choices.append(Choice(name + place, settings, lossy, estimate(room, settings)))
+                except ConfigError as error:  # such as local steps beside bf16 masters
+                    refused.append((name + place, f"is refused. {' '.join(str(error).split())}"))
+            best, latest = _choose(choices, cluster, room) if choices else (None, refused[:1])
+            faults += [each for each in latest if each not in faults]
             if best:
                 return Advice(best, room, passed_over + faults)
         passed_over += latest
@@ -86,8 +90,8 @@ def _choose(
     choices: list[Choice], cluster: Cluster, room: Room
 ) -> tuple[Choice | None, list[tuple[str, str]]]:
     """Return the best that fits, and what is wrong with those before it or with the smallest."""
-    if room.way:
-        choices = [each._replace(name=f"{each.name}; {room.way.name}") for each in choices]
+    if room.way or room.tensors > 1:
+        choices = [each._replace(name=f"{each.name}; {room.name}") for each in choices]
     fitting = [each for each in choices if not _shortage(each.found, cluster, room)]
     if fitting:  # of equals `min` takes the first
         best = min(fitting, key=lambda c: max(cluster.link_seconds(c.found), room.seconds))

@@ -1,12 +1,16 @@
 """The user's config with other settings in it, and whether `initialize` would accept that."""
 
+import contextlib
+import json
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from zeropp.config import Config
 from zeropp.config.keys import RENAMED, ZERO
 from zeropp.config.review import BATCH_KEYS, review
 from zeropp.config.values import is_auto, number_if_written_as_one
-from zeropp.errors import UntestedOptimizerError, ZeRORuntimeException
+from zeropp.errors import ConfigError, UntestedOptimizerError, ZeRORuntimeException
 from zeropp.estimate.activations import Way
 from zeropp.estimate.optimizers import optimizer_of, traits
 from zeropp.plan.optimizers import check_settings
@@ -40,9 +44,21 @@ def runnable(settings: Settings, ranks: int, optimizer: str) -> Settings:
     try:
         for name in (optimizer, optimizer_of(config)):
             check_settings(config, traits(name, config))
+            _check_needs_no_owner(name, config)
     except (ZeRORuntimeException, UntestedOptimizerError) as error:
         return runnable(settings | CONSENTS[type(error)], ranks, optimizer)
     return settings
+
+
+def _check_needs_no_owner(optimizer: str, config: Config) -> None:
+    is_asked = config.zeropp.optimizer_steps == "whole_tensors"
+    needs_owner = optimizer == "Adam8bit" or (is_asked and not traits(optimizer, config).has_kernel)
+    if needs_owner and config.tensor_size > 1:
+        raise ConfigError(
+            f"{optimizer} needs each tensor whole on one rank, which does not combine with "
+            "tensor_parallel. For 8-bit state, use AdamW with zeropp.optimizer_state_bits. "
+            'Otherwise leave zeropp.optimizer_steps at "auto".'
+        )
 
 
 def merged(own: Settings, recommended: Settings) -> Settings:
@@ -67,10 +83,43 @@ def with_way(own: Settings, way: Way, nvme_path: str | None, config: Config) -> 
         place = {"device": way.offload} | folder
         ours["offload_activations"] = _block(ours, "offload_activations") | place
     if (growth := way.group // config.sequence_parallel_size) > 1:
-        settings["sequence_parallel_size"] = way.group
-        if not is_auto(own.get(steps := BATCH_KEYS[2])):
-            settings[steps] = config.gradient_accumulation_steps * growth
+        settings |= {"sequence_parallel_size": way.group} | _same_batch(own, growth, config)
     return settings | ({"zeropp": ours} if ours else {})
+
+
+def with_tensor_size(own: Settings, size: int, config: Config) -> Settings:
+    """`own`, which parses as `config`, in larger tensor groups. A step keeps its sequences."""
+    if size == config.tensor_size:
+        return own
+    return own | _splitting(own, size) | _same_batch(own, size // config.tensor_size, config)
+
+
+def _splitting(own: Settings, size: int) -> Settings:
+    return {"tensor_parallel": _block(own, "tensor_parallel") | {"autotp_size": size}}
+
+
+def _same_batch(own: Settings, growth: int, config: Config) -> Settings:
+    """The keys that keep a step's batch, if `growth` times as many ranks share a micro-batch."""
+    total, _, steps = BATCH_KEYS
+    if is_auto(own.get(steps)):
+        return {}
+    # The user's total may count a tensor group's batch once for each rank, as DeepSpeed's does.
+    counted = {} if is_auto(own.get(total, "auto")) else {total: config.train_batch_size}
+    return counted | {steps: config.gradient_accumulation_steps * growth}
+
+
+def smaller_batch_advice(own: Settings, ranks: int, tensor_sizes: Iterable[int]) -> str:
+    """For a config that is refused: a line, if that is only because its batch is too small."""
+    total, micro, steps = (number_if_written_as_one(own.get(key)) for key in BATCH_KEYS)
+    least = math.prod(n for n in (micro, steps, ranks) if isinstance(n, int | float))
+    for size in tensor_sizes if isinstance(total, int | float) and total < least else ():
+        with contextlib.suppress(ConfigError):
+            if parse(own | _splitting(own, size), ranks).train_batch_size == total:
+                return (
+                    f"\nTo keep so small a batch, set {json.dumps(_splitting({}, size))[1:-1]}: "
+                    f"{size} ranks then share each micro-batch. See docs/tensor-parallel.md."
+                )
+    return ""
 
 
 def left_out(own: Settings, config: Settings) -> list[str]:
@@ -117,9 +166,9 @@ def in_dtype(settings: Settings, dtype: str) -> Settings:
 def micro_batches_of(own: Settings, ranks: int) -> int:
     total, micro, steps = (number_if_written_as_one(own.get(key)) for key in BATCH_KEYS)
     if not isinstance(steps, int | float) and all(type(n) in (int, float) for n in (total, micro)):
-        group = number_if_written_as_one(own.get("sequence_parallel_size"))
-        batches = max(ranks // group, 1) if type(group) is int and group > 0 else ranks
-        steps = total // (micro * batches) if micro else 1
+        sizes = own.get("sequence_parallel_size"), _block(own, "tensor_parallel").get("autotp_size")
+        sharing = (n for n in map(number_if_written_as_one, sizes) if type(n) is int and n > 0)
+        steps = total // (micro * max(ranks // math.prod(sharing), 1)) if micro else 1
     return int(steps) if isinstance(steps, int | float) and 1 <= steps < 2**63 else 1
 
 

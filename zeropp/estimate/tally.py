@@ -2,21 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
 from zeropp.config import Config
 from zeropp.errors import ConfigError
-from zeropp.estimate.optimizers import OWNED_STATE, Shape, elementwise_states
+from zeropp.estimate.optimizers import OWNED_STATE, elementwise_states
 from zeropp.estimate.outline import OWNED, Outline
 from zeropp.formats import FP32, message_bytes
 from zeropp.plan.bucket import BucketPlan, plan_bucket
 from zeropp.plan.owners import Span, assign_owners, values_crossing
 from zeropp.plan.policy import Policy, choose_policy, hops_for
-from zeropp.plan.topology import fan_out
+from zeropp.plan.topology import Hops, fan_out
 
 USUAL_TOKENS = 4096
 _UNITS_IN_FLIGHT = 3  # the one that computes, and two being gathered or reduced
+_MUON_GATHERS = 3 * 2  # bytes a value, with no owners: three products need the matrix, in 16 bits
 
 
 class Estimate(NamedTuple):
@@ -90,19 +90,21 @@ def estimate(
         in_use.append(sum(map(_bytes_in_use, plans)))
 
     own_tokens = micro_batches * tokens // config.sequence_parallel_size
+    itemsize = (config.element or FP32).itemsize
+    sent += _around_a_ring(own_tokens * outline.exchanged * itemsize, hops[: policy.tensor_depth])
     for layer in outline.expert_layers:
         if layer.experts % config.expert_size:
             raise ConfigError(
                 f"expert_parallel.autoep_size is {config.expert_size}, but a layer has "
                 f"{layer.experts} experts. Use a size that divides them."
             )
-        itemsize = (config.element or FP32).itemsize
         sent += layer.traffic(own_tokens, hops[: policy.expert_depth], itemsize)
 
     root, *others = in_use
     in_flight = root + sum(sorted(others)[-_UNITS_IN_FLIGHT:])
     if with_owners:
-        extra = _owners(with_owners, policy, OWNED_STATE[optimizer])
+        stepped = _on_sharded_tensors if policy.tensor_depth else _owners
+        extra = stepped(with_owners, policy, optimizer)
         memory["masters"] += extra.copies
         memory["optimizer"] += extra.state
         sent += extra.sent
@@ -115,15 +117,25 @@ def estimate(
     return Estimate(memory, offloaded, in_flight, inside_node, across_nodes, on_nvme, rounding)
 
 
+def _around_a_ring(nbytes: int, hops: Hops) -> Counter[int]:
+    """The mean that a rank sends to all-gather `nbytes` as NCCL does, by the depth of the hop."""
+    size = fan_out(hops)
+    sent = Counter[int]()
+    for depth, hop in enumerate(hops):
+        # Of the ring's edges, so many leave the ranks that the inner hops span, and no outer one's.
+        is_outermost = depth == len(hops) - 1
+        edges = fan_out(hops[depth + 1 :]) * (hop.size - (not is_outermost))
+        sent[depth] = nbytes * (size - 1) * edges // size**2
+    return sent
+
+
 class _Owners(NamedTuple):
     copies: int
     state: int
     sent: Counter[int]  # by the depth of the hop
 
 
-def _owners(
-    plans: list[BucketPlan], policy: Policy, state_bytes: Callable[[Shape], int]
-) -> _Owners:
+def _owners(plans: list[BucketPlan], policy: Policy, optimizer: str) -> _Owners:
     hops, shapes, spans = policy.sharding.hops[: policy.sharding.shard_depth], [], []
     for plan in plans:
         for shape, offset in zip(plan.contents.shapes, plan.offsets, strict=True):
@@ -135,11 +147,23 @@ def _owners(
     for shape, span, (shard, _) in zip(shapes, spans, owners, strict=True):
         in_place = len(span.within(shard, shards)) == span.numel
         copies[shard] += 0 if in_place else 4 * span.numel
-        state[shard] += state_bytes(shape)
+        state[shard] += OWNED_STATE[optimizer](shape)
     there_and_back = policy.accumulation_element.itemsize + 4
     crossing = values_crossing(spans, owners, hops).items()
     sent = Counter({depth: there_and_back * values // shards for depth, values in crossing})
     return _Owners(max(copies), max(state), sent)
+
+
+def _on_sharded_tensors(plans: list[BucketPlan], policy: Policy, optimizer: str) -> _Owners:
+    """Beside tensor parallelism there are no owners: the state is sharded like the masters."""
+    hops, state, values = policy.sharding.hops[: policy.sharding.shard_depth], 0, 0
+    for plan in plans:
+        parts = fan_out(hops[: policy.tensor_depth]) if plan.contents.holds_parts else 1
+        state += parts * sum(map(OWNED_STATE[optimizer], plan.contents.shapes))
+        values += plan.numel
+    gathered = _MUON_GATHERS * values * (optimizer == "Muon")
+    sent = {n: gathered // fan_out(hops[: n + 1]) * (hop.size - 1) for n, hop in enumerate(hops)}
+    return _Owners(0, state // fan_out(hops), Counter(sent))
 
 
 def _bytes_in_use(plan: BucketPlan) -> int:

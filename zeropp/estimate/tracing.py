@@ -19,7 +19,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from zeropp import torch_private
 from zeropp.estimate.activations import Activations, Batch, Way
+from zeropp.estimate.tensors import keep_first_parts
 from zeropp.plan.attention_blocks import queries_in_a_block
+from zeropp.plan.tensors import tensor_plan
 from zeropp.plan.tiled import norms_after_mlps, token_wise_modules
 
 _ATTENTION = "zeropp_estimate"
@@ -46,6 +48,8 @@ def trace(model: Any, batch: Batch, way: Way, attention: str | None = None) -> A
         if hasattr(module, "config"):
             module.config._attn_implementation = _ATTENTION
     model.train()
+    if way.tensors > 1:
+        keep_first_parts(model, tensor_plan(model, way.tensors, bool(way.tile_tokens)), way.tensors)
     if way.recompute:  # older versions of transformers have only the second name
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
