@@ -67,6 +67,8 @@ def start_afresh():
         bitsandbytes.optim.GlobalOptimManager.get_instance().initialize()
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]
+    if 0 < torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", "1")):
+        os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP takes the rank for the card
     transformers.logging.disable_progress_bar()
 
 
