@@ -102,6 +102,7 @@ def step_with_a_late_rank():
     time.sleep(2 * PAUSE * engine.global_rank)
     with Log() as log:
         oracle.advance(engine, range(2))  # a GPU's first step is reported after its second
+    engine.destroy()
     return log.text.partition("\n")[0], engine.stats()
 
 

@@ -93,6 +93,7 @@ def batch_of_a_report(model_size):
     for _ in range(6):
         engine.backward(engine(batch))
         engine.step()
+    engine.destroy()
     speed = engine.stats()["speed"]
     return [speed[f"{unit}_per_second"] * speed["total_seconds"] for unit in ("samples", "tokens")]
 

@@ -20,8 +20,9 @@ def count_tokens(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
             if isinstance(batch, Mapping) and isinstance(batch.get(name), Tensor):
                 return _count(batch[name], features)
     first = first[0] if isinstance(first, list | tuple) and first else first
-    is_matrix = isinstance(first, Tensor) and first.ndim == 2
-    return _count(first, 0) if is_matrix and not first.is_floating_point() else 0
+    if isinstance(first, Tensor) and first.ndim == 2 and not first.is_floating_point():
+        return _count(first, 0)
+    return 0
 
 
 def _count(tensor: Tensor, features: int) -> int:
