@@ -98,6 +98,7 @@ def batch_of_a_report(model_size):
     return [speed[f"{unit}_per_second"] * speed["total_seconds"] for unit in ("samples", "tokens")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_size", "batch"), [(1, [24, 60]), (2, [12, 24])])
 def test_tokens_are_the_whole_jobs_and_rows_of_the_grid_count_once(ranks, model_size, batch):
     assert ranks.run(2, batch_of_a_report, model_size)[0] == pytest.approx(batch)
@@ -130,6 +131,7 @@ def costs_of_a_step(**settings):
 
 
 @on_cpu
+@pytest.mark.slow
 def test_nothing_is_timed_when_off_and_a_report_is_one_exchange(ranks):
     (events, plain), (timed, talk) = (ranks.run(2, costs_of_a_step, **s)[0] for s in ({}, ON))
     assert (events, talk) == (0, plain + 3) and timed  # an agreement, a length and a value
