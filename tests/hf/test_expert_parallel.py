@@ -17,7 +17,7 @@ from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
 import zeropp
-from zeropp.errors import ConfigError
+from zeropp.errors import ConfigError, UsageError
 from zeropp.integrations import lockstep
 from zeropp.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_set_full_fp32_param
 
@@ -376,6 +376,41 @@ def refusal(make, settings):
 )
 def test_what_cannot_be_split_is_refused(ranks, make, settings, words):
     assert all(words in message for message in ranks.run(4, refusal, make, settings))
+
+
+def start_with_an_mpu():
+    alone, both = dist.new_subgroups(1)[0], dist.group.WORLD
+    mpu = SimpleNamespace(
+        get_data_parallel_group=lambda: alone, get_model_parallel_group=lambda: both
+    )
+    with pytest.raises(ConfigError, match="does not combine with a model-parallel mpu"):
+        oracle.start(Mixture, config(3, 2), mpu=mpu)
+
+
+def test_a_model_parallel_mpu_is_refused(ranks):
+    ranks.run(2, start_with_an_mpu)
+
+
+def ask_for_a_hessian_vector_product(stage):
+    """torch's own guard is skipped by `autograd.grad`, which would drop the experts' term."""
+    settings = config(stage, 2)
+    engine = oracle.start(partial(oracle.Stack, 2, Routed), settings, sgd)
+    params = [engine.module.embed.weight]
+    loss = engine(engine.module.batch(torch.Generator()).to(engine.device))
+    with pytest.raises(UsageError, match="Expert parallelism has no second derivative"):
+        (grad,) = torch.autograd.grad(loss, params, create_graph=True)
+        torch.autograd.grad(grad.sum(), params)
+    engine.zero_grad()
+    oracle.advance(engine, range(2))
+    return oracle.weights(engine)
+
+
+@pytest.mark.parametrize("stage", some([3], [1, 3]))
+def test_a_second_derivative_is_refused_and_training_goes_on(ranks, stage):
+    make = partial(oracle.Stack, 2, Routed)
+    expected = ranks.run(2, oracle.train_sharded, make, config(stage, 2), sgd, 2)[0]
+    for weights in ranks.run(2, ask_for_a_hessian_vector_product, stage):
+        torch.testing.assert_close(weights, expected[1], rtol=0, atol=0)
 
 
 def test_ranks_of_a_group_that_enter_different_layers_get_an_error(ranks):
