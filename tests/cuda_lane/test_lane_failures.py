@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import Stack, config
+from ranks import Log
 from stand_in import running_ahead
 
 from zeropp import torch_private
@@ -45,6 +46,17 @@ def at_a_launch(_engine, strike):
 
 def train(engine):
     oracle.advance(engine, range(3, 5))
+
+
+def log_the_loss(engine):
+    """No call of ours is under way to raise, so the warning must come before the number does."""
+    warning = ""
+    with contextlib.suppress(RankError), Log() as log:
+        loss = engine(oracle.draw(engine.module, 3, 0))
+        loss.item()
+        warning = log.text
+    assert "loss.item() that was waiting, is garbage" in warning
+    engine.backward(loss)
 
 
 def read_weights(engine):
@@ -102,6 +114,7 @@ CASES = {
     "dies in the step": (2, config(2), "dies", at_a_launch, train, True, 1),
     "dies on another node": (2, config(3), "dies", in_forward, train, False, 2),
     "stalls on two tracks": (4, config(3, zero=HPZ), "stalls", in_backward, train, True, 2),
+    "dies before a loss is read": (2, config(3), "dies", in_forward, log_the_loss, True, 1),
     "dies in a read": (2, config(3), "dies", at_a_launch, read_weights, True, 1),
     "stalls in a small read": (2, config(3), "stalls", at_a_launch, read_one_weight, True, 1),
 }

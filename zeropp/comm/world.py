@@ -91,7 +91,7 @@ class World:
         store = JobStore(torch_private.default_store(), f"zeropp/{self.host_group.group_name}")
         if self.uses_nccl:
             assert isinstance(self.queue, StreamQueue)
-            self.queue.on_failure = lambda: nccl.abort([*self._nccl_groups.values()])
+            self.queue.on_failure = self._abort_nccl
             self.agreement = LearntAgreement(self.queue, store)
         self._server = server = Server(self.device, control.all_gather_object)
         self.ballots = Ballots(server, self.script, self.rank)
@@ -107,6 +107,17 @@ class World:
         watched = store, self.agreement, self._presence, self.queue, self.script
         await Watchdog(*watched, self.control).watch()
         server.close()  # this rank has failed, and the others must not wait for its votes
+
+    def _abort_nccl(self) -> None:
+        """An abort by the watchdog may end a wait of the script's, where nothing can be raised."""
+        assert isinstance(self.queue, StreamQueue)
+        if self._server and self._server.is_this_thread and self.queue.is_device_busy():
+            log.logger.error(
+                f"Rank {self.rank} is aborting collectives that will never finish. What the script "
+                "reads from the GPU from here on, such as a loss.item() that was waiting, is "
+                "garbage. The engine applies no update, and its next call raises."
+            )
+        nccl.abort([*self._nccl_groups.values()])
 
     def _is_waiting(self) -> bool:
         is_voting = self.ballots is not None and self.ballots.has_caller
