@@ -1,13 +1,18 @@
 """Feeds the readers damaged checkpoints. Only `CheckpointError` may come out, and quickly.
 
 Most damage has its checksums repaired, so that it reaches the code behind them.
+`zeropp` takes the releases' checkpoints, and `current` ones that this code has just saved.
 
-python fuzz_readers.py {zeropp,deepspeed} CPU_MINUTES [FIRST_SEED]
+python fuzz_readers.py {zeropp,current,deepspeed} CPU_MINUTES [FIRST_SEED]
 """
 
 import argparse
 import collections
 import contextlib
+import dataclasses
+import datetime
+import decimal
+import enum
 import io
 import itertools
 import json
@@ -15,6 +20,7 @@ import logging
 import pickle
 import pickletools
 import random
+import re
 import resource
 import shutil
 import sys
@@ -24,8 +30,11 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import numpy as np
 import tiny
-from saved_runs import start
+import torch
+from saved_runs import LOCO, in_format_2, start
+from torch import nn
 
 from zeropp.checkpoint.consolidation import consolidate
 from zeropp.checkpoint.folder import open_checkpoint
@@ -87,7 +96,9 @@ def damage_tree(tree, rng):
 
 
 def sign(path, body):
-    head = b'{"format": "zeropp", "version": 1, "crc32": %d,\n' % zlib.crc32(body)
+    version = re.search(rb'"version": (\d+)', path.read_bytes()[:50])
+    fields = version[1] if version else b"1", zlib.crc32(body)
+    head = b'{"format": "zeropp", "version": %s, "crc32": %d,\n' % fields
     path.write_bytes(head + body)
 
 
@@ -140,7 +151,7 @@ def damage_ours(folder, rng):
         damage_index(folder, tree, rng)
         write_manifest(path, tree)
     elif action < 5:
-        damage_record(folder, tree, rng)
+        damage_record(folder, tree, rng, rng.choice(["", "records/client"]))
         write_manifest(path, tree)
     else:
         damage_tree(tree, rng)
@@ -173,13 +184,62 @@ def damage_deepspeeds(folder, rng):
             archive.writestr(name, data)
 
 
-def try_one(kind, seed, scratch, engine):
+Pair = collections.namedtuple("Pair", "left right")
+Colour = enum.Enum("Colour", "red green")
+
+
+@dataclasses.dataclass
+class Cursor:
+    epoch: int
+    seen: list
+
+
+def client_state():
+    """A value of most forms that a record can hold, with some shared."""
+    table, shared = torch.arange(12.0).view(3, 4), [1, 2]
+    return {
+        "tensors": [table, table[1:, ::2], table.to_sparse(), table.to_sparse_csr()],
+        "rare dtypes": [torch.ones(2, dtype=torch.complex64), nn.Parameter(torch.ones(2))],
+        "arrays": [np.arange(6).reshape(2, 3), np.float32(2), np.array(["a", "bc"])],
+        "classes": [Pair(1, range(3)), Colour.red, Cursor(1, shared)],
+        "containers": [shared, {1, 2}, collections.deque([1], 3), collections.Counter("aab")],
+        "mappings": [collections.defaultdict(list, {(1, 2): []}), argparse.Namespace(a=slice(3))],
+        "atoms": [
+            2**3000,
+            b"x",
+            1j,
+            decimal.Decimal("1.5"),
+            Path("a"),
+            torch.int8,
+            torch.Size([2]),
+        ],
+        "times": [datetime.datetime(2020, 1, 2), datetime.timedelta(1)],
+    }
+
+
+def save_current(folder):
+    """Return checkpoints in this code's format: a small one's layout, and a large one's."""
+    for stage, layout in (1, contextlib.nullcontext()), (3, in_format_2()):
+        engine = start(tiny.config(stage, LOCO, fp16={"enabled": True, "initial_scale_power": 4}))
+        tiny.train(engine, range(3))
+        with layout:
+            engine.save_checkpoint(folder / f"stage{stage}", client_state=client_state())
+    return sorted(folder.iterdir())
+
+
+def originals(kind, scratch):
+    if kind == "current":
+        return save_current(scratch / "current")
+    format_2 = [FIXTURES / "zeropp-lossy/loco-deltas-format2"] * (kind == "zeropp")
+    return sorted((FIXTURES / kind).iterdir()) + format_2
+
+
+def try_one(kind, sources, seed, scratch, engine):
     """Returns how many of the four uses accepted the checkpoint."""
     rng, run = random.Random(seed), scratch / "run"
     shutil.rmtree(run, ignore_errors=True)
-    format_2 = [FIXTURES / "zeropp-lossy/loco-deltas-format2"] * (kind == "zeropp")
-    shutil.copytree(rng.choice(sorted((FIXTURES / kind).iterdir()) + format_2), run)
-    (damage_ours if kind == "zeropp" else damage_deepspeeds)(run / "global_step3", rng)
+    shutil.copytree(rng.choice(sources), run)
+    (damage_deepspeeds if kind == "deepspeed" else damage_ours)(run / "global_step3", rng)
     uses = [
         lambda: inspect.run(argparse.Namespace(checkpoint=run, tag=None, tensors=True)),
         lambda: get_fp32_state_dict_from_zero_checkpoint(run),
@@ -206,9 +266,10 @@ def fuzz(kind, seeds, seconds=float("inf")):
     engine = start(tiny.config(3, fp16={"enabled": True}))
     outcomes, slowest, end = collections.Counter(), 0, time.process_time() + seconds
     with tempfile.TemporaryDirectory() as scratch:
+        sources = originals(kind, Path(scratch))
         for seed in itertools.takewhile(lambda _: time.process_time() < end, seeds):
             before = time.process_time()
-            outcomes[try_one(kind, seed, Path(scratch), engine)] += 1
+            outcomes[try_one(kind, sources, seed, Path(scratch), engine)] += 1
             slowest = max(slowest, time.process_time() - before)
     return outcomes, slowest
 

@@ -243,7 +243,7 @@ def test_a_manifest_cannot_claim_more_than_its_files_hold(run):
         open_checkpoint(run)
 
 
-@pytest.mark.parametrize("kind", ["zeropp", "deepspeed"])
+@pytest.mark.parametrize("kind", ["zeropp", "current", "deepspeed"])
 @pytest.mark.slow
 def test_fuzzed_checkpoints_give_only_our_errors(ranks, kind):
     outcomes, _ = ranks.run(1, fuzz_readers.fuzz, kind, range(60))[0]

@@ -31,6 +31,18 @@ PATHS = [key.split(".") for key in (*keys.RENAMED, *keys.HINTS, *keys.UNSUPPORTE
     for signature in known.values()
     for name in signature.kinds
 ]
+# Few of the values below get these past the reader, to the checks of how they combine.
+SIZES = [
+    "sequence_parallel_size",
+    "expert_parallel.autoep_size",
+    "tensor_parallel.autotp_size",
+    "zero_optimization.stage",
+    "zero_optimization.zero_hpz_partition_size",
+    "zeropp.shard_size",
+    "zeropp.ranks_per_node",
+    "zeropp.tile_tokens",
+    "zeropp.keep_checkpoints",
+]
 VALUES = [
     *(None, True, False, 0, 1, 2, 3, 4, 8, -1, 0.5, 1e-320, 1e308, 2**62, 2**63, 10**400),
     *(math.inf, -math.inf, math.nan, "", " ", "auto", "AUTO", "5e8", "1e999", "nan", "9" * 5000),
@@ -53,6 +65,12 @@ def paths_of(tree, path=()):
 
 def mutated_tree(rng):
     tree = copy.deepcopy(SEED)
+    tree["expert_parallel"]["enabled"] = rng.random() < 0.5
+    for key in rng.sample(SIZES, rng.choice([0, 0, 1, 2, 4])):
+        block, _, name = key.rpartition(".")
+        tree.get(block, tree)[name] = rng.choice(
+            [0, 1, 2, 2, 3, 6, "2", 2.0, *rng.sample(VALUES, 2)]
+        )
     for _ in range(rng.randint(0, 4)):
         *outer, name = rng.choice(rng.choice([PATHS, list(paths_of(tree))]))
         block = tree
@@ -96,7 +114,8 @@ def run_case(seed, file):
         assert len(str(error).encode()) < 20_000
         return False
     micro, steps = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
-    assert config.train_batch_size == micro * steps * ranks
+    sharing = config.sequence_parallel_size * config.tensor_size
+    assert config.train_batch_size == micro * steps * ranks // sharing
     return True
 
 
