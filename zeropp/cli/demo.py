@@ -27,6 +27,8 @@ from zeropp.ops import instruction_set
 from zeropp.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
 
 _SHORTEST_TEXT = 2_000
+# Tiles and NVMe, which only a --config can ask for. The engine then builds them itself.
+_UNUSED_OPS = {"cross_entropy", "cross_entropy_cuda", "async_io"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -142,7 +144,8 @@ def run(args: argparse.Namespace) -> int:
 
     _start_fork_server()
     with ThreadPoolExecutor() as pool:  # side by side, rather than as the ranks come to need them
-        ops = [op() for op in ALL_OPS.values() if gpus or not issubclass(op, CUDAOpBuilder)]
+        used = [op for name, op in ALL_OPS.items() if name not in _UNUSED_OPS]
+        ops = [op() for op in used if gpus or not issubclass(op, CUDAOpBuilder)]
         list(pool.map(lambda op: op.load(), ops))
     per_node = settings.zeropp.ranks_per_node or args.ranks
     print(
