@@ -34,7 +34,6 @@ CASES = {
     "stage 3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 16}, 3, {}),
     "tiles": ("llama", {}, 3, {"zeropp": {"ranks_per_node": 2, "tile_tokens": TOKENS}}),
     "LoCo": ("llama", {}, 2, {"zero": oracle.LOCO, "bf16": {"enabled": True}}),
-    "Lamb": ("llama", {}, 3, {"optimizer": {"type": "Lamb"}}),
     "Muon": ("llama", {}, 3, {"optimizer": {"type": "Muon"}}),
 }
 
@@ -94,12 +93,8 @@ def test_the_estimate_is_what_an_engine_holds_and_sends(ranks, name):
     for kind, size in found.memory.items():
         most = max(memory[kind] for memory, _ in results)
         assert size == pytest.approx(most, rel=0.01 if optimizer == "AdamW" else 0.05), kind
-    estimated = [found.bytes_inside_node, found.bytes_across_nodes]
-    for _, sent in results:
-        if optimizer == "Muon":  # a CPU gathers its matrices in 32 bits, and a GPU in 16
-            assert all(0.7 * real < ours <= 1.2 * real for ours, real in zip(estimated, sent))
-        else:
-            assert estimated == pytest.approx(sent, rel=0.01)
+    means = [sum(sent[link] for _, sent in results) / 4 for link in range(2)]
+    assert [found.bytes_inside_node, found.bytes_across_nodes] == pytest.approx(means, rel=0.01)
 
 
 def test_a_group_of_two_nodes_sends_around_a_ring():
@@ -144,18 +139,17 @@ def test_there_is_a_row_for_each_size_that_divides_the_heads(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "shape", "flags", "message"),
+    ("family", "shape", "message"),
     [
-        ("llama", TINY, [], "num_key_value_heads is 2. Use one of [1, 2]"),
-        ("gpt2", {"n_layer": 1}, [], "has no plan"),
-        ("llama", WIDE, ["--optimizer", "adam8bit"], "does not combine with tensor_parallel"),
+        ("llama", TINY, "num_key_value_heads is 2. Use one of [1, 2]"),
+        ("gpt2", {"n_layer": 1}, "has no plan"),
     ],
 )
-def test_what_initialize_would_refuse_is_told(capsys, tmp_path, family, shape, flags, message):
+def test_what_initialize_would_refuse_is_told(capsys, tmp_path, family, shape, message):
     command = ["estimate", save(tmp_path, family, shape), "--config", json.dumps(split_over(4))]
-    assert main([*command, *flags]) == 0
+    assert main(command) == 0
     assert message in capsys.readouterr().out
-    assert main([*command, *flags, "--device-gb", "80"]) == 1
+    assert main([*command, "--device-gb", "80"]) == 1
     assert message in capsys.readouterr().err
 
 

@@ -44,21 +44,9 @@ def runnable(settings: Settings, ranks: int, optimizer: str) -> Settings:
     try:
         for name in (optimizer, optimizer_of(config)):
             check_settings(config, traits(name, config))
-            _check_needs_no_owner(name, config)
     except (ZeRORuntimeException, UntestedOptimizerError) as error:
         return runnable(settings | CONSENTS[type(error)], ranks, optimizer)
     return settings
-
-
-def _check_needs_no_owner(optimizer: str, config: Config) -> None:
-    is_asked = config.zeropp.optimizer_steps == "whole_tensors"
-    needs_owner = optimizer == "Adam8bit" or (is_asked and not traits(optimizer, config).has_kernel)
-    if needs_owner and config.tensor_size > 1:
-        raise ConfigError(
-            f"{optimizer} needs each tensor whole on one rank, which does not combine with "
-            "tensor_parallel. For 8-bit state, use AdamW with zeropp.optimizer_state_bits. "
-            'Otherwise leave zeropp.optimizer_steps at "auto".'
-        )
 
 
 def merged(own: Settings, recommended: Settings) -> Settings:

@@ -13,7 +13,6 @@ from zeropp.plan.tokens import ExpertLayer
 ELEMENTWISE, OWNED = 0, 1  # the two optimizers of an outline: see Note [Owners]
 GUESSED_VOCABULARY = 128_000
 _MOST_LAYERS = 1000
-_ALL_REDUCES = 7  # of a Llama's split layer: two in forward, and five in backward
 
 
 class Outline(NamedTuple):
@@ -60,7 +59,8 @@ def outline_of_count(
         return Contents(own, element, OWNED if owned else ELEMENTWISE, holds_parts=parts > 1)
 
     units = [[layer((round(parameters) + index) // count)] for index in range(count)]
-    summed = round(width_of_count(parameters)) * (_ALL_REDUCES * count + 2)  # with both its ends
+    all_reduces = (7 if config.compile.enabled else 4) * count + 2  # with the embedding and head
+    summed = all_reduces * round(width_of_count(parameters))
     exchanged = (2 * summed + GUESSED_VOCABULARY) * (parts > 1)
     return Outline([[], *units], gathered_once={0, count}, exchanged=exchanged)
 

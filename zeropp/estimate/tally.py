@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from zeropp.config import Config
 from zeropp.errors import ConfigError
-from zeropp.estimate.optimizers import OWNED_STATE, elementwise_states
+from zeropp.estimate.optimizers import OWNED_STATE, Shape, elementwise_states
 from zeropp.estimate.outline import OWNED, Outline
 from zeropp.formats import FP32, message_bytes
 from zeropp.plan.bucket import BucketPlan, plan_bucket
@@ -16,7 +17,6 @@ from zeropp.plan.topology import Hops, fan_out
 
 USUAL_TOKENS = 4096
 _UNITS_IN_FLIGHT = 3  # the one that computes, and two being gathered or reduced
-_MUON_GATHERS = 3 * 2  # bytes a value, with no owners: three products need the matrix, in 16 bits
 
 
 class Estimate(NamedTuple):
@@ -103,8 +103,7 @@ def estimate(
     root, *others = in_use
     in_flight = root + sum(sorted(others)[-_UNITS_IN_FLIGHT:])
     if with_owners:
-        stepped = _on_sharded_tensors if policy.tensor_depth else _owners
-        extra = stepped(with_owners, policy, optimizer)
+        extra = _owners(with_owners, policy, OWNED_STATE[optimizer])
         memory["masters"] += extra.copies
         memory["optimizer"] += extra.state
         sent += extra.sent
@@ -135,35 +134,39 @@ class _Owners(NamedTuple):
     sent: Counter[int]  # by the depth of the hop
 
 
-def _owners(plans: list[BucketPlan], policy: Policy, optimizer: str) -> _Owners:
-    hops, shapes, spans = policy.sharding.hops[: policy.sharding.shard_depth], [], []
-    for plan in plans:
-        for shape, offset in zip(plan.contents.shapes, plan.offsets, strict=True):
-            if math.prod(shape):
-                shapes.append(shape)
-                spans.append(Span(offset, math.prod(shape), plan.numel))
-    shards, owners = fan_out(hops), assign_owners(spans, hops)
-    copies, state = [0] * shards, [0] * shards
-    for shape, span, (shard, _) in zip(shapes, spans, owners, strict=True):
-        in_place = len(span.within(shard, shards)) == span.numel
-        copies[shard] += 0 if in_place else 4 * span.numel
-        state[shard] += OWNED_STATE[optimizer](shape)
+def _owners(
+    plans: list[BucketPlan], policy: Policy, state_bytes: Callable[[Shape], int]
+) -> _Owners:
+    hops = policy.sharding.hops[: policy.sharding.shard_depth]
+    tensors = [each for plan in plans for each in _tensors(plan)]
+    wholes = [parts[0]._replace(numel=math.prod(shape)) for shape, parts in tensors]
+    shards, owners = fan_out(hops), assign_owners(wholes, hops)
+    copies, state, spans, goals = [0] * shards, [0] * shards, [], []
+    for (shape, parts), owner in zip(tensors, owners, strict=True):
+        in_place = all(len(part.within(owner.shard, shards)) == part.numel for part in parts)
+        copies[owner.shard] += 0 if in_place else 4 * math.prod(shape)
+        state[owner.shard] += state_bytes(shape)
+        spans += parts
+        goals += [owner] * len(parts)
     there_and_back = policy.accumulation_element.itemsize + 4
-    crossing = values_crossing(spans, owners, hops).items()
+    crossing = values_crossing(spans, goals, hops).items()
     sent = Counter({depth: there_and_back * values // shards for depth, values in crossing})
     return _Owners(max(copies), max(state), sent)
 
 
-def _on_sharded_tensors(plans: list[BucketPlan], policy: Policy, optimizer: str) -> _Owners:
-    """Beside tensor parallelism there are no owners: the state is sharded like the masters."""
-    hops, state, values = policy.sharding.hops[: policy.sharding.shard_depth], 0, 0
-    for plan in plans:
-        parts = fan_out(hops[: policy.tensor_depth]) if plan.contents.holds_parts else 1
-        state += parts * sum(map(OWNED_STATE[optimizer], plan.contents.shapes))
-        values += plan.numel
-    gathered = _MUON_GATHERS * values * (optimizer == "Muon")
-    sent = {n: gathered // fan_out(hops[: n + 1]) * (hop.size - 1) for n, hop in enumerate(hops)}
-    return _Owners(0, state // fan_out(hops), Counter(sent))
+def _tensors(plan: BucketPlan) -> Iterator[tuple[Shape, list[Span]]]:
+    """Yield each one's whole shape, and where its parts lie. Unless it is split, it has one."""
+    contents = plan.contents
+    for index, (part, offset) in enumerate(zip(contents.shapes, plan.offsets, strict=True)):
+        if numel := math.prod(part):
+            starts = (
+                range(offset, plan.numel, plan.used_numel) if contents.holds_parts else [offset]
+            )
+            whole = part
+            if contents.holds_parts:  # the outline of a count has no parameters, and splits rows
+                guessed = len(starts) * part[0], *part[1:]
+                whole = tuple(contents.params[index].shape) if contents.params else guessed
+            yield whole, [Span(start, numel, plan.numel) for start in starts]
 
 
 def _bytes_in_use(plan: BucketPlan) -> int:

@@ -40,15 +40,15 @@ def can_split(model: nn.Module, size: int) -> bool:
     return True
 
 
-def _styled(model: nn.Module, plan: dict[str, str]) -> Iterator[tuple[Any, _Style]]:
+def _styled(model: nn.Module, plan: dict[str, str]) -> Iterator[tuple[str, Any, _Style]]:
     """Yield each module, or lone parameter, that the `plan` splits."""
     named = dict(model.named_modules()) | dict(model.named_parameters(remove_duplicate=False))
-    return ((named[name], _STYLES[style]) for name, style in plan.items() if style in _STYLES)
+    return ((name, named[name], _STYLES[style]) for name, style in plan.items() if style in _STYLES)
 
 
-def splits_of(model: nn.Module, plan: dict[str, str], size: int) -> dict[nn.Parameter, Split]:
+def planned_splits(model: nn.Module, plan: dict[str, str], size: int) -> dict[nn.Parameter, Split]:
     splits = {}
-    for each, style in _styled(model, plan):
+    for _, each, style in _styled(model, plan):
         params = each.parameters(recurse=False) if isinstance(each, nn.Module) else [each]
         # A linear layer's weight is (outputs, inputs), and an embedding's the other way round.
         from_end = 2 if style.splits_outputs != isinstance(each, nn.Embedding) else 1
@@ -59,26 +59,34 @@ def splits_of(model: nn.Module, plan: dict[str, str], size: int) -> dict[nn.Para
     return splits
 
 
-def exchanged_values(model: nn.Module, plan: dict[str, str]) -> int:
-    """For a token's forward and backward, with those of an all-reduce counted twice."""
-    total = 0
-    for layer, style in _styled(model, plan):
+def exchanged_values(model: nn.Module, plan: dict[str, str], compiled: bool) -> int:
+    """For a token's forward and backward, with those of an all-reduce counted twice.
+
+    Siblings that split the outputs of inputs of one width, as queries, keys and values do, are
+    taken to have the same input. Unless they are `compiled`, its gradient is all-reduced once.
+    """
+    gathered, summed = 0, {}
+    for name, layer, style in _styled(model, plan):
         if isinstance(layer, nn.Embedding):  # whose input has no gradient
-            total += layer.embedding_dim * (1 if style.joins else _ALL_REDUCE)
+            gathered += layer.embedding_dim * style.joins
+            summed[name] = layer.embedding_dim * (not style.joins)
+        elif isinstance(layer, nn.Linear) and style.splits_outputs:
+            gathered += layer.out_features * style.joins
+            siblings = f"{name.rpartition('.')[0]} {layer.in_features}"
+            summed[name if compiled else siblings] = layer.in_features
         elif isinstance(layer, nn.Linear):
-            split, summed = layer.out_features, layer.in_features
-            split, summed = (split, summed) if style.splits_outputs else (summed, split)
-            total += _ALL_REDUCE * summed + style.joins * split
-    return total
+            gathered += layer.in_features * style.joins
+            summed[name] = layer.out_features
+    return gathered + _ALL_REDUCE * sum(summed.values())
 
 
 def keep_first_parts(model: nn.Module, plan: dict[str, str], size: int) -> None:
     """Make a `model` on the meta device compute with the shapes of a group's first rank."""
     parts = {
         param: nn.Parameter(param.new_empty(split.shape_of(0)), param.requires_grad)
-        for param, split in splits_of(model, plan, size).items()
+        for param, split in planned_splits(model, plan, size).items()
     }
-    for layer, style in _styled(model, plan):
+    for _, layer, style in _styled(model, plan):
         if style.joins and isinstance(layer, nn.Linear | nn.Embedding):
             _join(layer, style, size)
     for module in model.modules():

@@ -18,6 +18,7 @@ from zeropp.monitor.memory.job import Job
 from zeropp.monitor.memory.shortage import shown
 from zeropp.optim.combined import parts_of
 from zeropp.plan.bucket import Contents
+from zeropp.tensor_parallel.starting import splits_of
 
 # The usual spelling of the keys that have two.
 _SPELT = {ZERO + name: key for key, name in RENAMED.items() if key.endswith(f"stage3_{name}")}
@@ -49,7 +50,8 @@ class StatePlans:
         key = config.releases_parameters, config.expert_size, largest
         if key not in self._outlines:
             name = self._optimizer.type if self._optimizer else "Adam"
-            outline = outline_of_module(self._job.module(), config, name)
+            module = self._job.module()
+            outline = outline_of_module(module, config, name, splits_of(module))
             frozen = [[each._replace(optimizer=None) for each in unit] for unit in outline.units]
             self._outlines[key] = outline if self._optimizer else outline._replace(units=frozen)
         return self._outlines[key]
