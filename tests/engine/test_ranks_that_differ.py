@@ -51,6 +51,29 @@ def test_a_path_that_appears_late_is_pulled_once_and_then_joins_the_routine(rank
     assert counts[2] > 0 and counts[:2] + counts[3:] == [0] * 5
 
 
+def read_unsummed_gradient(program):
+    engine, player = paths.start(program)
+    paths.train(engine, player, program.batches[:-1])
+    engine.backward(player.loss(program.batches[-1]))
+    grad = zeropp.utils.safe_get_full_grad(player.model.head.bias).cpu()
+    dist.barrier()
+    engine.destroy()
+    return grad
+
+
+@pytest.mark.parametrize("alike_before", [0, 2])
+def test_ranks_part_and_meet_again_in_passes_that_send_nothing(ranks, alike_before):
+    """Each rank holds all the weights, so no gather shows a waiting peer that it has gone past."""
+    steps = *[(TRUNK[:1], TRUNK[:1])] * alike_before, (TRUNK[:2], TRUNK[:1])
+    program = of_paths(*steps, accumulation=4, ours={"ranks_per_node": 1, "shard_size": 1})
+    model, _ = paths.build(program)
+    players = [paths.Player(rank, model, None) for rank in range(2)]
+    for batch in program.batches:
+        (sum(player.loss(batch) for player in players) / 2 / 4).backward()
+    for grad in ranks.run(2, read_unsummed_gradient, program):
+        torch.testing.assert_close(grad, model.head.bias.grad)
+
+
 def test_layers_that_are_dropped_from_the_first_step_on_are_never_pulled(ranks):
     steps = [(TRUNK[:2], TRUNK[1:]), (TRUNK[::2], TRUNK), ([], TRUNK[3:]), (TRUNK, TRUNK[:1])]
     paths.check(ranks, {"dropped": of_paths(*steps)})

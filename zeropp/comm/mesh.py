@@ -197,6 +197,11 @@ class Mesh:
         """How many collectives this rank has begun with all of those, which each counts alike."""
         return self.world.ballots.position(self.control.ranks()) if self.world.ballots else 0
 
+    def advance(self) -> None:
+        """Add one to the `position`, at a point that every rank comes to, with no message."""
+        if self.world.ballots:
+            self.world.ballots.count(self.control.ranks())
+
     def own_part(self, buffer: Tensor) -> Tensor:
         return own_part(buffer, self.hops)
 

@@ -162,6 +162,9 @@ class Routines:
         return Pass(name, self._mesh, routine.moves, not routine.is_union, guess)
 
     def record(self, ended: Pass) -> None:
+        # A pass may have no collective of all ranks, as when each node holds the whole model.
+        # A peer that is still at an offer in it must see all the same that this rank has gone past.
+        self._mesh.advance()
         routine = self._routines.pop(ended.name, None) or _Routine(())
         self._routines[ended.name], routine.moves = routine, tuple(ended.made)
         if len(self._routines) > 64 + 4 * self._units:  # a script may call each unit by itself
