@@ -92,6 +92,25 @@ def test_lora_on_the_mlps_and_the_head(recompute):
     assert assert_same_step(plain, tiled).tokens == TILE
 
 
+def with_lora_on_experts(family):
+    import peft
+
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    lora = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets)
+    lora.init_lora_weights = False
+    return peft.get_peft_model(pretrained(family), lora)
+
+
+@pytest.mark.parametrize("family", ["mixtral", wide("gpt_oss")])
+def test_lora_on_the_experts_is_in_their_tiles_in_backward_too(family):
+    plain, tiled = pair(partial(with_lora_on_experts, family))
+    rows = []
+    experts = tiled.get_base_model().model.layers[0].mlp.experts.get_base_layer()
+    experts.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    assert_same_step(plain, tiled)
+    assert max(rows) == TILE
+
+
 @pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
 def test_backward_sees_the_dropout_that_forward_drew(recompute):
     """Tiles draw other masks than one call, so the oracle is a difference of two losses."""

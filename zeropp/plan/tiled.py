@@ -44,11 +44,18 @@ def norms_after_mlps(model: Any) -> dict[nn.Module, nn.Module]:
     }
 
 
+def without_adapters(module: Any) -> nn.Module:
+    """Return the module inside any wrappers of PEFT's."""
+    base: nn.Module = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
+    return base
+
+
 def _search(module: nn.Module, head: object) -> Iterator[tuple[nn.Module, TokenWise]]:
     if module is head or isinstance(module, torch.jit.ScriptModule):
         return
-    name = type(module).__name__
-    if name.endswith("Experts") and _takes(module, _EXPERTS_ARGUMENTS):
+    name, base = type(module).__name__, without_adapters(module)
+    # PEFT adds LoRA to the experts only while its wrapper runs, so a tile's recompute needs that.
+    if type(base).__name__.endswith("Experts") and _takes(base, _EXPERTS_ARGUMENTS):
         yield module, TokenWise.EXPERTS
     elif _MLP.search(name) and not any(map(_looks_at_all_tokens, module.modules())):
         yield module, TokenWise.MLP
