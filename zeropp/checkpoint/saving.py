@@ -200,8 +200,9 @@ def _optimizer_states(
     if (stepper := state.stepper) and state.model.mesh.rank < state.model.step_mesh.shards:
         for piece in stepper.pieces:
             if name := inventory.sharded.get(piece.slot):
+                updater = stepper.updater_of[piece.slot]
                 # This may need the ranks that have no piece.
-                own = stepper.updater_of[piece.slot].outline_state(piece)
+                own = updater.outline_state(piece) if updater.has_state(piece) else {}
                 if piece.length:
                     yield piece, name, own
 
