@@ -120,7 +120,9 @@ def set_grad(param: nn.Parameter, grad: Tensor | None) -> None:
 
 def _blank(param: Tensor) -> Tensor:
     """A tensor like the whole parameter, with memory for one element."""
-    return param.new_empty(()).expand(full_shape(param))
+    shape = full_shape(param)
+    # Expanded to one element, it would pass its strides of 0 on to `zeros_like`.
+    return param.new_empty(shape if shape.numel() == 1 else ()).expand(shape)
 
 
 _CONVERSIONS = {"to", "type", "type_as", "cpu", "cuda", "float", "half", "bfloat16", "contiguous"}
