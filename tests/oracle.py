@@ -98,7 +98,8 @@ def adafactor(model):
 
 def combined(model):
     """Whole matrices and sharded vectors, as with Muon, but in fp32."""
-    matrices, vectors = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+    matrices = [param for param in model.parameters() if param.dim() > 1]
+    vectors = [param for param in model.parameters() if param.dim() == 1]
     parts = NormedMomentum(matrices, {"lr": 0.05}), torch.optim.AdamW(vectors, lr=1e-2, eps=1e-4)
     return zeropp.CombinedOptimizer(parts)
 

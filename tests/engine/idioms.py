@@ -23,6 +23,10 @@ def kind(table):
     return register
 
 
+def blocks(model):
+    return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+
+
 def with_grads(model):
     return [param for param in model.parameters() if param.grad is not None]
 
@@ -155,8 +159,8 @@ def drop_some_gradients(model, optimizer):
 
 @kind(ON_GRADIENTS)
 def zero_a_submodule(model, optimizer):
-    model.blocks[0].zero_grad()
-    model.blocks[-1].zero_grad(set_to_none=False)
+    blocks(model)[0].zero_grad()
+    blocks(model)[-1].zero_grad(set_to_none=False)
 
 
 @kind(ON_GRADIENTS)
@@ -174,7 +178,8 @@ def take_and_put_back(model, optimizer):
 
 
 def entries(optimizer):
-    params = (param for group in optimizer.param_groups for param in group["params"])
+    """Of trained parameters. torch's Adagrad makes state for frozen ones too, and zeropp none."""
+    params = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
     return {param: optimizer.state[param] for param in params if param in optimizer.state}
 
 
@@ -197,7 +202,8 @@ def read_state(model, optimizer):
 @kind(ON_STATE)
 def save_state(model, optimizer):
     state = through_a_file(optimizer.state_dict())["state"]
-    return sorted_state(state[index] for index in sorted(state))
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    return sorted_state(state[index] for index in sorted(state) if params[index].requires_grad)
 
 
 @kind(ON_STATE)
@@ -273,21 +279,21 @@ def measure_parameters(model, optimizer):
 def save_state_dict(model, optimizer):
     return [
         dict(through_a_file(model.state_dict())),
-        dict(pickle.loads(pickle.dumps(model.blocks[0].state_dict()))),
+        dict(pickle.loads(pickle.dumps(blocks(model)[0].state_dict()))),
         dict(copy.deepcopy(model.state_dict())),
     ]
 
 
 @kind(ON_WEIGHTS)
 def save_safetensors(model, optimizer):
-    named = dict(model.blocks[0].named_parameters())
+    named = dict(blocks(model)[0].named_parameters())
     dicts = {name: param.detach() for name, param in named.items()}, named
     return [safetensors.torch.load(safetensors.torch.save(each)) for each in dicts]
 
 
 @kind(ON_WEIGHTS)
 def copy_modules(model, optimizer):
-    copies = through_a_file(model.blocks[0], weights_only=False), copy.deepcopy(model)
+    copies = through_a_file(blocks(model)[0], weights_only=False), copy.deepcopy(model)
     return [dict(each.named_parameters()) for each in copies]
 
 

@@ -141,8 +141,9 @@ def gradient_norm(model, optimizer, x, name):
 
 def save_optimizer(model, optimizer, x, name):
     state = saved(optimizer.state_dict())["state"]
-    moments = state.get(list(dict(model.named_parameters())).index(name), {})
-    return moments.get("exp_avg", moments.get("momentum_buffer", torch.zeros(()))).norm()
+    moments = state.get([*map(id, model.parameters())].index(id(model.get_parameter(name))), {})
+    found = [moments[key] for key in ("exp_avg", "momentum_buffer", "momentum") if key in moments]
+    return found[0].norm() if found else torch.zeros(())
 
 
 FORWARDS = evaluate, evaluate, forward_only, saliency

@@ -21,12 +21,14 @@ import gc
 from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import numpy
 import oracle
 import torch
 import torch.distributed as dist
 from idioms import IDIOMS, seen_on_host
+from paths import READS
 from programs import ACTIONS, CHANGES, Network, write
 from staging import separate_host_memory
 from torch import nn
@@ -37,6 +39,7 @@ ROWS = 12  # of a global batch; divides among 1 to 4 ranks
 LOSS_SCALE = 256  # in fp16
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PERTURBATION = 0.05
+TIMEOUT = 60
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -63,14 +66,16 @@ def halve_sum(param):
 class Player:
     """Its `working` model is the one that computes."""
 
+    always_used = "last.bias"  # a parameter that gets a gradient in every backward on every rank
+
     def __init__(self, program):
         self.program, self.dtype = program, DTYPES[program.precision]
         self.lossy = program.quantized or program.precision != "fp32"
-        self.paths, self.position, self.partner = program.model.paths, None, None
+        self.position, self.partner, self.may_reenter = None, None, True
         self.x = None  # the last forward's input, if it requires a gradient
 
     def partner_program(self):
-        return self.program._replace(setup=self.program.partner, partner=None)
+        return self.program._replace(setup=self.program.partner, partner=None, sequel=None)
 
     def play(self):
         players = [self.partner, self] if self.partner else [self]
@@ -85,9 +90,12 @@ class Player:
     def begin(self, position):
         self.position = position
 
+    def new_model(self):
+        return Network(self.program.model)
+
     def build(self, seed):
         torch.default_generator.manual_seed(seed)  # torch.manual_seed costs more than the model
-        model = Network(self.program.model).to(oracle.device())
+        model = self.new_model().to(oracle.device())
         optimizer = getattr(oracle, self.program.optimizer)(model)
         if "step" in self.program.early_hooks:
             optimizer.register_step_post_hook(halve_rate)
@@ -95,10 +103,11 @@ class Player:
 
     def hook_early(self):
         if "gradient" in self.program.early_hooks:
-            self.working.last.bias.register_hook(halve_gradient)
+            self.working.get_parameter(self.always_used).register_hook(halve_gradient)
 
     def path(self, batch):
-        return self.paths[batch % len(self.paths)]
+        path = self.program.model.paths[batch % len(self.program.model.paths)]
+        return path if self.may_reenter else [s.replace("reentrant", "recompute") for s in path]
 
     def loss(self, batch, rank, through=None, wants_x=False):
         """With another player to go `through`, that one's loss scales the input of this one."""
@@ -112,9 +121,19 @@ class Player:
             x = x * (1 + through.loss(batch + 1, rank)).to(self.dtype)
         return self.forward(x, routes, self.path(batch))
 
+    def reading(self, kind, name, batch, rank):
+        if kind == "forward":
+            with torch.no_grad():
+                return self.loss(batch, rank)
+        return READS[kind](self.model, self.optimizer, None, name)
+
+    def can_read(self, kind, moment):
+        """Before the sums are complete, a lone rank sees only its own gradients, as in no_sync."""
+        return kind != "gradient_norm" or (moment == "after" and self.setup.boundary)
+
     def trainable(self, names):
         """Those of `names` that can have a gradient, each once, and one that always has."""
-        params = {self.working.get_parameter(name): name for name in [*names, "last.bias"]}
+        params = {self.working.get_parameter(name): name for name in [*names, self.always_used]}
         return {name: param for param, name in params.items() if param.requires_grad}
 
     def new_module(self, name, seed):
@@ -123,10 +142,9 @@ class Player:
     @contextlib.contextmanager
     def without_reentrant_recompute(self):
         """PyTorch refuses it in a backward that names its inputs."""
-        paths = self.paths
-        self.paths = [[stop.replace("reentrant", "recompute") for stop in path] for path in paths]
+        self.may_reenter = False
         yield
-        self.paths = paths
+        self.may_reenter = True
 
     def gradient_hook(self, name):
         param = self.working.get_parameter(name)
@@ -136,36 +154,46 @@ class Player:
 
     def post_accumulate_hook(self):
         """It halves the gradient so far, once all ranks' terms are in it."""
-        return self.model.last.bias.register_post_accumulate_grad_hook(halve_sum)
+        return self.model.get_parameter(self.always_used).register_post_accumulate_grad_hook(
+            halve_sum
+        )
 
 
 class Sharded(Player):
-    def __init__(self, program, folder, trace, staging, seed=0):
+    extent = "local"  # of the masters, gradients and moments that a lossy program notes
+
+    def __init__(self, program, folder, trace, seed=0, resumes=False):
         super().__init__(program)
-        self.folder, self.rank, self.trace, self.staging = folder, dist.get_rank(), trace, staging
-        self.start(program.setup, seed + self.rank)
-        self.note_masters()
+        self.folder, self.rank, self.trace = folder, dist.get_rank(), trace
+        if resumes:
+            self.resume(program.setup)
+        else:
+            self.start(program.setup, seed + self.rank)
+            self.note_masters()
         if program.partner:
-            self.partner = Sharded(self.partner_program(), folder, trace, staging, seed=50)
+            self.partner = type(self)(self.partner_program(), folder, trace, seed=50)
 
     def begin(self, position):
         super().begin(position)
         self.notes_before = len(self.trace)
 
-    def start(self, setup, seed):
-        self.model, self.optimizer = self.build(seed)
+    def start(self, setup, seed, in_init=False):
+        with zeropp.zero.Init(config=self.config(setup)) if in_init else contextlib.nullcontext():
+            self.model, self.optimizer = self.build(seed)
         self.working = self.model
         self.hook_early()
         self.start_engine(setup)
 
-    def start_engine(self, setup):
-        self.setup, self.replaced = setup, ()
-        ours = {"timeout_seconds": 60} | setup.zeropp
+    def config(self, setup):
+        ours = {"timeout_seconds": TIMEOUT} | setup.zeropp
         settings = oracle.config(setup.stage, clip=self.program.clip, zero=setup.zero, zeropp=ours)
         settings["bf16"] = {"enabled": self.dtype == torch.bfloat16}
         settings["fp16"] = {"enabled": self.dtype == torch.float16, "loss_scale": LOSS_SCALE}
-        with self.staging():
-            engine, *_ = zeropp.initialize(None, self.model, self.optimizer, config=settings)
+        return settings
+
+    def start_engine(self, setup):
+        self.setup, self.replaced = setup, ()
+        engine, *_ = zeropp.initialize(None, self.model, self.optimizer, config=self.config(setup))
         self.engine = self.forward = engine
         self.engine.set_gradient_accumulation_boundary(setup.boundary)
 
@@ -181,39 +209,46 @@ class Sharded(Player):
     def note_each(self, get):
         self.note({name: get(param) for name, param in self.model.named_parameters()})
 
+    def note_held(self, what, **which):
+        self.note_each(partial(getattr(zeropp.utils, f"safe_get_{self.extent}_{what}"), **which))
+
+    def take_seen(self):
+        """The weights that the model has computed with since the last call."""
+        seen = dict(self.model.seen)
+        self.model.seen.clear()
+        return seen
+
     def note_loss(self, loss, through=None):
         for player in filter(None, (self, through)):
-            self.note(player.model.seen)
-            player.model.seen.clear()
+            self.note(player.take_seen())
         self.trace.append(loss.item())
 
     def note_masters(self):
         if self.lossy:
-            self.note_each(zeropp.utils.safe_get_local_fp32_param)
+            self.note_held("fp32_param")
 
     def note_moments(self):
         for key in MOMENTS if "optimizer_state_bits" in self.setup.zeropp else ():
-            self.note_each(
-                partial(zeropp.utils.safe_get_local_optimizer_state, optim_state_key=key)
-            )
+            self.note_held("optimizer_state", optim_state_key=key)
 
     def settle(self):
         if self.lossy:  # below stage 3, an edit reaches its master at the next collective call
-            zeropp.utils.safe_get_full_fp32_param(self.model.last.bias)
+            zeropp.utils.safe_get_full_fp32_param(self.model.get_parameter(self.always_used))
         self.note_masters()
 
-    def backward(self, batches, run=None, through=None):
+    def backward(self, batches, run=None, through=None, between=lambda: None):
         loss = sum(self.loss(batch, self.rank, through) for batch in batches)
         self.note_loss(loss, through)
+        between()
         (run or self.engine.backward)(loss)
         for player in filter(None, (self, through)):
-            player.model.seen.clear()  # of what recompute noted
+            player.take_seen()  # of what recompute noted
 
     def differentiate(self, batch, take):
         loss = self.loss(batch, self.rank, wants_x=True)
         self.note_loss(loss)
         self.note(take(loss))
-        self.model.seen.clear()
+        self.take_seen()
 
     def evaluate(self, batch):
         with torch.no_grad():
@@ -223,8 +258,10 @@ class Sharded(Player):
         before = self.engine.is_gradient_accumulation_boundary()
         self.engine.set_gradient_accumulation_boundary(True)
         if self.lossy:
-            zeropp.utils.safe_get_full_grad(self.model.last.bias)  # completes all the sums
-            self.note_each(zeropp.utils.safe_get_local_grad)
+            zeropp.utils.safe_get_full_grad(
+                self.model.get_parameter(self.always_used)
+            )  # completes all the sums
+            self.note_held("grad")
         self.engine.step()
         self.engine.set_gradient_accumulation_boundary(before)
         self.trace.append(self.engine.get_global_grad_norm())
@@ -236,11 +273,19 @@ class Sharded(Player):
 
     def use(self, idiom):
         if not self.setup.boundary:  # or ranks know only of their own gradients, as in no_sync
-            zeropp.utils.safe_get_full_grad(self.model.last.bias)
+            zeropp.utils.safe_get_full_grad(self.model.get_parameter(self.always_used))
         self.note(dict(enumerate(seen_on_host(IDIOMS[idiom](self.model, self.optimizer)))))
 
     def read(self, name):
         self.note({name: self.model.get_parameter(name).detach()})
+
+    def read_alone(self, reader, kind, name, batch, moment):
+        reads = self.rank == reader and self.can_read(kind, moment)
+        value = {kind: self.reading(kind, name, batch, reader)} if reads else {}
+        self.note(self.take_seen())
+        self.note(value)
+        if moment == "stepped":  # or the read could be taken for the peers' next, and so on
+            dist.barrier()
 
     def halve(self, name, editor):
         param = self.model.get_parameter(name)
@@ -283,7 +328,10 @@ class Sharded(Player):
 
     def move(self, setup):
         self.engine.save_checkpoint(self.folder)
-        self.start(setup, seed=99)
+        self.resume(setup)
+
+    def resume(self, setup):
+        self.start(setup, 99, setup.resumes_in_init)
         self.engine.load_checkpoint(self.folder)
         self.note_masters()
         self.note_moments()
@@ -301,6 +349,8 @@ class Sharded(Player):
     def finish(self):
         with zeropp.zero.GatheredParameters(self.model.parameters()):
             self.note_each(lambda param: param)
+        if self.program.sequel:
+            self.engine.save_checkpoint(self.folder)
 
 
 def code_error(bits):
@@ -342,7 +392,7 @@ class Plain(Player):
         self.loco = False
         self.adopt(program.setup)
         if program.partner:
-            self.partner = Plain(self.partner_program(), self.traces, seed=50)
+            self.partner = type(self)(self.partner_program(), self.traces, seed=50)
 
     def adopt(self, setup):
         self.setup, zero, ours = setup, setup.zero, setup.zeropp
@@ -400,6 +450,10 @@ class Plain(Player):
             f"{peak(torch.as_tensor(allowed)):.3g} allowed for rounding"
         )
         return actual
+
+    def compare_result(self, what, actual, expected):
+        """For what a forward or a backward computed."""
+        return self.compare(what, actual, expected)
 
     def noted_by_all(self):
         """Merges the ranks' tensors by name. Ranks that noted the same name must agree on it."""
@@ -494,11 +548,12 @@ class Plain(Player):
 
     # What the actions call
 
-    def backward(self, batches, run=torch.Tensor.backward, through=None):
+    def backward(self, batches, run=torch.Tensor.backward, through=None, between=lambda: None):
         for loss in self.losses(batches, through):
             run(loss * self.scale)
             for player in filter(None, (self, through)):
                 player.add_gradients()
+        between()
 
     def differentiate(self, batch, take):
         self.counting = False
@@ -555,10 +610,16 @@ class Plain(Player):
     @contextlib.contextmanager
     def post_accumulate_hook(self):
         yield
-        halve_sum(self.model.last.bias)
+        halve_sum(self.model.get_parameter(self.always_used))
 
     def read(self, name):
         self.compare_weights(self.noted_by_all())
+
+    def read_alone(self, reader, kind, name, batch, moment):
+        self.follow_weights()
+        for theirs in self.noted_by_all().values():
+            expected = self.reading(kind, name, batch, reader).detach().float()
+            self.compare_result(f"rank {reader}'s lone {kind} of {name}", theirs, expected)
 
     def halve(self, name, editor):
         self.edit(name, "halve")
@@ -619,11 +680,24 @@ class Plain(Player):
     def finish(self):
         self.compare_weights(self.noted_by_all())
 
+    def play_sequel(self, traces):
+        self.program, self.partner = self.program.next_job(), None
+        self.traces = [iter(trace) for trace in traces]
+        self.move(self.program.setup)
+        self.play()
 
-def play_on_rank(program, folder, staging):
+
+@contextlib.contextmanager
+def staged():
+    """Offloads make their copies as on a GPU, also of activations as small as these."""
+    with separate_host_memory(), mock.patch("zeropp.training.activations.SMALLEST", 1):
+        yield
+
+
+def play_on_rank(kind, program, folder, resumes):
     trace, player = [], None
     try:
-        player = Sharded(program, folder, trace, staging)
+        player = kind(program, folder, trace, resumes=resumes)
         player.play()
     except zeropp.errors.RankError:
         raise
@@ -633,27 +707,39 @@ def play_on_rank(program, folder, staging):
     return trace
 
 
-def play_on_ranks(programs, folder, staging):
+def play_on_ranks(kind, programs, folder, staging, resumes):
     """This rank's trace of each of the named programs."""
     traces = {}
     for name, program in programs.items():
         try:
-            traces[name] = play_on_rank(program, folder / name, staging)
+            with staging():
+                job = program.next_job() if resumes else program
+                traces[name] = play_on_rank(kind, job, folder / name, resumes)
         except Exception as error:
             raise AssertionError(f"{name}: {program}") from error
     return traces
 
 
-def check(ranks, programs, folder, staging=separate_host_memory):
-    """Play named programs with equal numbers of ranks. Returns each refused one's `Refusal`."""
-    (size,) = {program.ranks for program in programs.values()}
-    by_rank, refusals = ranks.run(size, play_on_ranks, programs, folder, staging), {}
-    for name, program in programs.items():
-        traces = [traces[name] for traces in by_rank]
-        try:
-            Plain(program, traces).play()
-        except Refused:
-            refusals[name] = traces[0][-1]
-        except Exception as error:
-            raise AssertionError(f"{name}: {program}") from error
+def check(ranks, programs, folder, staging=staged, sharded=Sharded, plain=Plain):
+    """Play named programs. Returns each refused one's `Refusal`."""
+    oracles, refusals = {}, {}
+    for resumes in (False, True):
+        by_size = defaultdict(dict)
+        for name, program in programs.items():
+            if not resumes or (program.sequel and name not in refusals):
+                by_size[program.sequel[0] if resumes else program.ranks][name] = program
+        for size, named in by_size.items():
+            by_rank = ranks.run(size, play_on_ranks, sharded, named, folder, staging, resumes)
+            for name, program in named.items():
+                traces = [traces[name] for traces in by_rank]
+                try:
+                    if resumes:
+                        oracles[name].play_sequel(traces)
+                    else:
+                        oracles[name] = plain(program, traces)
+                        oracles[name].play()
+                except Refused:
+                    refusals[name] = traces[0][-1]
+                except Exception as error:
+                    raise AssertionError(f"{name}: {program}") from error
     return refusals

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 from idioms import IDIOMS
+from paths import MOMENTS, OF_A_PARAMETER
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -45,11 +46,13 @@ class Setup(NamedTuple):
     zero: dict = {}
     zeropp: dict = {}
     boundary: bool = True  # whether each backward is announced as its step's last
+    parallel: dict = {}  # the sizes of its "sequence", "expert" and "tensor" groups
+    resumes_in_init: bool = False  # whether a model that it resumes is built inside zero.Init
 
 
 class Program(NamedTuple):
     ranks: int
-    model: Model
+    model: tuple  # a `Model`, or a `Language` of language_programs.py
     setup: Setup
     actions: list[tuple]  # the name of a function under `@action`, then its arguments
     optimizer: str = "sgd"
@@ -59,6 +62,11 @@ class Program(NamedTuple):
     partner: Setup | None = None  # of a second engine, with another model of the same shape
     early_hooks: tuple[str, ...] = ()  # "gradient" and "step", registered before `initialize`
     per_host: int | None = None  # how many ranks share memory, if not all
+    sequel: tuple | None = None  # the ranks, setup and actions of a job that resumes this one
+
+    def next_job(self):
+        ranks, setup, actions = self.sequel
+        return self._replace(ranks=ranks, setup=setup, actions=actions, partner=None, sequel=None)
 
 
 # Edits to a weight
@@ -180,14 +188,14 @@ class Network(nn.Module):
 
 # Actions
 
-ACTIONS, _WEIGHTS = {}, {}
+ACTIONS, WEIGHTS = {}, {}
 
 
 def action(weight=1):
     """Lets programs call the function by name. It is drawn `weight` times as often as others."""
 
     def register(function):
-        ACTIONS[function.__name__], _WEIGHTS[function.__name__] = function, weight
+        ACTIONS[function.__name__], WEIGHTS[function.__name__] = function, weight
         return function
 
     return register
@@ -223,6 +231,21 @@ def evaluate(player, batch):
 @action()
 def read(player, param):
     player.read(param)
+
+
+@action(weight=4)
+def train_reading_alone(player, batch, rank, moment, reading, param):
+    """One rank reads at one of the `MOMENTS` of a step, and the others go on."""
+
+    def read_at(now):
+        if now == moment:
+            player.read_alone(rank, reading, param, batch, moment)
+
+    read_at("before")
+    player.backward([batch], between=lambda: read_at("between"))
+    read_at("after")
+    player.step()
+    read_at("stepped")
 
 
 @action()
@@ -442,6 +465,9 @@ def draw_setup(draw, ranks, quantized, optimizer):
     if stage >= 2 and draw.random() < 0.4:
         ours["cross_node_every"] = "step"
 
+    if draw.random() < 0.25:
+        ours["offload_activations"] = draw.choice([HOST, HOST, NVME])
+
     if optimizer in ("normed", "combined") and draw.random() < 0.5:
         ours["optimizer_steps"] = "whole_tensors"
 
@@ -474,8 +500,13 @@ def is_exact(program):
     return program.precision == "fp32" and not program.quantized
 
 
-def draw_action(draw, program, name):
-    names = parameter_names(program.model)
+def readings(program):
+    """A lossy program has a bound for what a forward gives, but not for the other reads."""
+    exact = [read.__name__ for read in OF_A_PARAMETER] + ["gradient_norm"]
+    return ["forward", "forward", *exact * is_exact(program)]
+
+
+def draw_action(draw, program, name, names, **other_arguments):
     arguments = {
         "batch": lambda: draw.randrange(100),
         "param": lambda: draw.choice(names),
@@ -491,18 +522,28 @@ def draw_action(draw, program, name):
         "owner": lambda: draw.choice(["given", "returned"]),
         "hook": lambda: draw.choice(["pre", "post"]),
         "rank": lambda: draw.randrange(program.ranks),
+        "moment": lambda: draw.choice(MOMENTS),
+        "reading": lambda: draw.choice(readings(program)),
         "setup": lambda: draw_setup(draw, program.ranks, program.quantized, program.optimizer),
-    }
+    } | other_arguments
     _player, *wanted = inspect.signature(ACTIONS[name]).parameters
     return name, *(arguments[argument]() for argument in wanted)
+
+
+OPTIMIZERS = ["sgd", "adagrad", "normed", "joint", "adafactor", "combined", *["adamw"] * 4]
+WITH_PARTNER = {"train_partner", "train_both", "train_against_partner"}
+
+
+def ranks_of_sequel(seed, ranks):
+    """Neighbouring seeds get the same number, since a new group of ranks is slow."""
+    others = [size for size in (1, 2, 4) if size != ranks]
+    return others[seed // 250 % len(others)]
 
 
 def draw_program(seed):
     draw = random.Random(seed)
     ranks, quantized = draw.choice([1, 1, 2, 2, 2, 2, 3, 4]), draw.random() < 0.35
-    optimizer = draw.choice(
-        ["sgd", "adagrad", "normed", "joint", "adafactor", "combined", *["adamw"] * 4]
-    )
+    optimizer = draw.choice(OPTIMIZERS)
     kinds = ranks, quantized, optimizer
     program = Program(
         ranks,
@@ -516,11 +557,15 @@ def draw_program(seed):
         early_hooks=tuple(kind for kind in ("gradient", "step") if draw.random() < 0.1),
         per_host=draw.choice([None, None, ranks // 2]) or None,
     )
-    names = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 5))
-    actions = [draw_action(draw, program, name) for name in [*names, "train"]]
-    if {"train_partner", "train_both", "train_against_partner"} & set(names):
+    model, params = program.model, parameter_names(program.model)
+    names = draw.choices(list(WEIGHTS), list(WEIGHTS.values()), k=draw.randint(2, 5))
+    actions = [draw_action(draw, program, name, params) for name in [*names, "train"]]
+    if WITH_PARTNER & set(names):
         program = program._replace(partner=draw_setup(draw, *kinds))
+    if draw.random() < 0.15:
+        size = ranks_of_sequel(seed, ranks)
+        setup = draw_setup(draw, size, quantized, optimizer)
+        program = program._replace(sequel=(size, setup, [("train", 0)]))
     replaced = tuple(action[1] for action in actions if action[0] == "replace_frozen")
-    model = program.model
-    frozen = [n for n in parameter_names(model) if n in model.frozen or n.startswith(replaced)]
+    frozen = [name for name in params if name in model.frozen or name.startswith(replaced)]
     return program._replace(actions=actions, model=model._replace(frozen=tuple(frozen)))

@@ -1,6 +1,7 @@
 """Random models, configs and sequences of calls, against plain PyTorch.
 
-CI draws a few. To draw more:
+Every fifth seed is a tiny transformers model, with tiles and the kinds of parallelism. The others
+are small networks, which are quicker and take stranger paths. CI draws a few. To draw more:
 
     ZEROPP_CASES=5000 pytest tests/engine/test_drawn_programs.py
 
@@ -16,6 +17,8 @@ import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import language_players
+import language_programs
 import players
 import pytest
 from programs import HOST, Block, Model, Program, Setup, draw_program
@@ -23,7 +26,6 @@ from ranks import Ranks
 
 CASES = int(os.environ.get("ZEROPP_CASES", "72"))
 FIRST_SEED = int(os.environ.get("ZEROPP_FIRST_SEED", "0"))
-PROGRAMS_A_TEST = 20
 
 
 def at_stage_3(*paths, ranks=2, frozen=(), **zero):
@@ -78,6 +80,16 @@ REGRESSIONS = {
         optimizer="adamw",
         quantized=True,
     ),
+    "a look at the state of blocks that had no step before a resume": at_stage_3([])._replace(
+        actions=[("train_and_move", 0, Setup(2)), ("train_with_idiom", 1, "read_state")],
+        optimizer="adamw",
+    ),
+    "the strides of a tensor like a weight of one element": Program(
+        1,
+        Model([Block()], [[]], width=1),
+        Setup(3),
+        [("train_with_idiom", 0, "measure_parameters")],
+    ),
     **{
         f"a backward through stage {first} with idle blocks, then through stage {second}": Program(
             2,
@@ -107,8 +119,9 @@ def plain_backward_in_fp16(program, name, *_):
 
 
 def assignment_in_a_recomputed_forward(program, name, *arguments):
-    recomputes = any(stop.startswith("recompute") for path in program.model.paths for stop in path)
-    return recomputes and name == "train_editing_in_forward" and "assign" in arguments
+    if name != "train_editing_in_forward" or "assign" not in arguments:
+        return False
+    return any(stop.startswith("recompute") for path in program.model.paths for stop in path)
 
 
 # Words of each error that may end a drawn program, and whether a program's action deserves it.
@@ -127,16 +140,25 @@ def is_deserved(refusal, program):
     )
 
 
-def drawn_batches():
+def in_batches(seeds, layout_of, a_test):
     """Programs with the same layout of ranks run in a row, since a new group of ranks is slow."""
     layouts = defaultdict(list)
-    for seed in range(FIRST_SEED, FIRST_SEED + CASES):
-        program = draw_program(seed)
-        layouts[program.per_host or 0, program.ranks].append((f"seed {seed}", program))
-    for (_, size), named in sorted(layouts.items()):
-        for start in range(0, len(named), PROGRAMS_A_TEST):
-            batch = dict(named[start : start + PROGRAMS_A_TEST])
-            yield pytest.param(batch, id=f"{size} ranks from {named[start][0]}")
+    for seed in seeds:
+        layouts[layout_of(seed)].append(seed)
+    for (*_, size), own in sorted(layouts.items()):
+        for start in range(0, len(own), a_test):
+            batch = own[start : start + a_test]
+            yield pytest.param(batch, id=f"{size} ranks from seed {batch[0]}")
+
+
+def layout_of_network(seed):
+    program = draw_program(seed)
+    return program.per_host or 0, program.ranks
+
+
+SEEDS = range(FIRST_SEED, FIRST_SEED + CASES)
+NETWORKS = [*in_batches((s for s in SEEDS if s % 5 < 4), layout_of_network, 20)]
+LANGUAGES = [*in_batches((s for s in SEEDS if s % 5 == 4), language_programs.layout_of, 4)]
 
 
 @pytest.fixture(scope="module")
@@ -163,10 +185,22 @@ def outcomes(request):
             print(f"{count:6}  {message}")
 
 
-@pytest.mark.parametrize("batch", list(drawn_batches()))
-def test_drawn_programs_match_pytorch_or_are_refused(pools, tmp_path, outcomes, batch):
-    ranks = pools[next(iter(batch.values())).per_host]
-    refusals = players.check(ranks, batch, tmp_path)
+def judge(batch, refusals, outcomes):
     outcomes |= dict.fromkeys(batch) | refusals
     for name, refusal in refusals.items():
         assert is_deserved(refusal, batch[name]), f"{name}: {refusal}\n{batch[name]}"
+
+
+@pytest.mark.parametrize("seeds", NETWORKS)
+def test_drawn_networks_match_pytorch_or_are_refused(pools, tmp_path, outcomes, seeds):
+    batch = {f"seed {seed}": draw_program(seed) for seed in seeds}
+    ranks = pools[next(iter(batch.values())).per_host]
+    judge(batch, players.check(ranks, batch, tmp_path), outcomes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", LANGUAGES)
+def test_drawn_language_models_match_pytorch_or_are_refused(ranks, tmp_path, outcomes, seeds):
+    pytest.importorskip("peft")
+    batch = {f"seed {seed}": language_programs.draw_program(seed) for seed in seeds}
+    judge(batch, language_players.check(ranks, batch, tmp_path), outcomes)
