@@ -8,7 +8,7 @@ from torch import nn
 from zeropp import log
 from zeropp.experts.layer import has_split_experts
 from zeropp.plan.tensors import transformers_models
-from zeropp.plan.tiled import TokenWise, norms_after_mlps, token_wise_modules
+from zeropp.plan.tiled import TokenWise, norms_after_mlps, token_wise_modules, without_adapters
 from zeropp.sequence.tiles.forward import Forward
 from zeropp.sequence.tiles.head import HeadForward
 from zeropp.sequence.tiles.token_wise import TokenWiseForward
@@ -36,7 +36,8 @@ def set_tile_tokens(root: nn.Module, tile_tokens: int | None) -> None:
 def _forwards_of(model: Any) -> Iterator[Forward]:
     name, kinds, norms = type(model).__name__, token_wise_modules(model), norms_after_mlps(model)
     for module, kind in kinds.items():
-        if has_split_experts(module):  # ranks with different numbers of tiles could not exchange
+        if has_split_experts(without_adapters(module)):
+            # Ranks with different numbers of tiles could not exchange.
             log.warn_once("tile_tokens leaves out the experts, as expert_parallel splits them.")
         else:
             yield Forward.of(module) or TokenWiseForward(module, kind, norms.get(module))
