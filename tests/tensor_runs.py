@@ -13,6 +13,8 @@ FAMILIES = {
     "qwen3": ("qwen3", GQA),  # whose norms of queries and keys see only a rank's heads
     "gemma": ("gemma", GQA),  # whose embedding scales what it looks up
     "phi3": ("phi3", TINY | {"rope_parameters": None, "original_max_position_embeddings": 4096}),
+    "phi": ("phi", TINY | {"qk_layernorm": True}),  # whose plans leave those norms out
+    "cohere": ("cohere", GQA | {"use_qk_norm": True}),
     "wide": ("qwen3", GQA | {"num_key_value_heads": 4}),  # for a size of 4
 }
 

@@ -92,7 +92,8 @@ def initialize(
     size, trains = settings.sequence_parallel_size, client is not None
     mpu, grid = starting.prepare(model, mpu, size, hosts, grid, trains)
     grid = dataclasses.replace(grid, tensor_size=settings.tensor_size)
-    mpu = latest.mpu = tensors.split_layers(model, client, settings, hosts) or mpu
+    splitting = tensors.Splitting(model, client, settings, hosts)
+    mpu = latest.mpu = splitting.mpu or mpu
     groups = group_indices(client)
     adoption.check_same(hosts, "model", adoption.describe_model(model, groups), grid.rows)
     earlier = _earlier_managers(model, hosts.among(grid.row))
@@ -104,7 +105,7 @@ def initialize(
     manager = None if client else _manager_in_training(model, timeout_seconds)
     shares_model = manager is not None
     watch = watch_memory(Job(model, client, settings, hosts, grid))
-    manager = manager or _shard(model, earlier, trainers, states, settings, hosts, grid)
+    manager = manager or _shard(model, earlier, trainers, states, settings, hosts, grid, splitting)
     stepper = None
     if client is not None:
         sharded, scaler = manager.runtime.model, manager.runtime.scaler
@@ -128,7 +129,7 @@ def initialize(
     engine = DeepSpeedEngine(manager, stepper, scheduler, settings, raw, mpu)
     if not shares_model:
         start_experts(manager, settings)
-        tensors.start(manager)
+        tensors.start(manager, mpu)
     if settings.zeropp.tile_tokens or not shares_model:
         set_tile_tokens(model, settings.zeropp.tile_tokens)
     if settings.compile.enabled:
@@ -258,6 +259,7 @@ def _shard(
     settings: Config,
     hosts: Mesh,
     grid: Grid,
+    splitting: tensors.Splitting,
 ) -> EngineManager:
     # Whatever can fail for want of a compiler, a network or memory comes before the model changes.
     torch_private.self_check()
@@ -271,16 +273,15 @@ def _shard(
     replicated.check_layouts(model, settings, connected, policy)
     load_kernels(hosts, policy, trains=bool(trained), tiles=bool(settings.zeropp.tile_tokens))
     check_activations_disk(hosts, policy)
-    splits = tensors.splits_of(model)
     if policy.weights_place.disk or policy.optimizer_place.disk:
-        buffers = planned_buffers(model, trained, states, settings, policy, splits)
+        buffers = planned_buffers(model, trained, states, settings, policy)
         check_disks(hosts, buffers, takes_over=bool(earlier))
 
     for manager in earlier:
         manager.mesh.control.timeout_seconds = hosts.control.timeout_seconds  # for the handover
         if isinstance(manager, EngineManager):
             manager.retire()
-    sharded = shard_module(model, trained, settings, connected, policy, splits)
+    sharded = shard_module(model, trained, settings, connected, policy, splitting.carry_out())
     runtime = Runtime(sharded, settings)
     if local := policy.local_steps:  # also with nothing to train: edits can part a teacher's groups
         runtime.exchanger = Exchanger(sharded.buckets, local, sharded.mesh, sharded.step_mesh)

@@ -1,5 +1,6 @@
 """Tensor parallelism against one plain process on the same batches."""
 
+import collections
 import copy
 import io
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from expert_runs import Mixture, some
 from ranks import Log
+from sequence_runs import with_lora
 from tensor_runs import Language, advance, check, config, language_model, sgd
 from torch import nn
 
@@ -128,13 +130,16 @@ def test_backward_all_reduces_twice_for_each_layer_and_once_for_the_head(ranks):
     assert ranks.run(2, count_all_reduces) == [5, 5]
 
 
-def script(model, backward, step, is_first):
+def script(model, backward, step, is_first, group=0):
     """What a script does to the plain model. Returns what it saw."""
     down = model.lm.model.layers[0].mlp.down_proj.weight
     seen = {"shapes": [param.shape for param in model.parameters()]}
     down.register_hook(lambda grad: grad * torch.arange(25, device=grad.device))
     tokens = oracle.draw(model, 0, 0)
-    seen["autograd"] = torch.autograd.grad(model(tokens), model.lm.lm_head.weight)[0]
+    asked = model.lm.lm_head.weight, model.lm.model.layers[0].self_attn.q_norm.weight
+    seen["autograd"] = torch.autograd.grad(model(tokens), asked)
+    with zeropp.zero.GatheredParameters(asked):
+        seen["pinned"] = torch.autograd.grad(model(tokens), asked)
     hidden = model.lm.model(tokens).last_hidden_state
     backward((hidden @ model.lm.lm_head.weight.T).square().mean() + down.square().sum())
     seen["norm"] = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -148,16 +153,18 @@ def script(model, backward, step, is_first):
                 param.mul_(torch.linspace(0.9, 1.1, param.shape[-1], device=param.device))
         seen["loss"] = model(tokens)
     seen["copy"] = copy.deepcopy(model)(tokens).detach()
+    generate = partial(model.lm.generate, tokens, use_cache=True, synced_gpus=False)
+    seen["groups stop apart"] = generate(max_new_tokens=2 + 2 * group)[:, : tokens.shape[1] + 2]
     if is_first:  # alone
-        seen["text"] = model.lm.generate(tokens, max_new_tokens=3)
+        seen["text"] = generate(max_new_tokens=3)
         torch.save(model.state_dict(), file := io.BytesIO())
         seen["saved"] = dict(torch.load(io.BytesIO(file.getvalue()), "cpu"))
     return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, seen)
 
 
 def run_script(stage):
-    engine = oracle.start(Language, config(stage, 2), sgd)
-    return script(engine.module, engine.backward, engine.step, dist.get_rank() == 0)
+    engine, rank = oracle.start(Language, config(stage, 2), sgd), dist.get_rank()
+    return script(engine.module, engine.backward, engine.step, rank == 0, rank // 2)
 
 
 @pytest.mark.parametrize(("count", "stage"), some([(4, 2)], [(2, 0), (2, 3), (4, 2), (4, 3)]))
@@ -247,6 +254,29 @@ def test_a_checkpoint_resumes_at_other_sizes_and_exports_whole_tensors(ranks, tm
         torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5)
 
 
+def train_again_with_adapters():
+    engine = oracle.start(Language, config(1, 2), sgd)
+    model = engine.module
+    model.lm = with_lora(model.lm)
+    results = []
+    for size in 2, 1:
+        settings = config(3, size, accumulation=size)
+        engine = zeropp.initialize(model=model, optimizer=sgd(model), config=settings)[0]
+        before = copy.deepcopy(model)
+        results.append((before, advance(engine, range(1)), oracle.weights(engine)))
+    for before, *result in results:
+        expected = oracle.train_plain(lambda: before, 2, config(0, 1), sgd, steps=1)  # noqa: B023
+        oracle.assert_same([result], expected, 2e-5)
+
+
+def test_each_initialize_splits_the_model_as_it_is_then(ranks):
+    ranks.run(2, train_again_with_adapters)
+
+
+def test_a_norm_of_heads_that_the_plan_leaves_out_gets_its_whole_gradient(ranks):
+    check(ranks, 2, partial(Language, "phi"), config(2, 2))
+
+
 def split_by_torch(seed=0):
     from torch.distributed.tensor import parallel
 
@@ -300,6 +330,8 @@ def refusals():
 
     assert "num_key_value_heads is 2. Use one of [1, 2]" in refusal(Language, config(1, 4))
     assert "Stack has no plan" in refusal(oracle.Stack, config(1, 2))
+    normed = partial(Language, "cohere")
+    assert "plan leaves out its q_norm.weight" in refusal(normed, config(1, 2))
     assert "4 ranks do not split" in refusal(Language, config(1, 3))
     assert "with sequence_parallel" in refusal(Language, config(1, 2, sequence_parallel_size=2))
     assert "2 in the model's split and 4 in the config" in refusal(split_by_torch, config(1, 4))
@@ -314,8 +346,10 @@ def refusals():
     assert place == divmod(dist.get_rank(), 2)
     (batch,) = next(iter(engine.deepspeed_io([(n,) for n in range(16)])))
     advance(engine, range(1))
-    with pytest.raises(zeropp.ZeroppError, match="share split layers, but gave Language different"):
-        engine(torch.full((2, 5), 3 + dist.get_rank(), device=engine.device))
+    own = torch.full((2, 5), 3 + dist.get_rank(), device=engine.device)
+    for given in own, collections.UserDict(input_ids=own):
+        with pytest.raises(zeropp.ZeroppError, match="share split layers, but gave Language diff"):
+            engine(given)
     return batch.tolist()
 
 

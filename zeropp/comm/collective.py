@@ -51,6 +51,7 @@ class Action(enum.Enum):
     COMPARE = "compare the {}s in initialize"
     SHARE = "share {}"
     SHARE_INITIAL = "share the initial weights of {}"
+    JOIN_FORWARD = "run {} with the tensor group"
     COMPARE_BATCHES = "compare the tensor group's inputs to {}"
     COMPARE_OPTIMIZERS = "compare the optimizers"
     START_MONITORS = "start the monitors"

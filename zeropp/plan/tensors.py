@@ -1,5 +1,6 @@
 """Which modules tensor parallelism splits, by the plan that a transformers model brings."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from torch import nn
 
 from zeropp.errors import ConfigError
 from zeropp.plan.experts import expert_modules
+from zeropp.plan.layout import full_shape
 from zeropp.plan.packed import is_plain
 
 KEY = "tensor_parallel.autotp_size"
@@ -17,6 +19,11 @@ KEY = "tensor_parallel.autotp_size"
 _PLAINER = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
 # The styles that leave each rank some of a layer's features, and the side of LoRA that has them.
 _LORA_SIDE = {"colwise": "lora_B", "rowwise": "lora_A"}
+_SUMMED = "replicated_with_grad_allreduce"
+# Modules beside a split layer that some plans leave out: those that see a rank's own features, and
+# those that come before the split.
+_ON_OWN_FEATURES = re.compile(r"[qkv]_(layer)?norm|act_fn")
+_ON_ALL_FEATURES = re.compile(r"(q|kv)_a_\w+|indexer")
 _QUERIES_AND_KEYS = re.compile(r"\b(q|k|v|qkv|q_b|kv_b)_proj$|\bquery_key_value$")
 
 
@@ -35,7 +42,14 @@ def tensor_plan(model: nn.Module, size: int, tiles: bool = False) -> dict[str, s
         rules = _expand(inner)
         rules = {name: rules[name] for name in rules if not f"{name}.".startswith(experts)}
         _check_heads(inner, rules, size)
-        plan |= {prefix + name: style for name, style in rules.items()}
+        layers = dict(inner.named_modules()) | dict(inner.named_parameters(remove_duplicate=False))
+        for name, style in (rules | dict.fromkeys(summed_in(inner), _SUMMED)).items():
+            if style.startswith("packed_"):
+                raise ConfigError(
+                    f"{KEY} cannot split {name}: its style {style} gives a rank several ranges of "
+                    "a tensor. Remove that layer from model.tp_plan, or remove tensor_parallel."
+                )
+            plan |= _past_adapters(prefix + name, layers[name], style, size)
         if tiles and (head := inner.get_output_embeddings()) is not None:
             whole = set(head.parameters())
             for name, module in inner.named_modules(prefix=prefix.rstrip(".")):
@@ -64,20 +78,39 @@ def transformers_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[s
 
 def _expand(model: Any) -> dict[str, str]:
     """Replace the `*` of the model's rules by the numbers of its layers."""
-    rules, found = getattr(model, "_tp_plan", None) or {}, {}
-    for name, each in (*model.named_modules(), *model.named_parameters(remove_duplicate=False)):
+    rules: dict[str, str] = getattr(model, "_tp_plan", None) or {}
+    found = {}
+    for name, _ in (*model.named_modules(), *model.named_parameters(remove_duplicate=False)):
         if style := rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)):
-            style = _PLAINER.get(style, style)
-            if style.startswith("packed_"):
-                raise ConfigError(
-                    f"{KEY} cannot split {name}: its style {style} gives a rank several ranges of "
-                    "a tensor. Remove that layer from model.tp_plan, or remove tensor_parallel."
-                )
-            found |= _past_adapters(name, each, style)
+            found[name] = _PLAINER.get(style, style)
     return found
 
 
-def _past_adapters(name: str, layer: Any, style: str) -> dict[str, str]:
+def summed_in(model: Any) -> Iterator[str]:
+    """Yield the modules that see only a rank's own features, though the plan does not say so.
+
+    Plans are mostly tried on inference, where such a gap does no harm. In training, each rank has
+    only a term of their gradients.
+    """
+    rules = _expand(model)
+    for owner in dict.fromkeys(n.rpartition(".")[0] for n in rules if rules[n] == "colwise"):
+        block = model.get_submodule(owner)
+        for name, param in block.named_parameters():
+            steps = [owner, *name.split(".")] if owner else name.split(".")
+            child, paths = name.partition(".")[0], itertools.accumulate(steps, "{}.{}".format)
+            if _ON_ALL_FEATURES.fullmatch(child) or any(path in rules for path in [*paths][1:]):
+                continue
+            sizes = 1, getattr(block, "head_dim", 1)  # the same values for every head
+            if not (_ON_OWN_FEATURES.fullmatch(child) and full_shape(param).numel() in sizes):
+                raise ConfigError(
+                    f"{KEY} cannot split {owner}: the model's plan leaves out its {name}. If that "
+                    'sees all features, give it the style "replicate" in model.tp_plan. If it is '
+                    f'the same for every head, "{_SUMMED}". Otherwise remove tensor_parallel.'
+                )
+            yield f"{owner}.{name}".rpartition(".")[0]
+
+
+def _past_adapters(name: str, layer: Any, style: str, size: int) -> dict[str, str]:
     """Give the style of a layer that PEFT has wrapped to the right modules inside the wrapper."""
     if hasattr(layer, "modules_to_save"):
         copies = [f"modules_to_save.{adapter}" for adapter in layer.modules_to_save]
@@ -89,12 +122,18 @@ def _past_adapters(name: str, layer: Any, style: str) -> dict[str, str]:
         if not all(map(is_plain, params)):
             raise ConfigError(f"{KEY} cannot split {name}, which is quantized. Leave one out.")
         return {name: style}
-    found = _past_adapters(f"{name}.base_layer", layer.base_layer, style)
+    found = _past_adapters(f"{name}.base_layer", layer.base_layer, style, size)
     if side := _LORA_SIDE.get(style):
         if not hasattr(layer, side) or layer.lora_variant:
             raise ConfigError(
                 f"{KEY} combines only with plain LoRA, and {name} has another adapter, such as "
                 "DoRA. Use plain LoRA, or remove tensor_parallel."
+            )
+        drops = any(getattr(each, "p", 0) for each in layer.lora_dropout.values())
+        if drops and style == "rowwise" and layer.in_features % size:
+            raise ConfigError(
+                f"{KEY} is {size}, which does not divide the {layer.in_features} inputs of {name}, "
+                "so its ranks' dropout would fall out of step. Set lora_dropout to 0."
             )
         found |= {f"{name}.{side}.{adapter}": style for adapter in getattr(layer, side)}
     return found
@@ -102,7 +141,7 @@ def _past_adapters(name: str, layer: Any, style: str) -> dict[str, str]:
 
 def _check_heads(model: Any, plan: dict[str, str], size: int) -> None:
     """Each rank must get whole heads, wherever it computes attention on its own part."""
-    names = [name.removesuffix(".base_layer") for name in plan if plan[name] == "colwise"]
+    names = [name for name in plan if plan[name] == "colwise"]
     for name in filter(_QUERIES_AND_KEYS.search, names):
         attention = model.get_submodule(name.rpartition(".")[0])
         config = getattr(attention, "config", None) or model.config.get_text_config()

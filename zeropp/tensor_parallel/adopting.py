@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,13 +41,19 @@ def check_dtensors(model: nn.Module, size: int, rank: int) -> None:
         raise UsageError(f"{name} is a DTensor that zeropp cannot take: {fix}.")
 
 
-def adopt(model: nn.Module, plain: Mapping[Any, nn.Parameter]) -> None:
-    """Put the `plain` parameter in place of each DTensor, and have its layer run split."""
+def adopt(
+    model: nn.Module, plain: Mapping[Any, nn.Parameter], summed: Container[nn.Module] = ()
+) -> None:
+    """Put the `plain` parameter in place of each DTensor, and have its layer run split.
+
+    The weights of the `summed` modules stay whole, but see only a rank's own features.
+    """
     for module in model.modules():
         params = torch_private.registries(module)[0]
         weights = {name: _distribution(p) for name, p in params.items() if is_distributed(p)}
         params.update({name: plain[params[name]] for name in weights})
-        sums_gradients, closure = _remove_gradient_sum(module), _closure_around_forward(module)
+        sums_gradients = _remove_gradient_sum(module) or module in summed
+        closure = _closure_around_forward(module)
         if weights or sums_gradients or closure:
             unsplit = closure.get("original_forward", module.forward)
             SplitForward(module, unsplit, weights, sums_gradients, _input_wrapper(closure))

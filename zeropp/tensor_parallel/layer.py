@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from zeropp import torch_private
@@ -54,6 +55,8 @@ class SplitForward:
         self.__wrapped__, self._split_forward = plain, module.forward
         # torch converts inputs and outputs in hooks, which we cannot leave out.
         self.can_run_whole = not weights or plain != module.forward
+        self.is_removed = False
+        self.arrived_split = True  # as the script gave it to us, and not by our reading of a plan
         self._group: TensorGroup | None = None
         self._slots: dict[str, Slot] = {}  # of the weights that are split
         self._params = torch_private.registries(module)[0]
@@ -71,19 +74,26 @@ class SplitForward:
         split = (name for name, weight in self.weights.items() if weight.split)
         self._slots = {name: homes[self._params[name]].slot for name in split}
 
+    def remove(self) -> None:
+        """Leave the plain `forward`. If another wrapper holds this one, it passes calls on."""
+        self._group, self.is_removed = None, True
+        if vars(self.module)["forward"] is self:
+            vars(self.module)["forward"] = self.__wrapped__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._group is None or not self._group.is_computing:
             return self._run_whole(args, kwargs)
         if self._wrap_input and args and _gets_gradient(args[0]):
             args = self._group.shared_input(args[0], self._wrap_input), *args[1:]
         params, kept = self._params, dict(self._params)
+        is_compiled = torch.compiler.is_dynamo_compiling()
         try:
             for name, weight in self.weights.items():
                 local = self._part(name, weight) if weight.split else kept[name]
                 params[name] = weight.wrap(local)
             for name, param in kept.items() if self._sums_gradients else ():
                 if param is not None:
-                    params[name] = _TimesGroup.apply(param, self._group.size)
+                    params[name] = _SummedInGroup.apply(param, self._group, is_compiled)
             return self._split_forward(*args, **kwargs)
         finally:
             params.update(kept)
@@ -101,17 +111,17 @@ class SplitForward:
         slot = self._slots[name]
         if torch.compiler.is_dynamo_compiling():
             return slot.bound
-        if not is_released(slot.param):  # the script has pinned it, and may have edited it
-            return slot.own_part(slot.param)
-        if is_released(slot.bound):
+        is_pinned = not is_released(slot.param)  # then the script may have edited it
+        if not is_pinned and is_released(slot.bound):
             assert self._group is not None
             runtime = self._group.runtime
             runtime.borrow(runtime.model.slot_homes[slot].unit)
         with torch_private.plain_tensor_behaviour():
+            part = slot.own_part(slot.param) if is_pinned else slot.bound
             if not (slot.param.requires_grad and torch.is_grad_enabled()):
-                return slot.bound.detach()
-            part: Tensor = _PartOf.apply(slot.param, slot.bound, weight)
-        return part
+                return part.detach()
+            passed: Tensor = _PartOf.apply(slot.param, part, weight)
+        return passed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)  # it loads without zeropp
@@ -121,6 +131,12 @@ def _gets_gradient(tensor: object) -> bool:
     """A compiled graph keeps nothing between layers, so there each converts its own input."""
     is_recorded = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
     return is_recorded and type(tensor) is Tensor and tensor.requires_grad
+
+
+def _script_sees_gradient(param: Tensor) -> bool:
+    """In a backward: whether it goes to a hook or to `torch.autograd.grad`, and not just to us."""
+    trains = torch_private.backward_reaches_all_leaves()
+    return not trains or torch_private.has_gradient_hooks(param)
 
 
 class _PartOf(torch.autograd.Function):
@@ -133,20 +149,22 @@ class _PartOf(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        trains = torch_private.backward_reaches_all_leaves()
-        if trains and not torch_private.has_gradient_hooks(ctx.param):
-            return None, grad, None
-        return ctx.weight.wrap(grad).full_tensor(), None, None
+        if _script_sees_gradient(ctx.param):
+            return ctx.weight.wrap(grad).full_tensor(), None, None
+        return None, grad, None
 
 
-class _TimesGroup(torch.autograd.Function):
-    """A whole weight's gradient is averaged over all ranks. This makes that a sum in a group."""
+class _SummedInGroup(torch.autograd.Function):
+    """Passes on a whole weight, of whose gradient each rank of the group has one term."""
 
     @staticmethod
-    def forward(ctx: Any, param: Tensor, size: int) -> Tensor:
-        ctx.size = size
+    def forward(ctx: Any, param: Tensor, group: TensorGroup, is_compiled: bool) -> Tensor:
+        ctx.param, ctx.group, ctx.size = None if is_compiled else param, group, group.size
         return param.view_as(param)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.size, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.param is not None and _script_sees_gradient(ctx.param):
+            dist.all_reduce(grad := grad.clone(), group=ctx.group.process_group)
+            return grad, None, None
+        return grad * ctx.size, None, None  # the mean over all ranks then has the group's sum

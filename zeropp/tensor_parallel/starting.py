@@ -20,7 +20,7 @@ from zeropp.optim.nesting import nested_optimizers
 from zeropp.params.engine_manager import EngineManager
 from zeropp.plan.layout import full_shape, is_distributed
 from zeropp.plan.splits import Split
-from zeropp.plan.tensors import KEY, NoPlan, tensor_plan, transformers_models
+from zeropp.plan.tensors import KEY, NoPlan, summed_in, tensor_plan, transformers_models
 from zeropp.tensor_parallel import adopting
 from zeropp.tensor_parallel.group import TensorGroup
 from zeropp.tensor_parallel.layer import SplitForward
@@ -39,13 +39,14 @@ def tp_model_init(
 
 
 def _forwards(model: nn.Module) -> list[SplitForward]:
-    return list(filter(None, map(SplitForward.of, model.modules())))
+    return [each for each in map(SplitForward.of, model.modules()) if each and not each.is_removed]
 
 
 def with_size(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """Return `config` with the size that `tp_model_init` or a split of `model` gives, if any."""
     meshes = [param.device_mesh for _, param in adopting.dtensors_of(model)]
-    meshes += [w.layout["device_mesh"] for each in _forwards(model) for w in each.weights.values()]
+    arrived = (each for each in _forwards(model) if each.arrived_split)
+    meshes += [weight.layout["device_mesh"] for each in arrived for weight in each.weights.values()]
     sizes = {"the model's split": meshes[0].size()} if meshes else {}
     if asked := next(filter(None, map(_asked_sizes.get, model.modules())), None):
         sizes["tp_model_init"] = asked
@@ -61,25 +62,34 @@ def with_size(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     return config | {"tensor_parallel": block | {"autotp_size": size}}
 
 
-def split_layers(
-    model: nn.Module, client: Optimizer | None, config: Config, hosts: Mesh
-) -> TensorMpu | None:
-    """Give each layer that is split, or is to be, a `SplitForward`. Collective."""
-    size = config.tensor_size
-    mpu = TensorMpu(hosts, size) if size > 1 else None
-    if dtensors := [param for _, param in adopting.dtensors_of(model)]:
-        adopting.check_dtensors(model, size, hosts.rank)
-        _take_as_split(model, client, dtensors, hosts)
-    elif mpu and not _forwards(model):
-        try:
-            plan = tensor_plan(model, size, tiles=bool(config.zeropp.tile_tokens))
-        except NoPlan as lack:
-            if client is not None:
-                raise
-            log.warn(str(lack))  # frameworks give a reward model the config of the one they train
-        else:
-            _split_by_plan(model, plan, mpu.tensor_mesh)
-    return mpu
+class Splitting:
+    """What `initialize` is to do to a model's layers. Making it raises any refusal."""
+
+    def __init__(
+        self, model: nn.Module, client: Optimizer | None, config: Config, hosts: Mesh
+    ) -> None:
+        """Collective. A model that arrives with DTensors gets plain parameters already."""
+        size, self._model, self._plan = config.tensor_size, model, {}
+        self.mpu = TensorMpu(hosts, size) if size > 1 else None
+        if dtensors := [param for _, param in adopting.dtensors_of(model)]:
+            adopting.check_dtensors(model, size, hosts.rank)
+            _take_as_split(model, client, dtensors, hosts)
+        elif size > 1 and not any(each.arrived_split for each in _forwards(model)):
+            try:
+                self._plan = tensor_plan(model, size, tiles=bool(config.zeropp.tile_tokens))
+            except NoPlan as lack:
+                if client is not None:
+                    raise
+                log.warn(str(lack))  # frameworks give a reward model the trained model's config
+
+    def carry_out(self) -> dict[nn.Parameter, Split]:
+        """Split the layers, in place of an earlier engine's split. Return each weight's cut."""
+        for forward in _forwards(self._model):
+            if not forward.arrived_split:
+                forward.remove()
+        if self.mpu and self._plan:
+            _split_by_plan(self._model, self._plan, self.mpu.tensor_mesh)
+        return splits_of(self._model)
 
 
 def _take_as_split(
@@ -93,8 +103,10 @@ def _take_as_split(
             "The optimizer already has state in DTensors, which zeropp cannot take over. Pass a "
             "new optimizer, and resume with engine.load_checkpoint."
         )
+    by_transformers = (inner for _, inner in transformers_models(model) if inner.tp_size)
+    summed = {inner.get_submodule(name) for inner in by_transformers for name in summed_in(inner)}
     plain = {param: adopting.plain_twin(param, hosts) for param in dtensors}
-    adopting.adopt(model, plain)
+    adopting.adopt(model, plain, summed)
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["params"][:] = [plain.get(param, param) for param in group["params"]]
 
@@ -121,6 +133,8 @@ def _split_by_plan(model: nn.Module, plan: dict[str, str], device_mesh: Any) -> 
                 styles[style].install_forward(module, device_mesh, config=config)
         undo.pop_all()
     adopting.adopt(model, plain)
+    for forward in _forwards(model):
+        forward.arrived_split = False
 
 
 def splits_of(model: nn.Module) -> dict[nn.Parameter, Split]:
@@ -135,10 +149,11 @@ def splits_of(model: nn.Module) -> dict[nn.Parameter, Split]:
     return {param: split for param, split in found.items() if split}
 
 
-def start(manager: EngineManager) -> None:
+def start(manager: EngineManager, mpu: Any) -> None:
     """Have the split layers compute with the weights of a new engine. Collective."""
     if forwards := _forwards(manager.runtime.model.module):
-        group = TensorGroup(manager.runtime, all(each.can_run_whole for each in forwards))
+        may_go_alone = all(each.can_run_whole for each in forwards)
+        group = TensorGroup(manager.runtime, mpu.get_tensor_model_parallel_group(), may_go_alone)
         manager.add_hooks(group.hook())
         for forward in forwards:
             forward.start(group)

@@ -102,12 +102,7 @@ def shard_module(
 
 
 def planned_buffers(
-    module: nn.Module,
-    trained: dict[nn.Parameter, int],
-    states: int,
-    config: Config,
-    policy: Policy,
-    splits: Mapping[nn.Parameter, Split],
+    module: nn.Module, trained: dict[nn.Parameter, int], states: int, config: Config, policy: Policy
 ) -> Iterator[Buffer]:
     """Yield the buffers that `shard_module` and the optimizer would allocate.
 
@@ -117,7 +112,7 @@ def planned_buffers(
     experts = split_weights(module, config)
     for unit in plan_units(module, config):
         for contents in sort_into_buckets(
-            unit.params, trained.get, precision.keeps, config, experts=experts, splits=splits
+            unit.params, trained.get, precision.keeps, config, experts=experts
         ):
             plan = plan_bucket(contents, policy)
             yield from (buffer for _, buffer in plan.memory(states, accumulates=False))

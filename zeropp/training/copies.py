@@ -17,6 +17,7 @@ from zeropp.comm.collective import Action, Collective
 from zeropp.errors import ZeroppError
 from zeropp.formats import QUANT_GROUP
 from zeropp.plan.layout import Slot
+from zeropp.plan.owners import Span
 from zeropp.state.pulls import pull_master
 from zeropp.state.shards import spans_of
 from zeropp.torch_private import without_autograd
@@ -41,7 +42,8 @@ class Copies:
         stores = (store for _, bucket, _ in homes for store in (bucket.master, bucket.working))
         self._mesh.drain(host=any(store.offloaded for store in stores))
         flats = [without_autograd(functools.partial(_with_own_piece, h, dtype)) for h in homes]
-        self._slots, places = [home.slot for home in homes], []
+        self._slots = [home.slot for home in homes]
+        places: list[tuple[Span, Tensor]] = []
         for (_, bucket, slot), flat in zip(homes, flats, strict=True):
             parts = flat.split_with_sizes([*map(len, slot.stretches), len(flat) - length_of(slot)])
             places += zip(spans_of(slot, bucket.numel), parts)
