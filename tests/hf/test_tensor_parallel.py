@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import uuid
 from functools import partial
 
 import oracle
@@ -281,8 +282,9 @@ def split_by_torch(seed=0):
     from torch.distributed.tensor import parallel
 
     model = oracle.build(oracle.Stack, seed).to(oracle.device())
-    shape = dist.get_world_size() // 2, 2
-    mesh = dist.init_device_mesh(oracle.device().type, shape, mesh_dim_names=("dp", "tp"))["tp"]
+    # DTensor would take a mesh of the same names for that of the pool's previous process group.
+    shape, axes = (dist.get_world_size() // 2, 2), ("dp", uuid.uuid4().hex)
+    mesh = dist.init_device_mesh(oracle.device().type, shape, mesh_dim_names=axes)[axes[1]]
     plan = {"up": parallel.ColwiseParallel(use_local_output=False)}
     for block in model.blocks:
         parallel.parallelize_module(block, mesh, plan | {"down": parallel.RowwiseParallel()})

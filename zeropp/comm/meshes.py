@@ -1,5 +1,6 @@
 """From an `mpu` and a config to an engine's meshes: one for each set of ranks that it talks to."""
 
+import uuid
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -100,9 +101,11 @@ class TensorMpu:
         made = job.world.device_meshes
         if size not in made:
             job.barrier(Action.CONNECT_GROUP())  # torch would wait in silence for a failed rank
-            shape, axes = (job.size // size, size), ("data", "tensor")
+            # DTensor's caches outlive process groups, and would take a mesh of the same names for
+            # one from before `destroy_process_group`.
+            shape, axes = (job.size // size, size), ("data", f"tensor {uuid.uuid4().hex}")
             made[size] = init_device_mesh(job.world.device.type, shape, mesh_dim_names=axes)
-        self._data_mesh, self.tensor_mesh = made[size]["data"], made[size]["tensor"]
+        self._data_mesh, self.tensor_mesh = (made[size][axis] for axis in made[size].mesh_dim_names)
 
     def get_data_parallel_group(self) -> Any:
         return self._data_mesh.get_group()
