@@ -133,6 +133,7 @@ def draw_setup(draw, program, ranks):
     if language.experts and of_experts and draw.random() < 0.6:
         parallel["expert"] = draw.choice(of_experts)
     of_tensors = [size for size in sizes if language.key_value_heads % size == sharing % size == 0]
+    of_tensors *= language.family != "gpt_oss"  # which has no plan for them
     kind = draw.choice(["sequence", "sequence", "tensor", "tensor", None])  # they do not combine
     if fitting := {"sequence": sizes, "tensor": of_tensors, None: []}[kind]:
         parallel[kind] = draw.choice(fitting)
