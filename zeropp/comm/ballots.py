@@ -115,6 +115,7 @@ class Ballots:
         self._caller: _Caller | None = None
         self._unheard: dict[str, int] = {}  # the positions at which `drop` last waited in vain
         self.pulled_at = -math.inf  # when this rank last pulled; infinite while it does
+        self.pulls_ahead = 0  # peers' pulls that wait for values which this rank has yet to make
         self.on_dropped_by_all: Callable[[str], None] = lambda _: None
         server.services["ballots"] = self._meet_child
 
@@ -356,6 +357,8 @@ class Ballots:
         patience = math.inf if all_make_it else party.patience * party.size
         if not caller.patient:
             gives_up |= party.waited >= min(patience, caller.longest)
+        # Edits send no message, so only its pull shows that a peer has gone past this read.
+        gives_up |= self.pulls_ahead > 0 and caller.order == 0
         if gives_up and verdict is not Verdict.ALONE:
             circle.spent = max(circle.spent, caller.patience)
         if verdict is Verdict.TOGETHER:

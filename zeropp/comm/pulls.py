@@ -209,7 +209,11 @@ class Pulls:
             moved = moved if self._is_waiting() else time.monotonic()
             if time.monotonic() - moved > _STUCK_SECONDS:
                 return False
-            await asyncio.sleep(10 * _POLL_SECONDS)
+            self._ballots.pulls_ahead += 1
+            try:
+                await asyncio.sleep(10 * _POLL_SECONDS)
+            finally:
+                self._ballots.pulls_ahead -= 1
         return True
 
     def _has_caught_up(self, theirs: dict[str, int]) -> bool:
