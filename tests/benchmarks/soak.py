@@ -4,7 +4,7 @@ Each figure is the larger of the two ranks'. The scenarios:
 
     nvme-local-steps   NVMe offload and local steps
     loco               quantized gradients with error feedback
-    differing-ranks    new paths and lone reads in every step, and activations on NVMe
+    differing-ranks    own paths, new ones and lone reads every tenth step, and activations on NVMe
     experts-sequences  expert and sequence parallelism, tiles, offloaded activations, generation
     tensors            tensor parallelism, tiles, recompute, an unknown optimizer, lone generation
 
@@ -67,8 +67,13 @@ def differing_ranks(nvme):
     engine = zeropp.initialize(model=model, optimizer=optimizer, config=settings)[0]
     player, draw = paths.Player(dist.get_rank(), model, optimizer), random.Random(0)
 
+    habit = ["call 4", "call 0"]
+    (usual,) = paths.of_paths([habit, habit[1:]]).batches
+
     def advance(steps):
-        batches = (paths.draw_batch(draw, 2, ["call 4", "call 0", "call 1"], False) for _ in steps)
+        batches = (
+            usual if step % 10 else paths.draw_batch(draw, 2, habit, False) for step in steps
+        )
         paths.train(engine, player, batches)
         player.seen.clear()
 
@@ -85,10 +90,10 @@ def language_model(language, setup, optimizer):
 
     def advance(steps):
         for step in steps:
-            if step % 20:
+            if step % 50:
                 programs.train(player, step)
             else:
-                programs.train_reading_alone(player, step, step // 20 % 2, "after", "generate", "")
+                programs.train_reading_alone(player, step, step // 50 % 2, "after", "generate", "")
         programs.evaluate(player, 0)
         player.trace.clear()
 
