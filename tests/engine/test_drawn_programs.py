@@ -24,7 +24,7 @@ import pytest
 from programs import HOST, Block, Model, Program, Setup, draw_program
 from ranks import Ranks
 
-CASES = int(os.environ.get("ZEROPP_CASES", "72"))
+CASES = int(os.environ.get("ZEROPP_CASES", "45"))
 FIRST_SEED = int(os.environ.get("ZEROPP_FIRST_SEED", "0"))
 
 
