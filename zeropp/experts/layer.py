@@ -6,8 +6,7 @@ models. The router, shared experts and auxiliary loss lie outside that module, a
 
 import contextlib
 import inspect
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from zeropp.params.engine_manager import GatheringManager
 from zeropp.plan.experts import matrices_of, matrix_names
 from zeropp.plan.layout import full_shape
 from zeropp.state.managers import manager_of
+from zeropp.training.replacement import Replacement
 from zeropp.training.runtime import Runtime
 
 
@@ -37,18 +37,6 @@ def has_split_experts(module: nn.Module) -> bool:
     return ExpertsForward.of(module) is not None and _runtime_that_splits(module) is not None
 
 
-class _Method:
-    """Takes the place of one method of a module. A copy or a pickle gets the plain one."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module: Any = module
-        self.__wrapped__: Callable[..., Any] = getattr(module, name)
-        vars(module)[name] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.__wrapped__,), 0)
-
-
 class _Update(NamedTuple):
     """LoRA's term of a packed tensor, which is `scale * left @ right` for each expert."""
 
@@ -57,21 +45,14 @@ class _Update(NamedTuple):
     scale: float
 
 
-class ExpertsForward(_Method):
+class ExpertsForward(Replacement):
     """It stays on the module, and is the plain `forward` whenever no engine splits the experts."""
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, "forward")
+        super().__init__(module)
         self.name = ""
         self.updates: dict[str, list[_Update]] = {}  # by the name of the tensor
         self._was_alone = False  # in the latest forward that a backward may recompute
-
-    @staticmethod
-    def of(module: nn.Module) -> "ExpertsForward | None":
-        forward = vars(module).get("forward")
-        while forward is not None and not isinstance(forward, ExpertsForward):
-            forward = getattr(forward, "__wrapped__", None)
-        return forward
 
     def running(self) -> Runtime | None:
         """Return the runtime that splits the experts, if its forward or backward is under way."""
@@ -129,7 +110,7 @@ class ExpertsForward(_Method):
         return update.scale * torch.cat([x @ a @ b for x, a, b in zip(*by_expert, strict=True)])
 
 
-class ActivateLora(_Method):
+class ActivateLora(Replacement):
     """For PEFT's `ParamWrapper`, which would add its update to the whole tensor of all experts."""
 
     NAME = "_activate_lora"

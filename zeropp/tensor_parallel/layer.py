@@ -8,7 +8,6 @@ rank's part of the bucket (Note [Split buckets]). So code that reads a weight fr
 fused loss reads the head's, gets all of it.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from zeropp.plan.layout import Slot
 from zeropp.plan.splits import Split
 from zeropp.state.parameter import is_released
 from zeropp.tensor_parallel.group import TensorGroup
+from zeropp.training.replacement import Replacement
 
 
 class Distribution(NamedTuple):
@@ -35,8 +35,8 @@ class Distribution(NamedTuple):
         return self.kind.from_local(local, **self.layout)
 
 
-class SplitForward:
-    """Replaces a module's `forward`. A copy or a pickle of the model gets the plain one."""
+class SplitForward(Replacement):
+    """See Note [Split layers]."""
 
     def __init__(
         self,
@@ -50,24 +50,16 @@ class SplitForward:
 
         `wrap_input` is for a layer whose input is whole: it makes the DTensor that the layer would.
         """
-        self._wrap_input = wrap_input
-        self.module, self.weights, self._sums_gradients = module, weights, sums_gradients
-        self.__wrapped__, self._split_forward = plain, module.forward
+        super().__init__(module)
+        self.weights, self._sums_gradients, self._wrap_input = weights, sums_gradients, wrap_input
+        self._split_forward, self.__wrapped__ = self.__wrapped__, plain
         # torch converts inputs and outputs in hooks, which we cannot leave out.
-        self.can_run_whole = not weights or plain != module.forward
+        self.can_run_whole = not weights or plain != self._split_forward
         self.is_removed = False
         self.arrived_split = True  # as the script gave it to us, and not by our reading of a plan
         self._group: TensorGroup | None = None
         self._slots: dict[str, Slot] = {}  # of the weights that are split
         self._params = torch_private.registries(module)[0]
-        vars(module)["forward"] = self
-
-    @staticmethod
-    def of(module: nn.Module) -> "SplitForward | None":
-        forward = vars(module).get("forward")
-        while forward is not None and not isinstance(forward, SplitForward):
-            forward = getattr(forward, "__wrapped__", None)
-        return forward
 
     def start(self, group: TensorGroup) -> None:
         self._group, homes = group, group.runtime.model.homes
@@ -122,9 +114,6 @@ class SplitForward:
                 return part.detach()
             passed: Tensor = _PartOf.apply(slot.param, part, weight)
         return passed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.__wrapped__,), 0)  # it loads without zeropp
 
 
 def _gets_gradient(tensor: object) -> bool:
