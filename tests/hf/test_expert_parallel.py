@@ -418,3 +418,20 @@ def test_ranks_of_a_group_that_enter_different_layers_get_an_error(ranks):
     for failure in ranks.attempt(2, oracle.train_sharded, partial(Skipping, (5,)), settings):
         assert "RankError" in failure.kinds, failure
         assert "enter lm.model.layers.0.mlp.experts with the rest of the expert" in failure.message
+
+
+def train_with_a_second_forward_in_one_group(settings):
+    engine = oracle.start(partial(Mixture, recompute="plain"), settings, sgd)
+    batches = range(dist.get_rank(), 6, 4)
+    engine.backward(sum(engine(oracle.draw(engine.module, 0, index)) for index in batches))
+    engine.step()
+    return oracle.weights(engine)
+
+
+def test_each_forward_is_recomputed_as_it_ran_alone_or_together(ranks):
+    model = oracle.build(Mixture, 0).to(oracle.device())
+    (sum(model(oracle.draw(model, 0, index)) for index in range(6)) / 4).backward()
+    sgd(model).step()
+    expected = {name: param.detach().cpu() for name, param in model.named_parameters()}
+    for weights in ranks.run(4, train_with_a_second_forward_in_one_group, config(3, 2)):
+        torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zeropp import torch_private
 from zeropp.comm.expert_group import ExpertGroup
 from zeropp.experts.matrices import Matrices
 from zeropp.experts.routes import Route
@@ -52,7 +51,6 @@ class ExpertsForward(Replacement):
         super().__init__(module)
         self.name = ""
         self.updates: dict[str, list[_Update]] = {}  # by the name of the tensor
-        self._was_alone = False  # in the latest forward that a backward may recompute
 
     def running(self) -> Runtime | None:
         """Return the runtime that splits the experts, if its forward or backward is under way."""
@@ -69,14 +67,7 @@ class ExpertsForward(Replacement):
 
     def _group(self, runtime: Runtime) -> ExpertGroup | None:
         """Return None if this rank goes through the pass alone: see Note [Ranks that differ]."""
-        schedule = runtime.schedule
-        if torch_private.autograd_is_running():
-            is_alone = self._was_alone
-        else:
-            is_alone = schedule.mover.is_alone
-            if schedule.stack[0].hooks is not None:
-                self._was_alone = is_alone
-        return None if is_alone else runtime.model.meshes.experts
+        return None if runtime.schedule.is_alone else runtime.model.meshes.experts
 
     def _run(self, runtime: Runtime, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         module, group, params = self.module, self._group(runtime), matrices_of(self.module)

@@ -84,7 +84,7 @@ class TensorGroup:
         elif cache in self._filled_alone:
             self._is_alone = self._filled_alone[cache]
         else:  # a rank may evaluate or generate with all ranks, with its group, or alone
-            what, without_all = Action.JOIN_FORWARD(name), self.runtime.schedule.mover.is_alone
+            what, without_all = Action.JOIN_FORWARD(name), self.runtime.schedule.is_alone
             self._is_alone = without_all and self._mesh.together(what) is None
         self._note_cache(cache)
         if self._is_alone:

@@ -177,7 +177,7 @@ class Runtime:
 
     def retrace(self, trace: Trace, index: int) -> None:
         self._ask_for_graph_end()
-        self.retraced = None
+        self.retraced, self.schedule.backward_is_alone = None, trace.is_alone
         if not self.schedule.has_reached(trace, index):
             self.schedule.retrace(trace, index)
         elif self._engine_runs_backward:

@@ -47,6 +47,7 @@ class Trace:
     """
 
     recomputed: bool  # whether it ran inside a backward, as activation checkpointing does
+    is_alone: bool  # whether this rank made it, or the forward that it recomputes, by itself
     # The units of each call, in the order that the calls returned.
     calls: list[list[Unit]] = field(default_factory=list)
     saved_replaced_data: bool = False  # whether it saved a weight after `param.data = values`
@@ -81,6 +82,7 @@ class Schedule:
         self._floors: dict[Trace, int] = {}
         self._calls_borrow = False
         self.backward_is_over = False  # though autograd has yet to return
+        self.backward_is_alone = False  # the `is_alone` of the trace that backward has come to
         self.saw_collective = False  # of the script's, in any forward
 
     @property
@@ -88,11 +90,16 @@ class Schedule:
         """Whether the model's forward, or any backward, is under way on this thread."""
         return bool(self.stack) or (autograd_is_running() and not self.backward_is_over)
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the running code is of a forward that this rank made without its peers."""
+        return self.stack[0].trace.is_alone if self.stack else self.backward_is_alone
+
     # Forward
 
     def enter(self, module: nn.Module, unit: Unit) -> Call:
         in_backward, starts = autograd_is_running() and not self.backward_is_over, not self.running
-        trace = self.stack[-1].trace if self.stack else Trace(recomputed=in_backward)
+        trace = self.stack[-1].trace if self.stack else Trace(in_backward, self.is_alone)
         inside_itself = any(call.units[:1] == [unit] for call in self.stack)
         if self._calls_borrow and self.running and not inside_itself:
             self.borrow(unit)
@@ -102,6 +109,7 @@ class Schedule:
         if starts:
             self._at, self._borrowed = None, []
             self.mover.start_forward(module, unit)
+            trace.is_alone = self.mover.is_alone
             self._hook = CollectiveHook(self._before_collective)
         if call.units:
             # A non-reentrant recompute leaves units before they get gradients, so it reduces none.
