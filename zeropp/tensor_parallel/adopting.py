@@ -32,6 +32,8 @@ def check_dtensors(model: nn.Module, size: int, rank: int) -> None:
         kinds = {type(each).__name__ for each in placements}
         if by_fsdp:
             fix = "FSDP has sharded it already. Leave out fully_shard, since zeropp does that"
+        elif size == 1:
+            fix = "its mesh has one rank, and so splits nothing. Leave the split out at that size"
         elif ranks != group:
             fix = f"it lies on ranks {ranks}, not {group}. Make the last axis of the mesh the split"
         elif not kinds <= {"Shard", "Replicate"} or cuts not in ([], [size]):
