@@ -148,7 +148,7 @@ HARMLESS = [
     ({"hybrid_engine.max_out_tokens": 512}, {}, False),
     ({"amp": {"enabled": "auto", "opt_level": "auto"}}, {}, False),
     ({"compression_training.head_pruning.shared_parameters.enabled": False}, {}, False),
-    ({"tensor_parallel": {"autotp_size": 1, "tp_overlap_comm": False}}, {}, False),
+    ({"tensor_parallel": {"autotp_size": 0, "tp_overlap_comm": False}}, {}, False),
     ({"pipeline": {"stages": "auto", "activation_checkpoint_interval": 1}}, {}, False),
     ({"sequence_parallel_size": 1, "data_parallel_size": 4}, {}, False),
     ({"checkpoint.checkpoint_serialization": True}, {}, False),
