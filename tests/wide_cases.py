@@ -3,9 +3,9 @@
 import pytest
 
 # pytest evaluates this among the test file's globals, so that file must not have a `config`.
-_LEFT_OUT = pytest.mark.skipif("not config.option.every_case", reason="left to --every-case")
+wide_test = pytest.mark.skipif("not config.option.every_case", reason="left to --every-case")
 
 
 def wide(*values):
     """A case, or one value of an axis."""
-    return pytest.param(*values, marks=_LEFT_OUT)
+    return pytest.param(*values, marks=wide_test)

@@ -227,6 +227,7 @@ def save_once_more(directory, bucket):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("where", ["folder", "s3"])
+@pytest.mark.sample("s3")
 def test_a_job_killed_at_random_moments_leaves_a_checkpoint(ranks, request, tmp_path, where):
     bucket = request.getfixturevalue("bucket") if where == "s3" else None
     directory, kills = bucket.url if bucket else str(tmp_path), 200 if THOROUGH else 3

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from wide_cases import wide_test
 
 SCRIPT = Path(__file__).parents[2] / ".ci/gpu"
 
@@ -32,6 +33,7 @@ def test_features_names_tests_that_exist(tmp_path):
     assert "<Function test_a_split_model_matches_one_process[" in log
 
 
+@wide_test
 def test_speed_times_contenders_that_learn_alike(tmp_path):
     status, summary, log = run_part("speed", tmp_path, cards="0,1")
     assert status == 0, log

@@ -213,7 +213,9 @@ def run_demo(folder, *prefix):
 
 
 @pytest.mark.timeout(600)
-def test_the_demo_learns_what_it_learns_on_cpu_ranks(tmp_path):
+def test_the_demo_learns_what_it_learns_on_cpu_ranks(tmp_path, pytestconfig):
+    if not pytestconfig.option.every_case:
+        pytest.skip("left to --every-case, since the test of `.ci/gpu smoke` also runs the demo")
     text, losses = run_demo(tmp_path)
     cpu_text, cpu_losses = run_demo(tmp_path, "env", "CUDA_VISIBLE_DEVICES=")
     print(losses, cpu_losses)

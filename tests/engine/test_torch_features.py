@@ -89,6 +89,7 @@ def train_or_refuse(make, stage, loop):
 @pytest.mark.parametrize(("place", "stage"), [("script", 2), *((place, 3) for place in PLACES)])
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.slow
+@pytest.mark.sample
 def test_feature_matches_pytorch_or_is_refused(ranks, feature, place, stage):
     if not HAS_TORCHSCRIPT and feature.startswith(("traced", "scripted", "forked")):
         pytest.skip("this torch has no TorchScript")

@@ -67,6 +67,7 @@ MODES = {
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.slow
+@pytest.mark.sample("LoCo and deltas", "loss scaling", "offload both", "three hops")
 def test_owners_combine_with_the_other_settings(ranks, mode):
     ranks.run(8 if mode == "three hops" else 4, shadowed, whole.muon, MODES[mode], exact=False)
 
@@ -249,6 +250,7 @@ def resume(optimizer, folder):
 
 @pytest.mark.parametrize("optimizer", ALL)
 @pytest.mark.slow
+@pytest.mark.sample("adafactor", "bitsandbytes", "muon", "odd_state")
 def test_state_resumes_on_other_ranks_and_stages(ranks, tmp_path, optimizer):
     ranks.run(2, train_and_save, optimizer, tmp_path)
     ranks.run(3, resume, optimizer, tmp_path)

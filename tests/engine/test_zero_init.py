@@ -180,23 +180,25 @@ def test_a_modifier_sees_whole_parameters_that_it_has_not_fetched_yet(ranks):
         torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
-def with_dtensors(under_init):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
+def with_dtensors(by_fsdp):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial
 
-    mesh = init_device_mesh(oracle.device().type, (2,))
-    with zeropp.zero.Init(enabled=under_init):
+    mesh = torch.distributed.init_device_mesh(oracle.device().type, (2,))
+    with zeropp.zero.Init(enabled=not by_fsdp):
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-        for name, shape in {"weight": (4, 4), "bias": (4,)}.items():
-            values = distribute_tensor(torch.ones(shape), mesh, [Shard(0)], src_data_rank=None)
-            setattr(model[1], name, nn.Parameter(values))
-    with pytest.raises(zeropp.ZeroppError, match="1.weight is a DTensor.*Leave out fully_shard"):
+        if by_fsdp:
+            fully_shard(model[1], mesh=mesh)
+        else:
+            model[1].weight = nn.Parameter(DTensor.from_local(torch.ones(4, 4), mesh, [Partial()]))
+    fix = "Leave out fully_shard" if by_fsdp else "Only Shard"
+    with pytest.raises(zeropp.ZeroppError, match=f"1.weight is a DTensor.*{fix}"):
         zeropp.initialize(model=model, optimizer=oracle.adamw(model), config=oracle.config(3))
 
 
-@pytest.mark.parametrize("under_init", [False, True])
-def test_a_model_with_dtensors_is_refused_as_such(ranks, under_init):
-    ranks.run(2, with_dtensors, under_init)
+@pytest.mark.parametrize("by_fsdp", [False, True])
+def test_dtensors_that_are_no_tensor_parallelism_are_refused_as_such(ranks, by_fsdp):
+    ranks.run(2, with_dtensors, by_fsdp)
 
 
 def build_and_copy():

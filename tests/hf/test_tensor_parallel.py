@@ -231,7 +231,7 @@ def moment_of(state):
     return state["exp_avg" if "exp_avg" in state else "momentum"].clone().cpu()
 
 
-@pytest.mark.parametrize("optimizer", [oracle.adamw, oracle.normed])
+@pytest.mark.parametrize("optimizer", some([oracle.adamw], [oracle.adamw, oracle.normed]))
 def test_a_checkpoint_resumes_at_other_sizes_and_exports_whole_tensors(ranks, tmp_path, optimizer):
     load = None
     for step, (stage, size) in enumerate([(3, 2), (2, 2), (2, 4), (3, 1), (0, 2), (1, 2)]):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from two_hosts import ON_CPU, output_of, slurm_task
+from wide_cases import wide_test
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +110,7 @@ def test_trainer_under_srun(hosts, trainer_under_torchrun):
     check("".join(output_of(task)[0] for task in tasks), ONE_EACH, trainer_under_torchrun)
 
 
+@wide_test
 def test_trainer_under_mpirun(sshd, hosts, trainer_under_torchrun):
     command = mpirun("-n", "2", "-H", "gpu08,gpu09")
     stdout, _ = hosts.run("gpu08", *command, sys.executable, TRAINER, env=ON_CPU)

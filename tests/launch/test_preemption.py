@@ -13,6 +13,7 @@ import interrupted_training
 import pytest
 import torch
 from two_hosts import ON_CPU, wait_for
+from wide_cases import wide_test
 
 pytestmark = pytest.mark.slow
 
@@ -84,6 +85,7 @@ def test_a_job_that_is_interrupted_ends_at_the_weights_of_an_unbroken_run(start,
     check_resumption(lambda *rest: start(*LAUNCH, "--num_gpus=2", *rest), tmp_path, story)
 
 
+@wide_test
 def test_so_does_one_on_two_hosts_under_the_deepspeed_command(sshd, hosts, tmp_path):
     def launch(*rest):
         return hosts.start("gpu08", *DEEPSPEED, "-H", "hosts", *rest, cwd=tmp_path, env=ON_CPU)
