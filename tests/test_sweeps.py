@@ -87,6 +87,7 @@ def test_every_pair_of_values_meets_in_far_fewer_cases(collect):
     assert (len(every["costly"]), len(every["picked"])) == (18, 4)
 
 
+@pytest.mark.slow
 def test_the_quick_suite_has_every_stage_and_the_slow_one_has_the_rest(collect):
     quick, slow = collect("-m", "not slow"), collect("-m", "slow")
     assert sorted(case[-1] for case in quick["wide"]) == ["0", "1", "2", "3"]
@@ -97,6 +98,7 @@ def test_the_quick_suite_has_every_stage_and_the_slow_one_has_the_rest(collect):
     assert sorted(quick["wide"] + slow["wide"]) == sorted(collect()["wide"])
 
 
+@pytest.mark.slow
 def test_cases_that_are_asked_for_run(collect):
     assert len(collect("-k", "wide")["wide"]) == 120
     cases = itertools.product("xy", "ab", "pq", "01")

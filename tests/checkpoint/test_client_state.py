@@ -23,6 +23,7 @@ def save_drawn(folder, stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.slow
 def test_drawn_values_come_back_on_each_rank(ranks, tmp_path, stage):
     ranks.run(2, save_drawn, tmp_path, stage)
 

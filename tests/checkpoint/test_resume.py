@@ -75,6 +75,7 @@ TOPOLOGIES = [(2, 2), (1, 4), (4, 1), (2, 3), (3, 2)] if THOROUGH else [(2, 2)]
 
 @pytest.mark.parametrize("mode", modes(1) if THOROUGH else QUICK)
 @pytest.mark.parametrize(("nodes", "per_node"), TOPOLOGIES)
+@pytest.mark.slow
 def test_same_ranks_resume_bit_identically(ranks, tmp_path, nodes, per_node, mode):
     two_micro_batches = {"train_batch_size": 2 * tiny.BATCH, "gradient_accumulation_steps": 2}
     config = modes(per_node)[mode] | two_micro_batches
@@ -183,6 +184,7 @@ def own_optimizer(make, stage, folder, loads):
         (torch.optim.Adagrad, {"eps": 1e-5}),
     ],
 )
+@pytest.mark.slow
 def test_client_optimizers_and_schedulers_carry_on(ranks, tmp_path, make):
     expected = ranks.run(2, own_optimizer, make, 3, tmp_path, False)[0]
     assert ranks.run(2, own_optimizer, make, 0, tmp_path, True)[0] == pytest.approx(

@@ -48,6 +48,7 @@ def export_all_ways(config, folder):
 
 @pytest.mark.parametrize("precision", [{}, BF16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("stage", range(4))
+@pytest.mark.slow
 def test_exports_load_strictly_and_exactly(ranks, tmp_path, stage, precision):
     config = tiny.config(stage, UNITS, **precision)
     (expected, gathered), (_, elsewhere) = ranks.run(2, export_all_ways, config, tmp_path)

@@ -351,6 +351,7 @@ def observed(ranks):
 
 
 @pytest.mark.parametrize("key", CASES)
+@pytest.mark.slow
 def test_a_setting_changes_something(observed, key):
     value, probe, needs = CASES[key]
     run = functools.partial(observed, 4 if key in ON_FOUR_RANKS else 2, probe)
@@ -379,6 +380,7 @@ HPZ, BOTH = Z + "zero_hpz_partition_size", {DELTAS: 4, QWZ: True}
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_setting_that_can_do_nothing_says_so(ranks, capsys, flat, idle):
     assert re.findall(r"(\S+) has no effect", ranks.run(2, warnings, flat)[0]) == idle
     assert run_check(json.dumps(nested(flat)), "--ranks", "2") == 0

@@ -131,6 +131,7 @@ def test_a_comment_changes_no_value(tree):
     assert read_config(text) == read_config(text + " // note") == tree
 
 
+@pytest.mark.slow
 def test_fuzzed_configs_give_settings_or_our_error(tmp_path):
     accepted = sum(config_fuzz.run_case(seed, tmp_path / "ds.json") for seed in range(1000))
     assert 50 < accepted < 950

@@ -216,6 +216,7 @@ def play(seeds, folder):
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.slow
 def test_drawn_scripts_match_a_plain_model_of_each_group(ranks, tmp_path, size):
     ranks.run(size, play, range(size // 4, CASES, 2), tmp_path)
 

@@ -27,5 +27,6 @@ def drawn_batches():
 
 @pytest.mark.every_case
 @pytest.mark.parametrize("seeds", list(drawn_batches()))
+@pytest.mark.slow
 def test_ranks_that_draw_their_own_paths_and_reads_match_one_process(ranks, seeds):
     paths.check(ranks, {f"seed {seed}": paths.draw_program(seed) for seed in seeds})

@@ -104,6 +104,7 @@ REGRESSIONS = {
 
 
 @pytest.mark.parametrize("name", REGRESSIONS)
+@pytest.mark.slow
 def test_a_program_that_once_failed_matches_pytorch(ranks, tmp_path, name):
     assert not players.check(ranks, {name: REGRESSIONS[name]}, tmp_path)
 
@@ -192,6 +193,7 @@ def judge(batch, refusals, outcomes):
 
 
 @pytest.mark.parametrize("seeds", NETWORKS)
+@pytest.mark.slow
 def test_drawn_networks_match_pytorch_or_are_refused(pools, tmp_path, outcomes, seeds):
     batch = {f"seed {seed}": draw_program(seed) for seed in seeds}
     ranks = pools[next(iter(batch.values())).per_host]

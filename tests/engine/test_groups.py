@@ -27,6 +27,7 @@ def hybrid(stage, per_node, size="node", zero=None, **top):
 @pytest.mark.parametrize(("stage", "optimizer"), [(1, sgd), (2, oracle.normed), (3, oracle.adamw)])
 @pytest.mark.parametrize(("nodes", "per_node"), [(2, 2), (2, 3), (3, 2)])
 @pytest.mark.sample
+@pytest.mark.slow
 def test_hybrid_sharding_matches_pytorch(ranks, nodes, per_node, stage, optimizer):
     oracle.check(ranks, nodes * per_node, Stack, hybrid(stage, per_node), optimizer=optimizer)
 
@@ -117,6 +118,7 @@ def train_locally(settings, optimizer, steps):
     ("stage", "groups", "per_group", "delay", "optimizer"),
     [(0, 2, 2, 1, sgd), (1, 3, 1, 0, sgd), (2, 2, 2, 0, oracle.normed), (3, 2, 2, 1, sgd)],
 )
+@pytest.mark.slow
 def test_local_steps_follow_the_scheme(ranks, stage, groups, per_group, delay, optimizer):
     settings = local(stage, per_group, every=1, bits=8, delay=delay)
     found = ranks.run(groups * per_group, train_locally, settings, optimizer, 4)

@@ -104,6 +104,7 @@ def use_each(script, names):
 
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.sample("0", "2 offloaded", "3", "3 on 2x2")
+@pytest.mark.slow
 def test_gradients_are_pytorchs(ranks, setup):
     size, settings = SETUPS[setup]
     compare(ranks, size, use_each, settings, list(ON_GRADIENTS), optimizer=unclipped(setup))
@@ -124,6 +125,7 @@ def test_weights_are_pytorchs(ranks, setup):
 @pytest.mark.parametrize("setup", ["0", "1", "2", "3", "3 on 2x2", "hybrid", "3 offloaded"])
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adafactor", "normed", "combined"])
 @pytest.mark.sample
+@pytest.mark.slow
 def test_optimizer_state_is_pytorchs(ranks, optimizer, setup, given):
     size, settings = SETUPS[setup]
     names = ["read_state", *ON_STATE, "read_state"]

@@ -169,6 +169,7 @@ def fail_once_then_train(stage, phase):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.slow
 def test_training_goes_on_after_a_caught_error_and_zero_grad(ranks, stage, phase):
     expected = oracle.train_plain(Stack, 2, config(stage, 2), sgd)[1]
     for result in ranks.run(2, fail_once_then_train, stage, phase):

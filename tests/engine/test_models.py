@@ -84,6 +84,7 @@ LOOPS = [
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_model_matches_pytorch(ranks, name, stage):
     oracle.check(ranks, 2, MODELS[name], config(stage), optimizer=sgd)
 
@@ -135,6 +136,7 @@ def two_models(stage):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.slow
 def test_two_models_train_beside_a_frozen_one(ranks, stage):
     for result in ranks.run(2, two_models, stage):
         torch.testing.assert_close(result, two_models(None), rtol=0, atol=1e-5)

@@ -162,6 +162,7 @@ def train_and_check(job, folder=None):
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(("data", "model"), [(2, 2), (2, 3), (3, 2)])
 @pytest.mark.sample
+@pytest.mark.slow
 def test_a_split_model_matches_one_process(ranks, data, model, stage, optimizer):
     ranks.run(data * model, train_and_check, Job(strided(data, model), stage, optimizer))
 

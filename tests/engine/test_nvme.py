@@ -112,6 +112,7 @@ def train_with_edits(settings):
 @pytest.mark.parametrize("mode", ["fp32", "fp16"])
 @pytest.mark.parametrize("places", [PLACES[1], *PLACES[-2:]], ids=str)
 @pytest.mark.sample
+@pytest.mark.slow
 def test_edits_reach_the_masters(ranks, tmp_path, places, mode):
     plain, offloaded = (settings_for(tmp_path, *each, mode=mode) for each in (places[:1], places))
     for settings in (plain, offloaded):

@@ -39,6 +39,7 @@ def test_offload_matches_pytorch(ranks, stage, zero, optimizer):
 
 @pytest.mark.parametrize(("stage", "zero"), PLACES)
 @pytest.mark.parametrize("deltas", [None, 4])
+@pytest.mark.slow
 def test_offload_changes_no_bit_in_bf16(ranks, stage, zero, deltas):
     top = {"bf16": {"enabled": True}, "zeropp": {"weight_delta_bits": deltas, "ranks_per_node": 1}}
     common = oracle.LOCO if deltas else {}

@@ -216,6 +216,7 @@ def overflow_on_one_rank(settings, bad_steps, steps):
 
 @stages
 @pytest.mark.parametrize("zero", [{}, oracle.LOCO], ids=["exact", "LoCo"])
+@pytest.mark.slow
 def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks, stage, zero):
     fp16 = {"enabled": True, "initial_scale_power": 8, "hysteresis": 2, "loss_scale_window": 2}
     results = ranks.run(2, overflow_on_one_rank, config(stage, zero=zero, fp16=fp16), {1, 2}, 5)

@@ -99,6 +99,7 @@ def play(seeds, ranks_per_node=None):
 
 @pytest.mark.parametrize(("size", "ranks_per_node"), [(1, 1), (2, 2), (3, 3), (4, 2)])
 @pytest.mark.sample("1-1", "3-3", "4-2")
+@pytest.mark.slow
 def test_drawn_operations_give_torchs_results(ranks, size, ranks_per_node):
     seeds = range(size * 100, size * 100 + 2 * len(OPERATIONS))
     for seen in ranks.run(size, play, seeds, ranks_per_node):

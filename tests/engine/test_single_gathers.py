@@ -114,6 +114,7 @@ def read_singly_and_edit(mode, folder):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_reading_every_parameter_singly_moves_one_gather(ranks, mode, tmp_path):
     moved = ranks.run(MODES[mode][0], read_singly_and_edit, mode, tmp_path)
     whole = sum(each["whole"] for each in moved)

@@ -71,6 +71,7 @@ OVERLAP = {"zero": {"offload_optimizer": {"device": "cpu"}}, "zeropp": {"overlap
         (2, None, OVERLAP),
     ],
 )
+@pytest.mark.slow
 def test_script_modules_train_as_in_pytorch(ranks, stage, recompute, more):
     optimizer = oracle.adamw if more is OVERLAP else sgd
     make = partial(Everywhere, recompute)

@@ -119,6 +119,7 @@ def train_and_move(direction, first, second, folder):
     ids=["3 to 0", "0 to 2", "hybrid to 3"],
 )
 @pytest.mark.sample
+@pytest.mark.slow
 def test_it_trains_and_resumes_as_in_one_process(ranks, tmp_path, direction, size, first, second):
     results = ranks.run(size, train_and_move, direction, first, second, tmp_path)
     optimizer = partial(Descent, direction=direction)

@@ -190,6 +190,7 @@ def compile_with_gradients_shown(run):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.slow
 def test_a_model_compiles_in_the_middle_of_accumulation(ranks, stage):
     check(ranks, compile_with_gradients_shown, config(stage))
 
@@ -210,6 +211,7 @@ def train_a_critic(settings, direct):
 @pytest.mark.parametrize(
     ("stage", "zero", "direct"), [(0, {}, 0), (1, {}, 1), (2, OFFLOAD, 0), (3, {}, 0)]
 )
+@pytest.mark.slow
 def test_zero_grad_drops_stray_gradients_and_keeps_counted_ones(ranks, stage, zero, direct):
     # With `loss.backward()` the first strays come as a surprise, and cost one micro-batch.
     settings = config(stage, 2, zero=zero)
@@ -575,6 +577,7 @@ def write_the_state_back(run):
 
 
 @pytest.mark.parametrize(("stage", "optimizer"), [(0, adamw), (2, sgd), (3, adamw)])
+@pytest.mark.slow
 def test_state_that_is_read_and_written_back_is_kept(ranks, stage, optimizer):
     check(ranks, write_the_state_back, config(stage), optimizer)
 
@@ -645,6 +648,7 @@ def resume_from_state_dicts(stage, zero, order):
 
 @pytest.mark.parametrize(("stage", "zero"), [(1, OFFLOAD), (3, {})])
 @pytest.mark.parametrize("order", [("model", "optimizer"), ("optimizer", "model")])
+@pytest.mark.slow
 def test_the_returned_state_dict_has_the_masters(ranks, stage, zero, order):
     for unbroken, resumed, said in ranks.run(2, resume_from_state_dicts, stage, zero, order):
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

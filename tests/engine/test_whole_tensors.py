@@ -49,6 +49,7 @@ def test_each_step_is_that_of_one_process(ranks, size, optimizer, stage):
 
 
 @pytest.mark.parametrize("optimizer", SMOOTH)
+@pytest.mark.slow
 def test_a_run_ends_where_one_process_does(ranks, optimizer):
     oracle.check(ranks, 3, Stack, config(3, 2, clip=0.1), optimizer=optimizer, steps=4)
 
@@ -78,6 +79,7 @@ class Skipping(Stack):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
 def test_a_tensor_without_a_gradient_moves_only_if_the_optimizer_moves_it(ranks, stage):
     ranks.run(3, shadowed, whole.lookahead, config(stage), make=Skipping)
 

@@ -57,6 +57,7 @@ def build_and_train(stage, existing):
 
 
 @pytest.mark.parametrize(("stage", "existing"), [(3, False), (3, True), (2, False)])
+@pytest.mark.slow
 def test_values_are_those_of_a_plain_build_and_adapters_are_adopted(ranks, stage, existing):
     def make():
         return with_adapter(Initialised())

@@ -173,6 +173,7 @@ def test_a_resized_embedding_is_refused_until_it_is_adopted(ranks):
     oracle.assert_same(ranks.run(4, resize_then_initialize_again), expected)
 
 
+@pytest.mark.slow
 def test_crossing_once_a_step_sends_what_one_micro_batch_would(ranks):
     def across(accumulation, every):
         ours = {"ranks_per_node": 2, "cross_node_every": every}

@@ -79,6 +79,7 @@ def second_step(settings, optimizer=oracle.adamw):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_the_estimate_is_what_an_engine_holds_and_sends(ranks, name):
     found = estimate(model(), SETTINGS[name], nodes=2, ranks_per_node=2)
     for memory, sent in ranks.run(4, second_step, SETTINGS[name]):
