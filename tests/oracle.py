@@ -194,13 +194,13 @@ def estimate(model, settings, nodes, ranks_per_node, optimizer="Adam"):
     return tally.estimate(outline, loaded, nodes, ranks_per_node, optimizer)
 
 
-def advance(engine, steps, loop=one_backward, between=None):
-    """Train over the range `steps`; returns the gradient norms."""
+def advance(engine, steps, loop=one_backward, between=None, sharing=1):
+    """Train over the range `steps`; returns the norms. `sharing` neighbours get the same batch."""
     norms, count = [], engine.gradient_accumulation_steps()
     for step in steps:
         engine.module.step_number = step
         for micro in range(count):
-            batch = draw(engine.module, step, engine.global_rank * count + micro)
+            batch = draw(engine.module, step, engine.global_rank // sharing * count + micro)
             loop(engine, engine.backward, batch)
             engine.step()
         norms.append(engine.get_global_grad_norm())

@@ -2,7 +2,7 @@
 
 import oracle
 import torch
-from sequence_runs import GQA, TINY, build, with_lora
+from sequence_runs import GQA, TINY, build, sgd, with_lora
 from torch import nn
 
 # No size divides the vocabulary or the MLP's width, so the last parts are short.
@@ -52,22 +52,8 @@ class Language(nn.Module):
         return self.lm(input_ids=tokens, labels=tokens).loss
 
 
-def sgd(model):
-    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.05, momentum=0.5)
-
-
-def advance(engine, steps, loop=oracle.one_backward, between=None):
-    """As `oracle.advance`, but a tensor group shares its batches."""
-    norms, count = [], engine.gradient_accumulation_steps()
-    for step in steps:
-        for micro in range(count):
-            batch = oracle.draw(engine.module, step, engine._grid.loaders[0] * count + micro)
-            loop(engine, engine.backward, batch)
-            engine.step()
-        norms.append(engine.get_global_grad_norm())
-        if between:
-            between(engine.module, step)
-    return norms
+def advance(engine, steps, **how):
+    return oracle.advance(engine, steps, sharing=engine._grid.tensor_size, **how)
 
 
 def train_split(make, settings, optimizer=sgd, steps=3, **how):
