@@ -23,19 +23,20 @@ from zeropp.errors import RankError
 from zeropp.op_builder import BuildError, OpBuilder
 
 
-def count_sockets():
-    links = [Path("/proc/self/fd", name) for name in os.listdir("/proc/self/fd")]
-    return sum(link.is_symlink() and os.readlink(link).startswith("socket") for link in links)
+def open_sockets():
+    """By inode, not by count: those of an earlier test's engine may close at any moment."""
+    targets = {os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()}
+    return {target for target in targets if "/socket:" in target}
 
 
 def sockets_of_a_host_group():
     dist.barrier()
-    before = count_sockets()
+    before = open_sockets()
     control = Control(new_host_group(60), ranks_per_node=3, timeout_seconds=60)
     control.connect()
     ranks = control.all_gather_object(dist.get_rank())
     dist.barrier()
-    return count_sockets() - before, ranks
+    return len(open_sockets() - before), ranks
 
 
 def test_a_rank_connects_only_to_those_that_it_talks_to(ranks):
@@ -101,6 +102,7 @@ def test_engines_that_share_a_model_are_told_that_they_share_a_timeout(ranks):
 
 def timeouts_in_effect(rendezvous, seconds):
     rank = dist.get_rank()
+    dist.barrier()  # gloo fails a rank that is still connecting when its peer leaves
     dist.destroy_process_group()
     timeout = seconds and timedelta(seconds=seconds)
     zeropp.init_distributed(
