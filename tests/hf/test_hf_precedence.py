@@ -65,6 +65,7 @@ class Watch:
         self.seen["curve"] = [*self.seen.get("curve", []), rates[0]]
         if "batch" not in self.seen:
             self.seen["batch"] = [self.sizes[0], len(self.sizes)]
+            self.seen["bytes"] = self._model.layers[0].weight.itemsize
             self.seen |= {key: groups[0].get(key) for key in ("betas", "eps", "weight_decay")}
             state = optimizer.state[groups[0]["params"][0]]
             if "exp_avg" in state:  # Adam's first moment shows the gradient after clipping
@@ -203,6 +204,7 @@ AUTOS = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
 AUTO_WARMUP = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
 AUTO_DECAY = warmup("WarmupDecayLR", **AUTO_WARMUP, total_num_steps="auto")
 MUON = {"optimizer": {"type": "Muon", "params": {"muon_lr": 0.02, "adam_lr": 0.003}}}
+ON, OFF = {"enabled": True}, {"enabled": False}
 SIZE = "per_device_train_batch_size"
 TRAINER = [
     ({}, {SIZE: 2, STEPS: 3, "max_grad_norm": 0.5}, {"batch": [2, 3], "clip": 0.5}),
@@ -219,6 +221,10 @@ TRAINER = [
         {"later": {STEPS: 3, "max_grad_norm": 2}},
         {"batch": [8, 3], "clip": 2},
     ),
+    ({"bf16": ON}, {}, {"bytes": 2}),
+    ({"bf16": OFF, "fp16": OFF}, {}, {"bytes": 4}),
+    ({"bf16": OFF}, {"bf16": True}, "bf16.enabled is [Ff]alse.*Trainer's bf16 is [Tt]rue"),
+    ({"fp16": ON}, {"bf16": True}, "fp16.enabled is [Tt]rue.*Trainer's bf16 is [Tt]rue"),
     ({}, {STEPS: 3, "later_config": {STEPS: 2}}, {"batch": [8, 2]}),
     (
         adamw(betas=[0.9, 0.999]),
@@ -329,7 +335,9 @@ def observe(train, keys, given):
 def test_a_setting_takes_effect_or_is_named_in_an_error(alone, train, keys, given, expected):
     (got,) = alone.run(observe, train, keys, given)
     if isinstance(expected, str):
-        assert re.search(f"^Two settings disagree: .*{expected}.*(Remove|leave)", str(got)), got
+        assert re.search(f"^Two settings disagree.*{expected}.*(Remove|leave|Make)", str(got)), (
+            got
+        )
     else:
         assert isinstance(got, dict), got
         for name, value in expected.items():

@@ -24,11 +24,12 @@ from zeropp.config.precedence import (
     stated,
     takes,
 )
-from zeropp.config.values import zero_if_unlimited
+from zeropp.config.values import is_off, zero_if_unlimited
 from zeropp.integrations import own_objects, sequence_parallel
 
 _RATE, _BETAS = "optimizer.params.lr", "optimizer.params.betas"
 _WARMUP, _LENGTH = "scheduler.params.warmup_num_steps", "scheduler.params.total_num_steps"
+_PRECISIONS = ("bf16", "fp16")
 # A key of the config, and the fields of `TrainingArguments` that say the same.
 _FIELDS = {
     MICRO_BATCH: ("per_device_train_batch_size",),
@@ -63,8 +64,8 @@ def at_set_up(original: Any, self: Any, args: Any, auto_find_batch_size: bool = 
     self.as_written = copy.deepcopy(self.config)
     _settle(self, args, {key: _statement(args, *names) for key, names in _FIELDS.items()})
     precedence.drop_autos(self.config, args.learning_rate, but=(_WARMUP, _LENGTH))
+    _settle_precision(self.config, args)
     original(self, args, auto_find_batch_size)
-    _forget_mismatches(self)
 
 
 def before_training(
@@ -84,7 +85,7 @@ def before_training(
     if num_training_steps:  # it is 0 for an evaluation
         _check_types(self.config, args)
         _settle_lengths(self.config, args, num_training_steps)
-    _forget_mismatches(self)
+    self.mismatches.clear()  # all that transformers has noted are settled
     # What is left for transformers is to fill in sizes. It would compare the schedule's again.
     with mock.patch.object(self, "fill_match", self.fill_only):
         original(self, args, model, num_training_steps)
@@ -125,9 +126,19 @@ def _settle(self: Any, args: Any, theirs: dict[str, Statement]) -> None:
     }
 
 
-def _forget_mismatches(self: Any) -> None:
-    """Of the differences that transformers has noted, only those in precision are unsettled."""
-    self.mismatches = [line for line in self.mismatches if "16.enabled" in line]
+def _settle_precision(config: dict[str, Any], args: Any) -> None:
+    """The config's `false` does not yield as other defaults do, since TRL turns bf16 on unasked."""
+    fields = (field for name in _PRECISIONS for field in (name, f"{name}_full_eval"))
+    asked = next((field for field in fields if getattr(args, field)), None)
+    for name in _PRECISIONS:
+        if (ours := stated(config, f"{name}.enabled")).is_silent:
+            continue
+        is_on = not is_off(ours.value)
+        if asked is None:
+            setattr(args, name, is_on)
+        elif is_on != asked.startswith(name):
+            fix = 'Make them agree, or set the config\'s to "auto"'
+            raise precedence.disagreement(ours, _statement(args, asked), fix)
 
 
 def _check_types(config: dict[str, Any], args: Any) -> None:
