@@ -281,6 +281,7 @@ class Sharded(Player):
 
     def read_alone(self, reader, kind, name, batch, moment):
         reads = self.rank == reader and self.can_read(kind, moment)
+        reads &= not (kind == "get_master" and name.startswith(self.replaced))  # it has none
         value = {kind: self.reading(kind, name, batch, reader)} if reads else {}
         self.note(self.take_seen())
         self.note(value)
