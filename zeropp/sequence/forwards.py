@@ -22,13 +22,14 @@ from zeropp.comm.collective import Action
 from zeropp.comm.sequence_group import SequenceGroup
 from zeropp.errors import UsageError
 from zeropp.params.engine_manager import EngineManager
-from zeropp.sequence import balance, fitness, randomness, redirects
+from zeropp.sequence import balance, fitness, redirects
 from zeropp.sequence.attention import IN_PIECES, Mask, WholeMask
 from zeropp.sequence.exchanges import sum_over
 from zeropp.sequence.reach import Pattern
 from zeropp.sequence.redirects import Forward, current, refuse
 from zeropp.sequence.slices import IGNORED, Mark, Whole, marks
 from zeropp.state.managers import manager_of
+from zeropp.training.randomness import own_stream
 from zeropp.training.runtime import Runtime
 
 _CACHES = "cache", "past_key_values"
@@ -219,7 +220,7 @@ class _Sliced(Forward):
 
     def open(self) -> None:
         mesh = self.whole.group.mesh
-        self._stack.enter_context(randomness.own_stream(mesh.world.device, mesh.control.rank))
+        self._stack.enter_context(own_stream(mesh.world.device, mesh.control.rank))
         for module in self.names:
             if getattr(module, "rope_type", "default") != "default":
                 self._show_last_position(module)

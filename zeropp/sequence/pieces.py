@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from zeropp.plan.attention_blocks import queries_in_a_block
-from zeropp.sequence import randomness
 from zeropp.sequence.reach import Block, Reach
 from zeropp.training.first_order import first_order_only
+from zeropp.training.randomness import RandomState
 
 # From queries, keys, values, sinks and a boolean mask to (batch, tokens, heads, width).
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -71,7 +71,7 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pieces: Pieces, core: Any, *inputs: Any) -> Tensor:
         device = inputs[0].device
-        ctx.pieces, ctx.core, ctx.dropout_state = pieces, core, randomness.state_of(device)
+        ctx.pieces, ctx.core, ctx.dropout_state = pieces, core, RandomState(device)
         ctx.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         ctx.save_for_backward(*inputs)
         outputs = [core(*_parts(b, *inputs), pieces.reach.mask(b)) for b in pieces.blocks]
@@ -84,7 +84,7 @@ class _InBlocks(torch.autograd.Function):
         wide = torch.promote_types(grad.dtype, torch.float32)  # many blocks may read one key
         totals = [None if each is None else torch.zeros_like(each, dtype=wide) for each in inputs]
         grads = grad.split([b.queries.stop - b.queries.start for b in pieces.blocks], dim=1)
-        with randomness.replaying(grad.device, ctx.dropout_state):
+        with ctx.dropout_state.restored():
             for block, own in zip(pieces.blocks, grads, strict=True):
                 parts = [
                     None if part is None else part.detach().requires_grad_()

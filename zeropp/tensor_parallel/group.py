@@ -13,6 +13,7 @@ from zeropp import torch_private
 from zeropp.comm.collective import Action
 from zeropp.errors import UsageError
 from zeropp.training import hooks
+from zeropp.training.randomness import generators_of
 from zeropp.training.runtime import Phase, Runtime
 
 _CACHE = "past_key_values"  # transformers' name for it, in a model's arguments and its output
@@ -105,9 +106,7 @@ class TensorGroup:
 
         Its ranks compute what lies between the split layers twice over, and dropout must agree.
         """
-        mesh, device = self._mesh, self._mesh.world.device
-        generators = [torch.default_generator]
-        generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        mesh, generators = self._mesh, generators_of(self._mesh.world.device)
         tensors = _tensors_in(inputs)
         own = [*map(_describe, tensors)], [each.get_state().numpy() for each in generators]
         batches, states = zip(*mesh.all_gather_object(Action.COMPARE_BATCHES(name), own))

@@ -25,6 +25,7 @@ from zeropp import torch_private
 from zeropp.errors import UsageError
 from zeropp.sequence.tiles import graphs
 from zeropp.sequence.tiles.units import OneCall
+from zeropp.training.randomness import RandomState
 from zeropp.training.saved_tensors import hooks_beneath_stage_3
 
 
@@ -177,29 +178,6 @@ class _Tile:
 
 def _never_unpacked(_: None) -> Tensor:
     raise UsageError("A tiled function cannot take gradients of its own values while it runs.")
-
-
-class RandomState:
-    """The state of the generators that code on `device` draws from, as it is now."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._cpu = device, torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """Draw from this state in here, and go on afterwards as if nothing had been drawn."""
-        current = RandomState(self._device)
-        self._set()
-        try:
-            yield
-        finally:
-            current._set()
-
-    def _set(self) -> None:
-        torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda, self._device)
 
 
 class _WideSums:

@@ -21,8 +21,9 @@ from zeropp.errors import UsageError
 from zeropp.plan.tiled import TokenWise
 from zeropp.sequence.tiles import graphs
 from zeropp.sequence.tiles.forward import Forward
-from zeropp.sequence.tiles.recompute import RandomState, run_tiles
+from zeropp.sequence.tiles.recompute import run_tiles
 from zeropp.sequence.tiles.units import OneCall
+from zeropp.training.randomness import RandomState
 
 _SAMPLE = (2, 3)  # the batch and the length on which a module is tried
 
