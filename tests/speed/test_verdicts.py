@@ -11,6 +11,7 @@ from zeropp.estimate import tally
 from zeropp.estimate.outline import outline_of_count
 from zeropp.monitor import link_advice
 from zeropp.monitor.verdicts import RankTimes, Spread, judge, steady_mean
+from zeropp.plan.tokens import ExpertLayer
 
 ACROSS, INSIDE = Channel("state", True), Channel("state", False)
 
@@ -144,3 +145,35 @@ def test_advice_is_new_is_accepted_fits_and_sends_less(seed):
             assert ("lossy" in line) == any(w in str(change) for w in ("quantized", "bits", "loco"))
             advised += 1
     assert advised
+
+
+def run_of_64_ranks(settings):
+    batch = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 8}
+    config, _ = review(settings | batch | {"bf16": {"enabled": True}}, 64, allow_auto=False)
+    outline = outline_of_count(7e9, config, largest_layer=2e8)
+    return link_advice.Run(outline, config, 8, 8, 1, 8, 4096, 1e10, {})
+
+
+def test_advice_says_what_it_adds_to_the_host():
+    zero = {f"offload_{kind}": {"device": "cpu"} for kind in ("optimizer", "param")} | {"stage": 3}
+    settings = {"zero_optimization": zero}
+    run = run_of_64_ranks(settings)
+    before = tally.estimate(run.outline, run.config, 8, 8)
+    text, changes = link_advice.advise(run, ACROSS)
+    growths = []
+    for change, line in zip(changes, text.strip().splitlines(), strict=True):
+        after = tally.estimate(run.outline, run_of_64_ranks(merged(settings, change)).config, 8, 8)
+        growths.append(after.peak_on_host - before.peak_on_host)
+        assert (f"{growths[-1] / 1e6:,.0f} MB more of the host" in line) == (growths[-1] > 0)
+    assert max(growths) > 0
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_a_larger_micro_batch_is_advised_only_if_the_bytes_do_not_grow_with_it(has_experts):
+    experts = {"expert_parallel": {"enabled": has_experts, "autoep_size": 64}}
+    run = run_of_64_ranks({"zero_optimization": {"stage": 3}} | experts)._replace(tokens=10**6)
+    layers = (ExpertLayer(experts=64, top_k=8, width=4096),) * 32 * has_experts
+    planner = link_advice._Planner(
+        run._replace(outline=run.outline._replace(expert_layers=layers)), across_nodes=True
+    )
+    assert ("micro-batch" in planner.larger_batches()) != has_experts

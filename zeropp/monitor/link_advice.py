@@ -35,7 +35,8 @@ class Run(NamedTuple):
 class _Option(NamedTuple):
     change: Settings
     share: float  # of the bytes that the link carries now
-    more_memory: int
+    more_on_device: int = 0
+    more_on_host: int = 0
 
 
 def advise(run: Run, channel: Channel) -> tuple[str, tuple[Settings, ...]]:
@@ -64,7 +65,9 @@ _LOSSY = "It is lossy: compare a short run's loss with this one's."
 
 
 def _describe(option: _Option) -> str:
-    memory = f", for {option.more_memory / 1e6:,.0f} MB more a rank" * (option.more_memory >= 1e6)
+    more = {"a rank": option.more_on_device, "of the host for each rank": option.more_on_host}
+    costs = [f"{size / 1e6:,.0f} MB more {where}" for where, size in more.items() if size >= 1e6]
+    memory = f", for {' and '.join(costs)}" if costs else ""
     return f"With {_as_text(option.change)} it would carry {option.share:.0%} of the bytes{memory}."
 
 
@@ -129,12 +132,12 @@ class _Planner:
         skipped: Any = _NOT_ABOUT_BYTES | {*BATCH_KEYS}
         self._settings = run.config.model_dump(exclude_unset=True, exclude=skipped)
         self._settings.get("zeropp", {}).pop("ranks_per_node", None)  # the row's takes its place
-        self._now = self._estimate({}, run.micro_batches)
+        self._now = self._estimate({})
 
-    def _estimate(self, change: Settings, micro_batches: int) -> tally.Estimate:
-        """Raises for settings that `initialize` would refuse."""
-        run, (_, micro_batch, steps) = self._run, BATCH_KEYS
-        settings = _merged(self._settings, change) | {micro_batch: 1, steps: micro_batches}
+    def _estimate(self, change: Settings, **differences: Any) -> tally.Estimate:
+        """Plan the run with `differences`. Raises for settings that `initialize` would refuse."""
+        run, (_, micro_batch, steps) = self._run._replace(**differences), BATCH_KEYS
+        settings = _merged(self._settings, change) | {micro_batch: 1, steps: run.micro_batches}
         ranks = run.nodes * run.ranks_per_node
         config, _ = review(settings, ranks, allow_auto=True, model_size=run.rows)
         return tally.estimate(run.outline, config, run.nodes, run.ranks_per_node, tokens=run.tokens)
@@ -151,22 +154,29 @@ class _Planner:
         best, current = None, self._run.config.model_dump()
         for change in (_not_yet_in(each, current) for each in changes):
             try:
-                found = self._estimate(change, self._run.micro_batches)
+                found = self._estimate(change)
             except ConfigError:
                 continue
             share, more = self._share(found), found.peak_on_device - self._now.peak_on_device
             if share < _WORTHWHILE * to_beat and more <= max(self._run.spare_bytes, 0):
-                best, to_beat = _Option(change, share, more), share
+                on_host = found.peak_on_host - self._now.peak_on_host
+                best, to_beat = _Option(change, share, more, on_host), share
         return best
 
     def larger_batches(self) -> str:
-        doubled = self._share(self._estimate({}, 2 * self._run.micro_batches))
-        if doubled / 2 < _WORTHWHILE:
-            return (
-                f"With twice the gradient_accumulation_steps it would carry {doubled / 2:.0%} of "
-                "the bytes for each sample. That doubles the batch."
-            )
-        return "Weights and gradients cost the same bytes for a larger micro-batch, if one fits."
+        """Say which kind of larger batch sends less for each sample. Experts' tokens never do."""
+        run = self._run
+        doubled = {
+            "gradient_accumulation_steps": self._estimate({}, micro_batches=2 * run.micro_batches),
+            "micro-batch, if that fits,": self._estimate({}, tokens=2 * run.tokens),
+        }
+        for what, found in doubled.items():
+            if (share := self._share(found) / 2) < _WORTHWHILE:
+                return (
+                    f"With twice the {what} it would carry {share:.0%} of the bytes for each "
+                    "sample. That doubles the batch."
+                )
+        return "No exact setting that fits would help much, and neither would a larger batch."
 
 
 def _for_groups(run: Run, channel: Channel) -> str:
@@ -190,4 +200,4 @@ def _for_local_steps(run: Run) -> tuple[str, tuple[Settings, ...]]:
     change = {
         "zeropp": {"local_steps": {"every": every, "delay": min(2 * local.delay or 1, every)}}
     }
-    return f"\n  {_describe(_Option(change, 0.5, 0))} {_LOSSY}", (change,)
+    return f"\n  {_describe(_Option(change, 0.5))} {_LOSSY}", (change,)
