@@ -283,6 +283,43 @@ def test_an_evaluation_is_told_only_what_applies_to_it(ranks):
     assert STEPS not in text and "Recompute" not in text and not edits_in(advice(text)[0])
 
 
+def fail_with_a_new_micro_batch():
+    engine = oracle.start(partial(Wide, 4, 8, 2), config(1, **ADAM), oracle.configured)
+    engine.set_train_micro_batch_size(2)
+    engine.set_train_batch_size(4)
+    with failing(engine.blocks[1]):
+        return str(error_of(engine, torch.ones(2, 1, 4, device=engine.device)))
+
+
+@pytest.mark.slow
+def test_the_advice_keeps_the_batch_that_the_script_has_set_since(ranks):
+    (text,) = ranks.run(1, fail_with_a_new_micro_batch)
+    assert edits_in(advice(text)[0]) == {MICRO: 1, STEPS: 4}
+
+
+def fail_in_a_forwards_own_backward():
+    """A tiled loss takes its gradients in the forward, and so does a gradient penalty."""
+
+    def differentiate(*_):
+        leaf = torch.ones((), requires_grad=True)
+        leaf.register_hook(exhaust)
+        torch.autograd.grad(2 * leaf, leaf)
+
+    engine = oracle.start(partial(Wide, 4, 8, 2), config(1, **ADAM), oracle.configured)
+    for _ in range(2):
+        engine.backward(engine(torch.ones(4, 1, 4, device=engine.device)))
+        engine.step()
+    with engine.blocks[1].register_forward_hook(differentiate):
+        return str(error_of(engine, torch.ones(4, 9, 4, device=engine.device)))
+
+
+@pytest.mark.slow
+def test_a_backward_inside_a_forward_is_reported_with_that_forwards_batch(ranks):
+    (text,) = ranks.run(1, fail_in_a_forwards_own_backward)
+    assert "shape [4, 9, 4], and the largest that has fitted [4, 1, 4]" in text
+    assert " in forward. " in text and text.count("[zeropp]") == 1
+
+
 # Advice for clusters of GPUs, from the plans alone
 
 ZERO, HPZ = "zero_optimization.", "zero_hpz_partition_size"
@@ -353,5 +390,7 @@ def test_the_figures_of_cudas_error_are_read():
         "memory 50.00 GiB is allocated by PyTorch, and 9.00 GiB is reserved by PyTorch but "
         "unallocated."
     )
-    on_host, *sizes = read_shortage(error, torch.device("cuda"))
+    on_host, *sizes = read_shortage(error, torch.device("cuda:3"))
     assert not on_host and [size / 2**30 for size in sizes] == [0.5, 50, 80, 9, 20.75]
+    for elsewhere in "cuda:0", "cpu":  # GPU 3 may be a reward model's, and has none of our state
+        assert read_shortage(error, torch.device(elsewhere)) is None

@@ -12,10 +12,10 @@ from zeropp.comm.stopwatch import COMMUNICATION
 from zeropp.config import Config
 from zeropp.monitor.speed import SpeedReport
 from zeropp.monitor.steps import PARTS, PHASES, StepTimer
+from zeropp.monitor.stores import stores_by_kind
 from zeropp.monitor.tokens import count_tokens
 from zeropp.monitor.writers import open_writers
 from zeropp.optim.stepper import Stepper
-from zeropp.state.store import Store
 from zeropp.torch_private import span
 from zeropp.training.runtime import Runtime
 
@@ -106,8 +106,8 @@ class Monitor:
         self._stepper, self._writers, self._timer = None, [], None
 
     def stats(self) -> dict[str, Any]:
-        stores = [store for each in self._stores().values() for store in each]
-        on_disk = [store for store in stores if store.disk]
+        kinds = stores_by_kind(self._model, self._stepper)
+        on_disk = [store for stores in kinds.values() for store in stores if store.disk]
         disks = {store.disk for store in on_disk if store.disk}
         nvme = {
             "bytes_on_nvme": sum(store.nbytes for store in on_disk),
@@ -139,23 +139,8 @@ class Monitor:
                 counters[key] += sent
         return counters
 
-    def _stores(self) -> dict[str, list[Store]]:
-        buckets, gradients = self._model.buckets, self._model.gradients
-        kinds: dict[str, list[Store]] = {
-            "weights": [bucket.working for bucket in buckets],
-            "masters": [store for bucket in buckets for store in bucket.master_stores()],
-            "gradients": [store for each in gradients for store in each.stores()],
-            "optimizer": [],
-        }
-        if self._stepper and self._stepper.exchanger:
-            kinds["masters"] += self._stepper.exchanger.anchors.values()
-        if self._stepper:
-            kinds["masters"] += self._stepper.master_stores()
-            kinds["optimizer"] += self._stepper.state_stores()
-        return kinds
-
     def _memory(self) -> dict[str, int]:
-        kinds, gradients = self._stores(), self._model.gradients
+        kinds, gradients = stores_by_kind(self._model, self._stepper), self._model.gradients
         memory = {kind: sum(store.nbytes for store in stores) for kind, stores in kinds.items()}
         memory["weights"] += self._model.whole_bytes
         errors = sum(error.nbytes for each in gradients for error in each.reducer.errors.values())

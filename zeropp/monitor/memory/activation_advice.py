@@ -51,8 +51,7 @@ def _for_inference(job: Job, share: float) -> Iterator[str]:
 
 
 def _smaller_batch(job: Job, share: float, model: Any) -> Iterator[str]:
-    config, manager = job.config, job.manager()
-    micro, shape = config.train_micro_batch_size_per_gpu, job.batch.shape if job.batch else ()
+    (micro, steps), shape = job.micro_batches, job.batch.shape if job.batch else ()
     # Sequences may come first, and a preference loss has two rows for each sample.
     if shape and shape[0] > 2 * micro and (model is not None or micro not in shape[1:2]):
         rows = max(int(shape[0] * share), 1)
@@ -62,7 +61,6 @@ def _smaller_batch(job: Job, share: float, model: Any) -> Iterator[str]:
         )
     elif micro > 1:
         size = max(n for n in range(1, max(int(micro * share), 1) + 1) if micro % n == 0)
-        steps = manager.runtime.accumulation.micro_batches if manager else 1
         edits = {_MICRO: size, _STEPS: steps * micro // size}
         trainer = " (per_device_train_batch_size with Trainer)" * (model is not None)
         yield (
@@ -125,7 +123,7 @@ def _sequence_parallel(job: Job, model: Any) -> Iterator[str]:
         check_modules(model, size)
     except UsageError:
         return
-    steps = config.gradient_accumulation_steps * size // own
+    steps = job.micro_batches[1] * size // own
     why = "to share each sequence among ranks: see docs/sequence-parallel.md"
     yield from _if_accepted(job, {"sequence_parallel_size": size, _STEPS: steps}, why)
 

@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 from torch import nn
 
+from zeropp.monitor.stores import stores_by_kind
 from zeropp.params.engine_manager import EngineManager
-from zeropp.state.store import Store
 from zeropp.training.unit import UnitState
 
 WEIGHTS, GRADIENTS, STATE = "weights", "gradients", "optimizer state and masters"
@@ -15,25 +15,21 @@ GATHERED, BUFFERS, OFFLOADED = "gathered units", "buffers", "offloaded activatio
 
 def holdings(manager: EngineManager, on_host: bool) -> Counter[str]:
     """Return the bytes of each kind, on the host or else on the GPU."""
-    model, stepper = manager.runtime.model, manager.stepper
+    model = manager.runtime.model
+    stores = stores_by_kind(model, manager.stepper)
 
     def is_here(device: torch.device) -> bool:
         return device.type != "meta" and (device.type == "cpu") == on_host
 
-    def add_up(stores: list[Store]) -> int:
-        return sum(store.nbytes for store in stores if not store.disk and is_here(store.device))
+    def add_up(kind: str) -> int:
+        return sum(each.nbytes for each in stores[kind] if not each.disk and is_here(each.device))
 
-    state = [store for bucket in model.buckets for store in bucket.master_stores()]
-    if exchanger := manager.runtime.exchanger:
-        state += exchanger.anchors.values()
-    if stepper:
-        state += stepper.master_stores() + stepper.state_stores()
     buffers = (buffer for buffer in model.module.buffers() if is_here(buffer.device))
     held = Counter(
         {
-            WEIGHTS: add_up([bucket.working for bucket in model.buckets]),
-            GRADIENTS: add_up([store for each in model.gradients for store in each.stores()]),
-            STATE: add_up(state),
+            WEIGHTS: add_up("weights"),
+            GRADIENTS: add_up("gradients"),
+            STATE: add_up("masters") + add_up("optimizer"),
             GATHERED: 0,
             BUFFERS: sum(buffer.numel() * buffer.element_size() for buffer in buffers),
         }

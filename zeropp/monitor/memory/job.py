@@ -45,6 +45,14 @@ class Job:
         self.fitted: Batch | None = None  # the largest that training has got through
         self._in_training: Batch | None = None  # the latest that autograd recorded
 
+    @property
+    def micro_batches(self) -> tuple[int, int]:
+        """Their size and their number in a step, which a script may have changed on the engine."""
+        engine: Any = manager.trainer() if (manager := self.manager()) else None
+        if engine is not None:
+            return engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
+        return self.config.train_micro_batch_size_per_gpu, self.config.gradient_accumulation_steps
+
     def note_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args, *kwargs.values()
         self.batch = Batch(_shape_in(inputs), torch.is_grad_enabled())

@@ -29,8 +29,13 @@ def is_shortage(error: BaseException | None) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or _ON_HOST in str(error)
 
 
-def read_shortage(error: BaseException, device: torch.device) -> Shortage:
-    """The error's own figures come first, since a backward frees much as it unwinds."""
+def read_shortage(error: BaseException, device: torch.device) -> Shortage | None:
+    """Return None if a GPU other than `device` ran out, since no engine's state is there.
+
+    The error's own figures come first, since a backward frees much as it unwinds.
+    """
+    if (gpu := re.search(r"GPU (\d+) has", str(error))) and int(gpu[1]) != device.index:
+        return None
 
     def size(pattern: str) -> int:
         found = re.search(pattern.format(_SIZE), str(error))

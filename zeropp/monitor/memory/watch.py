@@ -6,9 +6,9 @@ call of the model, and any backward. One from the script's own code, such as its
 if it ends the process. The first of these to see it explains it, while most of the memory is still
 held.
 
-The error stays the same object with one argument, whose text only grows. Retry loops such as
-accelerate's `find_executable_batch_size` match on just that. A report reads sizes and plans on the
-host, and so cannot fail for the same reason, or wait for ranks that have not failed.
+The error stays the same object with one argument, which still starts with torch's text. Retry loops
+such as accelerate's `find_executable_batch_size` match on just that. A report reads sizes and plans
+on the host, and so cannot fail for the same reason, or wait for ranks that have not failed.
 """
 
 import contextlib
@@ -117,16 +117,21 @@ def _watch_process() -> None:
 @torch.compiler.disable
 def _explain(error: BaseException | None, phase: str, caller: object = None) -> None:
     with contextlib.suppress(Exception):  # nothing may take the place of torch's error
-        if error is None or not is_shortage(error) or HEADING in str(error):
+        if error is None or not is_shortage(error):
             return
-        managers = _managers()
-        if (job := _job_at_fault(phase, caller)) is None:
+        torchs, _, earlier = str(error).partition(HEADING)
+        # A forward may run a backward of its own, as a tiled loss does. That one's report came
+        # before we had seen the forward's batch, so it is made again.
+        if earlier and not (phase == "forward" and " in backward. " in earlier):
+            return
+        managers, job = _managers(), _job_at_fault(phase, caller)
+        if job is None or (shortage := read_shortage(error, job.device)) is None:
             return
         job.note_failure(in_forward=phase not in ("backward", "the step"))
         others = [each for each in managers if each is not job]
-        report = Report(job, others, read_shortage(error, job.device), phase)
+        report = Report(job, others, shortage, phase)
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
-        error.args = (f"{error}{report.text(torch.utils.checkpoint.__file__ in files)}",)
+        error.args = (torchs + report.text(torch.utils.checkpoint.__file__ in files),)
 
 
 def _managers() -> dict[Job, EngineManager]:
