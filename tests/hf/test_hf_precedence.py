@@ -327,6 +327,17 @@ def observe(train, keys, given):
     return watch.seen
 
 
+def config_under_accelerate(reports):
+    start_afresh()
+    config = {"zero_optimization": {"stage": 2}, "wall_clock_breakdown": reports}
+    return ZeroppPlugin(hf_ds_config=config | {"steps_per_print": 7}).deepspeed_config
+
+
+@pytest.mark.parametrize(("reports", "period"), [(True, 7), (False, float("inf"))])
+def test_accelerate_silences_progress_lines_but_keeps_a_reports_period(alone, reports, period):
+    assert alone.run(config_under_accelerate, reports)[0]["steps_per_print"] == period
+
+
 @pytest.mark.parametrize(
     ("train", "keys", "given", "expected"),
     CASES,
@@ -335,9 +346,7 @@ def observe(train, keys, given):
 def test_a_setting_takes_effect_or_is_named_in_an_error(alone, train, keys, given, expected):
     (got,) = alone.run(observe, train, keys, given)
     if isinstance(expected, str):
-        assert re.search(f"^Two settings disagree.*{expected}.*(Remove|leave|Make)", str(got)), (
-            got
-        )
+        assert re.search(f"^Two settings disagree.*{expected}.*(Remove|leave|Make)", str(got)), got
     else:
         assert isinstance(got, dict), got
         for name, value in expected.items():

@@ -29,7 +29,7 @@ from zeropp.config.precedence import (
     stated,
     takes,
 )
-from zeropp.config.values import number_if_written_as_one, zero_if_unlimited
+from zeropp.config.values import is_off, number_if_written_as_one, zero_if_unlimited
 from zeropp.integrations import own_objects, sequence_parallel
 from zeropp.optim.group_rates import unscheduled_rates
 from zeropp.runtime.lr_schedules import VALID_LR_SCHEDULES
@@ -44,6 +44,7 @@ _PLUGIN_FIELDS = {
     ZERO + "offload_param.device": "offload_param_device",
     ZERO + "offload_param.nvme_path": "offload_param_nvme_path",
 }
+_PERIOD = "steps_per_print"
 _BLOCKS = ("optimizer", "scheduler")
 # The Accelerator's accumulation and the config's when it was made, until its first `prepare`.
 _accumulation_at_set_up = weakref.WeakKeyDictionary[Any, tuple[int, Any]]()
@@ -66,8 +67,12 @@ def follow_plugin(original: Any, self: Any) -> None:
     given = self.hf_ds_config or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")
     if isinstance(given, dict | str) and given != "none":
         self.hf_ds_config = HfDeepSpeedConfig(given)
+    kept = {}
     if isinstance(self.hf_ds_config, HfDeepSpeedConfig):
         config = self.hf_ds_config.config
+        # accelerate removes the period to silence the log, but without one every step is reported.
+        if _PERIOD in config and not is_off(config.get("wall_clock_breakdown")):
+            kept[_PERIOD] = config[_PERIOD]
         config.setdefault(ACCUMULATION, "auto")  # which accelerate would take for 1
         for key, field in _PLUGIN_FIELDS.items():
             value = getattr(self, field)
@@ -79,6 +84,7 @@ def follow_plugin(original: Any, self: Any) -> None:
             if not theirs.is_silent:
                 precedence.put(config, key, precedence.choose(ours, theirs).value)
     original(self)
+    self.deepspeed_config.update(kept)
 
 
 def note_set_up(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
