@@ -198,8 +198,8 @@ def test_a_rank_reads_split_tensors_alone(ranks):
 
 
 def train_with_dropout():
-    model = Language("phi3", resid_pdrop=0.3, attention_dropout=0.3)
-    engine = zeropp.initialize(model=model, optimizer=sgd(model), config=config(1, 2))[0]
+    make = partial(Language, "phi3", resid_pdrop=0.3, attention_dropout=0.3)
+    engine = oracle.start(make, config(1, 2), sgd)
     torch.manual_seed(dist.get_rank())
     seen = []
     norm = engine.lm.model.norm
