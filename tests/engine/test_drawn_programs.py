@@ -125,10 +125,18 @@ def assignment_in_a_recomputed_forward(program, name, *arguments):
     return any(stop.startswith("recompute") for path in program.model.paths for stop in path)
 
 
+def cast_edit_that_changed_nothing_at_first(program, name, *arguments):
+    """A mask zeroes all of a weight with one row, and halving its cast then leaves no trace."""
+    stops = [stop.split() for path in program.model.paths for stop in path]
+    casts = {int(index) for how, *indices in stops if how == "cast" for index in indices}
+    return "mask" in arguments and any(program.model.blocks[at].hidden == 1 for at in casts)
+
+
 # Words of each error that may end a drawn program, and whether a program's action deserves it.
 REFUSALS = {
     "skips the loss scaling that fp16 needs": plain_backward_in_fp16,
     ".data was replaced in a forward but not in its recompute": assignment_in_a_recomputed_forward,
+    "edited a cast of a stage-3 weight": cast_edit_that_changed_nothing_at_first,
 }
 
 
