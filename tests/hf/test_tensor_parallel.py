@@ -197,6 +197,22 @@ def test_a_rank_reads_split_tensors_alone(ranks):
     ranks.run(4, read_alone)
 
 
+def train_in_tiles_after_a_lone_forward(family, settings):
+    engine = oracle.start(partial(Language, family), settings, sgd)
+    if dist.get_rank() == 1:
+        with torch.no_grad():
+            engine(torch.arange(3, 23, device=engine.device).view(2, 10))
+    return advance(engine, range(2)), oracle.weights(engine)
+
+
+@pytest.mark.parametrize(("family", "stage"), [("llama", 1), ("gemma", 3)])
+def test_a_lone_forward_does_not_put_a_groups_tiles_out_of_step(ranks, family, stage):
+    settings = config(stage, 2, zeropp={"tile_tokens": 3})
+    expected = oracle.train_plain(partial(Language, family), 1, settings, sgd, 2)
+    results = ranks.run(2, train_in_tiles_after_a_lone_forward, family, settings)
+    oracle.assert_same(results, expected, 2e-5)
+
+
 def train_with_dropout():
     make = partial(Language, "phi3", resid_pdrop=0.3, attention_dropout=0.3)
     engine = oracle.start(make, config(1, 2), sgd)

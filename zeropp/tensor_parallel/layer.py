@@ -116,6 +116,12 @@ class SplitForward(Replacement):
         return passed
 
 
+def runs_split(module: nn.Module) -> bool:
+    """Whether a call of `module` just now would make collectives with a tensor group."""
+    forwards = filter(None, map(SplitForward.of, module.modules()))
+    return any(each._group is not None and each._group.is_computing for each in forwards)
+
+
 def _gets_gradient(tensor: object) -> bool:
     """A compiled graph keeps nothing between layers, so there each converts its own input."""
     is_recorded = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()

@@ -23,6 +23,7 @@ from zeropp.sequence.tiles import graphs
 from zeropp.sequence.tiles.forward import Forward
 from zeropp.sequence.tiles.recompute import run_tiles
 from zeropp.sequence.tiles.units import OneCall
+from zeropp.tensor_parallel.layer import runs_split
 from zeropp.training.randomness import RandomState
 
 _SAMPLE = (2, 3)  # the batch and the length on which a module is tried
@@ -32,9 +33,9 @@ class TokenWiseForward(Forward):
     def __init__(self, module: nn.Module, kind: TokenWise, next_norm: nn.Module | None) -> None:
         super().__init__(module)
         self._kind, self._next_norm, self._spans_units = kind, next_norm, False
-        # None until it has been tried. transformers' interface for experts promises it. No sample
-        # could, as one token's experts change the sizes, and so the rounding, of others' products.
-        self._treats_tokens_alone = True if kind is TokenWise.EXPERTS else None
+        # What a sample has shown, with split layers and with whole ones. A sample of split layers
+        # takes the whole tensor group, so what one rank found alone must not spare it that.
+        self._treats_tokens_alone: dict[bool, bool | None] = {}
 
     def start(self, tile_tokens: int) -> None:
         super().start(tile_tokens)
@@ -87,11 +88,16 @@ class TokenWiseForward(Forward):
         if not call.has_rows_only:
             self._say_untiled("it is given more than a row for each token")
             return False
-        if self._treats_tokens_alone is None:
-            self._treats_tokens_alone = _try_on_a_sample(call)
-        if self._treats_tokens_alone is False:
+        # transformers' interface for experts promises it. No sample could, as one token's experts
+        # change the sizes, and so the rounding, of others' products.
+        if self._kind is TokenWise.EXPERTS:
+            return True
+        found, split = self._treats_tokens_alone, runs_split(call.module)
+        if found.get(split) is None:
+            found[split] = _try_on_a_sample(call)
+        if found[split] is False:
             self._say_untiled("its result is not one row for each token, from that token alone")
-        return bool(self._treats_tokens_alone)
+        return bool(found[split])
 
 
 class _Call:
@@ -99,7 +105,7 @@ class _Call:
 
     def __init__(self, of: TokenWiseForward, size: int, args: Any, kwargs: dict[str, Any]) -> None:
         given, forward = [*args, *kwargs.values()], of.__wrapped__
-        self._size, self._name, self._kind = size, type(of.module).__name__, of._kind
+        self._size, self.module, self._kind = size, of.module, of._kind
         self.weights: Sequence[Tensor] = list(of.module.parameters())
         self.tensors = [each for each in given if isinstance(each, Tensor)]
         self.leading = self.tensors[0].shape[:-1]
@@ -134,8 +140,8 @@ class _Call:
         is_recomputed = joined.requires_grad and torch_private.autograd_is_running()
         if is_recomputed and self._kind is not TokenWise.NORM:
             log.warn_once(
-                f"tile_tokens: {self._name} runs three times a step, as its layer's recompute is "
-                "reentrant or needs its result. See docs/long-sequences.md."
+                f"tile_tokens: {type(self.module).__name__} runs three times a step, as its "
+                "layer's recompute is reentrant or needs its result. See docs/long-sequences.md."
             )
         return joined.view(*self.leading, -1)
 
