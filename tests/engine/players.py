@@ -285,7 +285,9 @@ class Sharded(Player):
         value = {kind: self.reading(kind, name, batch, reader)} if reads else {}
         self.note(self.take_seen())
         self.note(value)
-        if moment == "stepped":  # or the read could be taken for the peers' next, and so on
+        # Or the read could be taken for the peers' next, or make theirs go alone. Before a lossy
+        # step they read gradients, which a lone rank does not see summed.
+        if moment == "stepped" or (moment == "after" and self.lossy and not self.setup.boundary):
             dist.barrier()
 
     def halve(self, name, editor):
