@@ -258,6 +258,14 @@ def backward_reaches_all_leaves() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
+def backward_will_accumulate(node: Any) -> bool:
+    """Whether the running backward gives a gradient to the `.grad` of the leaf that has `node`."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # `autograd.grad` returns this leaf's gradient instead
+        return False
+
+
 def inside_autograd_node() -> bool:
     return torch._C._current_autograd_node() is not None
 

@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from paths import of_paths
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import zeropp
 from zeropp.comm import ballots
@@ -323,6 +325,43 @@ def test_paths_may_differ_when_the_backward_is_inside_the_forward(ranks):
     for program in of_paths(*steps), of_paths(*steps[2:]):
         for weights in ranks.run(2, train_with_backward_inside_the_forward, program):
             torch.testing.assert_close(weights, paths.play_plainly(program)[1], rtol=0, atol=2e-5)
+
+
+class Shallower(nn.Module):
+    """Rank 1 leaves out the last layers, so it helps to reduce them before it has any gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, rank, reenters=False):
+        x = torch.linspace(-1, rank, 8, device=oracle.device(), requires_grad=True)
+        x = x.to(self.layers[0].bias.dtype)
+        for layer in self.layers[: 4 - 2 * rank]:
+            x = checkpoint(layer, x, use_reentrant=True) if reenters else layer(x)
+        return x.float().sum()
+
+
+def gradients_of_the_scripts_own_backward(how):
+    settings = oracle.config(3, zero={"stage3_param_persistence_threshold": 0})
+    settings["fp16"] = {"enabled": how == "scaled", "loss_scale": 64}
+    engine = oracle.start(Shallower, settings, oracle.sgd)
+    params = list(engine.parameters())
+    for _ in range(1 if how == "scaled" else 3):
+        for param in params:
+            param.grad = None
+        loss = engine(dist.get_rank(), reenters=how == "reentrant")
+        engine._runtime.scale(loss).backward(inputs=params if how == "inputs" else None)
+    return [zeropp.utils.safe_get_full_grad(param).cpu() for param in params]
+
+
+@pytest.mark.parametrize("how", ["plain", "inputs", "reentrant", "scaled"])
+def test_a_rank_whose_first_gradient_comes_late_keeps_its_peers_earlier_ones(ranks, how):
+    model = oracle.build(Shallower, 0).to(oracle.device())
+    ((model(0) + model(1)) / 2).backward()
+    expected, margin = [p.grad.cpu() for p in model.parameters()], 2e-3 if how == "scaled" else 1e-6
+    for found in ranks.run(2, gradients_of_the_scripts_own_backward, how):
+        torch.testing.assert_close(found, expected, rtol=0, atol=margin)
 
 
 @torch.no_grad()

@@ -9,8 +9,13 @@ publisher. None of those knows that it exists. A `param.grad` calls up to it whe
 Note [A backward ends late]
 `engine.backward` marks both ends of a backward, but gradients may also come from a plain
 `loss.backward()` or through another engine's loss, and any backward may be interrupted. So the
-first gradient can open the BACKWARD phase, and whatever comes next closes it, by
+first sign of it opens the BACKWARD phase, and whatever comes next closes it, by
 `finish_open_backward`. That reduces the same buckets on every rank, wherever each of them stopped.
+
+Note [A backward starts early]
+A rank helps to reduce the units that only its peers have used, perhaps before it has a gradient of
+its own. Its sums must be ready for theirs by then: at the right loss scale, and rid of what the
+script has dropped. So the phase opens as soon as a backward that will train comes to the model.
 """
 
 import enum
@@ -78,7 +83,7 @@ class Runtime:
     def enter_module(self, module: nn.Module, unit: Unit) -> Call:
         if self.schedule.running:
             if not self.schedule.stack:  # a recompute
-                self._ask_for_graph_end()
+                self._notice_graph()
             return self.schedule.enter(module, unit)
         self._prepare_forward()
         self.phase = Phase.FORWARD
@@ -167,7 +172,7 @@ class Runtime:
         if grad.requires_grad:
             self.grads.lost_graph = True
         if not self._engine_runs_backward:
-            self._ask_for_graph_end()
+            self._notice_graph()
         self._reductions.receive(gradients, home.slot, grad)
 
     def reach_exchange(self, units: Iterable[Unit]) -> None:
@@ -176,7 +181,7 @@ class Runtime:
             self._reductions.reach(bucket for unit in units for bucket in unit.buckets)
 
     def retrace(self, trace: Trace, index: int) -> None:
-        self._ask_for_graph_end()
+        self._notice_graph()
         self.retraced, self.schedule.backward_is_alone = None, trace.is_alone
         if not self.schedule.has_reached(trace, index):
             self.schedule.retrace(trace, index)
@@ -202,11 +207,27 @@ class Runtime:
         share = 1 / self.accumulation.micro_batches if per_micro_batch else 1.0
         self._begin_backward(self.scaler.cur_scale * share / factor, own=False)
 
-    def _ask_for_graph_end(self) -> None:
+    def _notice_graph(self) -> None:
+        """At the first sign of a backward that is not the engine's own, begin to follow it."""
         graph = None if self._engine_runs_backward else torch_private.running_graph()
         if graph is not None and graph != self._graph_to_end:
             self._graph_to_end = graph
             torch_private.call_when_graph_ends(self._graph_ended)
+            if self.phase is Phase.IDLE and self._expects_gradients():
+                self._join_backward()
+
+    def _expects_gradients(self) -> bool:
+        """Whether the running backward trains this model: see Note [A backward starts early]."""
+        model = self.model
+        trained = (
+            (slot.param, node)
+            for slot, node in model.gradient_nodes
+            if model.slot_homes[slot].bucket.gradients
+        )
+        if not torch_private.backward_reaches_all_leaves():
+            return any(torch_private.backward_will_accumulate(node) for _, node in trained)
+        with torch_private.plain_tensor_behaviour():  # a reentrant recompute has no graph to ask
+            return any(param.requires_grad for param, _ in trained)
 
     def _graph_ended(self) -> None:
         # Reentrant recompute runs nested graphs. Only the end of the outermost ends the backward.
@@ -445,7 +466,7 @@ class Runtime:
         torch.autograd.graph.increment_version([s.param for b in changed for s in b.slots])
 
     def borrow(self, unit: Unit) -> None:
-        self._ask_for_graph_end()  # which releases it, if this is in a backward
+        self._notice_graph()  # which releases it, if this is in a backward
         self.schedule.borrow(unit)
 
     def park(self, stores: Iterable[Store], page_locked: bool) -> None:
