@@ -6,12 +6,14 @@ So a step follows the mean of all ranks' losses, as it does without such groups.
 
 import contextlib
 import functools
+import itertools
 import math
 
 import language_programs
 import oracle
 import players
 import torch
+import torch.distributed as dist
 from players import peak
 
 
@@ -92,7 +94,7 @@ class Player(players.Player):
 
 class Sharded(Player, players.Sharded):
     extent = "full"
-    seen = None
+    seen = parts = None
 
     def config(self, setup):
         settings, sizes = super().config(setup), setup.parallel
@@ -113,6 +115,25 @@ class Sharded(Player, players.Sharded):
     def look_at_weights(self, *_):
         if self.seen is None:
             self.seen = {name: p.detach().clone() for name, p in self.model.named_parameters()}
+            if "zero_quantized_weights" in self.setup.zero:
+                self.parts = dict(self.own_parts(self.engine._runtime))
+
+    def own_parts(self, runtime):
+        """Split layers compute with quantized parts, though a read gives the exact whole.
+
+        Yields each weight's name, with the places and the values of this rank's part.
+        """
+        for name, param in () if runtime.schedule.is_alone else self.model.named_parameters():
+            unit, bucket, slot = runtime.model.homes[param]
+            if bucket.is_split:
+                runtime.borrow(unit)
+                places = torch.arange(slot.numel)
+                if bucket.holds_parts:
+                    places, values = slot.own_part(places.view(slot.shape)), slot.bound.detach()
+                else:
+                    start = runtime.model.meshes.experts.part * len(bucket.experts)
+                    places, values = places[start:][: len(bucket.experts)], bucket.experts
+                yield name, (places.flatten(), values.flatten()[: places.numel()].cpu().clone())
 
     def watching_weights(self):
         """Only a read inside a forward gives the weights as quantized gathers and deltas do."""
@@ -123,7 +144,11 @@ class Sharded(Player, players.Sharded):
         return contextlib.nullcontext()
 
     def take_seen(self):
-        seen, self.seen = self.seen, None
+        seen, parts, self.seen, self.parts = self.seen, self.parts, None, None
+        if parts:
+            dist.all_gather_object(everyones := [None] * dist.get_world_size(), parts)
+            for name, (places, values) in itertools.chain(*map(dict.items, everyones)):
+                seen[name].view(-1)[places] = values.to(seen[name])
         return seen or {}
 
     def loss(self, *args, **kwargs):

@@ -492,11 +492,16 @@ class Plain(Player):
             else:
                 param.copy_(self.compare(f"the master of {name}", value, param, allowed(param)))
 
-    def step_of_codes(self, param, exact, steps):
-        """A binade has `steps` codes, and half as many for each extra bit of exponent."""
+    def step_of_codes(self, param, exact, steps, loaded):
+        """A binade has `steps` codes, and half as many for each extra bit of exponent.
+
+        A step takes enough bits for the least denominator, and a load for the least value.
+        """
         roots, defaults = self.optimizer.state[param]["exp_avg_sq"].sqrt(), self.optimizer.defaults
         least = roots.where(roots > 0, torch.inf).min().item()
         denominator = least + defaults["eps"] * (1 - defaults["betas"][1]) ** 0.5
+        if loaded:
+            denominator = min(denominator, exact.abs().where(exact != 0, torch.inf).min().item())
         for extra in range(5):
             scale = 2 * peak(exact) / ((2 - 2 ** (extra - 4)) * 2 ** (8 * 2**extra - 2))
             if scale * 2**extra / steps <= denominator / 16:
@@ -504,7 +509,7 @@ class Plain(Player):
         return (exact.abs() * 2**extra + peak(exact) / 62) / steps
 
     @torch.no_grad()
-    def follow_moments(self):
+    def follow_moments(self, loaded=False):
         """In 8 bits each is within one step of its code. The second is coded as its root."""
         for key in MOMENTS if "optimizer_state_bits" in self.setup.zeropp else ():
             coded, steps = (torch.sqrt, 32) if key == "exp_avg_sq" else (torch.clone, 16)
@@ -513,7 +518,7 @@ class Plain(Player):
                     assert value is None or not value.any(), f"{name}'s {key} came from nowhere"
                     continue
                 value, exact = torch.as_tensor(value), coded(ours)
-                allowed = self.step_of_codes(self.params[name], exact, steps)
+                allowed = self.step_of_codes(self.params[name], exact, steps, loaded)
                 self.compare(f"{name}'s {key}", coded(value), exact, allowed)
                 ours.copy_(value)
 
@@ -675,7 +680,7 @@ class Plain(Player):
 
     def move(self, setup):
         self.adopt(setup)
-        self.follow_moments()
+        self.follow_moments(loaded=True)
 
     def hand_over(self, end, setup):
         self.move(setup)
