@@ -21,6 +21,7 @@ import language_players
 import language_programs
 import players
 import pytest
+from language_programs import Language
 from programs import HOST, Block, Model, Program, Setup, draw_program
 from ranks import Ranks
 
@@ -112,6 +113,16 @@ def test_a_program_that_once_failed_matches_pytorch(ranks, tmp_path, name):
 @pytest.mark.parametrize("how", ["recompute", "reentrant"])
 def test_one_checkpoint_around_two_blocks_that_some_ranks_skip(ranks, tmp_path, how):
     assert not players.check(ranks, {how: at_stage_3([f"{how} 1 0"])}, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["expert", "tensor"])
+def test_fp16_sums_of_a_layer_that_only_one_group_has_accumulated(ranks, tmp_path, kind):
+    pytest.importorskip("peft")
+    model = Language("qwen3_moe", 2, experts=4, experts_a_token=4, differences=("depth",))
+    setup = Setup(1, {}, {"ranks_per_node": 2}, boundary=False, parallel={kind: 2})
+    program = Program(4, model, setup, [("train", 0)], precision="fp16")
+    assert not language_players.check(ranks, {kind: program}, tmp_path)
 
 
 def plain_backward_in_fp16(program, name, *_):

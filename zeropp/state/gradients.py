@@ -60,6 +60,9 @@ class Gradients:
             plan.contents.holds_experts,
         )
         self.partial_mesh, _ = mesh.split(plan.policy.sharding.partial_depth)
+        # A split bucket's sums skip the group's hops. Ranks with and without a `partial` meet at
+        # the next hop, and must count alike, or they would disagree on fp16's `headroom`.
+        self._ranks_in_partial = self.partial_mesh.split(self._split_depth)[1].shards
         _, self._among_copies = mesh.split(plan.policy.sharding.shard_depth)
         self.reducer = Reducer(mesh, plan.policy, plan.training)
 
@@ -220,14 +223,14 @@ class Gradients:
             self.partial = file_store.zeros(self._plan.partial)
         depths = range(self._split_depth, self.sharding.partial_depth)
         add = Sums.PARTIAL in self.state
-        scale = 1 / headroom(self.partial.dtype, self.partial_mesh.shards)
+        scale = 1 / headroom(self.partial.dtype, self._ranks_in_partial)
         with self.partial.open(Access.UPDATE) as partial:
             yield from self._carry(fresh, depths, partial, scale, add)
         self.state |= Sums.PARTIAL
 
     def _move_partial_to_total(self) -> Transfer[None]:
         assert self.partial is not None
-        ranks = self.partial_mesh.shards
+        ranks = self._ranks_in_partial
         terms = Terms(self.partial.read(), None, ranks, headroom(self.partial.dtype, ranks))
         yield from self._add_to_total(terms, self.sharding.partial_depth)
         self.state &= ~Sums.PARTIAL
