@@ -112,10 +112,15 @@ class Sharded(Player, players.Sharded):
         (part,) = self.engine.mpu.slices_of([] if self.rank % size else [batch])
         return part
 
+    @property
+    def has_coded_weights(self):
+        setup = self.setup
+        return "zero_quantized_weights" in setup.zero or "weight_delta_bits" in setup.zeropp
+
     def look_at_weights(self, *_):
         if self.seen is None:
             self.seen = {name: p.detach().clone() for name, p in self.model.named_parameters()}
-            if "zero_quantized_weights" in self.setup.zero:
+            if self.has_coded_weights:
                 self.parts = dict(self.own_parts(self.engine._runtime))
 
     def own_parts(self, runtime):
@@ -137,7 +142,7 @@ class Sharded(Player, players.Sharded):
 
     def watching_weights(self):
         """Only a read inside a forward gives the weights as quantized gathers and deltas do."""
-        if "zero_quantized_weights" in self.setup.zero or "weight_delta_bits" in self.setup.zeropp:
+        if self.has_coded_weights:
             return self.model.get_input_embeddings().register_forward_pre_hook(self.look_at_weights)
         if self.lossy:
             self.look_at_weights()
