@@ -346,7 +346,8 @@ def test_accelerate_silences_progress_lines_but_keeps_a_reports_period(alone, re
 def test_a_setting_takes_effect_or_is_named_in_an_error(alone, train, keys, given, expected):
     (got,) = alone.run(observe, train, keys, given)
     if isinstance(expected, str):
-        assert re.search(f"^Two settings disagree.*{expected}.*(Remove|leave|Make)", str(got)), got
+        fix = "Make them agree" if "16.enabled" in expected else "(Remove|leave)"
+        assert re.search(f"^Two settings disagree: .*{expected}.*{fix}", str(got)), got
     else:
         assert isinstance(got, dict), got
         for name, value in expected.items():
