@@ -1,6 +1,7 @@
 """What is blamed for a slow run, and what is advised, from given figures."""
 
 import random
+import statistics
 
 import pytest
 from oracle import LOCO
@@ -10,7 +11,7 @@ from zeropp.config.review import review
 from zeropp.estimate import tally
 from zeropp.estimate.outline import outline_of_count
 from zeropp.monitor import link_advice
-from zeropp.monitor.verdicts import RankTimes, Spread, judge, steady_mean
+from zeropp.monitor.verdicts import RankTimes, judge, steady_mean
 from zeropp.plan.tokens import ExpertLayer
 
 ACROSS, INSIDE = Channel("state", True), Channel("state", False)
@@ -23,7 +24,7 @@ def cluster(size=512, step=1.05, links=0.04, in_links=None, last_batch=0.0, **by
         own = {"compute": 1.0, "script": 0.01, "loader": 0.0, "tokens": 4096}
         own |= {key: each(rank) for key, each in by_rank.items() if each(rank) is not None}
         waited = max(step - own["compute"] - own["script"] - own["loader"], 0)
-        own |= {key: Spread(*[own[key]] * 3) for key in ("compute", "script")}
+        own |= {key: [own[key]] * 4 for key in ("compute", "script")}
         busy = in_links or max(waited, links)
         ranks.append(RankTimes(f"node{rank // 8}", communication=waited, in_links=busy, **own))
     return judge(ranks, {ACROSS: links}, last_batch, lambda *_: ("Advice.", ()))
@@ -90,9 +91,37 @@ def test_a_healthy_run_with_noise_and_one_long_step_gets_no_blame():
         compute = [draw.uniform(0.85, 1.15) for _ in range(4)]
         stall = [30 * (step == 1 and draw.random() < 0.1) for step in range(4)]
         waits = steady_mean([1.2 - each for each in compute])
-        own = Spread.of(compute), Spread.of(stall), steady_mean(stall), waits, 0.9
+        own = compute, stall, steady_mean(stall), waits, 0.9
         ranks.append(RankTimes("host", *own))
     assert judge(ranks, {ACROSS: 0.8}, 0.0, None) == []
+
+
+def verdict_on(computes):
+    """Of ranks that compute for so many seconds in each step, and then wait for the slowest."""
+    steps, ranks = [max(each) for each in zip(*computes)], []
+    for own in computes:
+        waits = steady_mean([step - each for step, each in zip(steps, own)])
+        ranks.append(RankTimes("host", own, [0.0] * len(own), 0.0, waits, 0.0))
+    return judge(ranks, {}, 0.0, None)
+
+
+@pytest.mark.parametrize("size", [2, 8, 512])
+def test_a_slow_rank_is_named_among_steps_of_very_different_lengths(size):
+    """As when batches are grouped by length. Its short steps are faster than the others' long."""
+    draw = random.Random(size)
+    lengths = [draw.uniform(0.3, 1.7) for _ in range(18)]
+    computes = [[each * draw.uniform(0.9, 1.1) for each in lengths] for _ in range(size)]
+    assert verdict_on(computes) == []
+    computes[1] = [2 * each for each in computes[1]]
+    (found,) = verdict_on(computes)
+    assert (found.cause, found.ranks) == ("compute", [1])
+    assert found.seconds == pytest.approx(statistics.median(lengths), rel=0.15)
+
+
+def test_random_lengths_seldom_get_a_rank_blamed_after_few_steps():
+    draw = random.Random(0)
+    runs = [[[draw.uniform(0.5, 1.5) for _ in range(5)] for _ in range(8)] for _ in range(300)]
+    assert sum(map(bool, map(verdict_on, runs))) <= 1
 
 
 def test_workers_that_deliver_late_together_are_seen():

@@ -1,7 +1,7 @@
 """The report of `wall_clock_breakdown`: throughput, waits, and what holds the run up.
 
 A report is one exchange between the hosts, in log2(ranks) rounds, which no device waits for. Each
-rank sends a few numbers. The times of the links' calls are merged on the way, by their minimum.
+rank sends about 1 kB. The times of the links' calls are merged on the way, by their minimum.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from zeropp.estimate.experts import expert_layers
 from zeropp.estimate.outline import ELEMENTWISE, Outline
 from zeropp.monitor import link_advice
 from zeropp.monitor.steps import PARTS, Step
-from zeropp.monitor.verdicts import Finding, RankTimes, Spread, judge, steady_mean
+from zeropp.monitor.verdicts import Finding, RankTimes, judge, steady_mean
 from zeropp.optim.factory import is_tested
 from zeropp.optim.stepper import Stepper
 from zeropp.training.runtime import Runtime
@@ -150,8 +150,8 @@ class SpeedReport:
             spare = _DEVICE_SHARE * size - torch.cuda.max_memory_allocated(device)
         return RankTimes(
             host=socket.gethostname(),
-            compute=Spread.of(self._series("compute")),
-            script=Spread.of(self._series("script")),
+            compute=self._series("compute"),
+            script=self._series("script"),
             loader=steady_mean(self._series("loader")),
             communication=steady_mean(self._series(COMMUNICATION)),
             in_links=sum(_per_step(calls).values()),

@@ -6,13 +6,17 @@ show the longest waits. A rank is therefore judged by its own time: in its loade
 in compute, each against the typical rank's. The link is judged by the time of its calls, taking
 for each call the rank that spent least in it, as that one waited for nobody.
 
-Evaluations, saves and recompiles make single steps long. So a mean leaves out the longest step, and
-a rank's compute counts as slow only if most of its steps are slower than most of the others'.
+Evaluations, saves and recompiles make single steps long, so a mean leaves out the longest step.
+Batches that are grouped by length make a step long or short for all ranks at once. So a rank's time
+is set against the others' in the same step, and it counts as slow only if it lags by more in most
+steps than they do in most.
 """
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from zeropp.comm.stopwatch import Channel
 
@@ -22,30 +26,17 @@ _UNEVEN = 1.25  # the most work as a multiple of the mean
 _MOST_NAMED = 4
 
 
-class Spread(NamedTuple):
-    """The quartiles of some steps' seconds."""
-
-    low: float
-    middle: float
-    high: float
-
-    @staticmethod
-    def of(seconds: Sequence[float]) -> "Spread":
-        ordered, quarter = sorted(seconds), (len(seconds) - 1) // 4
-        return Spread(ordered[quarter], statistics.median(ordered), ordered[~quarter])
-
-
 def steady_mean(seconds: Sequence[float]) -> float:
     """A median would miss a loader whose eight workers all deliver late at every eighth step."""
     return statistics.fmean(sorted(seconds)[:-1])
 
 
 class RankTimes(NamedTuple):
-    """One rank's seconds in a recent step."""
+    """One rank's seconds in each recent step, or in a typical one."""
 
     host: str
-    compute: Spread  # in forward, backward and step, less the waits
-    script: Spread  # outside those, less the waits and the saves
+    compute: Sequence[float]  # in forward, backward and step, less the waits
+    script: Sequence[float]  # outside those, less the waits and the saves
     loader: float
     communication: float  # that compute waited for
     in_links: float  # in its links' calls, whether compute waited or not
@@ -57,7 +48,8 @@ class RankTimes(NamedTuple):
 
     @property
     def step(self) -> float:
-        return self.compute.middle + self.script.middle + self.loader + self.communication
+        own = statistics.median(self.compute) + statistics.median(self.script)
+        return own + self.loader + self.communication
 
 
 class Finding(NamedTuple):
@@ -100,6 +92,7 @@ class _Judgement:
         self._step = self._typical(lambda each: each.step)
         self._usual_wait = statistics.median_high(each.communication for each in ranks)
         self._least_wait = min(each.communication for each in ranks)
+        self._late_in_compute = self._late_in([each.compute for each in ranks])
 
     def _typical(self, figure: Callable[[RankTimes], float]) -> float:
         return statistics.median_low(map(figure, self._ranks))
@@ -135,20 +128,25 @@ class _Judgement:
             text = f"Training waits {self._cost(usual)} for the data loader."
             yield Finding("loader", [], [], usual, f"{text} {_more_workers(workers)}")
 
-    def _late_in(self, part: Callable[[RankTimes], Spread]) -> dict[int, float]:
-        """The ranks that are steadily slow in `part`, and so wait less than the others."""
-        high, usual = self._typical(lambda e: part(e).high), self._typical(lambda e: part(e).middle)
+    def _late_in(self, seconds: list[Sequence[float]]) -> dict[int, float]:
+        """The ranks whose rows of `seconds` are steadily longer, and so wait less than others."""
+        steps = np.array(seconds)
+        lags = np.sort(steps - np.median(steps, axis=0))
+        # Quartiles, but further out while there are so few steps that chance would single one out.
+        outliers = max(lags.shape[1] // 4 - 1, 0)
+        lows, middles = lags[:, outliers].tolist(), np.median(lags, axis=1).tolist()
+        high, usual = map(statistics.median_low, (lags[:, ~outliers].tolist(), middles))
         return {
             rank: excess
             for rank, each in enumerate(self._ranks)
-            if self._matters(part(each).low - high, _RANK_SHARE)
-            and self._usual_wait - each.communication >= (excess := part(each).middle - usual) / 2
+            if self._matters(lows[rank] - high, _RANK_SHARE)
+            and self._usual_wait - each.communication >= (excess := middles[rank] - usual) / 2
         }
 
     def scripts(self) -> Iterator[Finding]:
-        late, computing = self._late_in(lambda e: e.script), self._late_in(lambda e: e.compute)
+        late = self._late_in([each.script for each in self._ranks])
         # A slow device also slows what a script computes itself, such as its loss.
-        if late := {rank: s for rank, s in late.items() if s > computing.get(rank, 0)}:
+        if late := {rank: s for rank, s in late.items() if s > self._late_in_compute.get(rank, 0)}:
             fault = (
                 "Its script spends that outside the engine's forward, backward and step. Look for "
                 "logging, evaluation or loading that only it does, and do that less often."
@@ -156,7 +154,7 @@ class _Judgement:
             yield self._blame("script", late, fault)
 
     def computes(self) -> Iterator[Finding]:
-        if not (late := self._late_in(lambda each: each.compute)):
+        if not (late := self._late_in_compute):
             return
         worst = self._ranks[max(late, key=late.__getitem__)]
         tokens = self._typical(lambda each: each.tokens)
