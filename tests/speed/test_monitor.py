@@ -3,7 +3,6 @@
 import csv
 import re
 import sys
-import time
 import types
 from unittest import mock
 
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 from oracle import LOCO, Stack, config
 from ranks import Log
+from still_clock import still_clock
 
 PAUSE = 0.3
 
@@ -97,11 +97,12 @@ def test_a_writer_that_cannot_start_stops_every_rank(ranks, tmp_path):
 
 
 def step_with_a_late_rank():
-    engine = oracle.start(Stack, config(3, zero=LOCO, wall_clock_breakdown=True))
-    dist.barrier()
-    time.sleep(2 * PAUSE * engine.global_rank)
-    with Log() as log:
-        oracle.advance(engine, range(2))  # a GPU's first step is reported after its second
+    with still_clock() as sleep:
+        engine = oracle.start(Stack, config(3, zero=LOCO, wall_clock_breakdown=True))
+        first = engine.module.blocks[0]
+        first.register_forward_hook(lambda *_: sleep(2 * PAUSE * dist.get_rank()))
+        with Log() as log:
+            oracle.advance(engine, range(2))  # a GPU's first step is reported after its second
     engine.destroy()
     return log.text.partition("\n")[0], engine.stats()
 

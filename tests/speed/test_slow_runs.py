@@ -1,8 +1,7 @@
-"""`wall_clock_breakdown` in real runs: on a clock that only the script moves, and with delays."""
+"""`wall_clock_breakdown` in real runs, on a clock that only planted delays move."""
 
 import csv
 import socket
-import time
 import types
 from unittest import mock
 
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 from oracle import Stack, config
 from ranks import Log
+from still_clock import about, still_clock
 from torch.utils.data import DataLoader
 
 import zeropp
@@ -21,7 +21,7 @@ from zeropp.comm.links import HostLink
 from zeropp.monitor.tokens import count_tokens
 
 ON = {"wall_clock_breakdown": True}
-DELAY = 0.3  # a step of these models takes a hundredth of that
+DELAY = 0.3  # on a GPU it is real, and a step of these models takes a hundredth of it
 on_cpu = pytest.mark.skipif(
     torch.cuda.is_available(), reason="it replaces a part of the CPU's path"
 )
@@ -41,16 +41,11 @@ class Rows:
 
 def on_a_scripted_clock(folder):
     """A batch takes 4 s to load and 2 s in forward. Each step is evaluated and saved too."""
-    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-
-    def tick(seconds):
-        clock.now += seconds
-
     files = {"enabled": True, "output_path": str(folder), "job_name": "job"}
-    with mock.patch.object(stopwatch, "time", clock), Log() as log:
+    with still_clock() as sleep, Log() as log:
         engine = oracle.start(Stack, config(3, 2, steps_per_print=6, csv_monitor=files, **ON))
-        engine.module.head.register_forward_hook(lambda *_: tick(2))
-        loader = DataLoader(Rows(48, lambda: tick(1)), 4)
+        engine.module.head.register_forward_hook(lambda *_: sleep(2))
+        loader = DataLoader(Rows(48, lambda: sleep(1)), 4)
         for batch in loader:
             engine.backward(engine(batch))
             updates = engine.is_gradient_accumulation_boundary()
@@ -59,7 +54,7 @@ def on_a_scripted_clock(folder):
                 for _, held_out in zip(range(2), loader):  # two batches, and 12 s
                     with torch.no_grad():
                         engine(held_out)
-                saving = mock.patch.object(zeropp.checkpoint, "save", lambda *_, **__: tick(20))
+                saving = mock.patch.object(zeropp.checkpoint, "save", lambda *_, **__: sleep(20))
                 with saving:
                     engine.save_checkpoint(folder)
     engine.destroy()
@@ -138,19 +133,20 @@ def test_nothing_is_timed_when_off_and_a_report_is_one_exchange(ranks):
 
 
 def planted(cause):
-    engine = oracle.start(Stack, config(3, steps_per_print=10, zeropp={"ranks_per_node": 1}, **ON))
+    settings = config(3, steps_per_print=10, zeropp={"ranks_per_node": 1}, **ON)
     guilty = dist.get_rank() == 1
 
     def pause(place, seconds=DELAY):
         if place == cause and (guilty or cause == "link"):
-            time.sleep(seconds)
+            sleep(seconds)
 
     def crawl(link, *messages, exchange=HostLink._exchange):
         pause("link", DELAY / 10)
         exchange(link, *messages)
 
-    engine.module.blocks[1].register_forward_hook(lambda *_: pause("compute"))
-    with mock.patch.object(HostLink, "_exchange", crawl), Log() as log:
+    with still_clock() as sleep, mock.patch.object(HostLink, "_exchange", crawl), Log() as log:
+        engine = oracle.start(Stack, settings)
+        engine.module.blocks[1].register_forward_hook(lambda *_: pause("compute"))
         for batch in DataLoader(Rows(40, lambda: pause("loader", DELAY / 4)), 4):
             pause("script")
             engine.backward(engine(batch.to(engine.device)))
@@ -166,7 +162,7 @@ def test_a_planted_slow_rank_is_named_with_its_host_and_cause(ranks, cause):
     worst = speed["findings"][0]
     assert (worst["cause"], worst["ranks"], worst["hosts"]) == (cause, [1], [socket.gethostname()])
     assert f"rank 1 on {socket.gethostname()}" in text and theirs["findings"] == speed["findings"]
-    assert speed["communication_seconds"] > DELAY / 2
+    assert worst["seconds"] == about(DELAY) and speed["communication_seconds"] > DELAY / 2
 
 
 @on_cpu
