@@ -5,6 +5,7 @@ import copy
 import io
 import uuid
 from functools import partial
+from unittest import mock
 
 import oracle
 import pytest
@@ -19,6 +20,7 @@ from torch import nn
 
 import zeropp
 from zeropp.cli.main import main
+from zeropp.errors import ConfigError
 from zeropp.torch_private import holders
 from zeropp.utils import groups, safe_get_full_grad, safe_get_full_optimizer_state
 
@@ -338,6 +340,27 @@ def test_the_size_may_come_with_the_model(ranks, tmp_path, way):
     }[way]
     expected = oracle.train_plain(plain, count // 2, oracle.config(stage, 2), sgd)
     oracle.assert_same(ranks.run(count, train_as_it_comes, make, stage), expected, 2e-5)
+
+
+def start_on_an_old_transformers(make, settings):
+    model = make()
+    with mock.patch("transformers.__version__", "5.6.2"):
+        with pytest.raises(ConfigError, match=r"5\.6\.2.*transformers>=5\.25"):
+            zeropp.initialize(model=model, optimizer=sgd(model), config=settings)
+        oracle.start(split_by_torch, oracle.config(1, 2), sgd)
+        oracle.start(Language, oracle.config(1, 2), sgd)
+
+
+def in_plain_slices():
+    """transformers 5.6 leaves no other sign of its split: the weights are no DTensors."""
+    model = Language()
+    model.lm._tp_size = 2
+    return model
+
+
+@pytest.mark.parametrize(("make", "size"), [(Language, 2), (in_plain_slices, 1)])
+def test_an_old_transformers_is_refused_where_it_would_split(ranks, make, size):
+    ranks.run(2, start_on_an_old_transformers, make, config(1, size))
 
 
 def refusals():

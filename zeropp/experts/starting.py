@@ -28,7 +28,10 @@ def check_experts(model: nn.Module, config: Config, trains: bool) -> None:
             "interface for packed experts (`use_experts_implementation`)."
         )
         if trains:
-            raise ConfigError(f"{lack} Remove expert_parallel: any experts train without it.")
+            raise ConfigError(
+                f"{lack} A newer transformers may give it one. Otherwise remove expert_parallel: "
+                "any experts train without it."
+            )
         log.warn(lack)  # frameworks give a reward model the config of the model that they train
     for name, module in modules.items():
         if not (params := matrices_of(module)):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.torch_version import TorchVersion
 
 from zeropp import log, torch_private
 from zeropp.comm.mesh import Mesh
@@ -25,6 +26,7 @@ from zeropp.tensor_parallel import adopting
 from zeropp.tensor_parallel.group import TensorGroup
 from zeropp.tensor_parallel.layer import SplitForward
 
+_OLDEST_TRANSFORMERS = TorchVersion("5.25")  # a string that compares as a version
 _asked_sizes = weakref.WeakKeyDictionary[nn.Module, int]()  # by `tp_model_init`
 
 
@@ -71,6 +73,8 @@ class Splitting:
         """Collective. A model that arrives with DTensors gets plain parameters already."""
         size, self._model, self._plan = config.tensor_size, model, {}
         self.mpu = TensorMpu(hosts, size) if size > 1 else None
+        if any((inner.tp_size or 1) > 1 for _, inner in transformers_models(model)):
+            _check_transformers()
         if dtensors := [param for _, param in adopting.dtensors_of(model)]:
             adopting.check_dtensors(model, size, hosts.rank)
             _take_as_split(model, client, dtensors, hosts)
@@ -81,6 +85,8 @@ class Splitting:
                 if client is not None:
                     raise
                 log.warn(str(lack))  # frameworks give a reward model the trained model's config
+            else:
+                _check_transformers()
 
     def carry_out(self) -> dict[nn.Parameter, Split]:
         """Split the layers, in place of an earlier engine's split. Return each weight's cut."""
@@ -90,6 +96,16 @@ class Splitting:
         if self.mpu and self._plan:
             _split_by_plan(self._model, self._plan, self.mpu.tensor_mesh)
         return splits_of(self._model)
+
+
+def _check_transformers() -> None:
+    """Older releases take other arguments, and some leave slices that pass for whole weights."""
+    if (release := importlib.import_module("transformers").__version__) < _OLDEST_TRANSFORMERS:
+        raise ConfigError(
+            f"zeropp cannot train a model that transformers {release} splits among ranks. Run "
+            f'`pip install "transformers>={_OLDEST_TRANSFORMERS}"`, or remove tensor_parallel and '
+            "from_pretrained's tp_plan."
+        )
 
 
 def _take_as_split(
