@@ -44,7 +44,7 @@ def only(nbytes):
 
 def on_new_ranks(size, function, *args, **kwargs):
     """On these, nothing that another test left can be freed to make room."""
-    ranks = Ranks()
+    ranks = Ranks(CUBLAS_WORKSPACE_CONFIG=":16:8")  # an H200's 64 MiB would dwarf these models
     try:
         return ranks.run(size, _freeing_at_once, function, *args, **kwargs)
     finally:

@@ -6,7 +6,7 @@ import sys
 
 import torch
 import transformers
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -68,7 +68,9 @@ def start_afresh():
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]
     if 0 < torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", "1")):
-        os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP takes the rank for the card
+        # Ranks share a card, and accelerate would take a rank's number for its card's.
+        os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+        PartialState.wait_for_everyone = lambda _: torch.distributed.barrier()
     transformers.logging.disable_progress_bar()
 
 

@@ -90,7 +90,7 @@ def look_alone(model, optimizer, folder):
     moments = torch.load(folder / "optimizer.pt")["state"]
     probe = PROBE.to(model.device)
     return {
-        "weights": torch.load(folder / "model.pt"),
+        "weights": torch.load(folder / "model.pt", map_location="cpu"),
         "file": (folder / "pretrained" / "model.safetensors").stat().st_size,
         "moments": sorted(each["exp_avg"].norm().item() for each in moments.values()),
         "norms": [param.grad.norm().item() for param in model.parameters()],
@@ -128,6 +128,7 @@ def generate_to_different_lengths(model):
 
 def under_accelerate(pretrained, folder, config, barrier):
     start_afresh()
+    zeropp.integrations.enable()
     config = config and config | {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0}
     plugin = config and accelerate.DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=True)
     accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
