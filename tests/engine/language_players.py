@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 
 import language_programs
 import oracle
@@ -175,8 +176,11 @@ class Plain(Player, players.Plain):
         return self.compare(what, actual, expected, self.ROUNDINGS * self.rounding * peak(expected))
 
     def sum_error(self, param):
-        # The terms of a sequence's slices may be larger than their sum, which is all that is known.
-        coded = super().sum_error(param) * self.size_of("sequence")
+        # Each rank codes its own term, which may be larger than the sum that is known here. A term
+        # is that of a sequence's slice, and for the norms of queries and keys that of some heads.
+        norms = (each for name, each in self.params.items() if re.search(r"\b[qk]_norm\b", name))
+        heads = ["tensor"] * any(param is each for each in norms)
+        coded = super().sum_error(param) * self.size_of("sequence", *heads)
         return coded + self.ROUNDINGS * self.rounding * self.summed[param]
 
     def losses(self, batches, through=None, wants_x=False):
