@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 from players import peak
 
+from zeropp.state.pulls import pull_weights
+
 
 def draw_batch(kind, number):
     """Lengths differ, and some are shorter than a sequence group."""
@@ -121,15 +123,25 @@ class Sharded(Player, players.Sharded):
     def look_at_weights(self, *_):
         if self.seen is None:
             self.seen = {name: p.detach().clone() for name, p in self.model.named_parameters()}
-            if self.has_coded_weights:
-                self.parts = dict(self.own_parts(self.engine._runtime))
+            runtime = self.engine._runtime
+            if self.has_coded_weights and runtime.schedule.is_alone:
+                self.seen |= self.pulled_experts(runtime)
+            elif self.has_coded_weights:
+                self.parts = dict(self.own_parts(runtime))
+
+    def pulled_experts(self, runtime):
+        """A lone rank computes with these as a gather would code them, unlike a read."""
+        for name, param in self.model.named_parameters():
+            _, bucket, slot = runtime.model.homes[param]
+            if bucket.holds_experts:
+                yield name, pull_weights(bucket)[: slot.numel].view(slot.shape)
 
     def own_parts(self, runtime):
         """Split layers compute with quantized parts, though a read gives the exact whole.
 
         Yields each weight's name, with the places and the values of this rank's part.
         """
-        for name, param in () if runtime.schedule.is_alone else self.model.named_parameters():
+        for name, param in self.model.named_parameters():
             unit, bucket, slot = runtime.model.homes[param]
             if bucket.is_split:
                 runtime.borrow(unit)

@@ -125,6 +125,18 @@ def test_fp16_sums_of_a_layer_that_only_one_group_has_accumulated(ranks, tmp_pat
     assert not language_players.check(ranks, {kind: program}, tmp_path)
 
 
+@pytest.mark.slow
+def test_a_lone_forward_runs_the_experts_as_a_quantized_gather_gives_them(ranks, tmp_path):
+    pytest.importorskip("peft")
+    model = Language("deepseek_v3", 2, key_value_heads=4, experts=6, experts_a_token=1)
+    setup = Setup(
+        3, {"zero_quantized_weights": True}, {"ranks_per_node": 1}, parallel={"expert": 2}
+    )
+    action = "train_reading_alone", 18, 2, "before", "forward", "model.norm.weight"
+    program = Program(4, model, setup, [action], quantized=True)
+    assert not language_players.check(ranks, {"alone": program}, tmp_path)
+
+
 def plain_backward_in_fp16(program, name, *_):
     plain = name in ("accumulate_by_plain_backward", "accumulate_into_inputs")
     return plain and program.precision == "fp16"
