@@ -41,6 +41,7 @@ def resume(folder):
     return oracle.weights(engine)
 
 
+@pytest.mark.slow
 def test_its_attributes_are_its_state(ranks, tmp_path):
     schedulers = []
 

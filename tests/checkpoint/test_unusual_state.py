@@ -201,5 +201,6 @@ def without_errors(folder):
     assert tiny.train(fresh, range(3, 6)) == tiny.train(trained, range(3, 6))
 
 
+@pytest.mark.slow
 def test_locos_errors_can_be_left_out(ranks, tmp_path):
     ranks.run(2, without_errors, tmp_path)

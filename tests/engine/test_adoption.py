@@ -33,6 +33,7 @@ def compare_convolutions(stage):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
 def test_convolutions_return_the_layout_of_their_weights(ranks, stage):
     ranks.run(2, compare_convolutions, stage)
 

@@ -86,6 +86,7 @@ def swap_while_gathered(forward, backward, batch):
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("loop", [perturb_and_restore, swap_while_gathered])
+@pytest.mark.slow
 def test_weights_that_are_changed_and_restored_keep_their_masters(ranks, loop, stage):
     settings = config(stage, **BF16)
     untouched = ranks.run(2, oracle.train_sharded, Stack, settings)[0]
@@ -137,6 +138,7 @@ def idle_edits():
 
 
 @pytest.mark.parametrize("precision", [{}, BF16], ids=["fp32", "bf16"])
+@pytest.mark.slow
 def test_an_edit_that_changes_nothing_keeps_the_masters_under_8_bit_gathers(ranks, precision):
     settings = config(3, zero={"zero_quantized_weights": True}, **precision)
     untouched = ranks.run(2, oracle.train_sharded, Stack, settings)[0]

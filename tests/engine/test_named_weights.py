@@ -208,6 +208,7 @@ def stream_in_own_dtypes(stage):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
 def test_ranks_may_ask_for_different_dtypes(ranks, stage):
     plain = oracle.build(Stack, 0).state_dict()
     for found, dtype in zip(

@@ -246,6 +246,7 @@ def edit_with_local_steps():
     return expected["blocks.0.up.weight"].cpu()
 
 
+@pytest.mark.slow
 def test_an_edit_leaves_each_group_its_other_weights(ranks):
     weights = ranks.run(4, edit_with_local_steps)
     assert not torch.equal(weights[0], weights[2])

@@ -320,6 +320,7 @@ def critic_norms(settings):
 
 
 @pytest.mark.parametrize(("stage", "fp16"), [(1, False), (2, True), (3, False)])
+@pytest.mark.slow
 def test_a_second_engine_shares_a_backward_and_any_zero_grad_reaches_it(ranks, stage, fp16):
     settings = config(stage, 2, fp16={"enabled": fp16, "loss_scale": 64})
     expected = oracle.train_plain(Stack, 2, settings, sgd, steps=1)[0][0]

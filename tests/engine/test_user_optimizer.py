@@ -107,6 +107,7 @@ def stop_gradients(run):
 
 
 @pytest.mark.parametrize(("stage", "zero"), [(0, {}), (1, {}), (2, OFFLOAD), (3, {})])
+@pytest.mark.slow
 def test_a_gradient_set_to_none_or_frozen_after_forward_is_dropped(ranks, stage, zero):
     check(ranks, stop_gradients, config(stage, 2, zero=zero))
 
